@@ -1,0 +1,30 @@
+// The benchmarks that need kvseq's insides. Each returns rows for bench/run.py to print.
+#pragma once
+
+#include "base/threads.h"
+#include "host/json.h"
+#include "host/settings.h"
+
+namespace kvseq::bench {
+
+// rANS on the residuals of a lossy .kvsq file.
+Json entropy(const Path &packed);
+// The codec's kernels, on one thread.
+Json kernels();
+Json lookup();
+Json eviction();
+// Refits the model's profile without each step in turn, on one text, and measures on another.
+Json ablation(const host::Settings &settings, const Path &fit_text, const Path &test_text);
+
+// The shortest of several runs, which is the least disturbed by other work.
+template <class Body> double best_seconds(int runs, const Body &body) {
+    double best = 1e30;
+    for (int i = 0; i < runs; ++i) {
+        const Stopwatch watch;
+        body();
+        best = std::min(best, watch.seconds());
+    }
+    return best;
+}
+
+} // namespace kvseq::bench

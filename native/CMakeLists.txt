@@ -1,0 +1,74 @@
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(llama ${KVSEQ_LLAMA_SOURCE})
+
+# What every target of ours is compiled with.
+add_library(kvseq_flags INTERFACE)
+target_compile_features(kvseq_flags INTERFACE cxx_std_17)
+target_include_directories(kvseq_flags INTERFACE . include)
+target_include_directories(kvseq_flags SYSTEM INTERFACE
+  ${llama}/include ${llama}/ggml/include ${llama}/vendor ${llama}/vendor/hash
+  ${KVSEQ_EIGEN_INCLUDE} ${KVSEQ_SQLITE_INCLUDE})
+# Without contraction, every CPU rounds the codec's arithmetic alike. The other two only allow vectorizing.
+target_compile_options(kvseq_flags INTERFACE -ffp-contract=off -fno-math-errno -fno-trapping-math -Wall -Wextra
+  -Wno-psabi -Wno-missing-field-initializers $<$<BOOL:${KVSEQ_DEVELOPER}>:-Werror>)
+target_link_libraries(kvseq_flags INTERFACE Threads::Threads ${KVSEQ_SQLITE_LIBRARY} ${CMAKE_DL_LIBS})
+if(KVSEQ_SANITIZE)
+  target_compile_options(kvseq_flags INTERFACE -fsanitize=${KVSEQ_SANITIZE} -fno-sanitize-recover=all)
+  target_link_options(kvseq_flags INTERFACE -fsanitize=${KVSEQ_SANITIZE})
+endif()
+
+# All that needs no llama.cpp to run.
+file(GLOB core_sources CONFIGURE_DEPENDS base/*.cpp rans/*.cpp state/*.cpp codec/*.cpp store/*.cpp)
+add_library(kvseq_core STATIC ${core_sources} ${llama}/vendor/hash/sha256/sha256.c)
+set_source_files_properties(${llama}/vendor/hash/sha256/sha256.c PROPERTIES COMPILE_OPTIONS -w)
+target_link_libraries(kvseq_core PUBLIC kvseq_flags)
+
+file(GLOB host_sources CONFIGURE_DEPENDS host/*.cpp calibrate/*.cpp)
+add_library(kvseq_host OBJECT ${host_sources})
+target_link_libraries(kvseq_host PUBLIC kvseq_core)
+target_compile_definitions(kvseq_host PRIVATE KVSEQ_VERSION="${PROJECT_VERSION}")
+
+# Where a wheel's packages lie, seen from the prefix that its command is installed under.
+set(site_packages "lib")
+if(SKBUILD)
+  execute_process(OUTPUT_VARIABLE site_packages OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND ${Python_EXECUTABLE} -c
+    "import os, sysconfig as s; print(os.path.relpath(s.get_path('platlib'), os.path.dirname(s.get_path('scripts'))))")
+endif()
+set_property(SOURCE host/llama_api.cpp PROPERTY COMPILE_DEFINITIONS
+  KVSEQ_LLAMA_PIN="${KVSEQ_LLAMA_PIN}" KVSEQ_LLAMA_VERSION="${KVSEQ_LLAMA_VERSION}"
+  KVSEQ_LLAMA_LIB_DIR="${KVSEQ_LLAMA_LIB_DIR}" KVSEQ_SITE_PACKAGES="${site_packages}")
+
+add_library(kvseq SHARED)
+target_link_libraries(kvseq PRIVATE kvseq_host)
+target_include_directories(kvseq PUBLIC include)
+
+# llama.cpp's template engine, which its C API does not offer. It runs once for each chat message.
+set(jinja_sources json.cpp unicode.cpp jinja/lexer.cpp jinja/parser.cpp jinja/runtime.cpp jinja/string.cpp jinja/value.cpp)
+list(TRANSFORM jinja_sources PREPEND ${llama}/common/)
+add_library(kvseq_jinja STATIC ${jinja_sources})
+target_compile_features(kvseq_jinja PRIVATE cxx_std_17)
+target_compile_options(kvseq_jinja PRIVATE -w -O0)
+set_property(SOURCE ${llama}/common/json.cpp PROPERTY COMPILE_DEFINITIONS ggml_abort=ggml_abort_in_template)
+target_include_directories(kvseq_jinja SYSTEM PUBLIC ${llama}/common PRIVATE ${llama}/vendor ${llama}/ggml/include)
+
+file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
+add_executable(kvseq_cli ${cli_sources})
+set_target_properties(kvseq_cli PROPERTIES OUTPUT_NAME kvseq)
+target_link_libraries(kvseq_cli PRIVATE kvseq_host kvseq_jinja)
+
+# Only the codec and the fitting are hot. The rest compiles in half the time without full optimization.
+file(GLOB cold_sources host/*.cpp cli/*.cpp store/*.cpp calibrate/calibrate.cpp calibrate/measure.cpp calibrate/steps.cpp)
+set_property(SOURCE ${cold_sources} APPEND PROPERTY COMPILE_OPTIONS $<$<CONFIG:Release>:-O1>)
+
+if(SKBUILD)
+  install(TARGETS kvseq LIBRARY DESTINATION pykvseq COMPONENT python)
+  install(FILES include/kvseq.h DESTINATION pykvseq COMPONENT python)
+  install(TARGETS kvseq_cli RUNTIME DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT python)
+else()
+  include(GNUInstallDirs)
+  install(TARGETS kvseq kvseq_cli)
+  install(FILES include/kvseq.h TYPE INCLUDE)
+endif()

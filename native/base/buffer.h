@@ -1,0 +1,56 @@
+// Large zeroed arrays straight from the kernel: pages cost nothing until touched, and go back when freed.
+#pragma once
+
+#include "base/bytes.h"
+
+#include <new>
+#include <sys/mman.h>
+#include <utility>
+
+namespace kvseq {
+
+template <class T> class Buffer {
+  public:
+    Buffer() = default;
+
+    explicit Buffer(size_t count) : count_(count) {
+        if (count == 0) {
+            return;
+        }
+        void *pages = mmap(nullptr, mapped(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        if (pages == MAP_FAILED) {
+            throw std::bad_alloc();
+        }
+#ifdef MADV_HUGEPAGE
+        madvise(pages, mapped(), MADV_HUGEPAGE); // page faults otherwise cost a fifth of a restore
+#endif
+        data_ = static_cast<T *>(pages);
+    }
+
+    Buffer(Buffer &&other) noexcept { *this = std::move(other); }
+
+    Buffer &operator=(Buffer &&other) noexcept {
+        std::swap(data_, other.data_);
+        std::swap(count_, other.count_);
+        return *this;
+    }
+
+    ~Buffer() {
+        if (data_) {
+            munmap(data_, mapped());
+        }
+    }
+
+    T *data() const { return data_; }
+    size_t size() const { return count_; }
+    T &operator[](size_t i) const { return data_[i]; }
+    View view() const { return {data_, mapped()}; }
+
+  private:
+    size_t mapped() const { return count_ * sizeof(T); }
+
+    T *data_ = nullptr;
+    size_t count_ = 0;
+};
+
+} // namespace kvseq

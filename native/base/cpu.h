@@ -1,0 +1,38 @@
+// Picks the instruction set at run time. Every path computes the same bits: integer kernels are exact,
+// and floating-point loops keep one order of operations and are built without fused multiply-adds.
+#pragma once
+
+#include <cstdint>
+
+#if defined(__x86_64__)
+#define KVSEQ_X86 1
+#define KVSEQ_AVX2 __attribute__((target("avx2,f16c,bmi,bmi2,lzcnt,popcnt")))
+#else
+#define KVSEQ_X86 0
+#endif
+
+namespace kvseq {
+
+enum class Isa : uint8_t { scalar, avx2 };
+
+// The best set that this CPU has, unless KVSEQ_ISA=scalar or use_isa() chose another.
+Isa isa();
+Isa best_isa();
+void use_isa(Isa choice);
+
+#if KVSEQ_X86
+template <class Body> KVSEQ_AVX2 __attribute__((flatten, noinline)) void compiled_for_avx2(const Body &body) { body(); }
+#endif
+
+// Runs plain loops, which the compiler vectorizes once for each instruction set.
+template <class Body> void vectorized(const Body &body) {
+#if KVSEQ_X86
+    if (isa() == Isa::avx2) {
+        compiled_for_avx2(body);
+        return;
+    }
+#endif
+    body();
+}
+
+} // namespace kvseq

@@ -1,0 +1,48 @@
+#include "base/digest.h"
+
+#define XXH_INLINE_ALL
+#include <xxhash/xxhash.h>
+
+extern "C" {
+#include <sha256/sha256.h>
+}
+
+namespace kvseq {
+namespace {
+constexpr std::string_view kHexDigits = "0123456789abcdef";
+}
+
+std::string Digest::hex() const {
+    std::string out;
+    for (const uint8_t byte : bytes) {
+        out += {kHexDigits[byte >> 4], kHexDigits[byte & 15]};
+    }
+    return out;
+}
+
+std::optional<Digest> Digest::parse(const std::string &hex) {
+    Digest out;
+    if (hex.size() != 2 * out.bytes.size() || hex.find_first_not_of(kHexDigits) != std::string::npos) {
+        return std::nullopt;
+    }
+    for (size_t i = 0; i < out.bytes.size(); ++i) {
+        out.bytes[i] = static_cast<uint8_t>(kHexDigits.find(hex[2 * i]) << 4 | kHexDigits.find(hex[2 * i + 1]));
+    }
+    return out;
+}
+
+Digest digest(View data) {
+    XXH128_canonical_t canonical;
+    XXH128_canonicalFromHash(&canonical, XXH3_128bits(data.data, data.size));
+    return load<Digest>(canonical.digest);
+}
+
+uint64_t checksum(View data) { return XXH3_64bits(data.data, data.size); }
+
+Digest secure_digest(View data) {
+    std::array<unsigned char, SHA256_DIGEST_SIZE> full{};
+    sha256_hash(full.data(), data.data, data.size);
+    return load<Digest>(full.data());
+}
+
+} // namespace kvseq

@@ -1,0 +1,120 @@
+#include "base/threads.h"
+
+#include <algorithm>
+#include <pthread.h>
+#include <sched.h>
+#include <sys/resource.h>
+#include <system_error>
+#include <utility>
+
+namespace kvseq {
+namespace {
+
+// A codec passes a hundred barriers in a tenth of a second, and waking a sleeper costs more than a short wait.
+template <class Ready> void wait_briefly(const Ready &ready) {
+    const Stopwatch waited;
+    while (!ready() && waited.seconds() < 500e-6) {
+        std::this_thread::yield();
+    }
+}
+
+} // namespace
+
+int default_threads() {
+#ifdef __linux__
+    cpu_set_t allowed;
+    if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) {
+        return CPU_COUNT(&allowed);
+    }
+#endif
+    return std::max(1, static_cast<int>(std::thread::hardware_concurrency()));
+}
+
+void lower_thread_priority() {
+#ifdef __APPLE__
+    pthread_set_qos_class_self_np(QOS_CLASS_UTILITY, 0);
+#elif defined(__linux__)
+    setpriority(PRIO_PROCESS, 0, std::max(10, getpriority(PRIO_PROCESS, 0))); // per thread, on Linux
+#endif
+}
+
+Pool::Pool(int n_threads) {
+    const int wanted = n_threads > 0 ? n_threads : default_threads();
+    threads_.reserve(wanted);
+    for (int i = 1; i < wanted; ++i) {
+        try {
+            threads_.emplace_back([this] { serve(); });
+        } catch (const std::system_error &) {
+            break; // fewer threads do the same work
+        }
+    }
+}
+
+Pool::~Pool() {
+    {
+        const std::scoped_lock lock(mutex_);
+        closing_ = true;
+        ++round_;
+    }
+    changed_.notify_all();
+    for (std::thread &thread : threads_) {
+        thread.join();
+    }
+}
+
+void Pool::each(size_t count, const std::function<void(size_t)> &task) {
+    if (count == 1) {
+        task(0);
+        return;
+    }
+    {
+        const std::scoped_lock lock(mutex_);
+        task_ = &task;
+        count_ = count;
+        next_ = 0;
+        ++round_;
+    }
+    changed_.notify_all();
+    work();
+    wait_briefly([&] { return busy_ == 0; });
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, [&] { return busy_ == 0; });
+    task_ = nullptr;
+    if (failure_) {
+        std::rethrow_exception(std::exchange(failure_, nullptr));
+    }
+}
+
+void Pool::serve() {
+    for (size_t seen = 0;;) {
+        wait_briefly([&] { return round_ != seen; });
+        std::unique_lock lock(mutex_);
+        changed_.wait(lock, [&] { return round_ != seen; });
+        seen = round_;
+        if (closing_) {
+            return;
+        }
+        if (task_) { // otherwise the round ended without this thread
+            ++busy_;
+            lock.unlock();
+            work();
+            lock.lock();
+            --busy_;
+            changed_.notify_all();
+        }
+    }
+}
+
+void Pool::work() {
+    for (size_t i = next_++; i < count_; i = next_++) {
+        try {
+            (*task_)(i);
+        } catch (...) {
+            const std::scoped_lock lock(mutex_);
+            failure_ = failure_ ? failure_ : std::current_exception();
+            next_ = count_;
+        }
+    }
+}
+
+} // namespace kvseq

@@ -1,0 +1,57 @@
+// A pool that lives for one job, so that no thread is left to idle, or to be lost in a fork.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <exception>
+#include <functional>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace kvseq {
+
+// The cores that this process may use.
+int default_threads();
+
+// Lets the host's own threads go first. Threads started from this one inherit that.
+void lower_thread_priority();
+
+class Pool {
+  public:
+    // Counts the caller. 0 or less means default_threads().
+    explicit Pool(int n_threads);
+    ~Pool();
+    Pool(const Pool &) = delete;
+    Pool &operator=(const Pool &) = delete;
+
+    size_t size() const { return threads_.size() + 1; }
+
+    // Calls task(0) to task(count - 1), starting them in order, and rethrows the first exception.
+    void each(size_t count, const std::function<void(size_t)> &task);
+
+  private:
+    void serve();
+    void work();
+
+    std::vector<std::thread> threads_;
+    std::mutex mutex_;
+    std::condition_variable changed_;
+    const std::function<void(size_t)> *task_ = nullptr;
+    size_t count_ = 0;
+    std::atomic<size_t> next_{0};
+    std::atomic<size_t> round_{0};
+    std::atomic<size_t> busy_{0};
+    bool closing_ = false;
+    std::exception_ptr failure_;
+};
+
+class Stopwatch {
+  public:
+    double seconds() const { return std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count(); }
+
+  private:
+    std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+};
+
+} // namespace kvseq

@@ -1,0 +1,202 @@
+#include "calibrate/calibrate.h"
+
+#include "base/log.h"
+#include "calibrate/corpus.h"
+#include "calibrate/fit.h"
+#include "calibrate/resources.h"
+#include "calibrate/steps.h"
+#include "host/identity.h"
+#include "host/probe.h"
+#include "host/profile_file.h"
+#include "host/profiles.h"
+#include "host/text.h"
+#include "host/values.h"
+
+namespace kvseq::calibrate {
+namespace {
+
+using host::api;
+
+constexpr size_t kDefaultTokens = 16384, kLongestPrefix = 2048, kShortestPrefix = 256;
+constexpr size_t kMostHeld = 5, kHeldToAdopt = 3;
+constexpr size_t kMostStreams = 32;
+constexpr uint64_t kSamplingBytes = 1'600'000'000;
+
+bool same_shape(const codec::Geometry &a, const codec::Geometry &b) {
+    return a.n_layers == b.n_layers && a.n_heads == b.n_heads && a.head_k == b.head_k && a.head_v == b.head_v &&
+           a.frequencies == b.frequencies;
+}
+
+// The profile to adopt: the one named or, for a first calibration with nothing to fit on, one of the same model.
+host::ProfilePointer find_relative(const host::Settings &settings, const host::ModelFacts &facts, const Digest &key) {
+    const codec::Geometry geometry = host::geometry_of(facts);
+    if (!settings.profile.empty()) {
+        host::ProfilePointer named = host::read_profile(settings.profile);
+        if (!same_shape(named->geometry, geometry)) {
+            fail(KVSEQ_ERR_PROFILE, "profile ", settings.profile.string(), " is for ", named->model_name, ", which has another shape or RoPE");
+        }
+        return named;
+    }
+    host::Profiles profiles(settings);
+    if (!settings.texts.empty() || settings.n_tokens || profiles.current(key)) {
+        return nullptr;
+    }
+    for (const Path &path : profiles.files()) {
+        try {
+            host::ProfilePointer other = host::read_profile(path);
+            if (other->model_name == facts.name && same_shape(other->geometry, geometry)) {
+                note("adopting ", path.filename().string(), ", made for another form of this model; calibrate again for a fit of its own");
+                return other;
+            }
+        } catch (const Error &error) {
+            warn(error.what());
+        }
+    }
+    return nullptr;
+}
+
+Tokens read_own_text(const host::Settings &settings, const host::Model &model) {
+    Tokens all;
+    for (const Path &path : settings.texts) {
+        const Tokens tokens = model.tokenize(host::read_text(path), false);
+        if (tokens.empty()) {
+            fail(KVSEQ_ERR_FORMAT, path.string(), " is empty");
+        }
+        all.insert(all.end(), tokens.begin(), tokens.end());
+    }
+    return all;
+}
+
+class Calibration {
+  public:
+    Calibration(const host::Settings &settings, Progress &progress)
+        : settings_(settings), progress_(progress), model_(settings, false),
+          facts_(host::ModelFacts::read(settings.model, settings.rope_freq_base, settings.rope_freq_scale)),
+          geometry_(host::geometry_of(facts_)), pool_(settings.n_threads) {
+        const size_t tail = kNextTokens + kQuoteTokens, context = settings.n_ctx ? settings.n_ctx : model_.trained_context();
+        if (context < kShortestPrefix + tail) {
+            fail(KVSEQ_ERR_ARGUMENT, "calibrating needs a context of at least ", kShortestPrefix + tail, " tokens, not ", context);
+        }
+        n_prefix_ = std::min(kLongestPrefix, context - tail);
+        checking_ = fitting_ = model_.context_params(n_prefix_ + tail);
+        fitting_.type_k = fitting_.type_v = GGML_TYPE_F16; // so that the queries are not rotated
+        key_ = host::Identity(settings, facts_).profile_key();
+
+        const auto layout = host::Probe(host::Runner(model_, fitting_).get()).layout;
+        if (!layout || !geometry_.fits({layout->shape, 0, {}, layout->v_element, {}})) {
+            fail(KVSEQ_ERR_MODEL, "cannot calibrate ", facts_.name, ": its state is not a plain attention cache, so kvseq keeps it losslessly");
+        }
+        token_bytes_ = layout->shape.token_bytes();
+    }
+
+    Json run() {
+        const host::ProfilePointer relative = find_relative(settings_, facts_, key_);
+        const Tokens own = read_own_text(settings_, model_);
+        const CorpusPlan plan = plan_corpus(relative != nullptr);
+        const uint64_t n_weights = api().llama_model_n_params(model_.get());
+        const Design design = Design::for_model(geometry_, n_weights);
+
+        host::Profiles profiles(settings_);
+        const std::string job = join(KVSEQ_VERSION, key_.hex(), digest(own).hex(), " ", getenv("DBG") ? 4 : plan.n_held, " ", plan.n_fit, " ", n_prefix_, " ", checking_.flash_attn_type, " ", settings_.n_gpu_layers.value_or(-1));
+        const Workspace workspace(profiles.folder(), digest(job));
+        const uint64_t disk = plan.n_documents() * n_prefix_ * token_bytes_ + 2 * design.profile_bytes(geometry_);
+        require_free(memory_needed(plan, design), disk - std::min(disk, workspace.bytes()), workspace.folder());
+
+        const double writing = kSamplingCost * static_cast<double>(plan.n_documents() * plan.n_tokens);
+        const auto reading = static_cast<double>(plan.n_documents() * n_prefix_);
+        const double weighing = kWeighingCost * static_cast<double>(plan.n_fit);
+        const double token_cost = fitting_cost(design, geometry_, n_weights), fitting = token_cost * static_cast<double>(plan.n_fit * n_prefix_);
+        const double checking = steps_cost(plan.n_held, n_prefix_);
+        progress_.plan(writing + reading + weighing + fitting + checking);
+
+        progress_.begin("writing sample text", writing);
+        const std::vector<Tokens> texts = write_corpus(model_, plan, own, workspace, progress_);
+        progress_.begin("reading it", reading);
+        const std::vector<Document> held = prefill_all(texts, 0, plan.n_held, checking_, workspace);
+        const std::vector<Document> fit = prefill_all(texts, plan.n_held, texts.size(), fitting_, workspace);
+
+        auto profile = std::make_shared<codec::Profile>(relative ? *relative : codec::Profile());
+        if (!relative) {
+            codec::detect_pairing(geometry_, kv_of(fit[0].state->view()), 0, n_prefix_, pool_);
+            progress_.begin("weighing heads", weighing);
+            const Sensitivity sensitivity = Sensitivity::read(workspace.get("sensitivity", [&] { return weigh(fit); }), geometry_);
+            progress_.begin("fitting", fitting);
+            *profile = fit_profile(geometry_, design, sensitivity, fit, token_cost, pool_, progress_);
+        }
+        profile->key = key_;
+        profile->model_name = facts_.name;
+        progress_.begin("measuring fidelity", checking);
+        const Json results = set_steps(profile, host::Runner(model_, checking_), held, pool_, progress_);
+
+        const Path path = profiles.install(*profile);
+        if (!getenv("DBG")) workspace.discard();
+        return {{"results", results}, {"measured_tokens", n_prefix_}, {"measured_texts", plan.n_held}, {"profile", path.string()},
+                {"profile_bytes", size_of(path)}, {"adopted", relative != nullptr}};
+    }
+
+  private:
+    CorpusPlan plan_corpus(bool adopting) const {
+        CorpusPlan plan;
+        plan.n_tokens = n_prefix_ + kNextTokens;
+        const size_t asked = count_of(settings_.n_tokens ? settings_.n_tokens : kDefaultTokens, n_prefix_);
+        plan.n_fit = adopting ? 0 : asked;
+        plan.n_held = std::min(count_of(3 * asked, 5), adopting ? kHeldToAdopt : kMostHeld);
+        plan.n_streams = std::clamp<uint64_t>(kSamplingBytes / (token_bytes_ * round_up(plan.n_tokens / 4 + 2, 256)), 1, kMostStreams);
+        return plan;
+    }
+
+    // Beyond the model: the largest of the phases.
+    uint64_t memory_needed(const CorpusPlan &plan, const Design &design) const {
+        const uint64_t state = n_prefix_ * token_bytes_, vocabulary = api().llama_vocab_n_tokens(model_.vocabulary());
+        const uint64_t logits = sizeof(float) * vocabulary * kTailTokens;
+        const uint64_t sampling = plan.n_streams * token_bytes_ * round_up(plan.n_tokens / 4 + 2, 256);
+        const uint64_t summary = geometry_.widest() / design.n_slices + design.memory;
+        const uint64_t fitting = plan.n_fit * n_prefix_ * summary * sizeof(float) * 16;
+        return std::max({sampling, fitting, 4 * state + (plan.n_held + 2) * logits}) + design.profile_bytes(geometry_);
+    }
+
+    std::vector<Document> prefill_all(const std::vector<Tokens> &texts, size_t first, size_t last,
+                                      const llama_context_params &params, const Workspace &workspace) {
+        const host::Runner runner(model_, params);
+        std::vector<Document> documents;
+        for (size_t i = first; i < last; ++i) {
+            const std::string name = join("state-", i, "-", digest(texts[i]).hex());
+            if (workspace.has(name)) {
+                progress_.skip(static_cast<double>(n_prefix_));
+            } else {
+                prefill(runner, texts[i], n_prefix_, progress_);
+                workspace.put(name, host::copy_state(runner.get(), 0).view());
+            }
+            documents.push_back({texts[i], workspace.open(name)});
+        }
+        return documents;
+    }
+
+    Bytes weigh(const std::vector<Document> &documents) {
+        AttentionReader reader(settings_.model, facts_, geometry_, pool_);
+        return measure_sensitivity(model_, fitting_, reader, geometry_, documents, progress_).write();
+    }
+
+    const host::Settings &settings_;
+    Progress &progress_;
+    const host::Model model_;
+    const host::ModelFacts facts_;
+    codec::Geometry geometry_;
+    Pool pool_;
+    size_t n_prefix_ = 0;
+    uint64_t token_bytes_ = 0;
+    llama_context_params checking_{}, fitting_{};
+    Digest key_;
+};
+
+} // namespace
+
+Json calibrate(const host::Settings &settings, Progress progress) {
+    try {
+        return Calibration(settings, progress).run();
+    } catch (const Error &error) {
+        fail(error.status(), error.what(), error.status() == KVSEQ_ERR_CANCELLED ? "; the same command resumes from here" : "");
+    }
+}
+
+} // namespace kvseq::calibrate

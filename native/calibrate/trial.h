@@ -1,0 +1,56 @@
+// Fidelity, measured: how far the next-token distributions after a changed state are from those after
+// the original. The continuation is the text's next tokens and then a quotation from deep inside the
+// prefix, which only an intact cache can predict.
+#pragma once
+
+#include "calibrate/progress.h"
+#include "codec/codec.h"
+#include "host/runner.h"
+
+namespace kvseq::calibrate {
+
+constexpr size_t kNextTokens = 160, kQuoteTokens = 96, kTailTokens = kNextTokens + kQuoteTokens;
+// What a token with logits, late in a context, costs beside one of prefill.
+constexpr double kTailCost = 1.4;
+
+struct Score {
+    double kl = 0, kl_quote = 0, top1 = 0, bits = 0, restore_seconds = 0;
+
+    void add(const Score &other, double share);
+};
+
+// The prefix of `text`, then its next tokens, then the quotation.
+Tokens with_tail(const Tokens &text, size_t n_prefix);
+
+// Evaluates the first `n_prefix` tokens in an emptied context.
+void prefill(const host::Runner &runner, const Tokens &text, size_t n_prefix, Progress &progress);
+
+// Throws KVSEQ_ERR_MODEL unless the state has a neutral form. The result points into `state`.
+state::Kv kv_of(View state);
+
+class Trial {
+  public:
+    // `state` holds the prefix of `text`, and must outlive the trial.
+    Trial(const host::Runner &runner, View state, const Tokens &text, Pool &pool);
+
+    const Tokens &tokens() const { return tokens_; }
+
+    // After rounding as llama.cpp's quantized caches do.
+    Score score_requantized(ggml_type type) const;
+    // After a round trip through the codec. The restore time covers decoding and loading into llama.cpp.
+    Score score_coded(const codec::Recipe &recipe) const;
+
+  private:
+    Score score(View changed) const;
+    std::vector<const float *> logits_after(View state, double *load_seconds) const;
+
+    const host::Runner &runner_;
+    Pool &pool_;
+    View state_;
+    size_t n_prefix_, n_vocabulary_;
+    Tokens tokens_;
+    Buffer<float> probabilities_;
+    std::vector<double> entropies_;
+};
+
+} // namespace kvseq::calibrate

@@ -1,0 +1,176 @@
+#include "cli/arguments.h"
+
+#include "cli/downloads.h"
+#include "host/text.h"
+
+#include <algorithm>
+#include <iomanip>
+
+namespace kvseq::cli {
+namespace {
+
+struct Flag {
+    const char *group, *name, *letter, *value;
+    bool is_option;
+    const char *help;
+};
+
+// clang-format off
+constexpr Flag kFlags[] = {
+    {"@model", "model", "-m", "GGUF", true, "the model"},
+    {"@model", "hf-repo", "-hf", "USER/REPO[:QUANT]", false, "a model in llama.cpp's download cache"},
+    {"@model", "threads", "-t", "N", true, "threads (default: every core)"},
+    {"@model", "dir", "", "DIR", false, "the cache's folder (default: $KVSEQ_DIR)"},
+    {"@model", "max-size", "", "SIZE", true, "the cache's cap, such as 500M or 20G (default: $KVSEQ_MAX_SIZE)"},
+    {"@prompt", "prompt", "-p", "TEXT", false, "the prompt"},
+    {"@prompt", "file", "-f", "FILE", false, "a file that holds the text; - for standard input"},
+    {"@cache", "level", "", "LEVEL", true, "lossless, high (default) or compact"},
+    {"@cache", "namespace", "", "NAME", true, "share entries only within this namespace"},
+    {"@context", "ctx-size", "-c", "N", true, "context size (default: as much as is needed)"},
+    {"@context", "n-gpu-layers", "-ngl", "N", true, "layers to put on the GPU"},
+    {"@context", "flash-attn", "-fa", "on|off|auto", true, "flash attention (default: auto)"},
+    {"@context", "cache-type-k", "-ctk", "TYPE", true, "K cache type (default: f16)"},
+    {"@context", "cache-type-v", "-ctv", "TYPE", true, "V cache type (default: f16)"},
+    {"@variant", "lora", "", "FILE", true, "a LoRA adapter"},
+    {"@variant", "lora-scaled", "", "FILE:SCALE", true, "a LoRA adapter, with a scale"},
+    {"@variant", "control-vector", "", "FILE", true, "a control vector"},
+    {"@variant", "control-vector-scaled", "", "FILE:SCALE", true, "a control vector, with a scale"},
+    {"@variant", "rope-freq-base", "", "X", true, "RoPE base frequency (default: the model's)"},
+    {"@variant", "rope-freq-scale", "", "X", true, "RoPE frequency scale (default: the model's)"},
+    {"@sampling", "predict", "-n", "N", false, "most tokens to generate (default: -1, to the end)"},
+    {"@sampling", "temp", "", "T", false, "temperature; 0 is greedy (default: 0.8)"},
+    {"@sampling", "seed", "-s", "N", false, "random seed (default: -1, a random one)"},
+    {"", "output", "-o", "FILE", false, "the file to write"},
+    {"", "kl", "", "X", true, "aim at this next-token KL, in place of a level; needs a profile"},
+    {"", "profile", "", "FILE", true, "a profile's file, in place of the cache's own"},
+    {"", "text", "", "FILE...", true, "your own text files"},
+    {"", "tokens", "", "N", true, "tokens to fit on (default: 16384), or to measure with (2048)"},
+    {"", "name", "", "NAME", false, "the conversation to resume or start"},
+    {"", "system-prompt", "-sys", "TEXT", false, "the system prompt of a new conversation"},
+    {"", "no-cache", "", "", false, "neither restore nor store"},
+    {"", "pin", "", "", false, "keep the entry from eviction"},
+    {"", "json", "", "", false, "print one JSON object"},
+};
+// clang-format on
+
+bool accepts(const Command &command, const Flag &flag) {
+    const std::string listed = join(" ", command.flags, " ");
+    return listed.find(join(" ", flag.name, " ")) != std::string::npos ||
+           (*flag.group && listed.find(join(" ", flag.group, " ")) != std::string::npos);
+}
+
+bool looks_like_flag(const std::string &word) { return word.size() > 1 && word[0] == '-'; }
+
+template <class Parse> auto as_usage(const Parse &parse) {
+    try {
+        return parse();
+    } catch (const Error &error) {
+        throw UsageError(error.what());
+    }
+}
+
+} // namespace
+
+Arguments::Arguments(const Command &command, const std::vector<std::string> &given) {
+    for (auto word = given.begin(); word != given.end(); ++word) {
+        if (*word == "--") {
+            words.insert(words.end(), word + 1, given.end());
+            break;
+        }
+        if (!looks_like_flag(*word)) {
+            words.push_back(*word);
+            continue;
+        }
+        const size_t equals = word->find('=');
+        const std::string spelling = word->substr(0, equals);
+        const Flag *flag = std::find_if(std::begin(kFlags), std::end(kFlags), [&](const Flag &known) {
+            return (spelling == known.letter || spelling == join("--", known.name)) && accepts(command, known);
+        });
+        if (flag == std::end(kFlags) || (!*flag->value && equals != std::string::npos)) {
+            throw UsageError("unknown flag " + *word);
+        }
+        const std::string name = flag->name;
+        const auto value_follows = [&] { return word + 1 != given.end() && !looks_like_flag(word[1]); };
+        if (equals != std::string::npos) {
+            take(name, flag->is_option, word->substr(equals + 1));
+        } else if (!*flag->value || (name == "flash-attn" && !value_follows())) {
+            take(name, flag->is_option, "on");
+        } else if (++word == given.end()) {
+            throw UsageError(join(spelling, " needs a value: ", flag->value));
+        } else {
+            take(name, flag->is_option, *word);
+        }
+        while (name == "text" && value_follows()) {
+            take(name, true, *++word);
+        }
+    }
+    for (const auto &[one, other] : {std::pair{"model", "hf-repo"}, {"prompt", "file"}, {"level", "kl"}}) {
+        if (has(one) && has(other)) {
+            throw UsageError(join("give --", one, " or --", other, ", not both"));
+        }
+    }
+    if (has("dir")) {
+        take("directory", true, value("dir"));
+    }
+    if (has("hf-repo")) {
+        take("model", true, find_downloaded(value("hf-repo")).string());
+    }
+    as_usage([&] { return options.store(); }); // checks the environment
+}
+
+void Arguments::take(const std::string &flag, bool is_option, const std::string &value) {
+    values_[flag] = value;
+    if (is_option && kvseq_options_set(&options, flag.c_str(), value.c_str()) != KVSEQ_OK) {
+        throw UsageError(kvseq_last_error());
+    }
+}
+
+std::string Arguments::value(const std::string &flag, const std::string &otherwise) const {
+    return has(flag) ? values_.at(flag) : otherwise;
+}
+
+double Arguments::number(const std::string &flag, double otherwise, double least, double most) const {
+    return has(flag) ? as_usage([&] { return host::parse_number("--" + flag, value(flag), least, most); }) : otherwise;
+}
+
+int64_t Arguments::integer(const std::string &flag, int64_t otherwise, int64_t least, int64_t most) const {
+    return has(flag) ? as_usage([&] { return host::parse_integer("--" + flag, value(flag), least, most); }) : otherwise;
+}
+
+void Arguments::require(const std::string &flag) const {
+    if (!has(flag)) {
+        const Flag *known = std::find_if(std::begin(kFlags), std::end(kFlags), [&](const Flag &f) { return flag == f.name; });
+        throw UsageError(join("missing ", known->letter, " ", known->value, " (--", flag, ")"));
+    }
+}
+
+void Arguments::require_words(size_t count, const char *what) const {
+    if (words.size() != count) {
+        throw UsageError(words.size() < count ? join("missing ", what) : "unexpected argument '" + words[count] + "'");
+    }
+}
+
+std::string Arguments::prompt() const {
+    if (!has("prompt") && !has("file")) {
+        throw UsageError("missing the prompt: give -p TEXT or -f FILE");
+    }
+    std::string text = has("prompt") ? value("prompt") : host::read_text(value("file"));
+    if (text.empty()) {
+        fail(KVSEQ_ERR_ARGUMENT, "the prompt is empty");
+    }
+    return text;
+}
+
+std::string help_for(const Command &command) {
+    std::ostringstream out;
+    out << "usage: kvseq " << command.name << " " << command.usage << "\n\n" << command.summary << "\n\n";
+    for (const Flag &flag : kFlags) {
+        if (accepts(command, flag)) {
+            out << "  " << std::left << std::setw(38)
+                << join(flag.letter, *flag.letter ? ", --" : "--", flag.name, " ", flag.value) << flag.help << "\n";
+        }
+    }
+    return out.str();
+}
+
+} // namespace kvseq::cli

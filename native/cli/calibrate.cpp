@@ -1,0 +1,42 @@
+#include "cli/report.h"
+#include "host/llama_api.h"
+
+#include <iostream>
+
+namespace kvseq::cli {
+namespace {
+
+void print_calibration(const Json &report) {
+    Json fields = report;
+    fields.erase("results");
+    print_table(report.at("results"));
+    std::cout << '\n';
+    print_fields(fields);
+}
+
+int report_on(const Arguments &arguments, const kvseq_options &options, decltype(&kvseq_calibrate) function) {
+    arguments.require("model");
+    arguments.require_words(0, "");
+    host::capture_llama_log();
+    catch_interrupts();
+    Result result;
+    {
+        ProgressLine progress;
+        check(function(&options, ProgressLine::update, &progress, result.out()));
+    }
+    print_report(arguments, result.report(), print_calibration);
+    return 0;
+}
+
+} // namespace
+
+int calibrate(const Arguments &arguments) { return report_on(arguments, arguments.options, kvseq_calibrate); }
+
+int measure(const Arguments &arguments) {
+    arguments.require("file");
+    kvseq_options options = arguments.options;
+    check(kvseq_options_set(&options, "text", arguments.value("file").c_str()));
+    return report_on(arguments, options, kvseq_measure);
+}
+
+} // namespace kvseq::cli

@@ -1,0 +1,29 @@
+#include "cli/engine.h"
+
+#include <iostream>
+
+namespace kvseq::cli {
+
+int warm(const Arguments &arguments) {
+    arguments.require("model");
+    arguments.require_words(0, "");
+    const std::string text = arguments.prompt();
+
+    Engine engine(arguments);
+    const Tokens prompt = engine.model().tokenize(text);
+    catch_interrupts();
+    const size_t cached = engine.complete(prompt, 0, false).cached;
+    if (interrupted()) {
+        return kInterrupted;
+    }
+    const bool pinned = arguments.has("pin");
+    engine.confirm_stored(prompt, pinned);
+    if (arguments.has("json")) {
+        std::cout << dump({{"prompt_tokens", prompt.size()}, {"cached_tokens", cached}, {"pinned", pinned}}) << '\n';
+    } else {
+        std::cout << prompt.size() << " tokens stored" << (pinned ? " and pinned" : "") << "; " << cached << " were already\n";
+    }
+    return 0;
+}
+
+} // namespace kvseq::cli

@@ -1,0 +1,64 @@
+// Ranges of a sequence's KV <-> chunks.
+#pragma once
+
+#include "base/buffer.h"
+#include "base/level.h"
+#include "base/threads.h"
+#include "codec/profile.h"
+
+namespace kvseq::codec {
+
+// Chunks end at multiples of this, or at the sequence's end.
+constexpr uint32_t kChunkTokens = 256;
+// Prediction reaches back across chunks, as far as the last multiple of this. That bounds the memory
+// of a restore and the work of a save, however long the sequence.
+constexpr uint32_t kSegmentTokens = 4096;
+
+// A coded chunk of `count` tokens from position `begin`, of which the first `used` are wanted.
+struct Piece {
+    uint32_t begin = 0, count = 0, used = 0;
+    View payload;
+};
+
+struct Recipe {
+    Level level = Level::lossless;
+    std::shared_ptr<const Profile> profile; // may be null
+    float step = 0;                         // with a profile
+    Geometry geometry;                      // without one
+
+    // Lossy levels fall back on lossless where they cannot read the state.
+    bool is_lossy(const state::Kv &kv) const;
+};
+
+// Throws KVSEQ_ERR_PROFILE if it has no such profile.
+using ProfileSource = std::function<std::shared_ptr<const Profile>(const Digest &)>;
+
+struct Coded {
+    uint32_t begin = 0, count = 0;
+    Bytes payload;
+
+    Piece piece() const { return {begin, count, count, payload}; }
+};
+
+// Codes positions from `begin` up to `end` or the segment's end, whichever is first. `earlier` are the
+// stored pieces that lead up to `begin`; those of its segment are enough. `tokens` may be empty.
+// Throws KVSEQ_ERR_CANCELLED soon after `*stop` becomes true.
+std::vector<Coded> encode(const state::Kv &kv, const Tokens &tokens, const std::vector<Piece> &earlier, uint32_t begin,
+                          uint32_t end, const Recipe &recipe, Pool &pool, const std::atomic<bool> *stop = nullptr);
+
+// The pieces follow one another from the start of a segment. Any payloads are safe to pass.
+void decode(const std::vector<Piece> &pieces, const Tokens &tokens, const state::Kv &out, const ProfileSource &profiles,
+            Pool &pool);
+
+// The payload of the piece's `used` tokens alone, which decode exactly as before. Needs no profile.
+Bytes shorten(const Piece &piece);
+
+// The profile that a payload needs, or zero.
+Digest profile_of(View payload);
+bool is_lossless(View payload);
+
+// For states with no neutral form.
+Bytes encode_opaque(View data, Pool &pool);
+Buffer<uint8_t> decode_opaque(View coded, Pool &pool);
+
+} // namespace kvseq::codec

@@ -1,0 +1,133 @@
+#include "codec/container.h"
+
+#include <unordered_map>
+
+namespace kvseq::codec {
+namespace {
+
+constexpr uint32_t kMagic = 0x5153564b; // "KVSQ"
+constexpr uint32_t kVersion = 1;
+constexpr size_t kPreambleBytes = 24; // magic, version, the body's size and its checksum
+
+View checked_body(View file) {
+    if (file.size == 0) {
+        fail(KVSEQ_ERR_FORMAT, "the input is empty");
+    }
+    if (std::memcmp(file.data, &kMagic, std::min(file.size, sizeof kMagic)) != 0) {
+        fail(KVSEQ_ERR_FORMAT, "not a .kvsq file");
+    }
+    if (file.size < kPreambleBytes) {
+        fail(KVSEQ_ERR_FORMAT, "the .kvsq file is truncated within its header");
+    }
+    Reader in(file);
+    in.take(sizeof kMagic);
+    if (const auto version = in.get<uint32_t>(); version != kVersion) {
+        fail(KVSEQ_ERR_FORMAT, "a .kvsq file of version ", version, ", or a damaged one; this kvseq reads version ", kVersion);
+    }
+    const auto size = in.get<uint64_t>(), sum = in.get<uint64_t>();
+    const View body = in.rest();
+    if (sum != checksum(body) && body.size < size) {
+        fail(KVSEQ_ERR_FORMAT, "the .kvsq file is truncated: ", size - body.size, " bytes are missing");
+    }
+    if (sum != checksum(body) || body.size != size) {
+        fail(KVSEQ_ERR_FORMAT, "the .kvsq file is damaged: it fails its checksum");
+    }
+    return body;
+}
+
+// A state buffer has no tokens. But the first layer's V depends on the token alone, so equal rows
+// there stand for equal tokens.
+Tokens stand_in_tokens(const state::Kv &kv) {
+    const state::Columns columns = kv.all_of(kv.shape.n_layers());
+    std::unordered_map<uint64_t, int32_t> known;
+    Tokens tokens(kv.n_tokens);
+    Bytes row(columns.size);
+    for (size_t t = 0; t < tokens.size(); ++t) {
+        kv.read(columns, t, 1, row.data(), 0);
+        tokens[t] = known.try_emplace(checksum(row), static_cast<int32_t>(known.size())).first->second;
+    }
+    return tokens;
+}
+
+} // namespace
+
+Container Container::read(View file) {
+    Reader in(checked_body(file));
+    Container container;
+    container.level = static_cast<Level>(in.varint(static_cast<uint64_t>(Level::compact)));
+    const auto form = static_cast<state::Form>(in.varint(static_cast<uint64_t>(state::Form::context_file)));
+    container.weights = in.get<Digest>();
+    container.raw_bytes = in.varint();
+    container.opaque = in.block();
+    if (in.left()) {
+        container.layout = state::Layout::read(in);
+        container.layout.head.tokens = read_tokens(in);
+        container.tokens = read_tokens(in);
+        if (container.tokens.empty()) {
+            container.tokens = container.layout.head.tokens;
+        }
+        const uint32_t n_tokens = container.layout.n_tokens;
+        for (uint32_t begin = 0; begin < n_tokens; begin += kChunkTokens) {
+            const uint32_t count = std::min(kChunkTokens, n_tokens - begin);
+            container.pieces.push_back({begin, count, count, in.block()});
+        }
+        require_sound(in.left() == 0 && n_tokens * container.layout.shape.token_bytes() <= container.raw_bytes,
+                      "a .kvsq file's sizes disagree");
+    }
+    container.layout.head.form = form;
+    return container;
+}
+
+Bytes pack(View state, const state::Parsed &parsed, const Digest &weights, const Recipe &recipe, Pool &pool) {
+    const Tokens &own = parsed.layout.head.tokens;
+    const bool lacks_tokens = parsed.kv && own.size() < parsed.kv->n_tokens && recipe.is_lossy(*parsed.kv);
+    const Tokens stand_ins = lacks_tokens ? stand_in_tokens(*parsed.kv) : Tokens();
+    std::vector<Coded> chunks;
+    bool lossless = true;
+    for (uint32_t begin = 0; parsed.kv && begin < parsed.kv->n_tokens; begin += kSegmentTokens) {
+        for (Coded &coded : encode(*parsed.kv, lacks_tokens ? stand_ins : own, {}, begin, parsed.kv->n_tokens, recipe, pool)) {
+            lossless &= is_lossless(coded.payload);
+            chunks.push_back(std::move(coded));
+        }
+    }
+
+    Writer out;
+    out.bytes.resize(kPreambleBytes);
+    out.put(lossless ? Level::lossless : recipe.level);
+    out.put(parsed.layout.head.form);
+    out.put(weights);
+    out.varint(state.size);
+    out.block(encode_opaque(parsed.kv ? parsed.layout.trailer : state, pool));
+    if (parsed.kv) {
+        parsed.layout.write(out);
+        write_tokens(out, own);
+        write_tokens(out, stand_ins);
+        for (Coded &coded : chunks) {
+            out.block(std::exchange(coded.payload, {}));
+        }
+    }
+    uint8_t *preamble = out.bytes.data();
+    const View body(preamble + kPreambleBytes, out.bytes.size() - kPreambleBytes);
+    put(preamble, kMagic);
+    put(preamble + 4, kVersion);
+    put(preamble + 8, uint64_t{body.size});
+    put(preamble + 16, checksum(body));
+    return std::move(out.bytes);
+}
+
+Buffer<uint8_t> unpack(const Container &container, const ProfileSource &profiles,
+                       const std::function<void(state::Kv &)> &prepare, Pool &pool) {
+    Buffer<uint8_t> bytes = decode_opaque(container.opaque, pool);
+    if (!container.pieces.empty()) {
+        state::Layout layout = container.layout;
+        layout.trailer = bytes.view().copy();
+        state::Built built = state::build(layout);
+        prepare(built.kv);
+        decode(container.pieces, container.tokens, built.kv, profiles, pool);
+        bytes = std::move(built.bytes);
+    }
+    require_sound(bytes.size() == container.raw_bytes, "a .kvsq file's sizes disagree");
+    return bytes;
+}
+
+} // namespace kvseq::codec

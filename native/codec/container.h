@@ -1,0 +1,29 @@
+// The .kvsq file: one llama.cpp state, as the same chunks that the store keeps.
+#pragma once
+
+#include "codec/codec.h"
+#include "state/state.h"
+
+namespace kvseq::codec {
+
+struct Container {
+    Level level = Level::lossless;
+    Digest weights;
+    uint64_t raw_bytes = 0;
+    state::Layout layout;      // for an opaque state, only the head's form
+    std::vector<Piece> pieces; // none for an opaque state
+    Tokens tokens;             // what prediction matches on: the state's own, or stand-ins
+    View opaque;               // the whole state if there are no pieces, and otherwise its trailer
+
+    // Throws KVSEQ_ERR_FORMAT. The result points into `file`.
+    static Container read(View file);
+};
+
+// `state` is what `parsed` was made from. It is kept whole and lossless if `parsed` has no neutral form.
+Bytes pack(View state, const state::Parsed &parsed, const Digest &weights, const Recipe &recipe, Pool &pool);
+
+// `prepare` sees the empty state before it is filled.
+Buffer<uint8_t> unpack(const Container &container, const ProfileSource &profiles,
+                       const std::function<void(state::Kv &)> &prepare, Pool &pool);
+
+} // namespace kvseq::codec

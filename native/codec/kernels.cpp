@@ -1,0 +1,271 @@
+#include "codec/kernels.h"
+
+#include "base/cpu.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#if KVSEQ_X86
+#include <immintrin.h>
+#endif
+
+namespace kvseq::codec {
+namespace {
+
+constexpr size_t kPanel = 16; // outputs at a time
+constexpr size_t kStrip = 6;  // rows at a time: with a panel, twelve AVX2 registers of sums
+constexpr float kLargestHalf = 65504;
+
+uint32_t bits_of(float value) { return load<uint32_t>(&value); }
+float float_of(uint32_t bits) { return load<float>(&bits); }
+
+float half_to_float(uint16_t half) {
+    const uint32_t code = half & 0x7fff;
+    const float finite = code < 1024 ? static_cast<float>(code) * 0x1p-24F : float_of((code << 13) + (112 << 23));
+    const uint32_t bits = code >= 0x7c00 ? code << 13 | 0x7f800000 : bits_of(finite);
+    return float_of(bits | uint32_t{half & 0x8000U} << 16);
+}
+
+uint16_t float_to_half(float value) {
+    value = value > -kLargestHalf ? value : -kLargestHalf; // in this order, as the vector code treats NaN
+    value = value < kLargestHalf ? value : kLargestHalf;
+    const uint32_t bits = bits_of(value), size = bits & 0x7fffffff;
+    const uint32_t subnormal = bits_of(float_of(size) + 0.5F) - bits_of(0.5F); // the addition rounds to 2^-24
+    const uint32_t normal = (size - (112 << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+    return static_cast<uint16_t>((bits >> 16 & 0x8000) | (size < 113 << 23 ? subnormal : normal));
+}
+
+using Sums = std::array<std::array<int32_t, kPanel>, kStrip>;
+
+void sum_strip_scalar(Rows<const int16_t> in, size_t rows, const int16_t *panel, size_t depth, Sums &sums) {
+    for (size_t r = 0; r < rows; ++r) {
+        std::array<int32_t, kPanel> row{};
+        for (size_t k = 0; k < depth; k += 2) {
+            for (size_t n = 0; n < kPanel; ++n) {
+                row[n] += in[r][k] * panel[k * kPanel + 2 * n] + in[r][k + 1] * panel[k * kPanel + 2 * n + 1];
+            }
+        }
+        sums[r] = row;
+    }
+}
+
+template <class SumStrip> void multiply_with(const Product &product, const SumStrip &sum_strip) {
+    const Product p = product;
+    thread_local std::vector<int16_t> widened;
+    widened.resize(p.depth * kPanel + 32);
+    int16_t *panel = widened.data() + (-reinterpret_cast<uintptr_t>(widened.data()) & 63) / sizeof(int16_t);
+    for (size_t first = 0; first < p.weights.outputs; first += kPanel) {
+        std::copy_n(p.weights.packed + first * p.weights.inputs, p.depth * kPanel, panel);
+        std::array<float, kPanel> scales{};
+        for (size_t n = 0; n < kPanel; ++n) {
+            scales[n] = p.scales ? p.scales[first + n] : 1;
+        }
+        for (size_t row = 0; row < p.rows; row += kStrip) {
+            const size_t rows = std::min(kStrip, p.rows - row);
+            alignas(32) Sums sums;
+            sum_strip(p.in.at(row), rows, panel, p.depth, sums);
+            for (size_t r = 0; r < rows; ++r) {
+                float *__restrict out = p.out[row + r] + first;
+                const float unit = p.units[row + r];
+                if (!p.accumulate) {
+                    std::fill_n(out, kPanel, 0.0F);
+                }
+#pragma GCC unroll 1
+                for (size_t n = 0; n < kPanel; ++n) {
+                    out[n] += static_cast<float>(sums[r][n]) * (unit * scales[n]);
+                }
+            }
+        }
+    }
+}
+
+#if KVSEQ_X86
+
+// The loop below needs all 16 registers. From intrinsics GCC makes copies and a spill, which cost a tenth.
+KVSEQ_AVX2 inline void add_products(__m256i &sums, __m256i a, __m256i b) {
+    __m256i products;
+    asm("vpmaddwd %2, %3, %1\n\tvpaddd %1, %0, %0" : "+x"(sums), "=&x"(products) : "x"(a), "x"(b));
+}
+
+template <size_t N>
+KVSEQ_AVX2 __attribute__((noinline)) void sum_rows_avx2(Rows<const int16_t> in, const int16_t *panel, size_t depth, Sums &sums) {
+    __m256i low[N] = {}, high[N] = {};
+#pragma GCC unroll 2
+    for (size_t k = 0; k < depth; k += 2) {
+        const auto *weights = reinterpret_cast<const __m256i *>(panel + k * kPanel);
+        const __m256i first = _mm256_load_si256(weights), second = _mm256_load_si256(weights + 1);
+#pragma GCC unroll 6
+        for (size_t r = 0; r < N; ++r) {
+            const __m256i pair = _mm256_set1_epi32(load<int32_t>(in[r] + k));
+            add_products(low[r], pair, first);
+            add_products(high[r], pair, second);
+        }
+    }
+#pragma GCC unroll 6
+    for (size_t r = 0; r < N; ++r) {
+        _mm256_store_si256(reinterpret_cast<__m256i *>(sums[r].data()), low[r]);
+        _mm256_store_si256(reinterpret_cast<__m256i *>(&sums[r][8]), high[r]);
+    }
+}
+
+void sum_strip_avx2(Rows<const int16_t> in, size_t rows, const int16_t *panel, size_t depth, Sums &sums) {
+    static constexpr std::array kByRows{sum_rows_avx2<1>, sum_rows_avx2<2>, sum_rows_avx2<3>,
+                                        sum_rows_avx2<4>, sum_rows_avx2<5>, sum_rows_avx2<6>};
+    kByRows[rows - 1](in, panel, depth, sums);
+}
+
+KVSEQ_AVX2 size_t halves_to_floats_avx2(const uint16_t *from, float *to, size_t count) {
+    size_t i = 0;
+    for (; i + 8 <= count; i += 8) {
+        _mm256_storeu_ps(to + i, _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i *>(from + i))));
+    }
+    return i;
+}
+
+KVSEQ_AVX2 size_t floats_to_halves_avx2(const float *from, uint16_t *to, size_t count) {
+    size_t i = 0;
+    for (; i + 8 <= count; i += 8) {
+        const __m256 floored = _mm256_max_ps(_mm256_loadu_ps(from + i), _mm256_set1_ps(-kLargestHalf));
+        const __m256 finite = _mm256_min_ps(floored, _mm256_set1_ps(kLargestHalf));
+        _mm_storeu_si128(reinterpret_cast<__m128i *>(to + i), _mm256_cvtps_ph(finite, _MM_FROUND_TO_NEAREST_INT));
+    }
+    return i;
+}
+
+#endif
+
+using Floats = float __attribute__((vector_size(32)));
+
+template <size_t N>
+void add_float_strip(const float *a, size_t row_step, size_t depth_step, const float *panel, size_t depth, Rows<float> c) {
+    Floats low[N] = {}, high[N] = {};
+    for (size_t p = 0; p < depth; ++p) {
+        Floats first, second;
+        std::memcpy(&first, panel + p * kPanel, sizeof first);
+        std::memcpy(&second, panel + p * kPanel + 8, sizeof second);
+#pragma GCC unroll 6
+        for (size_t r = 0; r < N; ++r) {
+            const float value = a[r * row_step + p * depth_step];
+            low[r] += first * value;
+            high[r] += second * value;
+        }
+    }
+#pragma GCC unroll 6
+    for (size_t r = 0; r < N; ++r) {
+        Floats old[2];
+        std::memcpy(&old[0], c[r], sizeof(Floats));
+        std::memcpy(&old[1], c[r] + 8, sizeof(Floats));
+        const Floats first = old[0] + low[r], second = old[1] + high[r];
+        std::memcpy(c[r], &first, sizeof first);
+        std::memcpy(c[r] + 8, &second, sizeof second);
+    }
+}
+
+} // namespace
+
+void halves_to_floats(const uint16_t *from, float *to, size_t count) {
+    size_t i = 0;
+#if KVSEQ_X86
+    i = isa() == Isa::avx2 ? halves_to_floats_avx2(from, to, count) : 0;
+#endif
+    for (; i < count; ++i) {
+        to[i] = half_to_float(from[i]);
+    }
+}
+
+void floats_to_halves(const float *from, uint16_t *to, size_t count) {
+    size_t i = 0;
+#if KVSEQ_X86
+    i = isa() == Isa::avx2 ? floats_to_halves_avx2(from, to, count) : 0;
+#endif
+    for (; i < count; ++i) {
+        to[i] = float_to_half(from[i]);
+    }
+}
+
+std::vector<int8_t> Weights::transposed() const {
+    std::vector<int8_t> flipped(inputs * outputs);
+    for (size_t output = 0; output < outputs; output += 16) {
+        for (size_t input = 0; input < inputs; input += 16) {
+            const int8_t *from = packed + place(inputs, output, input);
+            int8_t *to = &flipped[place(outputs, input, output)];
+            for (size_t k = 0; k < 16; k += 2) {
+                for (size_t n = 0; n < 16; n += 2) { // 2 by 2 at a time
+                    const auto four = load<std::array<int8_t, 4>>(from + k * 16 + n * 2);
+                    put(to + n * 16 + k * 2, std::array{four[0], four[2], four[1], four[3]});
+                }
+            }
+        }
+    }
+    return flipped;
+}
+
+float fix_row(const float *from, int16_t *to, size_t count) {
+    float unit = 0;
+    vectorized([&, from, to, count] {
+        std::array<float, kPanel> sums{};
+        for (size_t i = 0; i < count; i += kPanel) {
+#pragma GCC unroll 1
+            for (size_t n = 0; n < kPanel; ++n) {
+                sums[n] += std::abs(from[i + n]);
+            }
+        }
+        for (size_t half = kPanel / 2; half > 0; half /= 2) {
+            for (size_t n = 0; n < half; ++n) {
+                sums[n] += sums[n + half];
+            }
+        }
+        if (!(sums[0] > 1e-20F && sums[0] < 1e30F)) { // zero, or not a number
+            std::fill_n(to, count, 0);
+            return;
+        }
+        // 128 * 16,000,000 leaves room below 2^31 for every value to have been rounded up.
+        unit = std::max(largest_magnitude(from, count) / 32767, sums[0] / 16e6F);
+        const float inverse = 1 / unit;
+        for (size_t i = 0; i < count; ++i) {
+            to[i] = static_cast<int16_t>(static_cast<int32_t>(from[i] * inverse + std::copysign(0.5F, from[i])));
+        }
+    });
+    return unit;
+}
+
+void multiply(const Product &product) {
+#if KVSEQ_X86
+    if (isa() == Isa::avx2) {
+        compiled_for_avx2([&] { multiply_with(product, sum_strip_avx2); });
+        return;
+    }
+#endif
+    multiply_with(product, sum_strip_scalar);
+}
+
+void multiply_floats(Rows<const float> a, bool transposed, Rows<const float> b, Rows<float> c, size_t m, size_t n,
+                     size_t k) {
+    constexpr size_t kDepth = 128; // keeps a panel, and a strip of `a`, in the first cache
+    const size_t row_step = transposed ? 1 : a.stride, depth_step = transposed ? a.stride : 1;
+    vectorized([&] {
+        alignas(32) std::array<float, kDepth * kPanel> panel;
+        for (size_t p = 0; p < k; p += kDepth) {
+            const size_t depth = std::min(kDepth, k - p);
+            for (size_t j = 0; j < n; j += kPanel) {
+                for (size_t i = 0; i < depth; ++i) {
+                    std::copy_n(b[p + i] + j, kPanel, &panel[i * kPanel]);
+                }
+                size_t i = 0;
+                const auto strip = [&] { return a.data + i * row_step + p * depth_step; };
+                for (; i + kStrip <= m; i += kStrip) {
+                    add_float_strip<kStrip>(strip(), row_step, depth_step, panel.data(), depth, c.at(i, j));
+                }
+                for (; i + 2 <= m; i += 2) {
+                    add_float_strip<2>(strip(), row_step, depth_step, panel.data(), depth, c.at(i, j));
+                }
+                if (i < m) {
+                    add_float_strip<1>(strip(), row_step, depth_step, panel.data(), depth, c.at(i, j));
+                }
+            }
+        }
+    });
+}
+
+} // namespace kvseq::codec

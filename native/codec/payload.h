@@ -1,0 +1,54 @@
+// A chunk's payload: how it was coded, and one section for each stage or tensor.
+#pragma once
+
+#include "base/bytes.h"
+
+namespace kvseq::codec {
+
+// The numbers are stored.
+enum class Method : uint8_t { lossless, uncalibrated, calibrated };
+
+struct Payload {
+    Method method = Method::lossless;
+    // The geometry, or the profile's id. A chunk predicts from those before it that have the same.
+    View basis;
+    float step = 0; // with a profile
+    std::vector<View> sections;
+
+    bool continues(const Payload &earlier) const {
+        return method == earlier.method && basis.size == earlier.basis.size &&
+               std::equal(basis.data, basis.data + basis.size, earlier.basis.data);
+    }
+
+    Bytes write() const {
+        Writer out;
+        size_t size = 32 + basis.size;
+        for (const View &section : sections) {
+            size += section.size + 4;
+        }
+        out.bytes.reserve(size);
+        out.put(method);
+        out.block(basis);
+        out.put(step);
+        for (const View &section : sections) {
+            out.block(section);
+        }
+        return std::move(out.bytes);
+    }
+
+    // The result points into `coded`.
+    static Payload read(View coded) {
+        Reader in(coded);
+        Payload payload;
+        payload.method = static_cast<Method>(in.varint(static_cast<uint64_t>(Method::calibrated)));
+        payload.basis = in.block();
+        payload.step = in.get<float>();
+        require_sound(payload.step >= 0 && payload.step < 1e6F, "an impossible step");
+        while (in.left()) {
+            payload.sections.push_back(in.block());
+        }
+        return payload;
+    }
+};
+
+} // namespace kvseq::codec

@@ -1,0 +1,217 @@
+#include "codec/run.h"
+
+#include "base/cpu.h"
+
+#include <algorithm>
+
+namespace kvseq::codec {
+namespace {
+
+// The taps without a profile. Each set adds up to 64, so that a channel's mean carries through. In the
+// first layer, K and V depend on the token alone.
+using Taps = std::array<std::array<int8_t, kTaps>, kMatchKinds>;
+constexpr Taps kFirstLayerTaps{{{0, 64, 0, 0}, {0, 0, 64, 0}, {0, 0, 64, 0}, {0, 0, 64, 0}, {0, 0, 64, 0}}};
+constexpr Taps kLaterTaps{{{18, 46, 0, 0}, {12, 10, 10, 32}, {8, 4, 28, 24}, {6, 0, 42, 16}, {4, 0, 50, 10}}};
+
+bool is_zero(Rows<uint16_t> rows, size_t count, size_t column) {
+    uint16_t any = 0;
+    for (size_t t = 0; t < count; ++t) {
+        for (size_t i = 0; i < rans::kGroup; ++i) {
+            any |= rows[t][column + i];
+        }
+    }
+    return (any & 0x7fff) == 0;
+}
+
+} // namespace
+
+Run::Run(const Geometry &geometry, size_t summary_width, const state::Kv &kv, const Tokens &tokens, std::vector<Span> spans,
+         size_t first_wanted, Pool &pool)
+    : geometry_(geometry), kv_(kv), pool_(pool), spans_(std::move(spans)), first_wanted_(first_wanted),
+      begin_(spans_.front().begin), n_rows_(spans_.back().begin + spans_.back().used - begin_),
+      wanted_row_(first_row(first_wanted)), links_(tokens, begin_, begin_ + n_rows_),
+      rope_(geometry.frequencies, begin_ + wanted_row_, n_rows_ - wanted_row_, pool),
+      summary_{Buffer<uint8_t>((n_rows_ - wanted_row_) * summary_width), std::vector<float>(n_rows_ - wanted_row_), summary_width},
+      sections_(spans_.size()), history_(n_rows_ * geometry.widest()), slots_(links_.n_slots * geometry.widest()) {
+    for (size_t span = first_wanted; span < spans_.size(); ++span) {
+        for (size_t at = 0; at < spans_[span].used; at += kTileTokens) {
+            tiles_.push_back({span, at / kTileTokens, first_row(span) + at, std::min<size_t>(kTileTokens, spans_[span].used - at)});
+        }
+    }
+}
+
+void Run::begin_stage(size_t stage, const StageModel *model) {
+    slice_ = geometry_.slice(stage);
+    width_ = slice_.width();
+    model_ = model;
+    taps_.resize(kMatchKinds * kTaps * width_);
+    const Taps &fixed = slice_.layer == 0 ? kFirstLayerTaps : kLaterTaps;
+    for (size_t row = 0; row < kMatchKinds * kTaps; ++row) {
+        for (size_t at = row * width_; at < (row + 1) * width_; ++at) {
+            taps_[at] = kTapUnit * static_cast<float>(model ? model->bytes(StageModel::taps)[at] : fixed[row / kTaps][row % kTaps]);
+        }
+    }
+}
+
+size_t Run::read_span(size_t span, View coded) {
+    const Span &at = spans_[span];
+    const Section &section = sections_[span] = Section::read(coded, at.count);
+    require_sound(section.width == width_ && section.head_steps.size() == (model_ ? 0 : slice_.n_parts()) &&
+                      section.exact.size() == section.exact_rows.size() * exact_size(kv_, slice_),
+                  "a chunk is of another shape");
+    auto *integers = reinterpret_cast<int16_t *>(history()[first_row(span)]);
+    if (at.used == at.count) {
+        return decode_residuals(section.residuals, {at.count, width_}, integers);
+    }
+    std::vector<int16_t> all(at.count * width_);
+    const size_t live = decode_residuals(section.residuals, {at.count, width_}, all.data());
+    std::copy_n(all.begin(), at.used * width_, integers);
+    return live;
+}
+
+std::vector<float> Run::steps_of(size_t span) const {
+    std::vector<float> steps(width_, spans_[span].step);
+    const Bytes &codes = sections_[span].head_steps;
+    for (size_t part = 0; part < codes.size(); ++part) {
+        std::fill_n(&steps[slice_.part_offset(part)], slice_.part_size(part), step_of(codes[part]));
+    }
+    return steps;
+}
+
+void Run::each_share(size_t width, const std::function<void(size_t, size_t, SequenceWalker &)> &walk) {
+    constexpr size_t kLeast = 64; // whole cache lines, and enough to hide the cost of a row's calls
+    const size_t share = round_up(std::max(count_of(width, pool_.size()), kLeast), kLeast / 2);
+    pool_.each(count_of(width, share), [&](size_t i) {
+        const size_t column = i * share, count = std::min(share, width - column);
+        SequenceWalker walker(links_, history().at(0, column), {&slots_[column * links_.n_slots], count}, count);
+        walk(column, count, walker);
+    });
+}
+
+void Run::follow(size_t n_spans, size_t column, size_t count, SequenceWalker &walker) const {
+    std::vector<float> values(count);
+    for (size_t span = 0; span < n_spans; ++span) {
+        const std::vector<float> steps = steps_of(span);
+        for (size_t row = first_row(span); row < first_row(span) + spans_[span].used; ++row) {
+            walker.predict(row, taps().at(0, column), values.data());
+            vectorized([count, to = values.data(), step = &steps[column], integer = history()[row] + column] {
+                for (size_t c = 0; c < count; ++c) {
+                    to[c] += static_cast<float>(static_cast<int16_t>(integer[c])) * step[c];
+                }
+            });
+            walker.push(row, values.data());
+        }
+    }
+}
+
+Rows<float> Run::scratch(size_t which) const {
+    thread_local std::array<std::vector<float>, 2> buffers;
+    buffers[which].resize(std::max(buffers[which].size(), kTileTokens * tile_stride()));
+    return {buffers[which].data(), tile_stride()};
+}
+
+FixedTile &Run::fixed_scratch() const {
+    thread_local FixedTile tile;
+    tile.values.resize(kTileTokens * width_);
+    tile.stride = width_;
+    return tile;
+}
+
+void Run::predict(const Tile &tile, Rows<float> out) const {
+    const CoarseWeights mix = model_ ? model_->mix_weights() : CoarseWeights();
+    const size_t at = tile.row - wanted_row_;
+    if (mix.outputs) {
+        multiply_coarse(summary_.rows().at(at), &summary_.units[at], tile.count, mix, model_->floats(StageModel::mix_scale), out);
+    }
+    for (size_t t = 0; mix.outputs == 0 && t < tile.count; ++t) {
+        std::fill_n(out[t], width_, 0.0F);
+    }
+}
+
+void Run::add_residuals(const Tile &tile, Rows<float> out) const {
+    const Rows<uint16_t> residuals = history().at(tile.row);
+    if (!model_) {
+        for (size_t t = 0; t < tile.count; ++t) {
+            halves_to_floats(residuals[t], out[t], width_); // nothing else is predicted
+        }
+        return;
+    }
+    size_t live = width_; // the last axes are often all zero, and then cost no arithmetic
+    while (live > 0 && is_zero(residuals, tile.count, live - rans::kGroup)) {
+        live -= rans::kGroup;
+    }
+    FixedTile &fixed = fixed_scratch();
+    float *row = scratch(1).data;
+    for (size_t t = 0; t < tile.count; ++t) {
+        halves_to_floats(residuals[t], row, live);
+        vectorized([=, scale = model_->floats(StageModel::axis_scale)] {
+            for (size_t c = 0; c < live; ++c) {
+                row[c] *= scale[c];
+            }
+        });
+        fixed.set(t, row, live);
+    }
+    multiply({fixed.rows(), fixed.units.data(), tile.count, live, model_->axis_weights(slice_), nullptr, out, true});
+}
+
+void Run::add_mean_and_summarize(const Tile &tile, Rows<float> out) {
+    std::vector<float> mean = steps_of(tile.span);
+    const int16_t *coded = &sections_[tile.span].tile_means[tile.index * width_];
+    vectorized([&, width = width_] {
+        for (size_t c = 0; c < width; ++c) {
+            mean[c] *= kMeanStep * static_cast<float>(coded[c]);
+        }
+        for (size_t t = 0; t < tile.count; ++t) {
+            for (size_t c = 0; c < width; ++c) {
+                out[t][c] += mean[c];
+            }
+        }
+    });
+    for (size_t t = 0, at = tile.row - wanted_row_; model_ && t < tile.count; ++t, ++at) {
+        summary_.units[at] = coarsen_row(out[t], summary_.rows()[at], std::max(width_, model_->mix_weights().outputs));
+    }
+}
+
+void Run::write_tile(const Tile &tile, Rows<float> values) const {
+    if (model_) {
+        FixedTile &fixed = fixed_scratch();
+        for (size_t t = 0; t < tile.count; ++t) {
+            fixed.set(t, values[t], width_);
+            std::copy_n(model_->floats(StageModel::mean), width_, values[t]);
+        }
+        for (size_t part = 0; part < slice_.n_parts(); ++part) {
+            const size_t offset = slice_.part_offset(part);
+            multiply({fixed.rows().at(0, offset), fixed.units.data(), tile.count, slice_.part_size(part),
+                      model_->basis_weights(slice_, part), model_->floats(StageModel::basis_scale) + offset,
+                      values.at(0, offset), true});
+        }
+    }
+    const size_t position = begin_ + tile.row;
+    rope_.apply(geometry_.pairing[slice_.layer], slice_, position, tile.count, values);
+    write_values(kv_, slice_, position, tile.count, values);
+
+    const Section &section = sections_[tile.span];
+    for (size_t i = 0; i < section.exact_rows.size(); ++i) {
+        const size_t exact = spans_[tile.span].begin + section.exact_rows[i];
+        if (exact >= position && exact < position + tile.count) {
+            write_exact(kv_, slice_, exact, &section.exact[i * exact_size(kv_, slice_)]);
+        }
+    }
+}
+
+void Run::decode(size_t stage, const StageModel *model, const std::vector<View> &coded) {
+    begin_stage(stage, model);
+    std::vector<size_t> live(spans_.size());
+    pool_.each(spans_.size(), [&](size_t span) { live[span] = read_span(span, coded[span]); });
+    each_share(*std::max_element(live.begin(), live.end()),
+               [&](size_t column, size_t count, SequenceWalker &walker) { follow(spans_.size(), column, count, walker); });
+    pool_.each(tiles_.size(), [&](size_t i) {
+        const Rows<float> values = scratch(0);
+        predict(tiles_[i], values);
+        add_residuals(tiles_[i], values);
+        add_mean_and_summarize(tiles_[i], values);
+        write_tile(tiles_[i], values);
+    });
+}
+
+} // namespace kvseq::codec

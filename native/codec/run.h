@@ -1,0 +1,105 @@
+// The lossy codec's closed loop, over a run of chunks that predict from one another.
+//
+// A run goes one stage at a time, over all its tokens, in three parallel steps: entropy decoding, by
+// chunk; prediction along the sequence, by axis; and the matrix products, by tile. This class is the
+// decoder, and RunEncoder extends it, so that both reconstruct through the same code.
+#pragma once
+
+#include "base/buffer.h"
+#include "codec/profile.h"
+#include "codec/rope.h"
+#include "codec/section.h"
+#include "codec/sequence.h"
+
+namespace kvseq::codec {
+
+// A chunk of `count` tokens from position `begin`, of which the first `used` belong to the run.
+struct Span {
+    uint32_t begin = 0, count = 0, used = 0;
+    float step = 0; // with a profile; without one, what a head's step is to its typical value, when encoding
+};
+
+// What one stage hands to the next, for each token: its reconstruction and the memory.
+struct Summary {
+    Buffer<uint8_t> values;
+    std::vector<float> units;
+    size_t stride = 0;
+
+    Rows<uint8_t> rows() const { return {values.data(), stride}; }
+};
+
+// A tile's rows as 16-bit integers, for multiply().
+struct FixedTile {
+    std::vector<int16_t> values;
+    std::array<float, kTileTokens> units{};
+    size_t stride = 0;
+
+    Rows<int16_t> rows() { return {values.data(), stride}; }
+    void set(size_t row, const float *from, size_t count) { units[row] = fix_row(from, rows()[row], count); }
+};
+
+class Run {
+  public:
+    // Spans before `first_wanted` only serve as history, which takes no matrix products.
+    // `summary_width` is 0 without a profile.
+    Run(const Geometry &geometry, size_t summary_width, const state::Kv &kv, const Tokens &tokens,
+        std::vector<Span> spans, size_t first_wanted, Pool &pool);
+
+    // Stages must come in order. `coded` has each span's section, and `model` is null without a profile.
+    void decode(size_t stage, const StageModel *model, const std::vector<View> &coded);
+
+    const Links &links() const { return links_; }
+    Rows<uint16_t> history() const { return {history_.data(), width_}; }
+
+  protected:
+    struct Tile {
+        size_t span, index; // the index counts from the span's start
+        size_t row, count;
+    };
+
+    void begin_stage(size_t stage, const StageModel *model);
+    size_t first_row(size_t span) const { return spans_[span].begin - begin_; }
+    // Leaves the span's integers in the history, and returns how many columns are not all zero.
+    size_t read_span(size_t span, View coded);
+    std::vector<float> steps_of(size_t span) const;
+    // Cuts columns [0, width) into shares for the threads, and calls walk(first column, count, walker).
+    void each_share(size_t width, const std::function<void(size_t, size_t, SequenceWalker &)> &walk);
+    // Turns the integers of the first `n_spans` spans into reconstructions, in place.
+    void follow(size_t n_spans, size_t column, size_t count, SequenceWalker &walker) const;
+
+    // Rows of `out` have room for a summary. These are the steps that reconstruct a tile.
+    void predict(const Tile &tile, Rows<float> out) const;
+    void add_residuals(const Tile &tile, Rows<float> out) const;
+    void add_mean_and_summarize(const Tile &tile, Rows<float> out);
+
+    Rows<const float> taps() const { return {taps_.data(), width_}; }
+    size_t tile_stride() const { return std::max(summary_.stride, width_); }
+    // Buffers of a tile's size, which belong to this thread. There are two of floats.
+    Rows<float> scratch(size_t which) const;
+    FixedTile &fixed_scratch() const;
+
+    const Geometry &geometry_;
+    const state::Kv &kv_;
+    Pool &pool_;
+    const std::vector<Span> spans_;
+    const size_t first_wanted_;
+    const size_t begin_, n_rows_, wanted_row_; // the run's first position, its length, and its first wanted row
+    const Links links_;
+    const Rope rope_;
+    std::vector<Tile> tiles_; // of the wanted spans
+    Summary summary_;         // of the wanted rows
+
+    Slice slice_;
+    size_t width_ = 0;
+    const StageModel *model_ = nullptr;
+    std::vector<Section> sections_;
+
+  private:
+    void write_tile(const Tile &tile, Rows<float> values) const;
+
+    Buffer<uint16_t> history_;
+    Buffer<float> slots_;
+    std::vector<float> taps_;
+};
+
+} // namespace kvseq::codec

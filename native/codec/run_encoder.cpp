@@ -1,0 +1,220 @@
+#include "codec/run_encoder.h"
+
+#include "base/cpu.h"
+
+#include <algorithm>
+#include <cmath>
+#include <optional>
+
+namespace kvseq::codec {
+namespace {
+
+// A row is kept exactly if a value is this many steps from the mean, where 16-bit arithmetic gives out,
+constexpr float kFarthestSteps = 2000;
+// or if its error comes to this many squared steps a value. Quantizing alone gives about a fifteenth.
+constexpr float kWorstError = 1;
+constexpr size_t kLeastRowsToSort = 32;
+
+bool all_within(const float *values, size_t count, float limit) {
+    float largest = 0;
+    vectorized([&] { largest = largest_magnitude(values, count); });
+    return largest <= limit;
+}
+
+// Adds in an order that does not depend on the vector width.
+template <class Term> float sum_of(size_t count, const Term &term) {
+    std::array<float, rans::kGroup> sums{};
+    for (size_t c = 0; c < count; c += sums.size()) {
+#pragma GCC unroll 1
+        for (size_t i = 0; i < sums.size(); ++i) {
+            sums[i] += term(c + i);
+        }
+    }
+    float sum = 0;
+    for (const float part : sums) {
+        sum += part;
+    }
+    return sum;
+}
+
+inline int32_t round_from(float threshold, float value) {
+    const auto size = static_cast<int32_t>(std::min(std::abs(value) + (1 - threshold), float{kLargestResidual}));
+    return value < 0 ? -size : size;
+}
+
+// The quieter an axis has been, the more a 1 costs in bits beside a 0, and the wider its dead zone.
+inline float threshold_for(float energy) { return 0.54F + 0.2F * 0.15F / (0.15F + energy * energy); }
+
+} // namespace
+
+RunEncoder::RunEncoder(const Geometry &geometry, size_t summary_width, const state::Kv &kv, const Tokens &tokens,
+                       std::vector<Span> spans, size_t first_new, size_t n_exact, Pool &pool)
+    : Run(geometry, summary_width, kv, tokens, std::move(spans), first_new, pool), n_exact_(n_exact),
+      targets_((n_rows_ - wanted_row_) * geometry.widest()),
+      predictions_((n_rows_ - wanted_row_) * std::max(summary_width, geometry.widest())),
+      integers_((n_rows_ - wanted_row_) * geometry.widest()), is_exact_(n_rows_) {}
+
+void RunEncoder::analyse(const Tile &tile, const Weighing *weighing, const Weights &to_axes) {
+    const size_t position = begin_ + tile.row;
+    const Rows<float> target = targets(tile.row), predicted = predictions(tile.row), work = weighing ? scratch(0) : target;
+    read_values(kv_, slice_, position, tile.count, work);
+    rope_.undo(geometry_.pairing[slice_.layer], slice_, position, tile.count, work);
+    if (weighing) {
+        weighing->apply(work, tile.count, target);
+    }
+    predict(tile, predicted);
+    const float limit = weighing ? kFarthestSteps * spans_[tile.span].step : 65504;
+    for (size_t t = 0; t < tile.count; ++t) {
+        is_exact_[tile.row + t] = position + t < n_exact_ || !all_within(target[t], width_, limit);
+        if (is_exact_[tile.row + t]) {
+            std::copy_n(predicted[t], width_, target[t]);
+        }
+    }
+
+    if (weighing) {
+        FixedTile &fixed = fixed_scratch();
+        for (size_t t = 0; t < tile.count; ++t) {
+            vectorized([to = work[t], from = target[t], less = predicted[t], width = width_] {
+                for (size_t c = 0; c < width; ++c) {
+                    to[c] = from[c] - less[c];
+                }
+            });
+            fixed.set(t, work[t], width_);
+        }
+        multiply({fixed.rows(), fixed.units.data(), tile.count, width_, to_axes, model_->floats(StageModel::axis_scale), work});
+    }
+    for (size_t t = 0; t < tile.count; ++t) {
+        floats_to_halves(work[t], history()[tile.row + t], width_);
+    }
+}
+
+// Without a profile, a head's step follows its typical size, as the steps of llama.cpp's own types do.
+void RunEncoder::choose_steps(size_t span) {
+    for (size_t part = 0; part < slice_.n_parts(); ++part) {
+        const size_t size = slice_.part_size(part);
+        uint64_t sum = 0, count = 0; // a float's bits are nearly its logarithm, so this is a geometric mean
+        vectorized([&] {
+            for (size_t row = first_row(span); row < first_row(span) + spans_[span].count; ++row) {
+                const float *head = targets(row).data + slice_.part_offset(part);
+                const float energy = sum_of(size, [&](size_t c) { return head[c] * head[c]; });
+                sum += load<uint32_t>(&energy);
+                count += energy > 0;
+            }
+        });
+        const auto typical = static_cast<uint32_t>(count ? sum / count : 0);
+        sections_[span].head_steps.push_back(code_of(spans_[span].step * std::sqrt(load<float>(&typical) / static_cast<float>(size))));
+    }
+}
+
+void RunEncoder::quantize_columns(size_t column, size_t count, SequenceWalker &walker) {
+    follow(first_wanted_, column, count, walker);
+    std::vector<float> values(count), wanted(count), energies(count, 0.5F), inverses(count);
+    for (size_t span = first_wanted_; span < spans_.size(); ++span) {
+        const std::vector<float> steps = steps_of(span);
+        std::transform(&steps[column], &steps[column] + count, inverses.begin(), [](float step) { return 1 / step; });
+        for (size_t row = first_row(span); row < first_row(span) + spans_[span].count; ++row) {
+            walker.predict(row, taps().at(0, column), values.data());
+            halves_to_floats(history()[row] + column, wanted.data(), count);
+            if (is_exact_[row]) {
+                wanted = values;
+            }
+            vectorized([&, count] {
+                const auto quantize = [count](float *__restrict value, const float *__restrict want, float *__restrict energy,
+                                              const float *__restrict step, const float *__restrict inverse, int16_t *__restrict out) {
+                    for (size_t c = 0; c < count; ++c) {
+                        const float error = (want[c] - value[c]) * inverse[c];
+                        const int32_t integer = round_from(threshold_for(energy[c]), error);
+                        energy[c] += (std::min(error * error, 16.0F) - energy[c]) * (1.0F / 32);
+                        value[c] += static_cast<float>(integer) * step[c];
+                        out[c] = static_cast<int16_t>(integer);
+                    }
+                };
+                quantize(values.data(), wanted.data(), energies.data(), &steps[column], inverses.data(), integers(row) + column);
+            });
+            walker.push(row, values.data());
+        }
+    }
+}
+
+void RunEncoder::settle(const Tile &tile) {
+    const Rows<float> target = targets(tile.row), values = predictions(tile.row);
+    add_residuals(tile, values);
+
+    std::vector<float> inverses = steps_of(tile.span), total(width_);
+    vectorized([&, width = width_] {
+        float *inverse = inverses.data(), *sum = total.data(), *error = scratch(1).data;
+        for (size_t c = 0; c < width; ++c) {
+            inverse[c] = 1 / inverse[c];
+        }
+        float n_coded = 0;
+        for (size_t t = 0; t < tile.count; ++t) {
+            for (size_t c = 0; c < width; ++c) {
+                error[c] = (target[t][c] - values[t][c]) * inverse[c];
+            }
+            if (!(sum_of(width, [&](size_t c) { return error[c] * error[c]; }) <= kWorstError * static_cast<float>(width))) {
+                is_exact_[tile.row + t] = 1;
+            }
+            if (!is_exact_[tile.row + t]) {
+                std::transform(sum, sum + width, error, sum, std::plus<>());
+                n_coded += 1;
+            }
+        }
+        // The fewer the tokens, the more of their mean is chance, and not worth its bits.
+        const float least = 0.7F * std::sqrt(n_coded), scale = 1 / (kMeanStep * std::max(n_coded, 1.0F));
+        int16_t *mean = &sections_[tile.span].tile_means[tile.index * width];
+        for (size_t c = 0; c < width; ++c) {
+            mean[c] = static_cast<int16_t>(std::abs(sum[c]) > least ? round_from(0.6F, sum[c] * scale) : 0);
+        }
+    });
+    add_mean_and_summarize(tile, values);
+}
+
+void RunEncoder::quantize(size_t stage, const StageModel *model, const std::vector<View> &earlier) {
+    begin_stage(stage, model);
+    std::optional<Weighing> weighing;
+    std::vector<int8_t> transposed;
+    pool_.each(2 + first_wanted_, [&](size_t task) {
+        if (task >= 2) {
+            read_span(task - 2, earlier[task - 2]);
+        } else if (model && task == 0) {
+            weighing.emplace(*model, slice_);
+        } else if (model) {
+            transposed = model->axis_weights(slice_).transposed();
+        }
+    });
+    pool_.each(tiles_.size(), [&](size_t i) { analyse(tiles_[i], weighing ? &*weighing : nullptr, {transposed.data(), width_, width_}); });
+
+    for (size_t span = first_wanted_; span < spans_.size(); ++span) {
+        sections_[span] = {};
+        sections_[span].width = width_;
+        sections_[span].tile_means.resize(count_of(spans_[span].count, kTileTokens) * width_);
+    }
+    if (!model) {
+        pool_.each(spans_.size() - first_wanted_, [&](size_t i) { choose_steps(first_wanted_ + i); });
+    }
+    each_share(width_, [&](size_t column, size_t count, SequenceWalker &walker) { quantize_columns(column, count, walker); });
+    pool_.each(tiles_.size(), [&](size_t i) { settle(tiles_[i]); });
+}
+
+std::vector<Bytes> RunEncoder::write_sections() {
+    std::vector<Bytes> coded(spans_.size() - first_wanted_);
+    pool_.each(coded.size(), [&](size_t i) {
+        const size_t span = first_wanted_ + i, row_bytes = exact_size(kv_, slice_);
+        const Span &at = spans_[span];
+        Section section = sections_[span];
+        for (uint32_t row = 0; row < at.count; ++row) {
+            if (is_exact_[first_row(span) + row]) {
+                section.exact_rows.push_back(row);
+                section.exact.resize(section.exact.size() + row_bytes);
+                read_exact(kv_, slice_, at.begin + row, &section.exact[section.exact.size() - row_bytes]);
+            }
+        }
+        // A profile's axes are in order of scale already.
+        const Bytes residuals = encode_residuals(integers(first_row(span)), {at.count, width_}, !model_ && at.count >= kLeastRowsToSort);
+        section.residuals = residuals;
+        coded[i] = section.write();
+    });
+    return coded;
+}
+
+} // namespace kvseq::codec

@@ -1,0 +1,48 @@
+#include "host/context.h"
+
+namespace kvseq::host {
+
+Batch::Batch(llama_context *context) : context_(context), batch_(api().llama_batch_ext_init(context)) {
+    if (!batch_) {
+        throw std::bad_alloc();
+    }
+}
+
+void Batch::add(int32_t sequence, int32_t token, int32_t position, bool wants_logits) {
+    const int32_t index = api().llama_batch_ext_add_token(batch_.get(), sequence, token);
+    if (index < 0 || !api().llama_batch_ext_set_pos(batch_.get(), index, &position) ||
+        !api().llama_batch_ext_set_output_logits(batch_.get(), index, wants_logits)) {
+        fail(KVSEQ_ERR_LLAMA, "llama.cpp cannot take token ", token, " at position ", position);
+    }
+}
+
+void Batch::evaluate() {
+    if (const int32_t status = api().llama_process(context_, LLAMA_PROCESS_TYPE_DECODE, batch_.get())) {
+        fail(KVSEQ_ERR_LLAMA, "llama.cpp failed to evaluate a batch, with status ", status, llama_complaint());
+    }
+    api().llama_synchronize(context_);
+}
+
+Buffer<uint8_t> copy_state(llama_context *context, int32_t sequence) {
+    Buffer<uint8_t> state(api().llama_state_seq_get_size(context, sequence));
+    if (state.size() == 0 || api().llama_state_seq_get_data(context, state.data(), state.size(), sequence) != state.size()) {
+        fail(KVSEQ_ERR_LLAMA, "llama.cpp could not save its state", llama_complaint());
+    }
+    return state;
+}
+
+bool set_state(llama_context *context, int32_t sequence, View state) {
+    llama_memory_t memory = api().llama_get_memory(context);
+    api().llama_memory_seq_rm(memory, sequence, -1, -1);
+    if (api().llama_state_seq_set_data(context, state.data, state.size, sequence) == state.size) {
+        return true;
+    }
+    api().llama_memory_seq_rm(memory, sequence, -1, -1); // a failure can leave cells with unwritten data
+    return false;
+}
+
+int32_t vocabulary_size(const llama_context *context) {
+    return api().llama_vocab_n_tokens(api().llama_model_get_vocab(api().llama_get_model(context)));
+}
+
+} // namespace kvseq::host

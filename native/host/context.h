@@ -1,0 +1,29 @@
+// Operations on a llama.cpp context that someone else owns.
+#pragma once
+
+#include "host/llama_api.h"
+
+namespace kvseq::host {
+
+// Tokens to evaluate together.
+class Batch {
+  public:
+    explicit Batch(llama_context *context);
+
+    void add(int32_t sequence, int32_t token, int32_t position, bool wants_logits);
+    // Throws KVSEQ_ERR_LLAMA.
+    void evaluate();
+
+  private:
+    llama_context *context_;
+    Owned<llama_batch_ext, &LlamaApi::llama_batch_ext_free> batch_;
+};
+
+Buffer<uint8_t> copy_state(llama_context *context, int32_t sequence);
+
+// Replaces the sequence, and leaves it empty if llama.cpp refuses the state.
+bool set_state(llama_context *context, int32_t sequence, View state);
+
+int32_t vocabulary_size(const llama_context *context);
+
+} // namespace kvseq::host

@@ -1,0 +1,76 @@
+#include "host/identity.h"
+
+namespace kvseq::host {
+namespace {
+
+llama_context_params params_of(const Settings &settings) {
+    llama_context_params params = api().llama_context_default_params();
+    params.n_ctx = settings.n_ctx;
+    params.type_k = settings.type_k;
+    params.type_v = settings.type_v;
+    params.rope_freq_base = settings.rope_freq_base;
+    params.rope_freq_scale = settings.rope_freq_scale;
+    return params;
+}
+
+// Hosts spell "the model's own" differently: llama.cpp as 0 or -1, llama-cpp-python as the usual value.
+Json rope_of(const ModelFacts &facts, const llama_context_params &params) {
+    Json rope = Json::object();
+    const auto note = [&](const char *name, auto value, bool is_default) {
+        if (!is_default) {
+            rope[name] = value;
+        }
+    };
+    note("base", params.rope_freq_base, params.rope_freq_base == 0);
+    note("scale", params.rope_freq_scale, params.rope_freq_scale == 0);
+    note("scaling", params.rope_scaling_type, params.rope_scaling_type == LLAMA_ROPE_SCALING_TYPE_UNSPECIFIED);
+    note("yarn_mix", params.yarn_ext_factor, params.yarn_ext_factor < 0);
+    note("yarn_attention", params.yarn_attn_factor, params.yarn_attn_factor < 0 || params.yarn_attn_factor == facts.yarn_attention);
+    note("yarn_fast", params.yarn_beta_fast, params.yarn_beta_fast < 0 || params.yarn_beta_fast == facts.yarn_fast);
+    note("yarn_slow", params.yarn_beta_slow, params.yarn_beta_slow < 0 || params.yarn_beta_slow == facts.yarn_slow);
+    note("yarn_context", params.yarn_orig_ctx, params.yarn_orig_ctx == 0);
+    note("long", true, facts.long_rope_after == 0 || (params.n_ctx != 0 && params.n_ctx <= facts.long_rope_after));
+    return rope;
+}
+
+} // namespace
+
+Identity::Identity(const Settings &settings, const ModelFacts &facts) : Identity(settings, facts, params_of(settings)) {}
+
+Identity::Identity(const Settings &settings, const ModelFacts &facts, const llama_context_params &params) {
+    const store::Store store = settings.store();
+    weights = gguf_digest(store, settings.model);
+    parts["weights"] = weights.hex();
+    for (const Adapter &lora : settings.loras) {
+        parts["lora"].push_back({gguf_digest(store, lora.path, "LoRA").hex(), lora.scale});
+    }
+    for (const Adapter &vector : settings.control_vectors) {
+        parts["control_vector"].push_back({gguf_digest(store, vector.path, "control vector").hex(), vector.scale});
+    }
+    for (const std::string &text : settings.overrides) {
+        parts["overrides"].push_back(secure_digest(text).hex());
+    }
+    if (const Json rope = rope_of(facts, params); !rope.empty()) {
+        parts["rope"] = rope;
+    }
+    if (params.attention_type == LLAMA_ATTENTION_TYPE_NON_CAUSAL) {
+        fail(KVSEQ_ERR_ARGUMENT, "attention is not causal, so a prefix's KV depends on what follows it");
+    }
+    if (params.type_k != GGML_TYPE_F16) {
+        parts["cache_type_k"] = cache_type_name(params.type_k);
+    }
+    if (params.type_v != GGML_TYPE_F16) {
+        parts["cache_type_v"] = cache_type_name(params.type_v);
+    }
+    if (!settings.space.empty()) {
+        parts["namespace"] = secure_digest(settings.space).hex(); // a namespace may be a secret
+    }
+}
+
+Digest Identity::profile_key() const {
+    Json shared = parts;
+    shared.erase("namespace");
+    return secure_digest(dump(shared));
+}
+
+} // namespace kvseq::host

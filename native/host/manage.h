@@ -1,0 +1,12 @@
+// The actions of `kvseq cache`, as reports.
+#pragma once
+
+#include "host/json.h"
+#include "host/settings.h"
+
+namespace kvseq::host {
+
+Json manage(const Settings &settings, const std::string &action, const std::optional<std::string> &id,
+            const std::optional<std::string> &prompt);
+
+} // namespace kvseq::host

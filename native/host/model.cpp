@@ -1,0 +1,178 @@
+#include "host/model.h"
+
+#include "host/gguf_file.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace kvseq::host {
+namespace {
+
+constexpr size_t kHashBlock = size_t{1} << 20;
+
+Digest hash_files(const std::vector<Path> &paths) {
+    Writer digests;
+    Bytes block(kHashBlock);
+    for (const Path &path : paths) {
+        const InputFile file(path);
+        for (uint64_t at = 0; at < file.size(); at += kHashBlock) {
+            const size_t count = std::min<uint64_t>(kHashBlock, file.size() - at);
+            file.read(at, block.data(), count);
+            digests.put(digest({block.data(), count}));
+        }
+    }
+    return digest(digests.bytes);
+}
+
+// Empty if a file is too fresh to be remembered.
+std::string stamp_files(const std::vector<Path> &paths) {
+    std::string stamps = "model";
+    for (const Path &path : paths) {
+        const InputFile file(path);
+        if (file.size() < 4 || View(file.read(0, 4)).text() != "GGUF") {
+            fail(KVSEQ_ERR_MODEL, path.string(), file.size() ? " is not a GGUF file" : " is empty");
+        }
+        const std::string stamp = file.stamp();
+        stamps = stamp.empty() || stamps.empty() ? "" : join(stamps, " ", stamp);
+    }
+    return stamps;
+}
+
+Digest remembered_digest(const store::Store &store, const std::vector<Path> &paths) {
+    const std::string stamps = stamp_files(paths);
+    if (stamps.empty()) {
+        return hash_files(paths);
+    }
+    store::Record memo;
+    memo.header.kind = store::Kind::model;
+    memo.header.id = secure_digest(stamps);
+    try {
+        return Reader(store::read_record(store.config().record(memo.header.id)).payload).get<Digest>();
+    } catch (const Error &) {
+        memo.payload = View(hash_files(paths).bytes.data(), sizeof(Digest)).copy();
+    }
+    try {
+        if (stamp_files(paths) == stamps) {
+            store.replace(memo);
+        }
+    } catch (const Error &) { // NOLINT(bugprone-empty-catch): the next call just hashes again
+    }
+    return load<Digest>(memo.payload.data());
+}
+
+std::vector<float> rope_frequencies(const GgufFile &file, const ModelFacts &facts, double base, double scale) {
+    const auto number = [&](const char *key, double otherwise) { return file.number(facts.architecture + key, otherwise); };
+    const double rotated = std::clamp<double>(number(".rope.dimension_count", facts.head_k), 0, facts.head_k);
+    base = base > 0 ? base : number(".rope.freq_base", 10000);
+    scale = scale > 0 ? scale : 1 / number(".rope.scaling.factor", 1);
+    std::vector<float> factors(static_cast<size_t>(rotated) / 2, 1);
+    if (const auto tensor = file.tensor("rope_freqs.weight"); tensor && tensor->columns * tensor->rows == factors.size()) {
+        factors = file.read_floats(*tensor);
+    }
+    // YaRN scales only the pairs that turn less than 32 times over the original context, and fully below once.
+    const bool yarn = file.text(facts.architecture + ".rope.scaling.type") == "yarn";
+    const double original = number(".rope.scaling.original_context_length", number(".context_length", 1));
+    const auto pair_turning = [&](double turns) { return rotated * std::log(original / (turns * 2 * M_PI)) / (2 * std::log(base)); };
+    const double fast = std::max(0.0, std::floor(pair_turning(32))), slow = std::min(rotated - 1, std::ceil(pair_turning(1)));
+
+    std::vector<float> frequencies;
+    for (size_t i = 0; i < factors.size(); ++i) {
+        const auto pair = static_cast<double>(i);
+        const double scaled = yarn ? std::clamp((pair - fast) / std::max(slow - fast, 1e-3), 0.0, 1.0) : 1;
+        const double frequency = std::pow(base, -2 * pair / rotated) / factors[i] * (1 + scaled * (scale - 1));
+        frequencies.push_back(std::abs(frequency) < 1e3 ? static_cast<float>(frequency) : 0);
+    }
+    return frequencies;
+}
+
+} // namespace
+
+std::vector<Path> model_files(const Path &first) {
+    const std::string name = first.string(), middle = "-00001-of-", ending = ".gguf";
+    const size_t at = name.rfind(middle), digits = 5;
+    if (at == std::string::npos || name.size() != at + middle.size() + digits + ending.size()) {
+        return {first};
+    }
+    const std::string total = name.substr(at + middle.size(), digits);
+    std::vector<Path> files{first};
+    const long count = std::strtol(total.c_str(), nullptr, 10);
+    for (long part = 2; part <= count; ++part) {
+        files.emplace_back(join(name.substr(0, at), "-", std::to_string(100000 + part).substr(1), "-of-", total, ending));
+    }
+    return files;
+}
+
+Digest gguf_digest(const store::Store &store, const Path &path, const char *what) {
+    if (path.empty()) {
+        fail(KVSEQ_ERR_ARGUMENT, "no ", what, " was given");
+    }
+    try {
+        return remembered_digest(store, model_files(path));
+    } catch (const Error &error) {
+        fail(KVSEQ_ERR_MODEL, what, ": ", error.what());
+    }
+}
+
+ModelFacts ModelFacts::read(const Path &path, float rope_base, float rope_scale) {
+    const GgufFile file(path, KVSEQ_ERR_MODEL);
+    ModelFacts facts;
+    facts.architecture = file.text("general.architecture");
+    facts.name = file.has("general.name") ? file.text("general.name") : path.stem().string();
+    const auto count = [&](const char *key, uint32_t otherwise = 0) {
+        const double value = file.number(facts.architecture + key, otherwise);
+        return value >= 0 && value <= 1 << 20 ? static_cast<uint32_t>(value) : 0;
+    };
+    facts.n_layers = count(".block_count");
+    if (facts.n_layers == 0) {
+        fail(KVSEQ_ERR_MODEL, path.string(), " is a GGUF file, but not a language model");
+    }
+    facts.n_heads = count(".attention.head_count");
+    facts.n_kv_heads = count(".attention.head_count_kv", facts.n_heads);
+    const uint32_t head = facts.n_heads ? count(".embedding_length") / facts.n_heads : 0;
+    facts.head_k = count(".attention.key_length", head);
+    facts.head_v = count(".attention.value_length", head);
+    facts.frequencies = rope_frequencies(file, facts, rope_base, rope_scale);
+    const std::string yarn = facts.architecture + ".rope.scaling.yarn_";
+    facts.yarn_attention = static_cast<float>(file.number(yarn + "attn_factor", facts.yarn_attention));
+    facts.yarn_fast = static_cast<float>(file.number(yarn + "beta_fast", facts.yarn_fast));
+    facts.yarn_slow = static_cast<float>(file.number(yarn + "beta_slow", facts.yarn_slow));
+    if (file.tensor("rope_factors_long.weight")) {
+        facts.long_rope_after = count(".rope.scaling.original_context_length", 1);
+    }
+
+    static constexpr std::array kPlain{"llama", "qwen2", "qwen2moe", "qwen3", "qwen3moe", "gpt2", "gemma", "granite"};
+    facts.plain = std::find(kPlain.begin(), kPlain.end(), facts.architecture) != kPlain.end() &&
+                  count(".attention.sliding_window") == 0 &&
+                  file.array(facts.architecture + ".attention.head_count_kv", GGUF_TYPE_INT32, 4).size == 0 && head != 0;
+    return facts;
+}
+
+bool ModelFacts::fits(const state::Shape &shape) const {
+    bool same = shape.n_layers() == n_layers;
+    for (size_t i = 0; same && i < shape.tensors.size(); ++i) {
+        same = values_in(shape.tensors[i]) == size_t{n_kv_heads} * (i < n_layers ? head_k : head_v);
+    }
+    return same;
+}
+
+size_t values_in(const state::TensorShape &tensor) {
+    if (tensor.type == state::kTypeF16) {
+        return tensor.width(); // spares the common case loading llama.cpp
+    }
+    if (tensor.type >= GGML_TYPE_COUNT) {
+        return 0;
+    }
+    const ggml_type_traits *traits = api().ggml_get_type_traits(static_cast<ggml_type>(tensor.type));
+    const bool whole = traits->type_size && tensor.row_bytes % traits->type_size == 0;
+    return whole ? tensor.row_bytes / traits->type_size * traits->blck_size : 0;
+}
+
+size_t values_per_token(const state::Shape &shape) {
+    size_t sum = 0;
+    for (const state::TensorShape &tensor : shape.tensors) {
+        sum += values_in(tensor);
+    }
+    return sum;
+}
+
+} // namespace kvseq::host

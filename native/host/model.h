@@ -1,0 +1,37 @@
+// What kvseq knows of a model without loading it.
+#pragma once
+
+#include "host/settings.h"
+#include "state/kv.h"
+
+namespace kvseq::host {
+
+// The files of a model: several if it is split.
+std::vector<Path> model_files(const Path &first);
+
+// A digest of a GGUF's content, which is remembered by inode, size and change time. `what` names the
+// file in errors, which are KVSEQ_ERR_MODEL.
+Digest gguf_digest(const store::Store &store, const Path &path, const char *what = "model");
+
+struct ModelFacts {
+    std::string name, architecture;
+    uint32_t n_layers = 0, n_heads = 0, n_kv_heads = 0, head_k = 0, head_v = 0;
+    // A transformer known to keep one cache of the shape above, so that any other state is an error.
+    bool plain = false;
+    // Radians per position of each rotated pair of K's channels. They steer prediction only: wrong ones
+    // cost bytes, never fidelity.
+    std::vector<float> frequencies;
+    float yarn_attention = 1, yarn_fast = 32, yarn_slow = 1;
+    uint32_t long_rope_after = 0; // contexts longer than this rotate differently, if not 0
+
+    // `rope_base` and `rope_scale` override the model's, unless 0.
+    static ModelFacts read(const Path &path, float rope_base, float rope_scale);
+
+    bool fits(const state::Shape &shape) const;
+};
+
+// Values in one row of a tensor; 0 for an unknown type.
+size_t values_in(const state::TensorShape &tensor);
+size_t values_per_token(const state::Shape &shape);
+
+} // namespace kvseq::host

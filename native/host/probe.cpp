@@ -1,0 +1,95 @@
+#include "host/probe.h"
+
+#include "base/digest.h"
+#include "codec/kernels.h"
+
+#include <cmath>
+
+namespace kvseq::host {
+namespace {
+
+constexpr int32_t kTokens = 6;
+constexpr size_t kSamples = 256;
+// Flash attention on against off differs by about 0.01 on a Q8_0 model.
+constexpr double kTolerance = 0.08;
+
+size_t scattered(size_t i, size_t range) { return (i * 2654435761U + 977) % range; }
+
+float rounded(float value) { return std::isfinite(value) ? std::round(value * 1024) / 1024 : 0; }
+
+std::vector<float> sample_logits(const float *logits, size_t n_vocabulary) {
+    std::vector<float> samples;
+    for (size_t i = 0; logits && i < kSamples; ++i) {
+        samples.push_back(rounded(logits[scattered(i, n_vocabulary)]));
+    }
+    return samples;
+}
+
+std::vector<float> sample_cache(const state::Kv &kv) {
+    std::vector<float> samples;
+    for (size_t i = 0; kv.shape.is_plain_f16() && i < kSamples; ++i) {
+        const size_t tensor = i % kv.shape.tensors.size(), channel = scattered(i, kv.shape.tensors[tensor].width());
+        uint16_t half = 0;
+        float value = 0;
+        kv.read({tensor, 2 * channel, 2}, kv.n_tokens - 1 - i % 3, 1, &half, 2);
+        codec::halves_to_floats(&half, &value, 1);
+        samples.push_back(rounded(value));
+    }
+    return samples;
+}
+
+bool close_to(const Json &a, const Json &b) {
+    if (!b.is_array() || a.size() != b.size()) {
+        return false;
+    }
+    double error = 0, size = 0;
+    for (size_t i = 0; i < a.size(); ++i) {
+        error += std::pow(a[i].get<double>() - b[i].get<double>(), 2);
+        size += std::pow(a[i].get<double>(), 2);
+    }
+    return error <= kTolerance * kTolerance * size;
+}
+
+} // namespace
+
+Probe::Probe(llama_context *context) {
+    const llama_model *model = api().llama_get_model(context);
+    llama_memory_t memory = api().llama_get_memory(context);
+    if (!memory || api().llama_model_has_encoder(model)) {
+        fail(KVSEQ_ERR_MODEL, "this model keeps no state that is a function of its prompt");
+    }
+    const int32_t n_vocabulary = vocabulary_size(context);
+    const int32_t count = std::min(kTokens, static_cast<int32_t>(api().llama_n_batch(context)));
+    api().llama_memory_clear(memory, false);
+    Batch batch(context);
+    for (int32_t i = 0; i < count; ++i) {
+        batch.add(0, static_cast<int32_t>(scattered(i, std::min(n_vocabulary, 2000))), i, i + 1 == count);
+    }
+    batch.evaluate();
+    fingerprint["logits"] = sample_logits(api().llama_get_logits_ith(context, -1), n_vocabulary);
+    const Buffer<uint8_t> bytes = copy_state(context, 0);
+    api().llama_memory_clear(memory, false);
+    api().llama_perf_context_reset(context);
+
+    const state::Parsed parsed = state::parse(bytes.view());
+    const bool rewinds = !api().llama_model_is_recurrent(model) && !api().llama_model_is_hybrid(model) &&
+                         api().llama_model_n_swa(model) == 0;
+    fingerprint["cache"] = Json::array();
+    if (parsed.kv && rewinds) {
+        layout = parsed.layout;
+        Writer shape;
+        layout->shape.write(shape);
+        fingerprint["shape"] = digest(shape.bytes).hex();
+        fingerprint["cache"] = sample_cache(*parsed.kv);
+    } else {
+        // A snapshot only fits a context that lays its state out the same way.
+        fingerprint["shape"] = join(bytes.size(), " bytes, ", parsed.layout.n_streams, " streams, ", parsed.layout.v_element);
+    }
+}
+
+bool Probe::resembles(const Json &other) const {
+    return other.value("shape", "") == fingerprint["shape"] && close_to(fingerprint["logits"], other.value("logits", Json())) &&
+           close_to(fingerprint["cache"], other.value("cache", Json()));
+}
+
+} // namespace kvseq::host

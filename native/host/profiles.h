@@ -1,0 +1,44 @@
+// The folder of profiles. A file is named KEY-ID.gguf: KEY says what it was checked for, and ID is the
+// digest of its content, by which entries name it.
+#pragma once
+
+#include "codec/codec.h"
+#include "host/settings.h"
+
+namespace kvseq::host {
+
+using ProfilePointer = std::shared_ptr<const codec::Profile>;
+
+// Looks in the folder on every call, so a running cache sees a new profile. Threads may share one.
+class Profiles {
+  public:
+    explicit Profiles(const Settings &settings);
+
+    const Path &folder() const { return folder_; }
+    // Newest first.
+    std::vector<Path> files() const;
+
+    // The settings' own file, or else the newest for `key`, or else null. Skips damaged ones with a warning.
+    ProfilePointer current(const Digest &key);
+    // Throws KVSEQ_ERR_PROFILE.
+    ProfilePointer by_id(const Digest &id);
+    bool has(const Digest &id);
+    codec::ProfileSource source() {
+        return [this](const Digest &id) { return by_id(id); };
+    }
+
+    Path install(const codec::Profile &profile) const;
+
+  private:
+    ProfilePointer load(const Path &path);
+
+    Path folder_, chosen_;
+    std::mutex mutex_;
+    std::vector<std::pair<Path, ProfilePointer>> loaded_; // the last two
+    Path complained_of_;
+};
+
+// Says what calibrating would gain, once for each model in a store.
+void suggest_calibration(const store::Store &store, const Digest &key);
+
+} // namespace kvseq::host

@@ -1,0 +1,29 @@
+// The record at the top of an identity's trie. It holds the identity's parts and its probe, so one
+// identity has a second root when a new build of llama.cpp computes something else.
+#pragma once
+
+#include "host/identity.h"
+#include "host/probe.h"
+
+namespace kvseq::host {
+
+class Root {
+  public:
+    Root(const Identity &identity, const ModelFacts &facts, const Path &model, Probe probe);
+
+    const Probe &probe() const { return probe_; }
+
+    // Roots can be evicted or purged at any time, so each operation looks again.
+    std::optional<Digest> find(const store::Store &store) const;
+    std::optional<Digest> find_or_add(const store::Store &store) const;
+
+  private:
+    Json parts_;
+    Probe probe_;
+    store::Record record_;
+};
+
+// "identity", "name" and "path"; an empty object if the record has gone.
+Json describe_root(const store::Store &store, const Digest &id);
+
+} // namespace kvseq::host

@@ -1,0 +1,140 @@
+#include "host/runner.h"
+
+#include "base/log.h"
+#include "base/threads.h"
+#include "host/gguf_file.h"
+
+namespace kvseq::host {
+
+Model::Model(const Settings &settings, bool vocabulary_only) : settings_(settings) {
+    if (settings.model.empty()) {
+        fail(KVSEQ_ERR_ARGUMENT, "no model was given");
+    }
+    try {
+        const InputFile readable(settings.model);
+    } catch (const Error &error) {
+        fail(KVSEQ_ERR_MODEL, "model: ", error.what());
+    }
+    api().llama_backend_init();
+    llama_model_params params = api().llama_model_default_params();
+    params.vocab_only = vocabulary_only;
+    params.n_gpu_layers = settings.n_gpu_layers.value_or(params.n_gpu_layers);
+    llama_complaint();
+    model_.reset(api().llama_model_load_from_file(settings.model.c_str(), params));
+    if (!model_) {
+        fail(KVSEQ_ERR_MODEL, "cannot load the model ", settings.model.string(), llama_complaint());
+    }
+    if (!vocabulary_only) {
+        load_adapters();
+    }
+}
+
+void Model::load_adapters() {
+    for (const Adapter &lora : settings_.loras) {
+        loras_.push_back(api().llama_adapter_lora_init(get(), lora.path.c_str()));
+        if (!loras_.back()) {
+            fail(KVSEQ_ERR_MODEL, "cannot load the LoRA ", lora.path.string(), llama_complaint());
+        }
+    }
+    const size_t width = api().llama_model_n_embd(get()), n_layers = api().llama_model_n_layer(get());
+    for (const Adapter &vector : settings_.control_vectors) {
+        const GgufFile file(vector.path, KVSEQ_ERR_MODEL);
+        control_vector_.resize(width * n_layers);
+        bool any = false;
+        for (size_t layer = 1; layer <= n_layers; ++layer) {
+            const auto tensor = file.tensor(join("direction.", layer));
+            if (tensor && tensor->columns * tensor->rows == width) {
+                const std::vector<float> direction = file.read_floats(*tensor);
+                for (size_t i = 0; i < width; ++i) {
+                    control_vector_[(layer - 1) * width + i] += vector.scale * direction[i];
+                }
+                any = true;
+            }
+        }
+        if (!any) {
+            fail(KVSEQ_ERR_MODEL, vector.path.string(), " is not a control vector for this model");
+        }
+    }
+}
+
+Tokens Model::tokenize(const std::string &text, bool whole, bool markup) const {
+    if (const size_t valid = valid_utf8_prefix(text); valid < text.size() || text.size() > INT32_MAX / 2) {
+        fail(KVSEQ_ERR_FORMAT, valid < text.size() ? join("the text is not valid UTF-8 at byte ", valid) : "the text is too long");
+    }
+    const auto fill = [&](Tokens &tokens) {
+        return api().llama_tokenize(vocabulary(), text.data(), static_cast<int32_t>(text.size()), tokens.data(),
+                                    static_cast<int32_t>(tokens.size()), whole, markup);
+    };
+    Tokens tokens(text.size() + 4);
+    int32_t count = fill(tokens);
+    if (count < 0) {
+        tokens.resize(-count);
+        count = fill(tokens);
+    }
+    tokens.resize(count);
+    return tokens;
+}
+
+std::string Model::piece(int32_t token, bool markup) const {
+    if (token < 0 || token >= api().llama_vocab_n_tokens(vocabulary())) {
+        return {};
+    }
+    std::string text(-api().llama_token_to_piece(vocabulary(), token, nullptr, 0, 0, markup), '\0');
+    api().llama_token_to_piece(vocabulary(), token, text.data(), static_cast<int32_t>(text.size()), 0, markup);
+    return text;
+}
+
+std::string Model::text(const Tokens &tokens, size_t first, size_t last) const {
+    std::string all;
+    for (size_t i = first; i < std::min(last, tokens.size()); ++i) {
+        all += piece(tokens[i], true);
+    }
+    return all;
+}
+
+llama_context_params Model::context_params(uint32_t n_ctx) const {
+    llama_context_params params = api().llama_context_default_params();
+    params.n_ctx = n_ctx;
+    params.n_batch = params.n_ubatch = Runner::kBatch;
+    params.n_threads = params.n_threads_batch = settings_.n_threads > 0 ? settings_.n_threads : default_threads();
+    if (settings_.flash_attention) {
+        params.flash_attn_type = *settings_.flash_attention ? LLAMA_FLASH_ATTN_TYPE_ENABLED : LLAMA_FLASH_ATTN_TYPE_DISABLED;
+    }
+    params.type_k = settings_.type_k;
+    params.type_v = settings_.type_v;
+    params.rope_freq_base = settings_.rope_freq_base;
+    params.rope_freq_scale = settings_.rope_freq_scale;
+    return params;
+}
+
+Runner::Runner(const Model &model, const llama_context_params &params)
+    : params_(params), context_(api().llama_init_from_model(model.get(), params)) {
+    if (!context_) {
+        fail(KVSEQ_ERR_LLAMA, "llama.cpp cannot make a context of ", params.n_ctx, " tokens", llama_complaint());
+    }
+    std::vector<llama_adapter_lora *> loras = model.loras_;
+    std::vector<float> scales;
+    scales.reserve(loras.size());
+    for (const Adapter &lora : model.settings_.loras) {
+        scales.push_back(lora.scale);
+    }
+    const std::vector<float> &steering = model.control_vector_;
+    if (api().llama_set_adapters_lora(get(), loras.data(), loras.size(), scales.data()) != 0 ||
+        (!steering.empty() && api().llama_set_adapter_cvec(get(), steering.data(), steering.size(),
+                                                           api().llama_model_n_embd(model.get()), 1,
+                                                           api().llama_model_n_layer(model.get())) != 0)) {
+        fail(KVSEQ_ERR_MODEL, "llama.cpp refuses the adapters", llama_complaint());
+    }
+}
+
+void Runner::evaluate(const Tokens &tokens, size_t first, size_t last, size_t logits_from) const {
+    Batch batch(get());
+    for (size_t i = first; i < last; ++i) {
+        batch.add(0, tokens[i], static_cast<int32_t>(i), i >= logits_from);
+    }
+    batch.evaluate();
+}
+
+void Runner::clear() const { api().llama_memory_clear(api().llama_get_memory(get()), false); }
+
+} // namespace kvseq::host

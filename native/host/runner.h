@@ -1,0 +1,56 @@
+// A model and a context that kvseq loads itself: for the command line, calibration and measurement.
+#pragma once
+
+#include "host/context.h"
+#include "host/settings.h"
+
+namespace kvseq::host {
+
+class Model {
+  public:
+    // With `vocabulary_only` it can tokenize, and no more. Throws KVSEQ_ERR_MODEL.
+    Model(const Settings &settings, bool vocabulary_only);
+
+    llama_model *get() const { return model_.get(); }
+    const llama_vocab *vocabulary() const { return api().llama_model_get_vocab(get()); }
+    uint32_t trained_context() const { return api().llama_model_n_ctx_train(get()); }
+
+    // `whole` adds the model's opening token. `markup` lets text such as <|im_start|> stand for control tokens.
+    Tokens tokenize(const std::string &text, bool whole = true, bool markup = true) const;
+    std::string piece(int32_t token, bool markup) const;
+    std::string text(const Tokens &tokens, size_t first, size_t last) const;
+
+    // The settings' context parameters.
+    llama_context_params context_params(uint32_t n_ctx) const;
+
+  private:
+    friend class Runner;
+    void load_adapters();
+
+    Settings settings_;
+    Owned<llama_model, &LlamaApi::llama_model_free> model_;
+    std::vector<llama_adapter_lora *> loras_; // the model frees them
+    std::vector<float> control_vector_;
+};
+
+class Runner {
+  public:
+    static constexpr uint32_t kBatch = 512;
+
+    // The model must outlive it.
+    Runner(const Model &model, const llama_context_params &params);
+
+    llama_context *get() const { return context_.get(); }
+    const llama_context_params &params() const { return params_; }
+
+    // Evaluates tokens[first, last) in sequence 0, at those positions, in one batch of at most kBatch.
+    // Logits are computed from `logits_from` on.
+    void evaluate(const Tokens &tokens, size_t first, size_t last, size_t logits_from) const;
+    void clear() const;
+
+  private:
+    llama_context_params params_;
+    Owned<llama_context, &LlamaApi::llama_free> context_;
+};
+
+} // namespace kvseq::host

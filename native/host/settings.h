@@ -1,0 +1,54 @@
+// The options of kvseq.h, parsed. Every front end reads sizes, levels and defaults through here.
+#pragma once
+
+#include "store/store.h"
+
+#include <ggml.h>
+
+namespace kvseq::host {
+
+struct Adapter {
+    Path path;
+    float scale = 1;
+};
+
+struct Settings {
+    Path model, directory, profile;
+    uint64_t max_bytes = 0;
+    Level level = Level::high;
+    std::optional<double> kl;
+    std::string space; // the namespace
+    int n_threads = 0;
+    std::vector<Adapter> loras, control_vectors;
+    std::vector<std::string> overrides;
+
+    uint32_t n_ctx = 0;
+    std::optional<int> n_gpu_layers;
+    std::optional<bool> flash_attention;
+    ggml_type type_k = GGML_TYPE_F16, type_v = GGML_TYPE_F16;
+    float rope_freq_base = 0, rope_freq_scale = 0;
+
+    std::vector<Path> texts;
+    uint32_t n_tokens = 0;
+
+    // Throws KVSEQ_ERR_ARGUMENT.
+    void set(const std::string &name, const std::string &value);
+
+    // These fall back on the environment, and then on the defaults.
+    Path folder() const;
+    store::Store store() const;
+};
+
+// "500M", "500MB", "1.5 GiB", "2g". K, M, G and T are powers of 1000, and KiB and so on of 1024.
+uint64_t parse_size(const std::string &text);
+std::string format_size(double bytes);
+
+// `what` names the setting in the error.
+double parse_number(const std::string &what, const std::string &text, double least, double most);
+int64_t parse_integer(const std::string &what, const std::string &text, int64_t least, int64_t most);
+
+const char *cache_type_name(int32_t type);
+
+} // namespace kvseq::host
+
+struct kvseq_options : kvseq::host::Settings {};

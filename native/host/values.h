@@ -1,0 +1,18 @@
+// Tells the codec what only ggml and the model's metadata know.
+#pragma once
+
+#include "codec/codec.h"
+#include "host/model.h"
+
+namespace kvseq::host {
+
+// ggml's own conversions.
+const state::Converter &converter();
+void add_converter(state::Kv &kv);
+
+codec::Geometry geometry_of(const ModelFacts &facts);
+
+// Takes the step for the recipe's level, or for `kl`. `profile` may be null, unless there is a `kl`.
+void use_profile(codec::Recipe &recipe, std::shared_ptr<const codec::Profile> profile, std::optional<double> kl = {});
+
+} // namespace kvseq::host

@@ -1,0 +1,123 @@
+#include "host/why.h"
+
+#include <set>
+
+namespace kvseq::host {
+namespace {
+
+constexpr size_t kContextTokens = 16; // shown on each side of a fork
+
+Json differences(const Json &stored, const Json &wanted) {
+    std::set<std::string> names;
+    for (const Json &parts : {stored, wanted}) {
+        for (const auto &part : parts.items()) {
+            names.insert(part.key());
+        }
+    }
+    Json found = Json::array();
+    for (const std::string &name : names) {
+        if (stored.value(name, Json()) != wanted.value(name, Json())) {
+            found.push_back({{"part", name}, {"stored", stored.value(name, Json())}, {"requested", wanted.value(name, Json())}});
+        }
+    }
+    return found;
+}
+
+} // namespace
+
+PromptSearch::PromptSearch(const Settings &settings, const std::string &prompt)
+    : level_(settings.level), store_(settings.store()), vocabulary_(settings, true), tokens_(vocabulary_.tokenize(prompt)) {
+    if (prompt.empty()) {
+        fail(KVSEQ_ERR_ARGUMENT, "the prompt is empty");
+    }
+    const Identity identity(settings, ModelFacts::read(settings.model, 0, 0));
+    std::vector<store::Row> roots;
+    store_.query([&](store::Index &index) { roots = index.of_kind(store::Kind::root); });
+    for (const store::Row &root : roots) {
+        const Json parts = describe_root(store_, root.id).value("identity", Json::object());
+        Candidate candidate{root.id, differences(parts, identity.parts), store_.match(root.id, tokens_, level_),
+                            store_.match(root.id, tokens_, Level::tokens)};
+        if (const auto snapshot = store_.snapshot(candidate.at_any)) {
+            candidate.at_level = candidate.at_any;
+            candidate.at_level.cut(snapshot->begin);
+        }
+        candidates_.push_back(std::move(candidate));
+    }
+}
+
+Tokens PromptSearch::stored_continuation(const Candidate &candidate) const {
+    const store::Match &match = candidate.at_any;
+    Tokens tokens;
+    Digest at = match.path.empty() ? candidate.root : match.path.back().id;
+    while (tokens.size() < kContextTokens) {
+        const auto position = static_cast<uint32_t>(match.length() + tokens.size());
+        const store::Header header = store::read_header(store_.config().record(at));
+        if (position < header.end()) {
+            tokens.insert(tokens.end(), header.tokens.begin() + (position - header.begin), header.tokens.end());
+            continue;
+        }
+        std::optional<store::Row> hottest;
+        store_.query([&](store::Index &index) {
+            for (const store::Row &child : index.children(at, position)) {
+                if (child.kind == store::Kind::chunk && (!hottest || child.heat > hottest->heat)) {
+                    hottest = child;
+                }
+            }
+        });
+        if (!hottest) {
+            break;
+        }
+        at = hottest->id;
+    }
+    return tokens;
+}
+
+Json PromptSearch::explain() const {
+    const Candidate *own = nullptr, *other = nullptr;
+    for (const Candidate &candidate : candidates_) {
+        const Candidate *&best = candidate.differences.empty() ? own : other;
+        const auto rank = [](const Candidate &c) { return std::pair(c.at_any.length(), -static_cast<int>(c.differences.size())); };
+        best = !best || rank(candidate) > rank(*best) ? &candidate : best;
+    }
+    const size_t usable = own ? own->at_level.length() : 0, known = own ? own->at_any.length() : 0;
+    Json report{{"prompt_tokens", tokens_.size()}, {"stored_tokens", usable}, {"reason", "empty"}};
+    const Tokens continuation = own && known < tokens_.size() ? stored_continuation(*own) : Tokens();
+    if (usable == tokens_.size()) {
+        report["reason"] = "hit";
+    } else if (other && other->at_any.length() > known) {
+        report["reason"] = "identity";
+        report["other_tokens"] = other->at_any.length();
+        report["differences"] = other->differences;
+    } else if (known > usable) {
+        const Level level = own->at_any.path.back().level;
+        report["reason"] = level == Level::tokens ? "no_rewind" : "level";
+        report["other_tokens"] = known;
+        report["stored_level"] = name_of(level);
+    } else if (known > 0 || !continuation.empty()) {
+        report["reason"] = continuation.empty() ? "continues" : "diverges";
+    }
+    if (known < tokens_.size() && (known > 0 || !continuation.empty())) {
+        const std::string shared = vocabulary_.text(tokens_, 0, known);
+        report["fork"] = {{"token", known},
+                          {"line", 1 + std::count(shared.begin(), shared.end(), '\n')},
+                          {"before", vocabulary_.text(tokens_, known - std::min(known, kContextTokens), known)},
+                          {"stored", vocabulary_.text(continuation, 0, kContextTokens)},
+                          {"prompt", vocabulary_.text(tokens_, known, known + kContextTokens)}};
+    }
+    return report;
+}
+
+std::vector<store::Match> PromptSearch::holders() const {
+    std::vector<store::Match> found;
+    for (const Candidate &candidate : candidates_) {
+        for (const Level level : {Level::lossless, Level::high, Level::compact, Level::tokens}) {
+            store::Match match = candidate.differences.empty() ? store_.match(candidate.root, tokens_, level) : store::Match();
+            if (match.length() == tokens_.size() && match.path.back().level == level) {
+                found.push_back(std::move(match));
+            }
+        }
+    }
+    return found;
+}
+
+} // namespace kvseq::host

@@ -1,0 +1,261 @@
+#include "store/index.h"
+
+#include <cmath>
+#include <sqlite3.h>
+
+namespace kvseq::store {
+namespace {
+
+constexpr int kVersion = 1;
+
+constexpr const char *kSchema = R"(
+    PRAGMA user_version = 1;
+    CREATE TABLE records (
+        id BLOB PRIMARY KEY, parent BLOB, profile BLOB, kind INTEGER, level INTEGER, first INTEGER, last INTEGER,
+        bytes INTEGER, raw_bytes INTEGER, heat REAL, last_used REAL, pinned INTEGER,
+        edge BLOB, worth REAL, children INTEGER) WITHOUT ROWID;
+    CREATE INDEX by_edge ON records (edge);
+    CREATE INDEX by_parent ON records (parent, kind, first);
+    CREATE INDEX by_worth ON records (worth) WHERE children = 0 AND pinned = 0;
+    CREATE TABLE numbers (name TEXT PRIMARY KEY, value REAL) WITHOUT ROWID;
+)";
+
+constexpr const char *kDiskBytes = "disk_bytes";
+
+[[noreturn]] void fail_with(sqlite3 *db, int code) {
+    const std::string why = db ? sqlite3_errmsg(db) : sqlite3_errstr(code);
+    switch (code & 0xff) {
+    case SQLITE_BUSY:
+    case SQLITE_LOCKED:
+        fail(KVSEQ_ERR_BUSY, "the index is busy");
+    case SQLITE_NOMEM:
+        throw std::bad_alloc();
+    case SQLITE_CORRUPT:
+    case SQLITE_NOTADB:
+    case SQLITE_CONSTRAINT:
+    case SQLITE_ERROR: // the statements are fixed, so the schema is what is wrong
+        throw IndexDamaged(why);
+    default:
+        fail(KVSEQ_ERR_IO, "cannot use the index: ", why);
+    }
+}
+
+// log2 of chance of reuse * prefill saved / bytes. Records without KV are tiny, and count as a token a byte.
+double worth(const Row &row) {
+    const double tokens = row.kind == Kind::snapshot ? row.end : row.end - row.begin;
+    return row.heat + (row.raw_bytes ? std::log2(tokens / static_cast<double>(row.bytes)) : 0);
+}
+
+double blocks(uint64_t bytes) { return static_cast<double>(round_up(bytes, kBlockBytes)); }
+
+} // namespace
+
+class Index::Statement {
+  public:
+    // The values must outlive the statement.
+    template <class... Values> Statement(sqlite3 *db, const std::string &sql, const Values &...values) : db_(db) {
+        if (const int code = sqlite3_prepare_v2(db, sql.c_str(), -1, &handle_, nullptr)) {
+            fail_with(db, code);
+        }
+        [[maybe_unused]] int place = 0;
+        (bind(++place, values), ...);
+    }
+    ~Statement() { sqlite3_finalize(handle_); }
+    Statement(const Statement &) = delete;
+    Statement &operator=(const Statement &) = delete;
+
+    bool step() {
+        const int code = sqlite3_step(handle_);
+        if (code != SQLITE_ROW && code != SQLITE_DONE) {
+            fail_with(db_, code);
+        }
+        return code == SQLITE_ROW;
+    }
+
+    template <class T = uint64_t> T integer(int column) { return static_cast<T>(sqlite3_column_int64(handle_, column)); }
+    double real(int column) { return sqlite3_column_double(handle_, column); }
+    View blob(int column) {
+        const void *data = sqlite3_column_blob(handle_, column);
+        return {data, static_cast<size_t>(sqlite3_column_bytes(handle_, column))};
+    }
+    Digest name(int column) {
+        const View bytes = blob(column);
+        if (bytes.size != sizeof(Digest)) {
+            throw IndexDamaged("a name has the wrong length");
+        }
+        return load<Digest>(bytes.data);
+    }
+    double first_value() { return step() ? real(0) : 0; }
+
+  private:
+    template <class T> void bind(int place, const T &value) {
+        if constexpr (std::is_same_v<T, Digest>) {
+            sqlite3_bind_blob(handle_, place, value.bytes.data(), sizeof value, SQLITE_STATIC);
+        } else if constexpr (std::is_same_v<T, std::string>) {
+            sqlite3_bind_text(handle_, place, value.c_str(), -1, SQLITE_STATIC);
+        } else if constexpr (std::is_floating_point_v<T>) {
+            sqlite3_bind_double(handle_, place, value);
+        } else {
+            sqlite3_bind_int64(handle_, place, static_cast<sqlite3_int64>(value));
+        }
+    }
+
+    sqlite3 *db_;
+    sqlite3_stmt *handle_ = nullptr;
+};
+
+Index::Index(const Path &path, Mode mode) {
+    if (!is_present(path)) {
+        throw IndexDamaged("it is missing");
+    }
+    try {
+        const int access = mode == Mode::read ? SQLITE_OPEN_READONLY : SQLITE_OPEN_READWRITE;
+        if (const int code = sqlite3_open_v2(path.c_str(), &db_, access, nullptr)) {
+            fail_with(db_, code);
+        }
+        sqlite3_busy_timeout(db_, mode == Mode::read ? 1000 : 10000);
+        if (mode == Mode::read) {
+            execute("BEGIN");
+        } else {
+            // The store syncs, and marks unfinished changes, by itself. So SQLite needs no journal file,
+            // and keeps readers out only while it copies pages.
+            execute(mode == Mode::create ? "PRAGMA auto_vacuum = FULL" : "");
+            execute("PRAGMA journal_mode = MEMORY; PRAGMA synchronous = OFF; PRAGMA secure_delete = ON;"
+                    "PRAGMA cache_spill = OFF; BEGIN IMMEDIATE");
+        }
+        if (mode == Mode::create) {
+            execute(kSchema);
+        }
+        if (Statement(db_, "PRAGMA user_version").first_value() != kVersion) {
+            throw IndexDamaged("its version is unknown");
+        }
+    } catch (...) {
+        sqlite3_close(db_);
+        throw;
+    }
+}
+
+Index::~Index() { sqlite3_close(db_); }
+
+void Index::execute(const char *sql) {
+    if (const int code = sqlite3_exec(db_, sql, nullptr, nullptr, nullptr)) {
+        fail_with(db_, code);
+    }
+}
+
+void Index::commit() { execute("COMMIT"); }
+
+void Index::check() {
+    Statement pages(db_, "PRAGMA integrity_check(1)");
+    if (!pages.step() || pages.blob(0).text() != "ok") {
+        throw IndexDamaged("its pages are inconsistent");
+    }
+    Statement total(db_, "SELECT total((bytes + ?1 - 1) / ?1 * ?1) FROM records", kBlockBytes);
+    Statement miscounted(db_, "SELECT count(*) FROM records AS r "
+                              "WHERE children != (SELECT count(*) FROM records WHERE parent = r.id)");
+    if (total.first_value() != number(kDiskBytes) || miscounted.first_value() != 0) {
+        throw IndexDamaged("its totals are wrong");
+    }
+}
+
+template <class... Values> std::vector<Row> Index::select(const char *clauses, const Values &...values) {
+    const std::string columns = "SELECT id, parent, profile, kind, level, first, last, bytes, raw_bytes, heat, "
+                                "last_used, pinned FROM records ";
+    Statement query(db_, columns + clauses, values...);
+    std::vector<Row> rows;
+    while (query.step()) {
+        if (query.integer(3) > static_cast<uint64_t>(Kind::conversation) ||
+            query.integer(4) > static_cast<uint64_t>(Level::tokens)) {
+            throw IndexDamaged("a row is of an unknown kind");
+        }
+        rows.push_back({query.name(0), query.name(1), query.name(2), query.integer<Kind>(3), query.integer<Level>(4),
+                        query.integer<uint32_t>(5), query.integer<uint32_t>(6), query.integer(7), query.integer(8),
+                        query.real(9), query.real(10), query.integer<bool>(11)});
+    }
+    return rows;
+}
+
+namespace {
+std::optional<Row> first_of(const std::vector<Row> &rows) { return rows.empty() ? std::nullopt : std::optional(rows[0]); }
+} // namespace
+
+std::optional<Row> Index::find(const Digest &id) { return first_of(select("WHERE id = ?", id)); }
+std::vector<Row> Index::on_edge(const Digest &edge) { return select("WHERE edge = ? ORDER BY level", edge); }
+std::vector<Row> Index::of_kind(Kind kind) { return select("WHERE parent = ? AND kind = ?", Digest{}, kind); }
+std::vector<Row> Index::all() { return select(""); }
+
+std::vector<Row> Index::children(const Digest &parent, uint32_t from) {
+    return select("WHERE parent = ? AND first >= ?", parent, from);
+}
+
+std::optional<Row> Index::deepest_snapshot(const Digest &parent, uint32_t most) {
+    return first_of(
+        select("WHERE parent = ? AND kind = ? AND first <= ? ORDER BY first DESC LIMIT 1", parent, Kind::snapshot, most));
+}
+
+std::vector<Row> Index::orphans() {
+    return select("AS r WHERE parent != ? AND NOT EXISTS (SELECT 1 FROM records WHERE id = r.parent AND last >= r.first)",
+                  Digest{});
+}
+
+std::optional<Row> Index::victim(const Digest &spared) {
+    return first_of(
+        select("INDEXED BY by_worth WHERE children = 0 AND pinned = 0 AND id != ? ORDER BY worth LIMIT 1", spared));
+}
+
+uint64_t Index::disk_bytes() { return static_cast<uint64_t>(std::clamp(number(kDiskBytes), 0.0, 1e18)); }
+
+uint64_t Index::own_bytes() {
+    const auto pragma = [&](const char *name) { return Statement(db_, join("PRAGMA ", name)).first_value(); };
+    return static_cast<uint64_t>((pragma("page_count") - pragma("freelist_count")) * pragma("page_size"));
+}
+
+void Index::insert(const Row &row, const Digest &edge) {
+    Statement(db_,
+              "INSERT INTO records VALUES (?1, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, "
+              "(SELECT count(*) FROM records WHERE parent = ?1))",
+              row.id, row.parent, row.profile, row.kind, row.level, row.begin, row.end, row.bytes, row.raw_bytes,
+              row.heat, row.last_used, row.pinned, edge, worth(row))
+        .step();
+    Statement(db_, "UPDATE records SET children = children + 1 WHERE id = ?", row.parent).step();
+    set_number(kDiskBytes, number(kDiskBytes) + blocks(row.bytes));
+}
+
+void Index::update(const Row &row) {
+    if (const auto old = find(row.id); old && old->bytes != row.bytes) {
+        set_number(kDiskBytes, number(kDiskBytes) + blocks(row.bytes) - blocks(old->bytes));
+    }
+    Statement(db_,
+              "UPDATE records SET last = ?, bytes = ?, raw_bytes = ?, heat = ?, last_used = ?, pinned = ?, worth = ? "
+              "WHERE id = ?",
+              row.end, row.bytes, row.raw_bytes, row.heat, row.last_used, row.pinned, worth(row), row.id)
+        .step();
+}
+
+void Index::erase(const Digest &id) {
+    if (const auto row = find(id)) {
+        Statement(db_, "DELETE FROM records WHERE id = ?", id).step();
+        Statement(db_, "UPDATE records SET children = children - 1 WHERE id = ?", row->parent).step();
+        set_number(kDiskBytes, number(kDiskBytes) - blocks(row->bytes));
+    }
+}
+
+std::map<std::string, double> Index::numbers() {
+    std::map<std::string, double> all;
+    for (Statement query(db_, "SELECT name, value FROM numbers"); query.step();) {
+        all[query.blob(0).text()] = query.real(1);
+    }
+    return all;
+}
+
+double Index::number(const std::string &name) {
+    return Statement(db_, "SELECT value FROM numbers WHERE name = ?", name).first_value();
+}
+
+void Index::set_number(const std::string &name, double value) {
+    Statement(db_, "INSERT OR REPLACE INTO numbers VALUES (?, ?)", name, value).step();
+}
+
+void Index::clear_numbers() { Statement(db_, "DELETE FROM numbers WHERE name != ?", std::string(kDiskBytes)).step(); }
+
+} // namespace kvseq::store

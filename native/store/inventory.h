@@ -1,0 +1,54 @@
+// Looking through a store and tidying it. Unlike lookups, these take time in proportion to its size.
+#pragma once
+
+#include "store/store.h"
+
+namespace kvseq::store {
+
+// A stored prompt: a record that no other continues, or that is pinned.
+struct Entry {
+    Row last;
+    Digest root;
+    std::vector<Link> path;
+    uint64_t bytes = 0; // of the whole path, shared or not
+};
+
+struct Inventory {
+    std::vector<Entry> entries; // last used first
+    std::vector<Row> conversations;
+    std::map<std::string, double> numbers;
+    uint64_t usage = 0, capacity = 0;
+    uint64_t n_chunks = 0, n_tokens = 0;
+    uint64_t coded_bytes = 0, raw_bytes = 0;
+    uint64_t unshared_bytes = 0; // raw, had every entry been kept whole
+};
+
+Inventory take_inventory(const Store &store);
+
+// The tokens along a path; fewer if a record has gone.
+Tokens tokens_of(const Store &store, const std::vector<Link> &path);
+
+// The one record whose id starts with `prefix`. Throws KVSEQ_ERR_ARGUMENT for none or several.
+Row find_entry(const Store &store, const std::string &prefix);
+
+void pin(const Store &store, const Digest &id, bool pinned);
+
+// Gives the payload of a chunk's first `count` tokens, which must decode to the same values as before.
+using Shorten = std::function<Bytes(const Record &record, uint32_t count)>;
+
+// Removes all that continues record `id` from position `from` on, and then every earlier token that
+// no other entry uses. Returns how many records were erased or shortened.
+size_t remove(const Store &store, const Digest &id, uint32_t from, const Shorten &shorten);
+
+// Removes every record, and the statistics. Returns how many records there were.
+size_t purge(const Store &store);
+
+struct Verdict {
+    size_t n_records = 0;
+    std::vector<std::string> repairs;
+};
+
+// Reads every record in full. Removes the damaged, and those whose profile is not `available`.
+Verdict verify(const Store &store, const std::function<bool(const Digest &)> &available);
+
+} // namespace kvseq::store

@@ -1,0 +1,106 @@
+#include "store/record.h"
+
+namespace kvseq::store {
+namespace {
+
+constexpr uint32_t kMagic = 0x5253564b; // "KVSR"
+constexpr uint32_t kVersion = 1;
+constexpr size_t kPreambleBytes = 20; // magic, version, the header's size and its checksum
+
+struct Frame {
+    Header header;
+    uint64_t payload_offset = 0, payload_checksum = 0;
+};
+
+Frame read_frame(const InputFile &file, const Path &path) {
+    const Bytes preamble = file.read(0, kPreambleBytes);
+    Reader lead(preamble);
+    require_sound(lead.get<uint32_t>() == kMagic, "not a kvseq record");
+    require_sound(lead.get<uint32_t>() == kVersion, "a record of an unknown version");
+    const Bytes fields = file.read(kPreambleBytes, lead.get<uint32_t>());
+    require_sound(lead.get<uint64_t>() == checksum(fields), "a record's header fails its checksum");
+
+    Reader in(fields);
+    Frame frame;
+    Header &header = frame.header;
+    header.kind = static_cast<Kind>(in.varint(static_cast<uint64_t>(Kind::conversation)));
+    header.level = static_cast<Level>(in.varint(static_cast<uint64_t>(Level::tokens)));
+    header.id = in.get<Digest>();
+    header.parent = in.get<Digest>();
+    header.profile = in.get<Digest>();
+    header.begin = in.varint(INT32_MAX);
+    header.raw_bytes = in.varint(INT64_MAX);
+    header.tokens = read_tokens(in);
+    frame.payload_offset = kPreambleBytes + fields.size();
+    require_sound(in.varint() == file.size() - frame.payload_offset, "a record has the wrong length");
+    frame.payload_checksum = in.get<uint64_t>();
+    require_sound(path.stem() == header.id.hex(), "a record is under another's name");
+    require_sound(header.tokens.empty() != (header.kind == Kind::chunk), "a record's tokens do not fit its kind");
+    return frame;
+}
+
+} // namespace
+
+Digest edge_key(const Digest &parent, uint32_t position, int32_t token) {
+    Writer key;
+    key.put(parent);
+    key.put(position);
+    key.put(token);
+    return digest(key.bytes);
+}
+
+Digest family_of(Digest root) {
+    std::fill(root.bytes.begin() + 8, root.bytes.end(), 0);
+    return root;
+}
+
+Digest Header::edge() const {
+    if (kind == Kind::root) {
+        return family_of(id);
+    }
+    return parent ? edge_key(parent, begin, tokens.empty() ? -1 : tokens[0]) : id;
+}
+
+void Record::name() {
+    Writer key;
+    key.put(header.parent);
+    key.put(header.begin);
+    key.put(header.level);
+    key.put(digest(payload));
+    key.raw(header.tokens);
+    header.id = secure_digest(key.bytes);
+}
+
+Bytes Record::framing() const {
+    Writer fields;
+    fields.put(header.kind);
+    fields.put(header.level);
+    fields.put(header.id);
+    fields.put(header.parent);
+    fields.put(header.profile);
+    fields.varint(header.begin);
+    fields.varint(header.raw_bytes);
+    write_tokens(fields, header.tokens);
+    fields.varint(payload.size());
+    fields.put(checksum(payload));
+
+    Writer out;
+    out.put(kMagic);
+    out.put(kVersion);
+    out.put(static_cast<uint32_t>(fields.bytes.size()));
+    out.put(checksum(fields.bytes));
+    out.raw(fields.bytes);
+    return std::move(out.bytes);
+}
+
+Header read_header(const Path &path) { return read_frame(InputFile(path), path).header; }
+
+Record read_record(const Path &path) {
+    const InputFile file(path);
+    Frame frame = read_frame(file, path);
+    Bytes payload = file.read(frame.payload_offset, file.size() - frame.payload_offset);
+    require_sound(checksum(payload) == frame.payload_checksum, "a record fails its checksum");
+    return {std::move(frame.header), std::move(payload)};
+}
+
+} // namespace kvseq::store

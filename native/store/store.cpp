@@ -1,0 +1,213 @@
+#include "store/store.h"
+
+#include "base/log.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace kvseq::store {
+namespace {
+
+constexpr double kWriterPatience = 30; // seconds
+constexpr double kReaderPatience = 2;  // a host is waiting
+
+void warn_of(const std::vector<std::string> &repairs) {
+    if (!repairs.empty()) {
+        warn(repairs[0], repairs.size() > 1 ? join(" (and ", repairs.size() - 1, " more repairs)") : "");
+    }
+}
+
+// A chunk forks exactly where its tokens leave its parent's, so each step down is one lookup. There
+// are several candidates only where a prefix is stored at several levels.
+Match longest_path(const Config &config, Index &index, const Digest &root, const Tokens &tokens, Level worst,
+                   std::vector<Digest> &suspects) {
+    constexpr size_t kNone = SIZE_MAX;
+    struct Node {
+        Link link;
+        size_t above;
+    };
+    std::vector<Node> nodes{{{root, {}, Level::lossless, 0, 0}, kNone}};
+    size_t best = 0;
+    for (size_t i = 0; i < nodes.size(); ++i) {
+        const Link at = nodes[i].link;
+        if (at.end > nodes[best].link.end || (at.end == nodes[best].link.end && at.level < nodes[best].link.level)) {
+            best = i;
+        }
+        if (at.end == tokens.size()) {
+            continue;
+        }
+        const Digest edge = edge_key(at.id, at.end, tokens[at.end]);
+        for (const Row &row : index.on_edge(edge)) {
+            if (row.level > worst) {
+                continue;
+            }
+            Header header;
+            try {
+                header = read_header(config.record(row.id));
+            } catch (const Error &) {
+                suspects.push_back(row.id);
+                continue;
+            }
+            if (header.kind != Kind::chunk || header.parent != at.id || header.begin != at.end ||
+                header.tokens[0] != tokens[at.end] || header.level != row.level || header.end() != row.end) {
+                suspects.push_back(row.id);
+                continue;
+            }
+            const auto fork =
+                std::mismatch(header.tokens.begin(), header.tokens.end(), tokens.begin() + at.end, tokens.end());
+            const auto end = static_cast<uint32_t>(fork.second - tokens.begin());
+            nodes.push_back({{row.id, header.profile, header.level, header.begin, end}, i});
+        }
+    }
+    Match match;
+    for (; nodes[best].above != kNone; best = nodes[best].above) {
+        match.path.push_back(nodes[best].link);
+    }
+    std::reverse(match.path.begin(), match.path.end());
+    return match;
+}
+
+} // namespace
+
+void Match::cut(uint32_t most) {
+    while (!path.empty() && path.back().begin >= most) {
+        path.pop_back();
+    }
+    if (!path.empty()) {
+        path.back().end = std::min(path.back().end, most);
+    }
+}
+
+void Store::query(const std::function<void(Index &)> &body) const {
+    if (!is_present(config_.folder())) {
+        return;
+    }
+    try {
+        Index index(config_.index(), Index::Mode::read);
+        body(index);
+    } catch (const IndexDamaged &) {
+        warn_of(Transaction::run(config_, kReaderPatience, true, [&](Transaction &repaired) { body(repaired.index()); }));
+    }
+}
+
+void Store::change(const std::function<void(Transaction &)> &body, bool suspect) const {
+    warn_of(Transaction::run(config_, kWriterPatience, suspect, body));
+}
+
+void Store::examine(const Digest &id) const {
+    try {
+        warn_of(Transaction::run(config_, kReaderPatience, false, [&](Transaction &change) { change.examine(id); }));
+    } catch (const Error &error) {
+        warn("cannot repair record ", id.hex(), ": ", error.what());
+    }
+}
+
+Match Store::match(const Digest &root, const Tokens &tokens, Level worst) const {
+    Match match;
+    std::vector<Digest> suspects;
+    query([&](Index &index) { match = longest_path(config_, index, root, tokens, worst, suspects); });
+    for (const Digest &id : suspects) {
+        examine(id);
+    }
+    return match;
+}
+
+std::optional<Row> Store::snapshot(const Match &match) const {
+    std::optional<Row> found;
+    query([&](Index &index) {
+        for (auto link = match.path.rbegin(); link != match.path.rend() && !found; ++link) {
+            found = index.deepest_snapshot(link->id, link->end);
+        }
+    });
+    return found;
+}
+
+std::optional<Record> Store::read(const Digest &id) const {
+    try {
+        return read_record(config_.record(id));
+    } catch (const Error &) {
+        bool indexed = false;
+        query([&](Index &index) { indexed = index.find(id).has_value(); });
+        if (indexed) {
+            examine(id);
+        }
+        return std::nullopt;
+    }
+}
+
+Store::Outcome Store::append(const std::vector<Record> &records, uint64_t earlier_bytes) const {
+    Outcome outcome = Outcome::stored;
+    change([&](Transaction &change) {
+        Index &index = change.index();
+        const Header &first = records.at(0).header;
+        const auto parent = index.find(first.parent);
+        const std::vector<Row> rivals = index.on_edge(first.edge());
+        const bool beaten = !rivals.empty() && rivals[0].level <= first.level;
+        if (beaten || (first.parent && (!parent || parent->end < first.begin))) {
+            outcome = Outcome::stale;
+            return;
+        }
+        uint64_t chain_bytes = earlier_bytes;
+        for (const Record &record : records) {
+            // A new prompt may claim half the store. Past that it only displaces what was used about once,
+            // so that one huge prompt cannot flush a prefix that many share.
+            const bool greedy = chain_bytes > config_.capacity(index) / 2;
+            const uint64_t bytes = record.framing().size() + record.payload.size();
+            if (!change.make_room(bytes, record.header.parent, greedy ? config_.heat() + 0.5 : INFINITY)) {
+                outcome = Outcome::full;
+                return;
+            }
+            change.put(record);
+            chain_bytes += bytes;
+        }
+    });
+    return outcome;
+}
+
+bool Store::replace(const Record &record) const {
+    bool fits = false;
+    change([&](Transaction &change) {
+        fits = change.make_room(record.framing().size() + record.payload.size(), record.header.id, INFINITY);
+        if (fits) {
+            change.put(record);
+        }
+    });
+    return fits;
+}
+
+void Store::erase(const Digest &id) const {
+    warn_of(Transaction::run(config_, kReaderPatience, false, [&](Transaction &change) { change.erase(id); }));
+}
+
+void Store::record(const std::vector<Visit> &visits) const {
+    change([&](Transaction &change) {
+        Index &index = change.index();
+        for (const Visit &visit : visits) {
+            for (const Link &link : visit.path) {
+                if (auto row = index.find(link.id)) {
+                    // Sharing a chunk's first few tokens says little about the rest.
+                    const double share = row->end > row->begin ? 1.0 * (link.end - link.begin) / (row->end - row->begin) : 1;
+                    const double heat = config_.heat() + std::log2(share), top = std::max(heat, row->heat);
+                    row->heat = top + std::log2(std::exp2(heat - top) + std::exp2(row->heat - top));
+                    row->last_used = config_.clock();
+                    index.update(*row);
+                }
+            }
+            for (const auto &[name, value] : visit.add) {
+                index.set_number(name, index.number(name) + value);
+            }
+            for (const auto &[name, value] : visit.set) {
+                index.set_number(name, value);
+            }
+        }
+        change.make_room(0, {}, INFINITY); // the cap may be lower than the last writer's
+    });
+}
+
+double Store::number(const std::string &name) const {
+    double value = 0;
+    query([&](Index &index) { value = index.number(name); });
+    return value;
+}
+
+} // namespace kvseq::store

@@ -1,0 +1,37 @@
+"""A persistent, compressed KV cache for llama-cpp-python: never prefill twice.
+
+import llama_cpp, pykvseq
+llm = llama_cpp.Llama("model.gguf", n_ctx=8192)
+pykvseq.attach(llm)
+"""
+
+from pykvseq._cache import Cache, attach
+from pykvseq._codec import compress, decompress, inspect
+from pykvseq._errors import (
+    ArgumentError,
+    FormatError,
+    KvseqError,
+    LlamaError,
+    ModelError,
+    ProfileError,
+    StorageError,
+)
+from pykvseq._native import VERSION as __version__
+from pykvseq._store import Store
+
+__all__ = [
+    "ArgumentError",
+    "Cache",
+    "FormatError",
+    "KvseqError",
+    "LlamaError",
+    "ModelError",
+    "ProfileError",
+    "StorageError",
+    "Store",
+    "__version__",
+    "attach",
+    "compress",
+    "decompress",
+    "inspect",
+]

@@ -1,0 +1,117 @@
+"""kvseq.h through cffi. Statuses become exceptions here, and nowhere else."""
+
+from __future__ import annotations
+
+import functools
+import importlib.metadata
+import json
+import logging
+import os
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal
+
+import cffi
+
+from pykvseq import _errors
+
+Level = Literal["lossless", "high", "compact"]
+PathLike = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+
+log = logging.getLogger("pykvseq")
+
+
+def _installed(name: str) -> Path:
+    """Find a built file. In a checkout, `import pykvseq` finds the sources, which have none beside them."""
+    beside = Path(__file__).with_name(name)
+    if beside.exists():
+        return beside
+    try:
+        return Path(str(importlib.metadata.distribution("kvseq").locate_file(f"pykvseq/{name}")))
+    except importlib.metadata.PackageNotFoundError:
+        raise ImportError("kvseq's native library is not built: run `pip install .`") from None
+
+
+def _declarations() -> str:
+    header = re.sub(r"#ifdef __cplusplus.*?#endif", "", _installed("kvseq.h").read_text(), flags=re.DOTALL)
+    return re.sub(r"^#.*|KVSEQ_API", "", header, flags=re.MULTILINE)
+
+
+ffi = cffi.FFI()
+ffi.cdef(_declarations())
+lib: Any = ffi.dlopen(str(_installed("libkvseq.dylib" if sys.platform == "darwin" else "libkvseq.so")))
+
+
+def _text(pointer: Any) -> str:
+    return os.fsdecode(ffi.string(pointer))
+
+
+VERSION = _text(lib.kvseq_version())
+
+_ERRORS: dict[int, type[Exception]] = {
+    lib.KVSEQ_ERR_ARGUMENT: _errors.ArgumentError,
+    lib.KVSEQ_ERR_IO: _errors.StorageError,
+    lib.KVSEQ_ERR_BUSY: _errors.StorageError,
+    lib.KVSEQ_ERR_FORMAT: _errors.FormatError,
+    lib.KVSEQ_ERR_MODEL: _errors.ModelError,
+    lib.KVSEQ_ERR_PROFILE: _errors.ProfileError,
+    lib.KVSEQ_ERR_LLAMA: _errors.LlamaError,
+    lib.KVSEQ_ERR_MEMORY: MemoryError,
+}
+
+
+def check(status: int) -> None:
+    if status != lib.KVSEQ_OK:
+        raise _ERRORS.get(status, _errors.KvseqError)(_text(lib.kvseq_last_error()))
+
+
+def _forward_log(_level: int, message: Any, _user: Any) -> None:
+    # Notes too: they are rare, each asks something of the user, and logging hides all below a warning.
+    log.warning("kvseq: %s", _text(message))
+
+
+_log_handler = ffi.callback("kvseq_log_fn", _forward_log)
+lib.kvseq_set_log(_log_handler, ffi.NULL)
+
+
+@functools.cache
+def use_llama() -> None:
+    """Bind to the libllama that llama-cpp-python loaded, so that the process has only one."""
+    from llama_cpp import llama_cpp
+
+    check(lib.kvseq_use_llama(os.fsencode(llama_cpp._lib._name)))
+
+
+def c_string(value: object) -> bytes:
+    encoded = os.fsencode(value if isinstance(value, (bytes, os.PathLike)) else str(value))
+    if b"\0" in encoded:
+        raise _errors.ArgumentError(f"{value!r} contains a zero byte")
+    return encoded
+
+
+def options(**values: object) -> Any:
+    """Make a kvseq_options. Underscores stand for hyphens, a list repeats an option, and None leaves it out."""
+    use_llama()
+    handle = ffi.gc(lib.kvseq_options_new(), lib.kvseq_options_free)
+    for name, value in values.items():
+        for item in value if isinstance(value, list) else [value]:
+            if item is not None:
+                check(lib.kvseq_options_set(handle, name.replace("_", "-").encode(), c_string(item)))
+    return handle
+
+
+def call(function: Callable[..., int], *arguments: object) -> bytes:
+    """Call a function whose last parameter receives a kvseq_buffer, and return that buffer's bytes."""
+    result = ffi.new("kvseq_buffer **")
+    check(function(*arguments, result))
+    try:
+        return bytes(ffi.buffer(lib.kvseq_buffer_data(result[0]), lib.kvseq_buffer_size(result[0])))
+    finally:
+        lib.kvseq_buffer_free(result[0])
+
+
+def report(function: Callable[..., int], *arguments: object) -> dict[str, Any]:
+    parsed: dict[str, Any] = json.loads(call(function, *arguments))
+    return parsed

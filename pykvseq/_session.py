@@ -1,0 +1,75 @@
+"""A kvseq_cache on a Llama's context, as plain methods."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pykvseq import _native
+from pykvseq._errors import ArgumentError, KvseqError
+from pykvseq._native import ffi, lib
+
+if TYPE_CHECKING:
+    from llama_cpp import Llama
+
+Tokens = NDArray[np.int32]
+
+_SEQUENCE = 0  # the only one that Llama uses
+
+
+def common_prefix(a: Tokens, b: Tokens) -> int:
+    count = min(len(a), len(b))
+    differences = np.flatnonzero(a[:count] != b[:count])
+    return int(differences[0]) if len(differences) else count
+
+
+class Session:
+    """Once it is open, a failure of the cache is a logged warning and a miss."""
+
+    def __init__(self, llm: Llama, **settings: object) -> None:
+        if not llm._ctx.ctx or llm.model_params.vocab_only:
+            raise ArgumentError("this Llama is closed, or has no weights")
+        options = _native.options(
+            model=llm.model_path,
+            lora_scaled=f"{os.fspath(llm.lora_path)}:{llm.lora_scale!r}" if llm.lora_path else None,
+            override=[repr(item) for item in sorted((llm.kv_overrides or {}).items())],
+            threads=llm.n_threads_batch,
+            **settings,
+        )
+        context = ffi.cast("struct llama_context *", llm._ctx.ctx)
+        params = ffi.cast("struct llama_context_params *", ctypes.addressof(llm.context_params))
+        handle = ffi.new("kvseq_cache **")
+        _native.check(lib.kvseq_attach(options, context, params, handle))
+        self._handle: Any = handle[0]
+        self.can_rewind = bool(lib.kvseq_can_rewind(self._handle))
+
+    def restore(self, prompt: Tokens, n_held: int) -> int:
+        """Return how many of the prompt's tokens the context holds now."""
+        n_ready = ffi.new("size_t *", n_held)
+        tokens = ffi.from_buffer("int32_t[]", prompt)
+        self._warn_on(lib.kvseq_restore(self._handle, _SEQUENCE, tokens, len(prompt), n_held, n_ready))
+        return int(n_ready[0])
+
+    def save(self, tokens: Tokens) -> None:
+        self._warn_on(lib.kvseq_save(self._handle, _SEQUENCE, ffi.from_buffer("int32_t[]", tokens), len(tokens)))
+
+    def note_prefill(self, n_tokens: int, seconds: float) -> None:
+        lib.kvseq_note_prefill(self._handle, n_tokens, seconds)
+
+    def flush(self) -> None:
+        self._warn_on(lib.kvseq_flush(self._handle))
+
+    def close(self) -> None:
+        handle, self._handle = self._handle, ffi.NULL
+        lib.kvseq_detach(handle)
+
+    @staticmethod
+    def _warn_on(status: int) -> None:
+        try:
+            _native.check(status)
+        except (KvseqError, MemoryError) as error:
+            _native.log.warning("kvseq: %s", error)

@@ -1,0 +1,77 @@
+import ctypes
+import functools
+import shutil
+from pathlib import Path
+
+import llama_cpp
+import pytest
+from hypothesis import settings
+
+import variants
+from pykvseq import models
+from support import PROSE, report
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def store(tmp_path, monkeypatch):
+    """The cache folder of this test, and of every process that it starts."""
+    monkeypatch.setenv("KVSEQ_DIR", str(tmp_path / "cache"))
+    monkeypatch.delenv("KVSEQ_MAX_SIZE", raising=False)
+    return tmp_path / "cache"
+
+
+@pytest.fixture(scope="session")
+def model():
+    return models.fetch()
+
+
+@pytest.fixture(scope="session")
+def requantized(model, tmp_path_factory):
+    path = tmp_path_factory.mktemp("requantized") / "q5.gguf"
+    params = llama_cpp.llama_model_quantize_default_params()
+    params.ftype, params.allow_requantize = llama_cpp.LLAMA_FTYPE_MOSTLY_Q5_0, True
+    assert llama_cpp.llama_model_quantize(bytes(model), bytes(path), ctypes.byref(params)) == 0
+    return path
+
+
+@pytest.fixture(scope="session")
+def tiny(model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiny")
+    return functools.cache(lambda family: variants.tiny(folder / f"{family}.gguf", family, model))
+
+
+@pytest.fixture(scope="session")
+def vocabulary(model):
+    return llama_cpp.Llama(str(model), vocab_only=True, verbose=False)
+
+
+@pytest.fixture(scope="session")
+def text(vocabulary):
+    """text(n, start) is prose of exactly n tokens."""
+    tokens = vocabulary.tokenize(PROSE.encode())
+
+    def cut(count, start=0):
+        for at in range(start, start + 50):
+            piece = vocabulary.detokenize(tokens[at : at + count])
+            if vocabulary.tokenize(piece) == tokens[at : at + count]:
+                return piece.decode()
+        raise AssertionError("no stretch tokenizes to itself")
+
+    return cut
+
+
+@pytest.fixture(scope="session")
+def calibration(model, tmp_path_factory):
+    """The report of a small calibration, made once."""
+    folder = tmp_path_factory.mktemp("calibrated")
+    return report("calibrate", "-m", model, "-c", 768, "--tokens", 4096, "--dir", folder)
+
+
+@pytest.fixture
+def profile(calibration, store):
+    """Install that calibration's profile in this test's cache."""
+    (store / "profiles").mkdir(parents=True)
+    return Path(shutil.copy(calibration["profile"], store / "profiles"))

@@ -1,0 +1,93 @@
+"""What the tests share: the command, texts, and llama.cpp as a referee."""
+
+import ctypes
+import json
+import os
+import subprocess
+import sysconfig
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import llama_cpp
+import numpy as np
+
+ROOT = Path(__file__).parent.parent
+COMMAND = Path(os.environ.get("KVSEQ_COMMAND") or Path(sysconfig.get_path("scripts")) / "kvseq")
+
+# Python's reference manual, which every installation has.
+PROSE = "\n".join(topics[name] for name in ("execmodel", "types", "specialnames", "compound"))
+
+
+def kvseq(*words, status=0, stdin=None, env=None):
+    done = subprocess.run(
+        [COMMAND, *map(str, words)], capture_output=True, input=stdin or b"", env=os.environ | (env or {}), timeout=900
+    )
+    done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
+    assert done.returncode == status, done.stderr
+    return done
+
+
+def report(*words, **options):
+    return json.loads(kvseq(*words, "--json", **options).stdout)
+
+
+def run(model, prompt, *flags, n=1, **options):
+    return report("run", "-m", model, "-f", "-", "-n", n, "--temp", 0, *flags, stdin=prompt.encode(), **options)
+
+
+def refusal(*words, status=1, **options):
+    """Return the one line that a failing command prints."""
+    done = kvseq(*words, status=status, **options)
+    assert done.stdout == ""
+    (line,) = done.stderr.splitlines()
+    return line
+
+
+def records(folder):
+    return sorted(Path(folder).glob("store/*.rec"), key=lambda path: path.stat().st_size)
+
+
+def folder_size(folder):
+    return sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
+
+
+def load(model, **options):
+    """Return a Llama whose `evaluated` counts the tokens that reach llama.cpp."""
+    llm = llama_cpp.Llama(str(model), **{"n_ctx": 1024, "verbose": False, "n_threads": os.cpu_count()} | options)
+    decode, counter = llm._ctx.decode, []
+
+    def counting(batch):
+        counter.append(batch.n_tokens())
+        decode(batch)
+
+    llm._ctx.decode, llm.evaluated = counting, counter
+    return llm
+
+
+def prefilled(llm, prompt):
+    """Return how many of the prompt's tokens were evaluated to get the first new one."""
+    llm.evaluated.clear()
+    llm(prompt, max_tokens=1, temperature=0)
+    return sum(llm.evaluated)
+
+
+def sequence_buffer(llm):
+    buffer = (ctypes.c_uint8 * llama_cpp.llama_state_seq_get_size(llm.ctx, 0))()
+    assert llama_cpp.llama_state_seq_get_data(llm.ctx, buffer, len(buffer), 0) == len(buffer)
+    return bytes(buffer)
+
+
+def set_sequence(llm, state, tokens):
+    buffer = (ctypes.c_uint8 * len(state)).from_buffer_copy(state)
+    assert llama_cpp.llama_state_seq_set_data(llm.ctx, buffer, len(buffer), 0) == len(state)
+    llm.input_ids[: len(tokens)], llm.n_tokens = tokens, len(tokens)
+
+
+def log_probabilities(llm, tail):
+    """Evaluate `tail` after what a `logits_all` Llama holds."""
+    llm.eval(tail)
+    return llama_cpp.Llama.logits_to_logprobs(llm.scores[llm.n_tokens - len(tail) : llm.n_tokens])
+
+
+def kl(reference, other):
+    return float((np.exp(reference) * (reference - other)).sum(1).mean())
