@@ -37,13 +37,16 @@ Sensitivity sensitivity_of(const codec::Profile &profile) {
         const codec::Slice slice = geometry.slice(stage);
         for (size_t part = 0; part < slice.n_parts(); ++part) {
             const codec::Weights stored = profile.stages[stage].basis_weights(slice, part);
-            const float *scales = profile.stages[stage].floats(codec::StageModel::basis_scale) + slice.part_offset(part);
+            const float *scales =
+                profile.stages[stage].floats(codec::StageModel::basis_scale) + slice.part_offset(part);
             Matrix basis(stored.outputs, stored.inputs), identity = basis;
             for (size_t i = 0; i < basis.values.size(); ++i) {
-                basis.values[i] = scales[i / stored.inputs] * static_cast<float>(stored.at(i / stored.inputs, i % stored.inputs));
+                basis.values[i] =
+                    scales[i / stored.inputs] * static_cast<float>(stored.at(i / stored.inputs, i % stored.inputs));
             }
             identity.add_to_diagonal(1);
-            result.metrics[slice.layer][slice.head_of(part, geometry.n_heads)] = solve(product(basis, basis.transposed()), identity);
+            result.metrics[slice.layer][slice.head_of(part, geometry.n_heads)] =
+                solve(product(basis, basis.transposed()), identity);
         }
     }
     return result;
@@ -77,11 +80,16 @@ Json ablation(const host::Settings &settings, const Path &fit_text, const Path &
         for (const Trial &trial : trials) {
             score.add(trial.score_coded(recipe), 1 / static_cast<double>(trials.size()));
         }
-        rows.push_back({{"codec", name}, {"bits per value", score.bits}, {"KL", score.kl}, {"restore s", score.restore_seconds}, {"maps MB", profile_bytes / 1e6}});
+        rows.push_back({{"codec", name},
+                        {"bits per value", score.bits},
+                        {"KL", score.kl},
+                        {"restore s", score.restore_seconds},
+                        {"maps MB", profile_bytes / 1e6}});
     };
     const auto refit = [&](const char *name, const Design &design) {
         Progress silent;
-        const auto profile = std::make_shared<const codec::Profile>(fit_profile(installed->geometry, design, sensitivity_of(*installed), fit, 0, pool, silent));
+        const auto profile = std::make_shared<const codec::Profile>(
+            fit_profile(installed->geometry, design, sensitivity_of(*installed), fit, 0, pool, silent));
         double bytes = 0;
         for (const codec::StageModel &stage : profile->stages) {
             for (const View &part : stage.parts) {

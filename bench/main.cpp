@@ -10,7 +10,9 @@ void kvseq::test::failed(const char *file, int line, const char *condition) {
 int main(int argc, char **argv) { // NOLINT(bugprone-exception-escape)
     using namespace kvseq;
     const std::vector<std::string> words(argv + 1, argv + argc);
-    const auto is = [&](const char *name, size_t n_arguments) { return words.size() == n_arguments + 1 && words[0] == name; };
+    const auto is = [&](const char *name, size_t n_arguments) {
+        return words.size() == n_arguments + 1 && words[0] == name;
+    };
     if (is("entropy", 1)) {
         std::cout << dump(bench::entropy(words[1]));
     } else if (is("kernels", 0)) {
@@ -24,7 +26,8 @@ int main(int argc, char **argv) { // NOLINT(bugprone-exception-escape)
         settings.model = words[1];
         std::cout << dump(bench::ablation(settings, words[2], words[3]));
     } else {
-        std::cerr << "usage: kvseq-bench entropy FILE.kvsq | kernels | lookup | eviction | ablation MODEL FIT.txt TEST.txt\n";
+        std::cerr
+            << "usage: kvseq-bench entropy FILE.kvsq | kernels | lookup | eviction | ablation MODEL FIT.txt TEST.txt\n";
         return 2;
     }
 }

@@ -87,7 +87,16 @@ class Bench:
                 flags = "--dir", self.empty_cache(calibrated)
                 trials.append([self.run(prompt, *more)[0] for more in (["--no-cache"], flags, flags)])
             plain, miss, hit = map(min, zip(*trials, strict=True))
-            rows.append({"cache": name, "uncached s": plain, "miss s": miss, "hit s": hit, "miss ratio": miss / plain, "speed-up": plain / hit})
+            rows.append(
+                {
+                    "cache": name,
+                    "uncached s": plain,
+                    "miss s": miss,
+                    "hit s": hit,
+                    "miss ratio": miss / plain,
+                    "speed-up": plain / hit,
+                }
+            )
         return rows
 
     def memory(self) -> Rows:
@@ -95,11 +104,25 @@ class Bench:
         name, calibrated = self.kinds()[-1]
         rows = []
         for n_tokens in (2048, 7900):
-            prompt, folder = write_prose(self.scratch / "prompt.txt", self.model, n_tokens), self.empty_cache(calibrated)
-            plain, saving, restoring = (self.run(prompt, *flags)[1] for flags in (["--no-cache"], ["--dir", folder], ["--dir", folder]))
+            prompt, folder = (
+                write_prose(self.scratch / "prompt.txt", self.model, n_tokens),
+                self.empty_cache(calibrated),
+            )
+            plain, saving, restoring = (
+                self.run(prompt, *flags)[1] for flags in (["--no-cache"], ["--dir", folder], ["--dir", folder])
+            )
             raw = kvseq("cache", "stats", "--dir", folder)["raw_bytes"]
-            base = plain + max((path.stat().st_size for path in folder.glob("profiles/*.gguf") if path.stat().st_size < self.model.stat().st_size / 10), default=0)
-            rows.append({"cache": name, "tokens": n_tokens, "save": (saving - base) / raw, "restore": (restoring - base) / raw})
+            base = plain + max(
+                (
+                    path.stat().st_size
+                    for path in folder.glob("profiles/*.gguf")
+                    if path.stat().st_size < self.model.stat().st_size / 10
+                ),
+                default=0,
+            )
+            rows.append(
+                {"cache": name, "tokens": n_tokens, "save": (saving - base) / raw, "restore": (restoring - base) / raw}
+            )
         return rows
 
     def entropy(self) -> Rows:
@@ -116,7 +139,10 @@ class Bench:
     def kernels(self) -> Rows:
         """The codec's kernels beside their limits, on one thread"""
         kinds = {"F32": llama_cpp.GGML_TYPE_F32, "Q8_0": llama_cpp.GGML_TYPE_Q8_0}
-        limits = [{"kernel": f"ggml's {name} product", "rate": ggml_rate(kind), "unit": "GMAC/s"} for name, kind in kinds.items()]
+        limits = [
+            {"kernel": f"ggml's {name} product", "rate": ggml_rate(kind), "unit": "GMAC/s"}
+            for name, kind in kinds.items()
+        ]
         return native("kernels") + limits
 
     def lookup(self) -> Rows:
@@ -130,13 +156,18 @@ class Bench:
     def ablation(self) -> Rows:
         """What each step of the codec buys, at the `high` step: fitted on code and prose, measured on other prose"""
         fit, test = self.scratch / "fit.txt", write_prose(self.scratch / "test.txt", self.model, 4500)
-        fit.write_text(inspect.getsource(json.encoder) + (ROOT / "docs" / "format.md").read_text() + inspect.getsource(tempfile))
+        fit.write_text(
+            inspect.getsource(json.encoder) + (ROOT / "docs" / "format.md").read_text() + inspect.getsource(tempfile)
+        )
         return native("ablation", self.model, fit, test)
 
 
 def print_table(rows: Rows) -> None:
     for row in (rows[0], ["---"] * len(rows[0]), *(row.values() for row in rows)):
-        print("| " + " | ".join(f"{cell:.4g}" if isinstance(cell, float) else str(cell) for cell in row) + " |", flush=True)
+        print(
+            "| " + " | ".join(f"{cell:.4g}" if isinstance(cell, float) else str(cell) for cell in row) + " |",
+            flush=True,
+        )
 
 
 def main() -> None:

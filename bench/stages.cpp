@@ -61,7 +61,9 @@ Json entropy(const Path &packed) {
                });
     };
     const double scalar = rate(Isa::scalar), vector = rate(best_isa());
-    return {{{"scalar Msymbols/s", scalar}, {"SIMD Msymbols/s", vector}, {"ratio", vector / scalar},
+    return {{{"scalar Msymbols/s", scalar},
+             {"SIMD Msymbols/s", vector},
+             {"ratio", vector / scalar},
              {"% over entropy", 100 * (coded_bits / (entropy_of(counts) + raw_bits) - 1)}}};
 }
 
@@ -73,14 +75,35 @@ Json kernels() {
     const std::vector<float> ones(kSize * kSize, 1);
     std::vector<float> out(kRows * kSize);
     const auto row = [&](const char *name, const std::function<void()> &product) {
-        return Json{{"kernel", name}, {"rate", kRows * kSize * kSize / 1e9 / best_seconds(kRepeats, product)}, {"unit", "GMAC/s"}};
+        return Json{{"kernel", name},
+                    {"rate", kRows * kSize * kSize / 1e9 / best_seconds(kRepeats, product)},
+                    {"unit", "GMAC/s"}};
     };
     const Buffer<uint8_t> from(kCopyBytes), to(kCopyBytes);
     std::fill_n(from.data(), kCopyBytes, 1);
-    return {row("7-bit by 7-bit product", [&] { codec::multiply_coarse({coarse.data(), kSize}, ones.data(), kRows, {weights.data(), kSize, kSize}, ones.data(), {out.data(), kSize}); }),
-            row("16-bit by 8-bit product", [&] { codec::multiply({{fixed.data(), kSize}, ones.data(), kRows, kSize, {weights.data(), kSize, kSize}, nullptr, {out.data(), kSize}}); }),
-            row("float product", [&] { codec::multiply_floats({ones.data(), kSize}, false, {ones.data(), kSize}, {out.data(), kSize}, kRows, kSize, kSize); }),
-            {{"kernel", "memcpy"}, {"rate", kCopyBytes / 1e9 / best_seconds(9, [&] { std::memcpy(to.data(), from.data(), kCopyBytes); })}, {"unit", "GB/s"}}};
+    return {row("7-bit by 7-bit product",
+                [&] {
+                    codec::multiply_coarse({coarse.data(), kSize}, ones.data(), kRows, {weights.data(), kSize, kSize},
+                                           ones.data(), {out.data(), kSize});
+                }),
+            row("16-bit by 8-bit product",
+                [&] {
+                    codec::multiply({{fixed.data(), kSize},
+                                     ones.data(),
+                                     kRows,
+                                     kSize,
+                                     {weights.data(), kSize, kSize},
+                                     nullptr,
+                                     {out.data(), kSize}});
+                }),
+            row("float product",
+                [&] {
+                    codec::multiply_floats({ones.data(), kSize}, false, {ones.data(), kSize}, {out.data(), kSize},
+                                           kRows, kSize, kSize);
+                }),
+            {{"kernel", "memcpy"},
+             {"rate", kCopyBytes / 1e9 / best_seconds(9, [&] { std::memcpy(to.data(), from.data(), kCopyBytes); })},
+             {"unit", "GB/s"}}};
 }
 
 } // namespace kvseq::bench

@@ -27,7 +27,8 @@ double replay(uint64_t cap, double clock_speed) {
         if (request % 100 >= 30) {
             Tokens &conversation = open[random() % open.size()];
             if (conversation.empty() || random() % 4 == 0) { // a few system prompts are far more common
-                conversation = systems[static_cast<size_t>(std::pow(uniform(random), 2) * static_cast<double>(systems.size()))];
+                conversation =
+                    systems[static_cast<size_t>(std::pow(uniform(random), 2) * static_cast<double>(systems.size()))];
             }
             prompt = conversation = conversation + random_tokens(random, 8, 50000);
         }
@@ -45,7 +46,8 @@ Json lookup() {
     const TemporaryFolder folder;
     UnsyncedFiles files;
     const ToyCache cache({folder.path, uint64_t{1} << 40, &files});
-    const Tokens shared = random_tokens(random, 28, 50000), prompt = shared + random_tokens(random, 36, 50000); // 8 chunks
+    const Tokens shared = random_tokens(random, 28, 50000),
+                 prompt = shared + random_tokens(random, 36, 50000); // 8 chunks
     cache.save(prompt);
     Json rows = Json::array();
     size_t n_chunks = 8;
@@ -53,7 +55,8 @@ Json lookup() {
         for (; n_chunks < wanted; n_chunks += 50) { // all of them fork from the prompt's own path
             cache.save(shared + random_tokens(random, 396, 50000));
         }
-        const double seconds = best_seconds(200, [&] { CHECK(cache.store.match(cache.root, prompt, Level::high).length() == prompt.size()); });
+        const double seconds = best_seconds(
+            200, [&] { CHECK(cache.store.match(cache.root, prompt, Level::high).length() == prompt.size()); });
         rows.push_back({{"chunks", store::take_inventory(cache.store).n_chunks}, {"lookup ms", 1e3 * seconds}});
         rows.back()["ratio"] = 1e3 * seconds / rows[0]["lookup ms"].get<double>();
     }
@@ -65,7 +68,8 @@ Json eviction() {
     Json rows = Json::array();
     for (const uint64_t cap : {1'000'000, 2'000'000, 4'000'000}) {
         // With a clock so fast that all earlier visits have decayed by the next, the policy is LRU.
-        rows.push_back({{"cap MB", cap / 1'000'000}, {"% reused", replay(cap, 1)}, {"% reused under LRU", replay(cap, 1e5)}});
+        rows.push_back(
+            {{"cap MB", cap / 1'000'000}, {"% reused", replay(cap, 1)}, {"% reused under LRU", replay(cap, 1e5)}});
     }
     return rows;
 }

@@ -50,12 +50,12 @@ class Session:
     def restore(self, prompt: Tokens, n_held: int) -> int:
         """Return how many of the prompt's tokens the context holds now."""
         n_ready = ffi.new("size_t *", n_held)
-        tokens = ffi.from_buffer("int32_t[]", prompt)
+        tokens = ffi.from_buffer("int32_t[]", prompt.data)
         self._warn_on(lib.kvseq_restore(self._handle, _SEQUENCE, tokens, len(prompt), n_held, n_ready))
         return int(n_ready[0])
 
     def save(self, tokens: Tokens) -> None:
-        self._warn_on(lib.kvseq_save(self._handle, _SEQUENCE, ffi.from_buffer("int32_t[]", tokens), len(tokens)))
+        self._warn_on(lib.kvseq_save(self._handle, _SEQUENCE, ffi.from_buffer("int32_t[]", tokens.data), len(tokens)))
 
     def note_prefill(self, n_tokens: int, seconds: float) -> None:
         lib.kvseq_note_prefill(self._handle, n_tokens, seconds)

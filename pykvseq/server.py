@@ -55,7 +55,7 @@ def main() -> None:
     LlamaProxy.load_llama_from_model_settings = staticmethod(load_with_cache)  # type: ignore[method-assign,assignment]
     # uvicorn raises the signal again once it has shut down, and the default action would skip the flush at exit.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    serve()  # type: ignore[no-untyped-call]
+    serve()
 
 
 if __name__ == "__main__":

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import llama_cpp
 import pytest
-from hypothesis import settings
-
 import variants
-from pykvseq import models
+from hypothesis import settings
 from support import PROSE, report
+
+from pykvseq import models
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

@@ -123,7 +123,9 @@ def residuals(data, rows, columns):
     for symbols, own in zip(groups, planes, strict=True):
         for i, symbol in enumerate(symbols):
             high = symbol - 7 if symbol < 15 else (escapes.eg(1) + 8) * (-1) ** escapes.take(1)
-            values.append((high << len(own)) + sum((plane >> i & 1) << b for b, plane in enumerate(own)) - (2 ** len(own) >> 1))
+            values.append(
+                (high << len(own)) + sum((plane >> i & 1) << b for b, plane in enumerate(own)) - (2 ** len(own) >> 1)
+            )
     out[:, np.argsort(group_of, kind="stable")[: 16 * live]] = np.reshape(values, (rows, -1))
     return out
 
@@ -219,7 +221,12 @@ def lossy_section(section, count, step, sizes):
         at += bits.eg(k) + 1
         means[at - 1] = (bits.eg(0) + 1) * (-1) ** bits.take(1)
     steps = np.tile(steps.astype(f32), (count, 1))
-    return residuals(source.rest(), count, width), steps, means.reshape(-1, width).repeat(64, 0)[:count] * (steps / f32(8)), exact
+    return (
+        residuals(source.rest(), count, width),
+        steps,
+        means.reshape(-1, width).repeat(64, 0)[:count] * (steps / f32(8)),
+        exact,
+    )
 
 
 def decode_run(chunks, tokens, tensors, profile):
@@ -243,7 +250,11 @@ def decode_run(chunks, tokens, tensors, profile):
         parts = [lossy_section(sections[stage], count, step, sizes) for _, count, _, _, step, sections in chunks]
         integers, steps, m = (np.concatenate([part[field] for part in parts]) for field in range(3))
         own = {name.rpartition(".")[2]: data for name, data in maps.items() if name.startswith(f"stage.{stage}.")}
-        taps = own["taps"].reshape(5, 4, -1) if own else np.array(later if layer else [[0, 64, 0, 0]] + [[0, 0, 64, 0]] * 4)
+        taps = (
+            own["taps"].reshape(5, 4, -1)
+            if own
+            else np.array(later if layer else [[0, 64, 0, 0]] + [[0, 0, 64, 0]] * 4)
+        )
         y = along_the_sequence(integers, steps, taps.astype(f32) / f32(64), tokens[begin:end], links, begin)
         vectors = y + m
         if own:
@@ -254,7 +265,9 @@ def decode_run(chunks, tokens, tensors, profile):
             (rounded, unit), squares, at = fixed(x), Bytes(own["basis"]), 0
             for size in sizes:
                 head = slice(at, at := at + size)
-                vectors[:, head] = own["mean"][head] + product(squares.array("i1", size * size), 2, (rounded[:, head], unit), own["basis_scale"][head])
+                vectors[:, head] = own["mean"][head] + product(
+                    squares.array("i1", size * size), 2, (rounded[:, head], unit), own["basis_scale"][head]
+                )
 
         for head in range(last - first if pairing[layer] else 0):
             left = head * head_k + np.arange(pairs) * (2 if pairing[layer] == 1 else 1)
@@ -292,20 +305,32 @@ def decompress(file, profile_path=None):
         while not payload.ended():
             chunks[-1][5].append(payload.block())
     tensors = [np.zeros((n, row_bytes), np.uint8) for _, row_bytes in shapes]
-    for (_, method, _), run in itertools.groupby(chunks, lambda chunk: (chunk[0] // 4096, chunk[2], chunk[3])):
+    for (_, method, _), group in itertools.groupby(chunks, lambda chunk: (chunk[0] // 4096, chunk[2], chunk[3])):
+        run = list(group)
         if method:
-            decode_run(list(run), stand_ins or tokens, tensors, profile_path and gguf.GGUFReader(profile_path))
+            decode_run(run, stand_ins or tokens, tensors, profile_path and gguf.GGUFReader(profile_path))
+            continue
         for begin, count, _, _, _, sections in run:
             for tensor, section in zip(tensors, sections, strict=True):
                 tensor[begin : begin + count].flat = list(lossless(section, count))
 
     positions = np.argsort(cells) if cells else np.arange(n)
-    out = [lead, np.array(tokens, "<u4").tobytes(), bridge, struct.pack("<I", streams), bytes(4 * stream), struct.pack("<I", n)]
+    out = [
+        lead,
+        np.array(tokens, "<u4").tobytes(),
+        bridge,
+        struct.pack("<I", streams),
+        bytes(4 * stream),
+        struct.pack("<I", n),
+    ]
     out += [struct.pack("<III", position, 1, sequence) for position in positions]
     out.append(struct.pack("<4I", element > 0, layers, hadamard_k, hadamard_v))
     for i, ((kind, row_bytes), tensor) in enumerate(zip(shapes, tensors, strict=True)):
         if element and i >= layers:
-            out += [struct.pack("<III", kind, element, row_bytes // element), tensor[positions].view(f"<u{element}").T.tobytes()]
+            out += [
+                struct.pack("<III", kind, element, row_bytes // element),
+                tensor[positions].view(f"<u{element}").T.tobytes(),
+            ]
         else:
             out += [struct.pack("<IQ", kind, row_bytes), tensor[positions].tobytes()]
     return b"".join([*out, bytes(4 * (streams - stream - 1)), trailer])

@@ -7,9 +7,9 @@ import weakref
 import numpy as np
 import pytest
 from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
+from support import load, prefilled
 
 import pykvseq
-from support import load, prefilled
 
 
 def attached(model, level="high", **options):
@@ -173,7 +173,9 @@ def test_a_forked_child_does_not_wait_for_its_parents_save(model, text):
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
 
 
-@pytest.mark.parametrize(("options", "cause"), [({"level": "best"}, "unknown level"), ({"max_size": "lots"}, "not a size")])
+@pytest.mark.parametrize(
+    ("options", "cause"), [({"level": "best"}, "unknown level"), ({"max_size": "lots"}, "not a size")]
+)
 def test_bad_arguments(model, options, cause):
     with pytest.raises(pykvseq.ArgumentError, match=cause):
         pykvseq.attach(load(model), **options)

@@ -4,9 +4,9 @@ import re
 import stat
 
 import pytest
+from support import folder_size, kvseq, load, prefilled, records, refusal, report, run
 
 import pykvseq
-from support import folder_size, kvseq, load, prefilled, records, refusal, report, run
 
 HEADER = "You are a helpful agent.\nToday is {}.\n"
 
@@ -31,7 +31,10 @@ def test_why_shows_the_fork(model, text):
     why = pykvseq.Store().why(model, asked)
     assert (why["reason"], why["fork"]["line"], why["fork"]["before"][-8:]) == ("diverges", 2, "Today is")
     assert (why["fork"]["stored"][:7], why["fork"]["prompt"][:8]) == (" Monday", " Tuesday")
-    assert re.search(r"stored: .*Today is Monday.*\n.*prompt: .*Today is Tuesday", kvseq("cache", "why", "-m", model, "-p", asked).stdout)
+    assert re.search(
+        r"stored: .*Today is Monday.*\n.*prompt: .*Today is Tuesday",
+        kvseq("cache", "why", "-m", model, "-p", asked).stdout,
+    )
     assert pykvseq.Store().why(model, stored)["reason"] == "hit"
     assert pykvseq.Store().why(model, stored + "☃")["reason"] == "continues"
     assert pykvseq.Store().why(model, stored, level="lossless")["reason"] == "level"
@@ -75,7 +78,9 @@ def test_remove_takes_the_tokens_off_the_disk_and_spares_what_is_shared(model, v
 
 def test_the_cap_holds_and_a_pin_survives_it(model, text, store, monkeypatch):
     monkeypatch.setenv("KVSEQ_MAX_SIZE", "2M")
-    assert kvseq("warm", "-m", model, "-p", text(100), "--pin").stdout == "100 tokens stored and pinned; 0 were already\n"
+    assert (
+        kvseq("warm", "-m", model, "-p", text(100), "--pin").stdout == "100 tokens stored and pinned; 0 were already\n"
+    )
     llm = load(model)
     cache = pykvseq.attach(llm)
 
@@ -116,7 +121,11 @@ def test_files_are_private_and_purge_removes_only_ours(model, text, store):
     (store / "notes.txt").write_text("mine")
     assert "whole cache" in refusal("cache", "purge", "-m", model, status=2)
     assert pykvseq.Store().purge()["removed"] > 0
-    assert sorted(path.name for path in store.rglob("*") if path.is_file()) == ["kvseq.index", "kvseq.lock", "notes.txt"]
+    assert sorted(path.name for path in store.rglob("*") if path.is_file()) == [
+        "kvseq.index",
+        "kvseq.lock",
+        "notes.txt",
+    ]
     assert report("cache", "list") == {"entries": [], "conversations": []}
 
 
@@ -127,7 +136,8 @@ def test_looking_at_an_absent_store_creates_nothing(store):
 
 
 @pytest.mark.parametrize(
-    ("spelled", "size"), [("500M", 500e6), ("500MB", 500e6), ("1.5 GiB", 1.5 * 2**30), ("2g", 2e9), (" 64 kib ", 65536), ("123456", 123456)]
+    ("spelled", "size"),
+    [("500M", 500e6), ("500MB", 500e6), ("1.5 GiB", 1.5 * 2**30), ("2g", 2e9), (" 64 kib ", 65536), ("123456", 123456)],
 )
 def test_sizes(spelled, size):
     assert report("cache", "stats", env={"KVSEQ_MAX_SIZE": spelled})["max_bytes"] == size
@@ -136,4 +146,6 @@ def test_sizes(spelled, size):
 
 @pytest.mark.parametrize("spelled", ["0", "-5M", "1,5G", "G", "5X", "1e99", "1.2.3M"])
 def test_what_is_no_size(spelled):
-    assert f"KVSEQ_MAX_SIZE: '{spelled}' is not a size" in refusal("cache", "stats", status=2, env={"KVSEQ_MAX_SIZE": spelled})
+    assert f"KVSEQ_MAX_SIZE: '{spelled}' is not a size" in refusal(
+        "cache", "stats", status=2, env={"KVSEQ_MAX_SIZE": spelled}
+    )

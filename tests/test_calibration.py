@@ -8,9 +8,22 @@ from pathlib import Path
 
 import gguf
 import pytest
+from support import (
+    COMMAND,
+    kl,
+    kvseq,
+    load,
+    log_probabilities,
+    prefilled,
+    records,
+    refusal,
+    report,
+    run,
+    sequence_buffer,
+    set_sequence,
+)
 
 import pykvseq
-from support import COMMAND, kl, kvseq, load, log_probabilities, prefilled, records, refusal, report, run, sequence_buffer, set_sequence
 
 SMALL = ("-c", 512, "--tokens", 512)
 
@@ -46,7 +59,10 @@ def test_levels_keep_their_promise_on_other_text(request, model, text, tmp_path,
     rows = by_level(outcome)
     assert (outcome["profile"] is not None, outcome["measured_texts"]) == (calibrated, 3)
     assert (rows["lossless"]["kl"], rows["lossless"]["top1"]) == (0, 1)
-    for level, promise, most_bits in [("high", "q5_0", 1.8 if calibrated else 5), ("compact", "q4_0", 1.3 if calibrated else 3.8)]:
+    for level, promise, most_bits in [
+        ("high", "q5_0", 1.8 if calibrated else 5),
+        ("compact", "q4_0", 1.3 if calibrated else 3.8),
+    ]:
         assert rows[level]["kl"] <= rows[promise]["kl"]
         assert rows[level]["bits_per_value"] < most_bits
 

@@ -7,17 +7,21 @@ import subprocess
 import time
 
 import pytest
+from support import COMMAND, kvseq, load, refusal, report, run
 
 import pykvseq
-from support import COMMAND, kvseq, load, refusal, report, run
 
 LINES = "Dear Zoë,\nthe rain 🌧 has stopped.\n"
 
 
 @pytest.mark.parametrize(
     "saved",
-    [LINES.encode("utf-8-sig"), LINES.replace("\n", "\r\n").encode(), LINES.replace("\n", "\r\n").encode("utf-16"),
-     b"\xfe\xff" + LINES.encode("utf-16-be")],
+    [
+        LINES.encode("utf-8-sig"),
+        LINES.replace("\n", "\r\n").encode(),
+        LINES.replace("\n", "\r\n").encode("utf-16"),
+        b"\xfe\xff" + LINES.encode("utf-16-be"),
+    ],
     ids=["bom", "crlf", "utf-16", "utf-16-be"],
 )
 def test_a_prompt_is_the_same_however_it_was_saved(tiny, tmp_path, saved):
@@ -30,8 +34,12 @@ def test_a_prompt_is_the_same_however_it_was_saved(tiny, tmp_path, saved):
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [(b"", "the prompt is empty"), (b"\xef\xbb\xbf", "the prompt is empty"), (b"ok\ncaf\xe9", "invalid UTF-8 on line 2"),
-     ("text".encode("utf-16-le"), "zero byte on line 1")],
+    [
+        (b"", "the prompt is empty"),
+        (b"\xef\xbb\xbf", "the prompt is empty"),
+        (b"ok\ncaf\xe9", "invalid UTF-8 on line 2"),
+        ("text".encode("utf-16-le"), "zero byte on line 1"),
+    ],
 )
 def test_unusable_prompts(model, content, cause):
     assert cause in refusal("run", "-m", model, "-f", "-", stdin=content)
@@ -51,10 +59,21 @@ def test_failures_name_their_cause(model, text, tmp_path):
 
 @pytest.mark.parametrize(
     ("words", "cause"),
-    [("frobnicate", "unknown command"), ("run -p x", "missing -m"), ("run -m x", "missing the prompt"),
-     ("run -m x -p x -f y", "not both"), ("run -m x -p x --level best", "unknown level"), ("run -m x -p x -n many", "whole number"),
-     ("run -m x -p x --wat", "unknown flag"), ("run -m", "needs a value"), ("run -m x -p x -ctk q3", "unknown cache type"),
-     ("compress a -m x", "missing -o"), ("inspect", "missing the input"), ("cache", "missing the action"), ("cache pin", "missing an entry")],
+    [
+        ("frobnicate", "unknown command"),
+        ("run -p x", "missing -m"),
+        ("run -m x", "missing the prompt"),
+        ("run -m x -p x -f y", "not both"),
+        ("run -m x -p x --level best", "unknown level"),
+        ("run -m x -p x -n many", "whole number"),
+        ("run -m x -p x --wat", "unknown flag"),
+        ("run -m", "needs a value"),
+        ("run -m x -p x -ctk q3", "unknown cache type"),
+        ("compress a -m x", "missing -o"),
+        ("inspect", "missing the input"),
+        ("cache", "missing the action"),
+        ("cache pin", "missing an entry"),
+    ],
 )
 def test_usage_errors(words, cause):
     assert cause in refusal(*words.split(), status=2)
@@ -73,7 +92,10 @@ def test_a_prompt_may_fill_the_context(tiny, text):
 
 
 def test_a_seed_repeats_and_a_hit_does_not_change_it(model):
-    texts = [report("run", "-m", model, "-p", "Once upon a time", "-n", 20, "--seed", seed, "--level", "lossless")["text"] for seed in (1, 1, 2)]
+    texts = [
+        report("run", "-m", model, "-p", "Once upon a time", "-n", 20, "--seed", seed, "--level", "lossless")["text"]
+        for seed in (1, 1, 2)
+    ]
     assert texts[0] == texts[1] != texts[2]
 
 
@@ -97,7 +119,9 @@ def chat(model, *lines, flags=()):
 
 def test_chat_uses_the_models_template_and_resumes(model):
     reply, [(reused, total)] = chat(model, "What is the capital of France?")
-    usage = load(model).create_chat_completion([{"role": "user", "content": "What is the capital of France?"}], max_tokens=1)["usage"]
+    usage = load(model).create_chat_completion(
+        [{"role": "user", "content": "What is the capital of France?"}], max_tokens=1
+    )["usage"]
     assert "Paris" in reply
     assert (reused, total) == (0, usage["prompt_tokens"])
 

@@ -1,10 +1,10 @@
 """docs/format.md is the format: a decoder written from it gets the same bytes."""
 
 import pytest
-
-import pykvseq
 import reference
 from support import load, sequence_buffer
+
+import pykvseq
 
 
 def state_of(model, prompt, **options):

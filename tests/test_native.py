@@ -3,7 +3,6 @@
 import subprocess
 
 import pytest
-
 from support import ROOT
 
 PROGRAMS = {build: ROOT / "build" / build / "bin" / "kvseq-tests" for build in ("wheel", "sanitized")}

@@ -7,9 +7,9 @@ import llama_cpp
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from support import kl, kvseq, load, log_probabilities, refusal, report, sequence_buffer, set_sequence
 
 import pykvseq
-from support import kl, kvseq, load, log_probabilities, refusal, report, sequence_buffer, set_sequence
 
 N = 300
 
@@ -20,7 +20,9 @@ def saved_forms(llm, tokens, folder):
     assert llama_cpp.llama_state_save_file(llm.ctx, bytes(folder / "ctx"), array, len(tokens))
     # As llama-server packs its tokens, with no media; then what it appends.
     area = [-1, 1, len(tokens), *tokens, 0]
-    assert llama_cpp.llama_state_seq_save_file(llm.ctx, bytes(folder / "slot"), 0, (ctypes.c_int32 * len(area))(*area), len(area))
+    assert llama_cpp.llama_state_seq_save_file(
+        llm.ctx, bytes(folder / "slot"), 0, (ctypes.c_int32 * len(area))(*area), len(area)
+    )
     return {
         "sequence buffer": sequence_buffer(llm),
         "sequence file": (folder / "seq").read_bytes(),
@@ -70,7 +72,10 @@ def test_llama_cpp_predicts_much_the_same_from_a_lossy_state(prefill, model):
 
     state = forms["sequence buffer"]
     reference = after(state)
-    high, compact = (kl(reference, after(pykvseq.decompress(pykvseq.compress(state, model, level), model))) for level in ("high", "compact"))
+    high, compact = (
+        kl(reference, after(pykvseq.decompress(pykvseq.compress(state, model, level), model)))
+        for level in ("high", "compact")
+    )
     assert 0 < high < 0.005
     assert high < compact < 0.012
 

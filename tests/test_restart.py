@@ -9,10 +9,10 @@ import sys
 import llama_cpp
 import numpy as np
 import pytest
-
-import pykvseq
 import variants
 from support import kvseq, load, prefilled, records, report, run
+
+import pykvseq
 
 PYTHON = """
 import sys, llama_cpp, pykvseq
@@ -26,7 +26,9 @@ print(counts.n_p_eval + counts.n_eval - 1)  # the kind of batch that it had none
 
 def python_evaluates(model, prompt):
     """This process never closes the cache, so its save must be flushed at exit."""
-    done = subprocess.run([sys.executable, "-c", PYTHON, model], input=prompt, capture_output=True, text=True, check=True)
+    done = subprocess.run(
+        [sys.executable, "-c", PYTHON, model], input=prompt, capture_output=True, text=True, check=True
+    )
     return int(done.stdout)
 
 

@@ -12,12 +12,28 @@ import pykvseq
 @contextlib.contextmanager
 def serving(model, log):
     """Yield a client of a server on a free port, and end the server as a service manager would."""
-    command = [sys.executable, "-m", "pykvseq.server", "--model", model, "--n_ctx", "1024", "--host", "127.0.0.1", "--port", "0"]
+    command = [
+        sys.executable,
+        "-m",
+        "pykvseq.server",
+        "--model",
+        model,
+        "--n_ctx",
+        "1024",
+        "--host",
+        "127.0.0.1",
+        "--port",
+        "0",
+    ]
     environment = {name: value for name, value in os.environ.items() if name not in ("HOST", "PORT")}
-    with subprocess.Popen([*command, "--kvseq-level", "lossless"], stderr=subprocess.PIPE, text=True, errors="replace", env=environment) as server:
+    with subprocess.Popen(
+        [*command, "--kvseq-level", "lossless"], stderr=subprocess.PIPE, text=True, errors="replace", env=environment
+    ) as server:
         try:
             address = next(found[0] for line in server.stderr if (found := re.search(r"http://127\.0\.0\.1:\d+", line)))
-            yield openai.OpenAI(base_url=f"{address}/v1", api_key="none", http_client=openai.DefaultHttpxClient(trust_env=False))
+            yield openai.OpenAI(
+                base_url=f"{address}/v1", api_key="none", http_client=openai.DefaultHttpxClient(trust_env=False)
+            )
         finally:
             server.terminate()
             log.append(server.stderr.read())

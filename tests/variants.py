@@ -23,7 +23,10 @@ def lora(path, seed=0):
     writer.add_float32("adapter.lora.alpha", 4)
     name = "blk.3.attn_v.weight"
     # So slight that no probe could tell it from rounding: only the identity keeps it apart.
-    _write(writer, {f"{name}.lora_a": random.normal(0, 1e-3, (4, WIDTH)), f"{name}.lora_b": random.normal(0, 1e-3, (192, 4))})
+    _write(
+        writer,
+        {f"{name}.lora_a": random.normal(0, 1e-3, (4, WIDTH)), f"{name}.lora_b": random.normal(0, 1e-3, (192, 4))},
+    )
     return path
 
 
@@ -41,7 +44,9 @@ def tiny(path, family, vocabulary_from):
     writer = gguf.GGUFWriter(path, family)
     for key, field in source.fields.items():
         if key.startswith("tokenizer."):
-            writer.add_key_value(key, field.contents(), field.types[0], field.types[-1] if len(field.types) > 1 else None)
+            writer.add_key_value(
+                key, field.contents(), field.types[0], field.types[-1] if len(field.types) > 1 else None
+            )
     width, inner = 64, 128
     writer.add_block_count(2)
     writer.add_context_length(1024)
@@ -54,9 +59,20 @@ def tiny(path, family, vocabulary_from):
         writer.add_ssm_inner_size(inner)
         writer.add_ssm_state_size(16)
         writer.add_ssm_time_step_rank(4)
-        shapes = {"ssm_in": (2 * inner, width), "ssm_conv1d": (inner, 4), "ssm_x": (36, inner), "ssm_dt": (inner, 4), "ssm_out": (width, inner)}
-        fixed = {"attn_norm.weight": np.ones(width), "ssm_conv1d.bias": np.zeros(inner), "ssm_dt.bias": np.full(inner, -3),
-                 "ssm_a": np.full((inner, 16), -0.1), "ssm_d": np.ones(inner)}
+        shapes = {
+            "ssm_in": (2 * inner, width),
+            "ssm_conv1d": (inner, 4),
+            "ssm_x": (36, inner),
+            "ssm_dt": (inner, 4),
+            "ssm_out": (width, inner),
+        }
+        fixed = {
+            "attn_norm.weight": np.ones(width),
+            "ssm_conv1d.bias": np.zeros(inner),
+            "ssm_dt.bias": np.full(inner, -3),
+            "ssm_a": np.full((inner, 16), -0.1),
+            "ssm_d": np.ones(inner),
+        }
     else:
         writer.add_feed_forward_length(inner)
         writer.add_head_count(2)

@@ -8,11 +8,11 @@
 
 namespace kvseq {
 
-// The numbers are stored. `tokens` marks trie edges that hold no KV.
-enum class Level : uint8_t { lossless, high, compact, tokens };
+// The numbers are stored. `tokens` marks trie edges that hold no KV, and `kl` a file made for a chosen KL.
+enum class Level : uint8_t { lossless, high, compact, tokens, kl };
 
 inline const char *name_of(Level level) {
-    return std::array{"lossless", "high", "compact", "tokens"}.at(static_cast<size_t>(level));
+    return std::array{"lossless", "high", "compact", "tokens", "kl"}.at(static_cast<size_t>(level));
 }
 
 inline Level parse_level(const std::string &name) {

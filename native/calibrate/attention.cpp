@@ -33,10 +33,12 @@ Matrix columns_of(const Matrix &m, size_t first, size_t count) {
 }
 
 // The identity, for a model whose projection cannot be found.
-std::vector<Matrix> output_metrics(const std::vector<host::GgufFile> &files, size_t layer, size_t n_heads, size_t head, Pool &pool) {
+std::vector<Matrix> output_metrics(const std::vector<host::GgufFile> &files, size_t layer, size_t n_heads, size_t head,
+                                   Pool &pool) {
     Matrix projection;
     for (const host::GgufFile &file : files) {
-        if (const auto tensor = file.tensor(join("blk.", layer, ".attn_output.weight")); tensor && tensor->columns == n_heads * head) {
+        if (const auto tensor = file.tensor(join("blk.", layer, ".attn_output.weight"));
+            tensor && tensor->columns == n_heads * head) {
             projection = Matrix(tensor->rows, tensor->columns);
             projection.values = file.read_floats(*tensor);
         }
@@ -72,7 +74,8 @@ std::vector<Matrix> planes_of(const ggml_tensor *tensor) {
     std::vector<Matrix> planes(tensor->ne[2], Matrix(tensor->ne[1], tensor->ne[0]));
     for (size_t plane = 0; plane < planes.size(); ++plane) {
         for (size_t row = 0; row < planes[plane].n_rows; ++row) {
-            std::memcpy(planes[plane][row], &raw[plane * tensor->nb[2] + row * tensor->nb[1]], tensor->ne[0] * sizeof(float));
+            std::memcpy(planes[plane][row], &raw[plane * tensor->nb[2] + row * tensor->nb[1]],
+                        tensor->ne[0] * sizeof(float));
         }
     }
     return planes;
@@ -115,17 +118,21 @@ llama_context_params QueryTap::params_for(llama_context_params params) {
 
 bool QueryTap::observe(ggml_tensor *node, bool ask, void *self) {
     QueryTap &tap = *static_cast<QueryTap *>(self);
-    const auto is_named = [&](std::string_view prefix) { return std::string_view(node->name).substr(0, prefix.size()) == prefix; };
+    const auto is_named = [&](std::string_view prefix) {
+        return std::string_view(node->name).substr(0, prefix.size()) == prefix;
+    };
     const bool flash = node->op == GGML_OP_FLASH_ATTN_EXT, scores = node->op == GGML_OP_MUL_MAT && is_named("kq-");
     // The first sight of the stream after attention: before the feed-forward block, in most models.
-    const bool stream = (is_named("ffn_inp-") || is_named("l_out-")) && !tap.layers_.empty() && tap.layers_.back().spread == 0;
+    const bool stream =
+        (is_named("ffn_inp-") || is_named("l_out-")) && !tap.layers_.empty() && tap.layers_.back().spread == 0;
     if (ask) {
         return tap.listening_ && (flash || scores || stream);
     }
     const ggml_tensor *source = flash ? node->src[0] : scores ? node->src[1] : node;
     std::vector<Matrix> planes = planes_of(source);
     if (flash || scores) {
-        tap.layers_.push_back({std::move(planes), flash ? load<float>(node->op_params) : 1 / std::sqrt(static_cast<float>(source->ne[0]))});
+        tap.layers_.push_back({std::move(planes), flash ? load<float>(node->op_params)
+                                                        : 1 / std::sqrt(static_cast<float>(source->ne[0]))});
     } else if (!planes.empty()) {
         tap.layers_.back().spread = spread_of(planes[0]);
     }
@@ -139,7 +146,8 @@ std::vector<QueryTap::Layer> QueryTap::evaluate(const host::Runner &runner, cons
     return std::exchange(layers_, {});
 }
 
-AttentionReader::AttentionReader(const Path &model, const host::ModelFacts &facts, const codec::Geometry &geometry, Pool &pool)
+AttentionReader::AttentionReader(const Path &model, const host::ModelFacts &facts, const codec::Geometry &geometry,
+                                 Pool &pool)
     : geometry_(geometry), pool_(pool), n_query_heads_(facts.n_heads), back_(geometry.frequencies, 0, kFarthest, pool),
       forward_(negated(geometry.frequencies), 0, kFarthest, pool), early_(geometry.n_layers) {
     std::vector<host::GgufFile> files;
@@ -163,11 +171,13 @@ Matrix AttentionReader::seen_at_random(const Matrix &queries, size_t n_prefix, c
     return mean_outer_product(seen);
 }
 
-Matrix AttentionReader::seen_by_effect(const Matrix &queries, const Matrix &effects, double total, codec::Pairing pairing) const {
+Matrix AttentionReader::seen_by_effect(const Matrix &queries, const Matrix &effects, double total,
+                                       codec::Pairing pairing) const {
     Matrix seen(kPairs, queries.n_columns);
     double sum = 0;
     for (size_t at = 0, pair = 0; at < effects.values.size(); ++at) {
-        for (sum += effects.values[at]; pair < kPairs && sum * kPairs > total * (static_cast<double>(pair) + 0.5); ++pair) {
+        for (sum += effects.values[at]; pair < kPairs && sum * kPairs > total * (static_cast<double>(pair) + 0.5);
+             ++pair) {
             std::copy_n(queries[at / effects.n_columns], queries.n_columns, seen[pair]);
             back_.undo(pairing, at % effects.n_columns, seen[pair]);
         }
@@ -175,7 +185,8 @@ Matrix AttentionReader::seen_by_effect(const Matrix &queries, const Matrix &effe
     return mean_outer_product(seen);
 }
 
-std::vector<Matrix> AttentionReader::read_layer(const state::Kv &kv, size_t n_prefix, size_t layer, const QueryTap::Layer &queries) {
+std::vector<Matrix> AttentionReader::read_layer(const state::Kv &kv, size_t n_prefix, size_t layer,
+                                                const QueryTap::Layer &queries) {
     const codec::Slice slice{static_cast<uint32_t>(layer), 0, geometry_.n_heads, geometry_.head_k, geometry_.head_v};
     Matrix cache(round_up(kv.n_tokens, 16), slice.width());
     codec::read_values(kv, slice, 0, kv.n_tokens, cache.rows());
@@ -190,19 +201,23 @@ std::vector<Matrix> AttentionReader::read_layer(const state::Kv &kv, size_t n_pr
     for (size_t h = 0; h < n_query_heads_; ++h) {
         const size_t key_part = h * slice.n_heads / n_query_heads_, value_part = slice.n_heads + key_part;
         const Matrix &output = outputs_[layer][h];
-        const Matrix values = columns_of(cache, slice.part_offset(value_part), slice.head_v), projected = product(values, output);
-        Matrix weights = product(queries.heads[h], columns_of(cache, slice.part_offset(key_part), slice.head_k).transposed());
+        const Matrix values = columns_of(cache, slice.part_offset(value_part), slice.head_v),
+                     projected = product(values, output);
+        Matrix weights =
+            product(queries.heads[h], columns_of(cache, slice.part_offset(key_part), slice.head_k).transposed());
         causal_softmax(weights, n_prefix, queries.scale);
 
         // A score moves the output towards its value: by weight * (value - output).
         const Matrix results = product(weights, values);
-        const std::vector<float> value_norms = row_products(projected, values), result_norms = row_products(product(results, output), results);
+        const std::vector<float> value_norms = row_products(projected, values),
+                                 result_norms = row_products(product(results, output), results);
         Matrix effects = product(results, projected.transposed());
         double squared_weights = 0, total = 0;
         for (size_t i = 0; i < effects.n_rows; ++i) {
             for (size_t j = 0; j < effects.n_columns; ++j) {
                 const float squared = j < n_prefix ? weights[i][j] * weights[i][j] : 0;
-                const float effect = squared * queries.scale * queries.scale * std::max(value_norms[j] - 2 * effects[i][j] + result_norms[i], 0.0F);
+                const float effect = squared * queries.scale * queries.scale *
+                                     std::max(value_norms[j] - 2 * effects[i][j] + result_norms[i], 0.0F);
                 by_key[std::min(j, n_prefix - 1)] += effect;
                 effects[i][j] = j < kSinkTokens ? 0 : effect;
                 squared_weights += j < kSinkTokens ? 0 : squared;
@@ -213,7 +228,8 @@ std::vector<Matrix> AttentionReader::read_layer(const state::Kv &kv, size_t n_pr
         // The pairs that mattered in a little text overfit, and are all near. So as many again are at random.
         const Matrix at_random = seen_at_random(queries.heads[h], n_prefix, geometry_.pairing[layer]);
         metrics[key_part].add(at_random, static_cast<float>(total) * per_query);
-        metrics[key_part].add(seen_by_effect(queries.heads[h], effects, total, geometry_.pairing[layer]), static_cast<float>(total) * per_query);
+        metrics[key_part].add(seen_by_effect(queries.heads[h], effects, total, geometry_.pairing[layer]),
+                              static_cast<float>(total) * per_query);
         metrics[value_part].add(output, static_cast<float>(squared_weights) * per_query);
 
         float variance = 0; // of the values, as the projection sees them
@@ -228,7 +244,8 @@ std::vector<Matrix> AttentionReader::read_layer(const state::Kv &kv, size_t n_pr
     for (size_t part = 0; part < metrics.size(); ++part) {
         metrics[part].add(if_awake[part], static_cast<float>(kLeastAwake * mean_squared_weights));
     }
-    const double typical = std::accumulate(by_key.begin() + kSinkTokens, by_key.end(), 1e-30) / static_cast<double>(n_prefix);
+    const double typical =
+        std::accumulate(by_key.begin() + kSinkTokens, by_key.end(), 1e-30) / static_cast<double>(n_prefix);
     for (size_t j = 0; j < kSinkTokens; ++j) {
         early_[layer][j] += by_key[j] / typical;
     }
@@ -238,8 +255,8 @@ std::vector<Matrix> AttentionReader::read_layer(const state::Kv &kv, size_t n_pr
 Metrics AttentionReader::read(const state::Kv &kv, size_t n_prefix, const std::vector<QueryTap::Layer> &queries) {
     bool usual = queries.size() == geometry_.n_layers;
     for (const QueryTap::Layer &layer : queries) {
-        usual &= layer.spread > 0 && layer.heads.size() == n_query_heads_ && layer.heads[0].n_columns == geometry_.head_k &&
-                 layer.heads[0].n_rows == kv.n_tokens - n_prefix;
+        usual &= layer.spread > 0 && layer.heads.size() == n_query_heads_ &&
+                 layer.heads[0].n_columns == geometry_.head_k && layer.heads[0].n_rows == kv.n_tokens - n_prefix;
     }
     if (!usual) {
         fail(KVSEQ_ERR_MODEL, "cannot calibrate this model: its graph is not laid out as a plain transformer's");
@@ -255,7 +272,8 @@ uint32_t AttentionReader::count_sinks() const {
     constexpr double kSinkEffect = 30;
     uint32_t count = 1;
     for (uint32_t j = 1; j < kSinkTokens; ++j) {
-        const double sum = std::accumulate(early_.begin(), early_.end(), 0.0, [&](double s, const auto &layer) { return s + layer[j]; });
+        const double sum = std::accumulate(early_.begin(), early_.end(), 0.0,
+                                           [&](double s, const auto &layer) { return s + layer[j]; });
         count = sum > kSinkEffect * static_cast<double>(early_.size() * n_read_) ? j + 1 : count;
     }
     return count;

@@ -33,7 +33,8 @@ host::ProfilePointer find_relative(const host::Settings &settings, const host::M
     if (!settings.profile.empty()) {
         host::ProfilePointer named = host::read_profile(settings.profile);
         if (!same_shape(named->geometry, geometry)) {
-            fail(KVSEQ_ERR_PROFILE, "profile ", settings.profile.string(), " is for ", named->model_name, ", which has another shape or RoPE");
+            fail(KVSEQ_ERR_PROFILE, "profile ", settings.profile.string(), " is for ", named->model_name,
+                 ", which has another shape or RoPE");
         }
         return named;
     }
@@ -45,7 +46,8 @@ host::ProfilePointer find_relative(const host::Settings &settings, const host::M
         try {
             host::ProfilePointer other = host::read_profile(path);
             if (other->model_name == facts.name && same_shape(other->geometry, geometry)) {
-                note("adopting ", path.filename().string(), ", made for another form of this model; calibrate again for a fit of its own");
+                note("adopting ", path.filename().string(),
+                     ", made for another form of this model; calibrate again for a fit of its own");
                 return other;
             }
         } catch (const Error &error) {
@@ -73,9 +75,11 @@ class Calibration {
         : settings_(settings), progress_(progress), model_(settings, false),
           facts_(host::ModelFacts::read(settings.model, settings.rope_freq_base, settings.rope_freq_scale)),
           geometry_(host::geometry_of(facts_)), pool_(settings.n_threads) {
-        const size_t tail = kNextTokens + kQuoteTokens, context = settings.n_ctx ? settings.n_ctx : model_.trained_context();
+        const size_t tail = kNextTokens + kQuoteTokens,
+                     context = settings.n_ctx ? settings.n_ctx : model_.trained_context();
         if (context < kShortestPrefix + tail) {
-            fail(KVSEQ_ERR_ARGUMENT, "calibrating needs a context of at least ", kShortestPrefix + tail, " tokens, not ", context);
+            fail(KVSEQ_ERR_ARGUMENT, "calibrating needs a context of at least ", kShortestPrefix + tail,
+                 " tokens, not ", context);
         }
         n_prefix_ = std::min(kLongestPrefix, context - tail);
         checking_ = fitting_ = model_.context_params(n_prefix_ + tail);
@@ -84,7 +88,8 @@ class Calibration {
 
         const auto layout = host::Probe(host::Runner(model_, fitting_).get()).layout;
         if (!layout || !geometry_.fits({layout->shape, 0, {}, layout->v_element, {}})) {
-            fail(KVSEQ_ERR_MODEL, "cannot calibrate ", facts_.name, ": its state is not a plain attention cache, so kvseq keeps it losslessly");
+            fail(KVSEQ_ERR_MODEL, "cannot calibrate ", facts_.name,
+                 ": its state is not a plain attention cache, so kvseq keeps it losslessly");
         }
         token_bytes_ = layout->shape.token_bytes();
     }
@@ -97,7 +102,9 @@ class Calibration {
         const Design design = Design::for_model(geometry_, n_weights);
 
         host::Profiles profiles(settings_);
-        const std::string job = join(KVSEQ_VERSION, key_.hex(), digest(own).hex(), " ", getenv("DBG") ? 4 : plan.n_held, " ", plan.n_fit, " ", n_prefix_, " ", checking_.flash_attn_type, " ", settings_.n_gpu_layers.value_or(-1));
+        const std::string job =
+            join(KVSEQ_VERSION, key_.hex(), digest(own).hex(), " ", plan.n_held, " ", plan.n_fit, " ", n_prefix_, " ",
+                 checking_.flash_attn_type, " ", settings_.n_gpu_layers.value_or(-1));
         const Workspace workspace(profiles.folder(), digest(job));
         const uint64_t disk = plan.n_documents() * n_prefix_ * token_bytes_ + 2 * design.profile_bytes(geometry_);
         require_free(memory_needed(plan, design), disk - std::min(disk, workspace.bytes()), workspace.folder());
@@ -105,7 +112,8 @@ class Calibration {
         const double writing = kSamplingCost * static_cast<double>(plan.n_documents() * plan.n_tokens);
         const auto reading = static_cast<double>(plan.n_documents() * n_prefix_);
         const double weighing = kWeighingCost * static_cast<double>(plan.n_fit);
-        const double token_cost = fitting_cost(design, geometry_, n_weights), fitting = token_cost * static_cast<double>(plan.n_fit * n_prefix_);
+        const double token_cost = fitting_cost(design, geometry_, n_weights),
+                     fitting = token_cost * static_cast<double>(plan.n_fit * n_prefix_);
         const double checking = steps_cost(plan.n_held, n_prefix_);
         progress_.plan(writing + reading + weighing + fitting + checking);
 
@@ -119,7 +127,8 @@ class Calibration {
         if (!relative) {
             codec::detect_pairing(geometry_, kv_of(fit[0].state->view()), 0, n_prefix_, pool_);
             progress_.begin("weighing heads", weighing);
-            const Sensitivity sensitivity = Sensitivity::read(workspace.get("sensitivity", [&] { return weigh(fit); }), geometry_);
+            const Sensitivity sensitivity =
+                Sensitivity::read(workspace.get("sensitivity", [&] { return weigh(fit); }), geometry_);
             progress_.begin("fitting", fitting);
             *profile = fit_profile(geometry_, design, sensitivity, fit, token_cost, pool_, progress_);
         }
@@ -129,9 +138,9 @@ class Calibration {
         const Json results = set_steps(profile, host::Runner(model_, checking_), held, pool_, progress_);
 
         const Path path = profiles.install(*profile);
-        if (!getenv("DBG")) workspace.discard();
-        return {{"results", results}, {"measured_tokens", n_prefix_}, {"measured_texts", plan.n_held}, {"profile", path.string()},
-                {"profile_bytes", size_of(path)}, {"adopted", relative != nullptr}};
+        workspace.discard();
+        return {{"results", results},       {"measured_tokens", n_prefix_},   {"measured_texts", plan.n_held},
+                {"profile", path.string()}, {"profile_bytes", size_of(path)}, {"adopted", relative != nullptr}};
     }
 
   private:
@@ -141,7 +150,8 @@ class Calibration {
         const size_t asked = count_of(settings_.n_tokens ? settings_.n_tokens : kDefaultTokens, n_prefix_);
         plan.n_fit = adopting ? 0 : asked;
         plan.n_held = std::min(count_of(3 * asked, 5), adopting ? kHeldToAdopt : kMostHeld);
-        plan.n_streams = std::clamp<uint64_t>(kSamplingBytes / (token_bytes_ * round_up(plan.n_tokens / 4 + 2, 256)), 1, kMostStreams);
+        plan.n_streams = std::clamp<uint64_t>(kSamplingBytes / (token_bytes_ * round_up(plan.n_tokens / 4 + 2, 256)), 1,
+                                              kMostStreams);
         return plan;
     }
 
@@ -195,7 +205,8 @@ Json calibrate(const host::Settings &settings, Progress progress) {
     try {
         return Calibration(settings, progress).run();
     } catch (const Error &error) {
-        fail(error.status(), error.what(), error.status() == KVSEQ_ERR_CANCELLED ? "; the same command resumes from here" : "");
+        fail(error.status(), error.what(),
+             error.status() == KVSEQ_ERR_CANCELLED ? "; the same command resumes from here" : "");
     }
 }
 

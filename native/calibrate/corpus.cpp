@@ -32,7 +32,8 @@ Tokens opening_tokens(const host::Model &model, size_t index) {
     if (opening.chat && pattern) {
         const llama_chat_message message{"user", opening.text};
         std::string text(4096, '\0');
-        const int32_t length = api().llama_chat_apply_template(pattern, &message, 1, true, text.data(), static_cast<int32_t>(text.size()));
+        const int32_t length =
+            api().llama_chat_apply_template(pattern, &message, 1, true, text.data(), static_cast<int32_t>(text.size()));
         if (length > 0 && static_cast<size_t>(length) <= text.size()) {
             return model.tokenize(text.substr(0, length), false);
         }
@@ -107,7 +108,8 @@ Tokens hard_wrapped(const host::Model &model, const Tokens &tokens, size_t width
     for (const int32_t token : tokens) {
         std::string piece = model.piece(token, false);
         Tokens spelled{token};
-        if (column + piece.size() > width && piece.size() > 1 && piece[0] == ' ' && valid_utf8_prefix(piece) == piece.size()) {
+        if (column + piece.size() > width && piece.size() > 1 && piece[0] == ' ' &&
+            valid_utf8_prefix(piece) == piece.size()) {
             piece[0] = '\n';
             spelled = model.tokenize(piece, false, false);
         }
@@ -171,7 +173,8 @@ std::vector<Tokens> write_corpus(const host::Model &model, const CorpusPlan &pla
         progress.skip(kSamplingCost * static_cast<double>(length));
     }
     while (!unwritten.empty()) {
-        const auto count = static_cast<ptrdiff_t>(count_of(unwritten.size(), count_of(unwritten.size(), plan.n_streams)));
+        const auto count =
+            static_cast<ptrdiff_t>(count_of(unwritten.size(), count_of(unwritten.size(), plan.n_streams)));
         const std::vector<Passage *> round(unwritten.begin(), unwritten.begin() + count);
         unwritten.erase(unwritten.begin(), unwritten.begin() + count);
         sample(model, round, length + start.size(), progress);
@@ -184,7 +187,8 @@ std::vector<Tokens> write_corpus(const host::Model &model, const CorpusPlan &pla
     for (size_t i = 0; i < passages.size(); ++i) {
         const size_t document = i / kPassages;
         Tokens text(passages[i].tokens.begin() + static_cast<ptrdiff_t>(start.size()), passages[i].tokens.end());
-        if (!passages[i].is_own && (document % kKinds == 0 || document % kKinds == kKinds - 1)) { // fiction and articles
+        if (!passages[i].is_own &&
+            (document % kKinds == 0 || document % kKinds == kKinds - 1)) { // fiction and articles
             text = hard_wrapped(model, text, 72 + document % 9);
         }
         documents[document].insert(documents[document].end(), text.begin(), text.end());

@@ -11,7 +11,8 @@ using Dense = Eigen::MatrixXd;
 using RowMajor = Eigen::Matrix<float, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
 
 Dense dense(const Matrix &m) {
-    return Eigen::Map<const RowMajor>(m.values.data(), static_cast<Eigen::Index>(m.n_rows), static_cast<Eigen::Index>(m.n_columns))
+    return Eigen::Map<const RowMajor>(m.values.data(), static_cast<Eigen::Index>(m.n_rows),
+                                      static_cast<Eigen::Index>(m.n_columns))
         .cast<double>();
 }
 
@@ -46,7 +47,8 @@ Matrix unit_basis(const Matrix &metric) {
 Matrix best_predictors(const Matrix &inputs, const Matrix &cross, size_t count, Pool &pool) {
     const Eigen::LLT<Dense> factor = cholesky(dense(inputs));
     const Matrix whitened = plain(factor.matrixL().solve(dense(cross))).transposed();
-    const Dense axes = dense(principal_axes(gram(whitened, whitened, &pool))).leftCols(static_cast<Eigen::Index>(count));
+    const Dense axes =
+        dense(principal_axes(gram(whitened, whitened, &pool))).leftCols(static_cast<Eigen::Index>(count));
     return plain(factor.matrixU().solve(axes));
 }
 

@@ -12,8 +12,7 @@ namespace {
 
 using codec::StageModel;
 
-constexpr float kFitStep = 1.35F; // between the two levels, so that one set of maps serves both
-constexpr size_t kWidestStage = 640, kMostMemory = 384;
+constexpr float kFitStep = 1.6F; // between the two levels, so that one set of maps serves both
 // What prediction along the sequence removes, roughly, by kind of match. The maps are fitted to the rest.
 constexpr std::array<float, codec::kMatchKinds> kMatchShare{0, 0.4F, 0.55F, 0.7F, 0.8F};
 
@@ -30,7 +29,8 @@ void append_weights(const Matrix &m, std::vector<int8_t> &packed, std::vector<fl
         }
         scales.push_back(largest / kLimit);
         for (size_t input = 0; input < m.n_rows; ++input) {
-            packed[start + Layout::place(m.n_rows, output, input)] = static_cast<int8_t>(std::lround(m[input][output] / scales.back()));
+            packed[start + Layout::place(m.n_rows, output, input)] =
+                static_cast<int8_t>(std::lround(m[input][output] / scales.back()));
         }
     }
 }
@@ -48,13 +48,15 @@ Matrix minus(Matrix a, const Matrix &b) {
 
 class Fitter {
   public:
-    Fitter(codec::Profile &profile, const Design &design, const Metrics &metrics, const std::vector<Document> &documents, Pool &pool)
+    Fitter(codec::Profile &profile, const Design &design, const Metrics &metrics,
+           const std::vector<Document> &documents, Pool &pool)
         : profile_(profile), design_(design), metrics_(metrics), documents_(documents), pool_(pool) {
         for (const Document &document : documents) {
             const state::Kv &kv = kvs_.emplace_back(kv_of(document.state->view()));
             length_ = kv.n_tokens;
             encoders_.emplace_back(profile.geometry, profile.geometry.widest() + design.memory, kv, document.tokens,
-                                   std::vector<codec::Span>{{0, kv.n_tokens, kv.n_tokens, kFitStep}}, 0, profile.n_exact, pool);
+                                   std::vector<codec::Span>{{0, kv.n_tokens, kv.n_tokens, kFitStep}}, 0,
+                                   profile.n_exact, pool);
         }
     }
 
@@ -69,7 +71,8 @@ class Fitter {
         Matrix residuals = targets;
         if (inputs.n_columns) {
             const Matrix novel = less_matches(inputs);
-            const Matrix map = solve(ridged(gram(novel, novel, &pool_), novel.n_rows), gram(novel, less_matches(targets), &pool_));
+            const Matrix map =
+                solve(ridged(gram(novel, novel, &pool_), novel.n_rows), gram(novel, less_matches(targets), &pool_));
             append_weights<codec::CoarseWeights>(map, mix, mix_scales);
             residuals.add(product(inputs, map, &pool_), -1);
         }
@@ -91,7 +94,8 @@ class Fitter {
             append_weights<codec::CoarseWeights>(fit_memory(stage, inputs, summaries(slice.width())), mix, mix_scales);
         }
         handed_ = std::max(slice.width(), mix_scales.size());
-        model.parts[StageModel::taps] = profile_.keep(design_.along_sequence ? taps.fit() : std::vector<int8_t>(taps.initial().size()));
+        model.parts[StageModel::taps] =
+            profile_.keep(design_.along_sequence ? taps.fit() : std::vector<int8_t>(taps.initial().size()));
         model.parts[StageModel::mix] = profile_.keep(std::move(mix));
         model.parts[StageModel::mix_scale] = profile_.keep(std::move(mix_scales));
 
@@ -153,7 +157,9 @@ class Fitter {
 
         Matrix &result = weighed_[stage] = Matrix(n_rows(), slice.width());
         const codec::Weighing weighing(model, slice);
-        pool_.each(kvs_.size(), [&](size_t i) { weighing.apply(values.rows().at(i * length_), length_, result.rows().at(i * length_)); });
+        pool_.each(kvs_.size(), [&](size_t i) {
+            weighing.apply(values.rows().at(i * length_), length_, result.rows().at(i * length_));
+        });
         return result;
     }
 
@@ -237,37 +243,6 @@ class Fitter {
 };
 
 } // namespace
-
-uint64_t Design::profile_bytes(codec::Geometry geometry) const {
-    geometry.n_slices = n_slices;
-    uint64_t bytes = 1024;
-    for (size_t stage = 0; stage < geometry.n_stages(); ++stage) {
-        const codec::Slice slice = geometry.slice(stage);
-        const size_t width = slice.width(), mixed = stage ? (width + memory) * (geometry.slice(stage - 1).width() + memory) : 0;
-        const size_t small_parts = 36 * width + 4 * memory + 512;
-        bytes += mixed + width * width + width * std::max(slice.head_k, slice.head_v) + small_parts;
-    }
-    return bytes;
-}
-
-Design Design::for_model(codec::Geometry geometry, uint64_t n_weights) {
-    // A tenth of the model at Q8_0, but no more than 150 MB until that is a very small part of it.
-    // Decoding takes about one multiply-add for each byte, so this bounds its time too.
-    const double model_bytes = 1.0625 * static_cast<double>(n_weights);
-    const auto budget = static_cast<uint64_t>(std::min(0.099 * model_bytes, std::max(148e6, 0.015 * model_bytes)));
-    Design design;
-    const auto too_wide = [&] {
-        geometry.n_slices = design.n_slices;
-        return geometry.widest() > kWidestStage || design.profile_bytes(geometry) > budget;
-    };
-    while (design.n_slices < geometry.n_heads && too_wide()) {
-        ++design.n_slices;
-    }
-    for (design.memory = kMostMemory; design.memory > 0 && design.profile_bytes(geometry) > budget;) {
-        design.memory -= 16;
-    }
-    return design;
-}
 
 double fitting_cost(const Design &design, const codec::Geometry &geometry, uint64_t n_weights) {
     return 8 * static_cast<double>(design.profile_bytes(geometry)) / static_cast<double>(n_weights);

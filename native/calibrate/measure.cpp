@@ -20,7 +20,8 @@ std::vector<Tokens> cut_windows(const host::Settings &settings, const host::Mode
         texts.push_back(model.tokenize(host::read_text(path)));
         const size_t least = (settings.n_tokens ? n_prefix : kShortestPrefix) + kNextTokens;
         if (texts.back().size() < least) {
-            fail(KVSEQ_ERR_ARGUMENT, path.string(), " is too short: it has ", texts.back().size(), " tokens, and measuring needs ", least);
+            fail(KVSEQ_ERR_ARGUMENT, path.string(), " is too short: it has ", texts.back().size(),
+                 " tokens, and measuring needs ", least);
         }
         n_prefix = std::min(n_prefix, texts.back().size() - kNextTokens);
     }
@@ -43,16 +44,19 @@ Json measure(const host::Settings &settings, Progress progress) {
         fail(KVSEQ_ERR_ARGUMENT, "no text was given to measure on");
     }
     const host::Model model(settings, false);
-    const host::ModelFacts facts = host::ModelFacts::read(settings.model, settings.rope_freq_base, settings.rope_freq_scale);
+    const host::ModelFacts facts =
+        host::ModelFacts::read(settings.model, settings.rope_freq_base, settings.rope_freq_scale);
     const size_t tail = kNextTokens + kQuoteTokens, context = settings.n_ctx ? settings.n_ctx : model.trained_context();
-    size_t n_prefix = settings.n_tokens ? settings.n_tokens : std::min(kDefaultPrefix, context - std::min(context, tail));
+    size_t n_prefix =
+        settings.n_tokens ? settings.n_tokens : std::min(kDefaultPrefix, context - std::min(context, tail));
     if (n_prefix < kShortestPrefix || n_prefix + tail > context) {
-        fail(KVSEQ_ERR_ARGUMENT, "cannot measure with ", n_prefix, " tokens: it takes at least ", kShortestPrefix, ", and ", tail,
-             " more within the context of ", context);
+        fail(KVSEQ_ERR_ARGUMENT, "cannot measure with ", n_prefix, " tokens: it takes at least ", kShortestPrefix,
+             ", and ", tail, " more within the context of ", context);
     }
     const std::vector<Tokens> windows = cut_windows(settings, model, n_prefix);
 
-    const host::ProfilePointer profile = host::Profiles(settings).current(host::Identity(settings, facts).profile_key());
+    const host::ProfilePointer profile =
+        host::Profiles(settings).current(host::Identity(settings, facts).profile_key());
     std::vector<std::pair<std::string, codec::Recipe>> recipes;
     for (const Level level : {Level::lossless, Level::high, Level::compact}) {
         recipes.emplace_back(name_of(level), codec::Recipe{level, nullptr, 0, host::geometry_of(facts)});
@@ -81,7 +85,9 @@ Json measure(const host::Settings &settings, Progress progress) {
         const Buffer<uint8_t> state = host::copy_state(runner.get(), 0);
         const Trial trial(runner, state.view(), window, pool);
         for (size_t i = 0; i < scores.size(); ++i) {
-            scores[i].add(i < kBaselines.size() ? trial.score_requantized(kBaselines[i]) : trial.score_coded(recipes[i - kBaselines.size()].second), share);
+            scores[i].add(i < kBaselines.size() ? trial.score_requantized(kBaselines[i])
+                                                : trial.score_coded(recipes[i - kBaselines.size()].second),
+                          share);
             progress.advance(trial_cost);
         }
     }
@@ -89,11 +95,15 @@ Json measure(const host::Settings &settings, Progress progress) {
     Json results = Json::array();
     for (size_t i = 0; i < scores.size(); ++i) {
         const bool baseline = i < kBaselines.size();
-        results.push_back(describe(baseline ? host::cache_type_name(kBaselines[i]) : recipes[i - kBaselines.size()].first, scores[i]));
+        results.push_back(describe(
+            baseline ? host::cache_type_name(kBaselines[i]) : recipes[i - kBaselines.size()].first, scores[i]));
         results.back()["speedup"] = baseline ? Json() : Json(prefill_seconds / scores[i].restore_seconds);
     }
-    return {{"results", results}, {"measured_tokens", n_prefix}, {"measured_texts", windows.size()},
-            {"prefill_seconds", prefill_seconds}, {"profile", profile ? Json(profile->id.hex()) : Json()}};
+    return {{"results", results},
+            {"measured_tokens", n_prefix},
+            {"measured_texts", windows.size()},
+            {"prefill_seconds", prefill_seconds},
+            {"profile", profile ? Json(profile->id.hex()) : Json()}};
 }
 
 } // namespace kvseq::calibrate

@@ -27,11 +27,12 @@ std::string size(uint64_t bytes) { return host::format_size(static_cast<double>(
 
 void require_free(uint64_t memory, uint64_t disk, const Path &folder) {
     if (const uint64_t free = free_memory(); free < memory) {
-        fail(KVSEQ_ERR_MEMORY, "calibrating needs ", size(memory), " of memory, and ", size(free), " is free; --tokens lowers that");
+        fail(KVSEQ_ERR_MEMORY, "calibrating needs ", size(memory), " of memory, and ", size(free),
+             " is free; --tokens lowers that");
     }
     if (const uint64_t free = std::filesystem::space(folder).available; free < disk) {
-        fail(KVSEQ_ERR_IO, "calibrating needs ", size(disk), " of disk in ", folder.parent_path().string(), ", and ", size(free),
-             " is free; --tokens lowers that");
+        fail(KVSEQ_ERR_IO, "calibrating needs ", size(disk), " of disk in ", folder.parent_path().string(), ", and ",
+             size(free), " is free; --tokens lowers that");
     }
 }
 

@@ -17,7 +17,8 @@ Matrix basis_of(Matrix metric) {
 }
 
 Sensitivity measure_sensitivity(const host::Model &model, const llama_context_params &params, AttentionReader &reader,
-                                const codec::Geometry &geometry, const std::vector<Document> &documents, Progress &progress) {
+                                const codec::Geometry &geometry, const std::vector<Document> &documents,
+                                Progress &progress) {
     QueryTap tap;
     const host::Runner runner(model, tap.params_for(params));
     Sensitivity result;
@@ -43,7 +44,8 @@ Sensitivity measure_sensitivity(const host::Model &model, const llama_context_pa
         progress.advance(kWeighingCost);
     }
 
-    const auto n_values = static_cast<float>(geometry.n_layers * geometry.n_heads * (geometry.head_k + geometry.head_v));
+    const auto n_values =
+        static_cast<float>(geometry.n_layers * geometry.n_heads * (geometry.head_k + geometry.head_v));
     for (size_t layer = 0; layer < spreads.size(); ++layer) {
         for (Matrix &metric : result.metrics[layer]) {
             metric.scale(kUnit * n_values * (layer == 0 ? kFirstLayerBonus : 1) / spreads[layer]);

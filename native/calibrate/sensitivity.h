@@ -31,7 +31,8 @@ struct Sensitivity {
 constexpr double kWeighingCost = 1400;
 
 Sensitivity measure_sensitivity(const host::Model &model, const llama_context_params &params, AttentionReader &reader,
-                                const codec::Geometry &geometry, const std::vector<Document> &documents, Progress &progress);
+                                const codec::Geometry &geometry, const std::vector<Document> &documents,
+                                Progress &progress);
 
 // The basis in which a metric, with a little added to its diagonal, is the identity.
 Matrix basis_of(Matrix metric);

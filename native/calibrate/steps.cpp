@@ -9,8 +9,9 @@ namespace {
 
 // Some models bear quantized caches badly, so a level also stays within this of the noise floor.
 constexpr double kMostHighKl = 0.005, kMostCompactKl = 0.015;
-// Of the KL allowed above the floor, a level aims for this much. The rest is for text unlike the check's.
-constexpr double kMargin = 0.85;
+// Of the KL allowed above the floor, a level aims for this much. The rest is for real text, which is
+// more sensitive than what a model writes itself.
+constexpr double kMargin = 0.66;
 constexpr double kFirstGuess = 1.3, kFinestStep = 0.05, kCoarsestStep = 20;
 constexpr size_t kLadder = 3, kMostRetries = 3;
 
@@ -31,24 +32,28 @@ struct Curve {
         for (const Point &point : points) {
             // Near the floor, the difference is mostly noise.
             const double excess = std::max(point.score.*measure - floor.*measure, 0.02 * floor.*measure + 1e-7);
-            const double weight = std::pow(excess / (excess + floor.*measure), 2), u = std::log(point.step), v = std::log(excess);
+            const double weight = std::pow(excess / (excess + floor.*measure), 2), u = std::log(point.step),
+                         v = std::log(excess);
             weights += weight;
             x += weight * u;
             y += weight * v;
             xx += weight * u * u;
             xy += weight * u * v;
         }
-        power = std::clamp((xy - x * y / weights + kUsualWeight * kUsualPower) / (xx - x * x / weights + kUsualWeight), 1.0, 3.0);
+        power = std::clamp((xy - x * y / weights + kUsualWeight * kUsualPower) / (xx - x * x / weights + kUsualWeight),
+                           1.0, 3.0);
         gain = std::exp((y - power * x) / weights);
     }
 
-    double step_for(double excess) const { return std::min(std::pow(std::max(excess, 0.0) / gain, 1 / power), kCoarsestStep); }
+    double step_for(double excess) const {
+        return std::min(std::pow(std::max(excess, 0.0) / gain, 1 / power), kCoarsestStep);
+    }
 };
 
 class Search {
   public:
-    Search(std::shared_ptr<const codec::Profile> profile, const host::Runner &runner, const std::vector<Document> &documents,
-           Pool &pool, Progress &progress)
+    Search(std::shared_ptr<const codec::Profile> profile, const host::Runner &runner,
+           const std::vector<Document> &documents, Pool &pool, Progress &progress)
         : profile_(std::move(profile)), documents_(documents), progress_(progress) {
         trials_.reserve(documents.size());
         for (const Document &document : documents) {
@@ -74,7 +79,6 @@ class Search {
     Score measure(double step) {
         const codec::Recipe recipe{Level::high, profile_, static_cast<float>(step), {}};
         points.push_back({step, mean([&](const Trial &trial) { return trial.score_coded(recipe); })});
-        if (getenv("DBG")) fprintf(stderr, "step %.3f %s\n", step, describe("", points.back().score).dump().c_str());
         return points.back().score;
     }
 
@@ -109,8 +113,10 @@ double steps_cost(size_t n_documents, size_t n_prefix) {
 }
 
 Json describe(const std::string &name, const Score &score) {
-    return {{"level", name}, {"bits_per_value", score.bits}, {"kl", score.kl}, {"kl_quote", score.kl_quote}, {"top1", score.top1},
-            {"restore_seconds", score.restore_seconds > 0 ? Json(score.restore_seconds) : Json()}};
+    return {
+        {"level", name},      {"bits_per_value", score.bits},
+        {"kl", score.kl},     {"kl_quote", score.kl_quote},
+        {"top1", score.top1}, {"restore_seconds", score.restore_seconds > 0 ? Json(score.restore_seconds) : Json()}};
 }
 
 Json set_steps(const std::shared_ptr<codec::Profile> &profile, const host::Runner &runner,
@@ -123,7 +129,8 @@ Json set_steps(const std::shared_ptr<codec::Profile> &profile, const host::Runne
         results.push_back(describe(host::cache_type_name(type), baselines.back()));
     }
     const Score &floor = baselines[0];
-    const std::array<Score, 2> allowed{capped(baselines[1], floor, kMostHighKl), capped(baselines[2], floor, kMostCompactKl)};
+    const std::array<Score, 2> allowed{capped(baselines[1], floor, kMostHighKl),
+                                       capped(baselines[2], floor, kMostCompactKl)};
 
     search.measure(kFirstGuess);
     for (size_t rung = 1; rung < kLadder; ++rung) { // at high, and at compact

@@ -148,12 +148,13 @@ Score Trial::score_coded(const codec::Recipe &recipe) const {
     const Bytes packed = codec::pack(state_, parsed, {}, recipe, pool_);
 
     const Stopwatch decoding;
-    const Buffer<uint8_t> restored =
-        codec::unpack(codec::Container::read(packed), [&](const Digest &) { return recipe.profile; }, host::add_converter, pool_);
+    const Buffer<uint8_t> restored = codec::unpack(
+        codec::Container::read(packed), [&](const Digest &) { return recipe.profile; }, host::add_converter, pool_);
     const double seconds = decoding.seconds();
     Score result = score(restored.view());
     result.restore_seconds += seconds;
-    result.bits = 8 * static_cast<double>(packed.size()) / static_cast<double>(host::values_per_token(parsed.layout.shape) * n_prefix_);
+    result.bits = 8 * static_cast<double>(packed.size()) /
+                  static_cast<double>(host::values_per_token(parsed.layout.shape) * n_prefix_);
     return result;
 }
 

@@ -139,7 +139,8 @@ int64_t Arguments::integer(const std::string &flag, int64_t otherwise, int64_t l
 
 void Arguments::require(const std::string &flag) const {
     if (!has(flag)) {
-        const Flag *known = std::find_if(std::begin(kFlags), std::end(kFlags), [&](const Flag &f) { return flag == f.name; });
+        const Flag *known =
+            std::find_if(std::begin(kFlags), std::end(kFlags), [&](const Flag &f) { return flag == f.name; });
         throw UsageError(join("missing ", known->letter, " ", known->value, " (--", flag, ")"));
     }
 }

@@ -32,7 +32,8 @@ void print_why(const Json &report) {
         std::cout << field(report, "other_tokens") << " are stored at " << field(report, "stored_level")
                   << ", which cannot serve a better level.\n";
     } else if (reason == "no_rewind") {
-        std::cout << field(report, "other_tokens") << " match a stored prompt, but this model's state cannot be cut there.\n";
+        std::cout << field(report, "other_tokens")
+                  << " match a stored prompt, but this model's state cannot be cut there.\n";
     }
     if (report.contains("fork")) {
         const Json &fork = report.at("fork");
@@ -66,7 +67,8 @@ int cache(const Arguments &arguments) {
     const bool by_id = names_entry && !by_prompt;
     arguments.require_words(1 + by_id, "an entry's id, or a model and a prompt");
     // A purge that ignored -m would remove far more than was meant.
-    if (!names_entry && action != "why" && (by_prompt || (action == "purge" && (arguments.has("model") || arguments.has("namespace"))))) {
+    if (!names_entry && action != "why" &&
+        (by_prompt || (action == "purge" && (arguments.has("model") || arguments.has("namespace"))))) {
         throw UsageError("`cache " + action + "` covers the whole cache");
     }
     if (by_prompt) {

@@ -10,8 +10,9 @@ namespace {
 
 using host::api;
 
-constexpr const char *kChatMl = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
-                                "<|im_start|>assistant\n";
+constexpr const char *kChatMl =
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "<|im_start|>assistant\n";
 
 std::vector<jinja::string_part> render(const host::Model &model, const Json &messages) {
     const char *own = api().llama_model_chat_template(model.get(), nullptr);

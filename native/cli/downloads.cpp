@@ -40,8 +40,9 @@ std::vector<Path> models_in(const Path &repository) {
         }
     }
     std::sort(models.begin(), models.end());
-    std::stable_partition(models.begin(), models.end(),
-                          [&](const Path &path) { return path.string().find("/" + commit + "/") != std::string::npos; });
+    std::stable_partition(models.begin(), models.end(), [&](const Path &path) {
+        return path.string().find("/" + commit + "/") != std::string::npos;
+    });
     return models;
 }
 
@@ -63,8 +64,8 @@ Path find_downloaded(const std::string &name) {
         fail(KVSEQ_ERR_ARGUMENT, "-hf takes USER/REPO[:QUANT], not '", name, "'");
     }
     const std::string tag = lower(name.substr(std::min(colon + 1, name.size())));
-    const std::vector<Path> models =
-        models_in(hub_folder() / join("models--", name.substr(0, slash), "--", name.substr(slash + 1, colon - slash - 1)));
+    const std::vector<Path> models = models_in(
+        hub_folder() / join("models--", name.substr(0, slash), "--", name.substr(slash + 1, colon - slash - 1)));
     for (const std::string &wanted : tag.empty() ? std::vector<std::string>{"q4_k_m", "q8_0"} : std::vector{tag}) {
         for (const Path &model : models) {
             if (has_tag(model, wanted)) {

@@ -65,7 +65,8 @@ void Engine::rewind_for(const Tokens &prompt) {
     const size_t shared = std::min(host::common_prefix(held_, prompt), prompt.size() - 1);
     if (shared < held_.size()) {
         llama_memory_t memory = api().llama_get_memory(runner_->get());
-        const bool kept = kvseq_can_rewind(cache_.get()) && api().llama_memory_seq_rm(memory, 0, static_cast<int32_t>(shared), -1);
+        const bool kept =
+            kvseq_can_rewind(cache_.get()) && api().llama_memory_seq_rm(memory, 0, static_cast<int32_t>(shared), -1);
         held_.resize(kept ? shared : 0);
     }
     if (held_.empty()) {

@@ -21,7 +21,8 @@ int convert(const Arguments &arguments, decltype(&kvseq_compress) function, bool
     arguments.require("model");
     arguments.require("output");
     Result result;
-    with_input(arguments, [&](const void *data, size_t size) { return function(&arguments.options, data, size, result.out()); });
+    with_input(arguments,
+               [&](const void *data, size_t size) { return function(&arguments.options, data, size, result.out()); });
 
     const Path target = arguments.value("output") == "-" ? "/dev/stdout" : arguments.value("output");
     std::error_code absent;
@@ -29,7 +30,8 @@ int convert(const Arguments &arguments, decltype(&kvseq_compress) function, bool
     if (is_present(target) && !std::filesystem::is_regular_file(target, absent)) {
         real_files().write(target, {result.view()}); // a pipe or a device cannot be replaced
     } else {
-        real_files().replace(is_present(target) ? std::filesystem::canonical(target) : target, {result.view()}, durable);
+        real_files().replace(is_present(target) ? std::filesystem::canonical(target) : target, {result.view()},
+                             durable);
     }
     return 0;
 }

@@ -14,7 +14,9 @@ std::string label(std::string key) {
     return key;
 }
 
-std::string padded(const std::string &text, size_t width) { return text + std::string(width - std::min(width, text.size()) + 2, ' '); }
+std::string padded(const std::string &text, size_t width) {
+    return text + std::string(width - std::min(width, text.size()) + 2, ' ');
+}
 
 } // namespace
 

@@ -21,7 +21,8 @@ int warm(const Arguments &arguments) {
     if (arguments.has("json")) {
         std::cout << dump({{"prompt_tokens", prompt.size()}, {"cached_tokens", cached}, {"pinned", pinned}}) << '\n';
     } else {
-        std::cout << prompt.size() << " tokens stored" << (pinned ? " and pinned" : "") << "; " << cached << " were already\n";
+        std::cout << prompt.size() << " tokens stored" << (pinned ? " and pinned" : "") << "; " << cached
+                  << " were already\n";
     }
     return 0;
 }

@@ -67,7 +67,8 @@ void fit_groups(const std::vector<float> &sums, size_t stride, Classes &classes)
         std::array<float, kClasses> cost{};
         for (size_t offset = 0; offset < kOffsets; ++offset) {
             for (size_t c = 0; n_rows[offset] > 0 && c < kClasses; ++c) {
-                cost[c] += n_rows[offset] * table.fixed[c + offset] + by_offset[offset * stride + group] * table.slope[c + offset];
+                cost[c] += n_rows[offset] * table.fixed[c + offset] +
+                           by_offset[offset * stride + group] * table.slope[c + offset];
             }
         }
         classes.groups[group] = cheapest(cost);

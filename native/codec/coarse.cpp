@@ -34,14 +34,17 @@ void sum_strip_scalar(const Strip &rows, const int8_t *panel, size_t depth, Sums
 
 // Four products of 127 by 63 fit in 16 bits, so two byte multiplies share one widening. As assembly,
 // because the loop needs every register and GCC would spill the sums.
-KVSEQ_AVX2 inline void add_products(__m256i &sums, __m256i a0, const __m256i &w0, __m256i a1, const __m256i &w1, __m256i ones) {
+KVSEQ_AVX2 inline void add_products(__m256i &sums, __m256i a0, const __m256i &w0, __m256i a1, const __m256i &w1,
+                                    __m256i ones) {
     __m256i first, second;
-    asm("vpmaddubsw %4, %3, %1\n\tvpmaddubsw %6, %5, %2\n\tvpaddw %2, %1, %1\n\tvpmaddwd %7, %1, %1\n\tvpaddd %1, %0, %0"
+    asm("vpmaddubsw %4, %3, %1\n\tvpmaddubsw %6, %5, %2\n\tvpaddw %2, %1, %1\n\tvpmaddwd %7, %1, %1\n\tvpaddd %1, %0, "
+        "%0"
         : "+x"(sums), "=&x"(first), "=&x"(second)
         : "x"(a0), "x"(w0), "x"(a1), "xm"(w1), "x"(ones));
 }
 
-KVSEQ_AVX2 __attribute__((noinline)) void sum_strip_avx2(const Strip &strip, const int8_t *panel, size_t depth, Sums &sums) {
+KVSEQ_AVX2 __attribute__((noinline)) void sum_strip_avx2(const Strip &strip, const int8_t *panel, size_t depth,
+                                                         Sums &sums) {
     const Strip rows = strip;
     const __m256i ones = _mm256_set1_epi16(1);
     __m256i low[kStrip] = {}, high[kStrip] = {};
@@ -51,7 +54,8 @@ KVSEQ_AVX2 __attribute__((noinline)) void sum_strip_avx2(const Strip &strip, con
         const __m256i w2 = _mm256_loadu_si256(weights + 2), w3 = _mm256_loadu_si256(weights + 3);
 #pragma GCC unroll 4
         for (size_t r = 0; r < kStrip; ++r) {
-            const __m256i a0 = _mm256_set1_epi32(load<int32_t>(rows[r] + k)), a1 = _mm256_set1_epi32(load<int32_t>(rows[r] + k + 4));
+            const __m256i a0 = _mm256_set1_epi32(load<int32_t>(rows[r] + k)),
+                          a1 = _mm256_set1_epi32(load<int32_t>(rows[r] + k + 4));
             add_products(low[r], a0, w0, a1, w2, ones);
             add_products(high[r], a0, w1, a1, w3, ones);
         }

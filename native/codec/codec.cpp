@@ -86,7 +86,8 @@ std::vector<Payload> read_payloads(const std::vector<Piece> &pieces) {
     std::vector<Payload> payloads;
     for (size_t i = 0; i < pieces.size(); ++i) {
         const Piece &piece = pieces[i];
-        require_sound(piece.used > 0 && piece.used <= piece.count && piece.begin % kChunkTokens + uint64_t{piece.count} <= kChunkTokens &&
+        require_sound(piece.used > 0 && piece.used <= piece.count &&
+                          piece.begin % kChunkTokens + uint64_t{piece.count} <= kChunkTokens &&
                           (i == 0 || piece.begin == pieces[i - 1].begin + pieces[i - 1].used),
                       "chunks do not follow one another");
         payloads.push_back(Payload::read(piece.payload));
@@ -125,7 +126,8 @@ void decode_lossy(const Piece *pieces, const Payload *payloads, size_t count, co
     require_sound(geometry.fits(kv), "a chunk is of another shape");
     Run run(geometry, profile ? profile->summary_width() : 0, kv, tokens, spans_of(pieces, payloads, count), 0, pool);
     for (size_t stage = 0; stage < geometry.n_stages(); ++stage) {
-        run.decode(stage, profile ? &profile->stages[stage] : nullptr, sections_at(payloads, count, stage, geometry.n_stages()));
+        run.decode(stage, profile ? &profile->stages[stage] : nullptr,
+                   sections_at(payloads, count, stage, geometry.n_stages()));
     }
 }
 
@@ -154,7 +156,8 @@ std::vector<Sections> encode_lossy(const state::Kv &kv, const Tokens &tokens, co
     }
 
     size_t first = earlier.size();
-    while (first > 0 && earlier[first - 1].begin / kSegmentTokens == begin / kSegmentTokens && payload.continues(stored[first - 1])) {
+    while (first > 0 && earlier[first - 1].begin / kSegmentTokens == begin / kSegmentTokens &&
+           payload.continues(stored[first - 1])) {
         --first;
     }
     const size_t n_history = earlier.size() - first;
@@ -210,9 +213,11 @@ std::vector<Coded> encode(const state::Kv &kv, const Tokens &tokens, const std::
 void decode(const std::vector<Piece> &pieces, const Tokens &tokens, const state::Kv &out, const ProfileSource &profiles,
             Pool &pool) {
     const std::vector<Payload> payloads = read_payloads(pieces);
-    require_sound(pieces.empty() || pieces.back().begin + pieces.back().used <= out.n_tokens, "more chunks than tokens");
+    require_sound(pieces.empty() || pieces.back().begin + pieces.back().used <= out.n_tokens,
+                  "more chunks than tokens");
     for (size_t first = 0, last = 0; first < pieces.size(); first = last) {
-        for (last = first + 1; last < pieces.size() && pieces[last].begin % kSegmentTokens != 0 && payloads[last].continues(payloads[first]);) {
+        for (last = first + 1; last < pieces.size() && pieces[last].begin % kSegmentTokens != 0 &&
+                               payloads[last].continues(payloads[first]);) {
             ++last;
         }
         payloads[first].method == Method::lossless
@@ -246,7 +251,8 @@ bool is_lossless(View payload) { return Payload::read(payload).method == Method:
 Bytes encode_opaque(View data, Pool &pool) {
     Sections blocks(count_of(data.size, kOpaqueBlock));
     pool.each(blocks.size(), [&](size_t i) {
-        blocks[i] = encode_bytes({data.data + i * kOpaqueBlock, std::min(kOpaqueBlock, data.size - i * kOpaqueBlock)}, 4);
+        blocks[i] =
+            encode_bytes({data.data + i * kOpaqueBlock, std::min(kOpaqueBlock, data.size - i * kOpaqueBlock)}, 4);
     });
     Writer out;
     out.varint(data.size);

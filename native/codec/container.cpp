@@ -22,7 +22,8 @@ View checked_body(View file) {
     Reader in(file);
     in.take(sizeof kMagic);
     if (const auto version = in.get<uint32_t>(); version != kVersion) {
-        fail(KVSEQ_ERR_FORMAT, "a .kvsq file of version ", version, ", or a damaged one; this kvseq reads version ", kVersion);
+        fail(KVSEQ_ERR_FORMAT, "a .kvsq file of version ", version, ", or a damaged one; this kvseq reads version ",
+             kVersion);
     }
     const auto size = in.get<uint64_t>(), sum = in.get<uint64_t>();
     const View body = in.rest();
@@ -54,7 +55,7 @@ Tokens stand_in_tokens(const state::Kv &kv) {
 Container Container::read(View file) {
     Reader in(checked_body(file));
     Container container;
-    container.level = static_cast<Level>(in.varint(static_cast<uint64_t>(Level::compact)));
+    container.level = static_cast<Level>(in.varint(static_cast<uint64_t>(Level::kl)));
     const auto form = static_cast<state::Form>(in.varint(static_cast<uint64_t>(state::Form::context_file)));
     container.weights = in.get<Digest>();
     container.raw_bytes = in.varint();
@@ -85,7 +86,8 @@ Bytes pack(View state, const state::Parsed &parsed, const Digest &weights, const
     std::vector<Coded> chunks;
     bool lossless = true;
     for (uint32_t begin = 0; parsed.kv && begin < parsed.kv->n_tokens; begin += kSegmentTokens) {
-        for (Coded &coded : encode(*parsed.kv, lacks_tokens ? stand_ins : own, {}, begin, parsed.kv->n_tokens, recipe, pool)) {
+        for (Coded &coded :
+             encode(*parsed.kv, lacks_tokens ? stand_ins : own, {}, begin, parsed.kv->n_tokens, recipe, pool)) {
             lossless &= is_lossless(coded.payload);
             chunks.push_back(std::move(coded));
         }

@@ -25,9 +25,13 @@ bool Geometry::fits(const state::Kv &kv) const {
     bool same = is_workable() && kv.shape.n_layers() == n_layers;
     for (size_t i = 0; same && i < kv.shape.tensors.size(); ++i) {
         const state::TensorShape &tensor = kv.shape.tensors[i];
-        const size_t head = i < n_layers ? head_k : head_v, block = i < n_layers ? kv.shape.hadamard_k : kv.shape.hadamard_v;
-        const size_t bytes = tensor.type == state::kTypeF16 ? 2 * head : kv.converter ? kv.converter->bytes_for(tensor.type, head) : 0;
-        same = tensor.row_bytes == bytes * n_heads && (block == 0 || ((block & (block - 1)) == 0 && head % block == 0)) &&
+        const size_t head = i < n_layers ? head_k : head_v,
+                     block = i < n_layers ? kv.shape.hadamard_k : kv.shape.hadamard_v;
+        const size_t bytes = tensor.type == state::kTypeF16 ? 2 * head
+                             : kv.converter                 ? kv.converter->bytes_for(tensor.type, head)
+                                                            : 0;
+        same = tensor.row_bytes == bytes * n_heads &&
+               (block == 0 || ((block & (block - 1)) == 0 && head % block == 0)) &&
                (i < n_layers || kv.v_element == 0 || bytes == head * kv.v_element);
     }
     return same;
@@ -44,7 +48,8 @@ void Geometry::write(Writer &out) const {
 
 Geometry Geometry::read(Reader &in) {
     Geometry geometry;
-    for (uint32_t *field : {&geometry.n_layers, &geometry.n_heads, &geometry.head_k, &geometry.head_v, &geometry.n_slices}) {
+    for (uint32_t *field :
+         {&geometry.n_layers, &geometry.n_heads, &geometry.head_k, &geometry.head_v, &geometry.n_slices}) {
         *field = in.varint(UINT32_MAX);
     }
     geometry.frequencies = in.array<float>(in.varint());

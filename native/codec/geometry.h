@@ -19,8 +19,12 @@ struct Slice {
     size_t n_parts() const { return size_t{2} * n_heads; }
     size_t part_size(size_t part) const { return part < n_heads ? head_k : head_v; }
     // Its place among all of a layer's parts.
-    size_t head_of(size_t part, size_t layer_heads) const { return first_head + part % n_heads + part / n_heads * layer_heads; }
-    size_t part_offset(size_t part) const { return part < n_heads ? part * head_k : width_k() + (part - n_heads) * head_v; }
+    size_t head_of(size_t part, size_t layer_heads) const {
+        return first_head + part % n_heads + part / n_heads * layer_heads;
+    }
+    size_t part_offset(size_t part) const {
+        return part < n_heads ? part * head_k : width_k() + (part - n_heads) * head_v;
+    }
 };
 
 struct Geometry {

@@ -42,7 +42,9 @@ int choose_grid(const uint16_t *values, size_t rows, size_t width) {
     for (size_t i = 0; i < rows * width; ++i) {
         largest = std::max<uint16_t>(largest, values[i] & 0x7fff);
     }
-    const auto signed_value = [](uint16_t half) { return static_cast<int64_t>(magnitude(half)) * (half >> 15 ? -1 : 1); };
+    const auto signed_value = [](uint16_t half) {
+        return static_cast<int64_t>(magnitude(half)) * (half >> 15 ? -1 : 1);
+    };
     size_t bits = 0, count = 0;
     for (size_t i = 0; i < rows * width; i += 13) {
         const int64_t step = signed_value(values[i]) - (i >= width ? signed_value(values[i - width]) : 0);

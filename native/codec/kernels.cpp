@@ -89,7 +89,8 @@ KVSEQ_AVX2 inline void add_products(__m256i &sums, __m256i a, __m256i b) {
 }
 
 template <size_t N>
-KVSEQ_AVX2 __attribute__((noinline)) void sum_rows_avx2(Rows<const int16_t> in, const int16_t *panel, size_t depth, Sums &sums) {
+KVSEQ_AVX2 __attribute__((noinline)) void sum_rows_avx2(Rows<const int16_t> in, const int16_t *panel, size_t depth,
+                                                        Sums &sums) {
     __m256i low[N] = {}, high[N] = {};
 #pragma GCC unroll 2
     for (size_t k = 0; k < depth; k += 2) {
@@ -138,7 +139,8 @@ KVSEQ_AVX2 size_t floats_to_halves_avx2(const float *from, uint16_t *to, size_t 
 using Floats = float __attribute__((vector_size(32)));
 
 template <size_t N>
-void add_float_strip(const float *a, size_t row_step, size_t depth_step, const float *panel, size_t depth, Rows<float> c) {
+void add_float_strip(const float *a, size_t row_step, size_t depth_step, const float *panel, size_t depth,
+                     Rows<float> c) {
     Floats low[N] = {}, high[N] = {};
     for (size_t p = 0; p < depth; ++p) {
         Floats first, second;

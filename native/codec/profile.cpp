@@ -43,15 +43,17 @@ void Profile::check() const {
         const StageModel &stage = stages[s];
         const size_t width = slice.width(), outputs = stage.mix_weights().outputs;
         const size_t heads = size_t{slice.n_heads} * (slice.head_k * slice.head_k + slice.head_v * slice.head_v);
-        const std::array<size_t, StageModel::n_parts> sizes{4 * width,   heads,         4 * width, outputs * handed,
-                                                            4 * outputs, width * width, 4 * width, kMatchKinds * kTaps * width};
+        const std::array<size_t, StageModel::n_parts> sizes{
+            4 * width,   heads,         4 * width, outputs * handed,
+            4 * outputs, width * width, 4 * width, kMatchKinds * kTaps * width};
         for (size_t part = 0; part < sizes.size(); ++part) {
             sound &= stage.parts[part].size == sizes[part];
         }
         sound &= outputs % 16 == 0 && (outputs == 0 || (s > 0 && outputs >= width));
         handed = std::max(width, outputs);
     }
-    for (const float value : {fidelity.floor, fidelity.gain, fidelity.power, fidelity.high_step, fidelity.compact_step}) {
+    for (const float value :
+         {fidelity.floor, fidelity.gain, fidelity.power, fidelity.high_step, fidelity.compact_step}) {
         sound &= value >= 0 && value < 1e6F;
     }
     require_sound(sound, "a profile's parts do not fit together");

@@ -26,9 +26,11 @@ struct StageModel {
         taps,        // i8[kMatchKinds][kTaps][D]
         n_parts
     };
-    static constexpr std::array<const char *, n_parts> kNames{"mean", "basis", "basis_scale", "mix",
-                                                              "mix_scale", "axes", "axis_scale", "taps"};
-    static constexpr bool is_float(size_t part) { return part == mean || part == basis_scale || part == mix_scale || part == axis_scale; }
+    static constexpr std::array<const char *, n_parts> kNames{"mean",      "basis", "basis_scale", "mix",
+                                                              "mix_scale", "axes",  "axis_scale",  "taps"};
+    static constexpr bool is_float(size_t part) {
+        return part == mean || part == basis_scale || part == mix_scale || part == axis_scale;
+    }
 
     std::array<View, n_parts> parts;
 

@@ -8,7 +8,8 @@
 namespace kvseq::codec {
 namespace {
 
-void turn_halves(float *__restrict x, float *__restrict y, const float *cosines, const float *sines, size_t count, float sign) {
+void turn_halves(float *__restrict x, float *__restrict y, const float *cosines, const float *sines, size_t count,
+                 float sign) {
     for (size_t i = 0; i < count; ++i) {
         const float a = x[i], b = y[i], sine = sign * sines[i];
         x[i] = a * cosines[i] - b * sine;

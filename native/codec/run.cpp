@@ -25,17 +25,19 @@ bool is_zero(Rows<uint16_t> rows, size_t count, size_t column) {
 
 } // namespace
 
-Run::Run(const Geometry &geometry, size_t summary_width, const state::Kv &kv, const Tokens &tokens, std::vector<Span> spans,
-         size_t first_wanted, Pool &pool)
+Run::Run(const Geometry &geometry, size_t summary_width, const state::Kv &kv, const Tokens &tokens,
+         std::vector<Span> spans, size_t first_wanted, Pool &pool)
     : geometry_(geometry), kv_(kv), pool_(pool), spans_(std::move(spans)), first_wanted_(first_wanted),
       begin_(spans_.front().begin), n_rows_(spans_.back().begin + spans_.back().used - begin_),
       wanted_row_(first_row(first_wanted)), links_(tokens, begin_, begin_ + n_rows_),
       rope_(geometry.frequencies, begin_ + wanted_row_, n_rows_ - wanted_row_, pool),
-      summary_{Buffer<uint8_t>((n_rows_ - wanted_row_) * summary_width), std::vector<float>(n_rows_ - wanted_row_), summary_width},
+      summary_{Buffer<uint8_t>((n_rows_ - wanted_row_) * summary_width), std::vector<float>(n_rows_ - wanted_row_),
+               summary_width},
       sections_(spans_.size()), history_(n_rows_ * geometry.widest()), slots_(links_.n_slots * geometry.widest()) {
     for (size_t span = first_wanted; span < spans_.size(); ++span) {
         for (size_t at = 0; at < spans_[span].used; at += kTileTokens) {
-            tiles_.push_back({span, at / kTileTokens, first_row(span) + at, std::min<size_t>(kTileTokens, spans_[span].used - at)});
+            tiles_.push_back(
+                {span, at / kTileTokens, first_row(span) + at, std::min<size_t>(kTileTokens, spans_[span].used - at)});
         }
     }
 }
@@ -48,7 +50,8 @@ void Run::begin_stage(size_t stage, const StageModel *model) {
     const Taps &fixed = slice_.layer == 0 ? kFirstLayerTaps : kLaterTaps;
     for (size_t row = 0; row < kMatchKinds * kTaps; ++row) {
         for (size_t at = row * width_; at < (row + 1) * width_; ++at) {
-            taps_[at] = kTapUnit * static_cast<float>(model ? model->bytes(StageModel::taps)[at] : fixed[row / kTaps][row % kTaps]);
+            taps_[at] = kTapUnit * static_cast<float>(model ? model->bytes(StageModel::taps)[at]
+                                                            : fixed[row / kTaps][row % kTaps]);
         }
     }
 }
@@ -121,7 +124,8 @@ void Run::predict(const Tile &tile, Rows<float> out) const {
     const CoarseWeights mix = model_ ? model_->mix_weights() : CoarseWeights();
     const size_t at = tile.row - wanted_row_;
     if (mix.outputs) {
-        multiply_coarse(summary_.rows().at(at), &summary_.units[at], tile.count, mix, model_->floats(StageModel::mix_scale), out);
+        multiply_coarse(summary_.rows().at(at), &summary_.units[at], tile.count, mix,
+                        model_->floats(StageModel::mix_scale), out);
     }
     for (size_t t = 0; mix.outputs == 0 && t < tile.count; ++t) {
         std::fill_n(out[t], width_, 0.0F);
@@ -203,8 +207,9 @@ void Run::decode(size_t stage, const StageModel *model, const std::vector<View> 
     begin_stage(stage, model);
     std::vector<size_t> live(spans_.size());
     pool_.each(spans_.size(), [&](size_t span) { live[span] = read_span(span, coded[span]); });
-    each_share(*std::max_element(live.begin(), live.end()),
-               [&](size_t column, size_t count, SequenceWalker &walker) { follow(spans_.size(), column, count, walker); });
+    each_share(*std::max_element(live.begin(), live.end()), [&](size_t column, size_t count, SequenceWalker &walker) {
+        follow(spans_.size(), column, count, walker);
+    });
     pool_.each(tiles_.size(), [&](size_t i) {
         const Rows<float> values = scratch(0);
         predict(tiles_[i], values);

@@ -42,8 +42,20 @@ inline int32_t round_from(float threshold, float value) {
     return value < 0 ? -size : size;
 }
 
-// The quieter an axis has been, the more a 1 costs in bits beside a 0, and the wider its dead zone.
-inline float threshold_for(float energy) { return 0.54F + 0.2F * 0.15F / (0.15F + energy * energy); }
+// Attention spreads over the positions that hold one token, so the error they have in common adds up
+// and the rest averages out. Each position therefore repays part of its token's accumulated error, in
+// steps. For the same reason the dead zone is narrower than squared error alone would choose.
+void quantize_row(size_t count, float *__restrict values, const float *__restrict wanted, float *__restrict debts,
+                  const float *__restrict steps, const float *__restrict inverses, int16_t *__restrict out) {
+    constexpr float kThreshold = 0.55F, kRepaid = 0.15F, kRemembered = 0.9F;
+    for (size_t c = 0; c < count; ++c) {
+        const float error = (wanted[c] - values[c]) * inverses[c];
+        const int32_t integer = round_from(kThreshold, error + kRepaid * debts[c]);
+        debts[c] = kRemembered * debts[c] + std::max(-1.0F, std::min(error - static_cast<float>(integer), 1.0F));
+        values[c] += static_cast<float>(integer) * steps[c];
+        out[c] = static_cast<int16_t>(integer);
+    }
+}
 
 } // namespace
 
@@ -56,7 +68,8 @@ RunEncoder::RunEncoder(const Geometry &geometry, size_t summary_width, const sta
 
 void RunEncoder::analyse(const Tile &tile, const Weighing *weighing, const Weights &to_axes) {
     const size_t position = begin_ + tile.row;
-    const Rows<float> target = targets(tile.row), predicted = predictions(tile.row), work = weighing ? scratch(0) : target;
+    const Rows<float> target = targets(tile.row), predicted = predictions(tile.row),
+                      work = weighing ? scratch(0) : target;
     read_values(kv_, slice_, position, tile.count, work);
     rope_.undo(geometry_.pairing[slice_.layer], slice_, position, tile.count, work);
     if (weighing) {
@@ -81,7 +94,8 @@ void RunEncoder::analyse(const Tile &tile, const Weighing *weighing, const Weigh
             });
             fixed.set(t, work[t], width_);
         }
-        multiply({fixed.rows(), fixed.units.data(), tile.count, width_, to_axes, model_->floats(StageModel::axis_scale), work});
+        multiply({fixed.rows(), fixed.units.data(), tile.count, width_, to_axes, model_->floats(StageModel::axis_scale),
+                  work});
     }
     for (size_t t = 0; t < tile.count; ++t) {
         floats_to_halves(work[t], history()[tile.row + t], width_);
@@ -102,35 +116,29 @@ void RunEncoder::choose_steps(size_t span) {
             }
         });
         const auto typical = static_cast<uint32_t>(count ? sum / count : 0);
-        sections_[span].head_steps.push_back(code_of(spans_[span].step * std::sqrt(load<float>(&typical) / static_cast<float>(size))));
+        sections_[span].head_steps.push_back(
+            code_of(spans_[span].step * std::sqrt(load<float>(&typical) / static_cast<float>(size))));
     }
 }
 
 void RunEncoder::quantize_columns(size_t column, size_t count, SequenceWalker &walker) {
     follow(first_wanted_, column, count, walker);
-    std::vector<float> values(count), wanted(count), energies(count, 0.5F), inverses(count);
+    std::vector<float> values(count), wanted(count), inverses(count), debts(links_.n_slots * count);
     for (size_t span = first_wanted_; span < spans_.size(); ++span) {
         const std::vector<float> steps = steps_of(span);
         std::transform(&steps[column], &steps[column] + count, inverses.begin(), [](float step) { return 1 / step; });
         for (size_t row = first_row(span); row < first_row(span) + spans_[span].count; ++row) {
             walker.predict(row, taps().at(0, column), values.data());
             halves_to_floats(history()[row] + column, wanted.data(), count);
+            int16_t *out = integers(row) + column;
             if (is_exact_[row]) {
-                wanted = values;
+                std::fill_n(out, count, 0);
+            } else {
+                float *debt = &debts[links_.rows[row].slot * count];
+                vectorized([&] {
+                    quantize_row(count, values.data(), wanted.data(), debt, &steps[column], inverses.data(), out);
+                });
             }
-            vectorized([&, count] {
-                const auto quantize = [count](float *__restrict value, const float *__restrict want, float *__restrict energy,
-                                              const float *__restrict step, const float *__restrict inverse, int16_t *__restrict out) {
-                    for (size_t c = 0; c < count; ++c) {
-                        const float error = (want[c] - value[c]) * inverse[c];
-                        const int32_t integer = round_from(threshold_for(energy[c]), error);
-                        energy[c] += (std::min(error * error, 16.0F) - energy[c]) * (1.0F / 32);
-                        value[c] += static_cast<float>(integer) * step[c];
-                        out[c] = static_cast<int16_t>(integer);
-                    }
-                };
-                quantize(values.data(), wanted.data(), energies.data(), &steps[column], inverses.data(), integers(row) + column);
-            });
             walker.push(row, values.data());
         }
     }
@@ -151,7 +159,8 @@ void RunEncoder::settle(const Tile &tile) {
             for (size_t c = 0; c < width; ++c) {
                 error[c] = (target[t][c] - values[t][c]) * inverse[c];
             }
-            if (!(sum_of(width, [&](size_t c) { return error[c] * error[c]; }) <= kWorstError * static_cast<float>(width))) {
+            if (!(sum_of(width, [&](size_t c) { return error[c] * error[c]; }) <=
+                  kWorstError * static_cast<float>(width))) {
                 is_exact_[tile.row + t] = 1;
             }
             if (!is_exact_[tile.row + t]) {
@@ -160,10 +169,10 @@ void RunEncoder::settle(const Tile &tile) {
             }
         }
         // The fewer the tokens, the more of their mean is chance, and not worth its bits.
-        const float least = 0.7F * std::sqrt(n_coded), scale = 1 / (kMeanStep * std::max(n_coded, 1.0F));
+        const float least = 0.5F * std::sqrt(n_coded), scale = 1 / (kMeanStep * std::max(n_coded, 1.0F));
         int16_t *mean = &sections_[tile.span].tile_means[tile.index * width];
         for (size_t c = 0; c < width; ++c) {
-            mean[c] = static_cast<int16_t>(std::abs(sum[c]) > least ? round_from(0.6F, sum[c] * scale) : 0);
+            mean[c] = static_cast<int16_t>(std::abs(sum[c]) > least ? round_from(0.5F, sum[c] * scale) : 0);
         }
     });
     add_mean_and_summarize(tile, values);
@@ -182,7 +191,9 @@ void RunEncoder::quantize(size_t stage, const StageModel *model, const std::vect
             transposed = model->axis_weights(slice_).transposed();
         }
     });
-    pool_.each(tiles_.size(), [&](size_t i) { analyse(tiles_[i], weighing ? &*weighing : nullptr, {transposed.data(), width_, width_}); });
+    pool_.each(tiles_.size(), [&](size_t i) {
+        analyse(tiles_[i], weighing ? &*weighing : nullptr, {transposed.data(), width_, width_});
+    });
 
     for (size_t span = first_wanted_; span < spans_.size(); ++span) {
         sections_[span] = {};
@@ -192,7 +203,8 @@ void RunEncoder::quantize(size_t stage, const StageModel *model, const std::vect
     if (!model) {
         pool_.each(spans_.size() - first_wanted_, [&](size_t i) { choose_steps(first_wanted_ + i); });
     }
-    each_share(width_, [&](size_t column, size_t count, SequenceWalker &walker) { quantize_columns(column, count, walker); });
+    each_share(width_,
+               [&](size_t column, size_t count, SequenceWalker &walker) { quantize_columns(column, count, walker); });
     pool_.each(tiles_.size(), [&](size_t i) { settle(tiles_[i]); });
 }
 
@@ -210,7 +222,8 @@ std::vector<Bytes> RunEncoder::write_sections() {
             }
         }
         // A profile's axes are in order of scale already.
-        const Bytes residuals = encode_residuals(integers(first_row(span)), {at.count, width_}, !model_ && at.count >= kLeastRowsToSort);
+        const Bytes residuals =
+            encode_residuals(integers(first_row(span)), {at.count, width_}, !model_ && at.count >= kLeastRowsToSort);
         section.residuals = residuals;
         coded[i] = section.write();
     });

@@ -29,7 +29,9 @@ class RunEncoder : public Run {
 
     // These take a new row, counted from the run's start.
     Rows<float> targets(size_t row) const { return {&targets_[(row - wanted_row_) * width_], width_}; }
-    Rows<float> predictions(size_t row) const { return {&predictions_[(row - wanted_row_) * tile_stride()], tile_stride()}; }
+    Rows<float> predictions(size_t row) const {
+        return {&predictions_[(row - wanted_row_) * tile_stride()], tile_stride()};
+    }
     int16_t *integers(size_t row) const { return &integers_[(row - wanted_row_) * width_]; }
 
     const size_t n_exact_;

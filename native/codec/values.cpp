@@ -19,7 +19,8 @@ std::array<Side, 2> sides_of(const state::Kv &kv, const Slice &slice) {
     const auto side = [&](size_t tensor, size_t head, size_t offset, size_t block) {
         const int32_t type = kv.shape.tensors[tensor].type;
         const size_t bytes = type == state::kTypeF16 ? 2 * head : kv.converter->bytes_for(type, head);
-        return Side{{tensor, slice.first_head * bytes, slice.n_heads * bytes}, type, offset, slice.n_heads * head, block};
+        return Side{
+            {tensor, slice.first_head * bytes, slice.n_heads * bytes}, type, offset, slice.n_heads * head, block};
     };
     return {side(slice.layer, slice.head_k, 0, kv.shape.hadamard_k),
             side(kv.shape.n_layers() + slice.layer, slice.head_v, slice.width_k(), kv.shape.hadamard_v)};
@@ -50,8 +51,9 @@ void write_values(const state::Kv &kv, const Slice &slice, size_t first, size_t 
         const Rows<uint16_t> raw{scratch(count * side.columns.size), side.columns.size / 2};
         for (size_t t = 0; t < count; ++t) {
             hadamard(in[t] + side.offset, side.width, side.hadamard);
-            side.type == state::kTypeF16 ? floats_to_halves(in[t] + side.offset, raw[t], side.width)
-                                         : kv.converter->from_floats(side.type, in[t] + side.offset, raw[t], side.width);
+            side.type == state::kTypeF16
+                ? floats_to_halves(in[t] + side.offset, raw[t], side.width)
+                : kv.converter->from_floats(side.type, in[t] + side.offset, raw[t], side.width);
         }
         kv.write(side.columns, first, count, raw.data, side.columns.size);
     }

@@ -61,7 +61,9 @@ template <class T> T *required(T *pointer) {
 }
 
 View view_of(const void *data, size_t size) { return {size ? required(data) : data, size}; }
-Tokens tokens_of(const int32_t *tokens, size_t count) { return count ? Tokens(required(tokens), tokens + count) : Tokens(); }
+Tokens tokens_of(const int32_t *tokens, size_t count) {
+    return count ? Tokens(required(tokens), tokens + count) : Tokens();
+}
 
 // Runs `make` and hands its bytes, or its report, to the caller.
 template <class Make> kvseq_status deliver(kvseq_buffer **out, const Make &make) {
@@ -154,10 +156,12 @@ kvseq_status kvseq_manage(const kvseq_options *options, const char *action, cons
     });
 }
 
-kvseq_status kvseq_calibrate(const kvseq_options *options, kvseq_progress_fn progress, void *user, kvseq_buffer **report) {
+kvseq_status kvseq_calibrate(const kvseq_options *options, kvseq_progress_fn progress, void *user,
+                             kvseq_buffer **report) {
     return deliver(report, [&] { return calibrate::calibrate(*required(options), {progress, user}); });
 }
 
-kvseq_status kvseq_measure(const kvseq_options *options, kvseq_progress_fn progress, void *user, kvseq_buffer **report) {
+kvseq_status kvseq_measure(const kvseq_options *options, kvseq_progress_fn progress, void *user,
+                           kvseq_buffer **report) {
     return deliver(report, [&] { return calibrate::measure(*required(options), {progress, user}); });
 }

@@ -25,7 +25,8 @@ void Batch::evaluate() {
 
 Buffer<uint8_t> copy_state(llama_context *context, int32_t sequence) {
     Buffer<uint8_t> state(api().llama_state_seq_get_size(context, sequence));
-    if (state.size() == 0 || api().llama_state_seq_get_data(context, state.data(), state.size(), sequence) != state.size()) {
+    if (state.size() == 0 ||
+        api().llama_state_seq_get_data(context, state.data(), state.size(), sequence) != state.size()) {
         fail(KVSEQ_ERR_LLAMA, "llama.cpp could not save its state", llama_complaint());
     }
     return state;

@@ -25,7 +25,8 @@ Json rope_of(const ModelFacts &facts, const llama_context_params &params) {
     note("scale", params.rope_freq_scale, params.rope_freq_scale == 0);
     note("scaling", params.rope_scaling_type, params.rope_scaling_type == LLAMA_ROPE_SCALING_TYPE_UNSPECIFIED);
     note("yarn_mix", params.yarn_ext_factor, params.yarn_ext_factor < 0);
-    note("yarn_attention", params.yarn_attn_factor, params.yarn_attn_factor < 0 || params.yarn_attn_factor == facts.yarn_attention);
+    note("yarn_attention", params.yarn_attn_factor,
+         params.yarn_attn_factor < 0 || params.yarn_attn_factor == facts.yarn_attention);
     note("yarn_fast", params.yarn_beta_fast, params.yarn_beta_fast < 0 || params.yarn_beta_fast == facts.yarn_fast);
     note("yarn_slow", params.yarn_beta_slow, params.yarn_beta_slow < 0 || params.yarn_beta_slow == facts.yarn_slow);
     note("yarn_context", params.yarn_orig_ctx, params.yarn_orig_ctx == 0);
@@ -35,7 +36,8 @@ Json rope_of(const ModelFacts &facts, const llama_context_params &params) {
 
 } // namespace
 
-Identity::Identity(const Settings &settings, const ModelFacts &facts) : Identity(settings, facts, params_of(settings)) {}
+Identity::Identity(const Settings &settings, const ModelFacts &facts)
+    : Identity(settings, facts, params_of(settings)) {}
 
 Identity::Identity(const Settings &settings, const ModelFacts &facts, const llama_context_params &params) {
     const store::Store store = settings.store();

@@ -25,7 +25,8 @@ void bind(void *library, const std::string &origin) {
     const auto find = [&](const char *name) {
         void *symbol = dlsym(library, name);
         if (!symbol) {
-            fail(KVSEQ_ERR_LLAMA, origin, " lacks ", name, "; kvseq needs the llama.cpp of llama-cpp-python ", KVSEQ_LLAMA_PIN);
+            fail(KVSEQ_ERR_LLAMA, origin, " lacks ", name, "; kvseq needs the llama.cpp of llama-cpp-python ",
+                 KVSEQ_LLAMA_PIN);
         }
         return symbol;
     };
@@ -33,7 +34,8 @@ void bind(void *library, const std::string &origin) {
     KVSEQ_LLAMA_FUNCTIONS(KVSEQ_BIND)
 #undef KVSEQ_BIND
     // Structures are passed by value, so another version could crash the process.
-    if (const std::string version = functions.llama_version(); version.substr(0, version.find('-')) != KVSEQ_LLAMA_VERSION) {
+    if (const std::string version = functions.llama_version();
+        version.substr(0, version.find('-')) != KVSEQ_LLAMA_VERSION) {
         fail(KVSEQ_ERR_LLAMA, origin, " is llama.cpp ", version, ", but kvseq was built for ", KVSEQ_LLAMA_VERSION);
     }
     bound = functions;
@@ -56,7 +58,8 @@ Path own_folder() {
     const Path name = self.dli_fname ? self.dli_fname : "";
     // For an executable Linux gives argv[0], which need not be a path.
     const bool is_library = name.filename().string().rfind("libkvseq", 0) == 0;
-    return std::filesystem::canonical(!is_library && is_present("/proc/self/exe") ? "/proc/self/exe" : name, ignored).parent_path();
+    return std::filesystem::canonical(!is_library && is_present("/proc/self/exe") ? "/proc/self/exe" : name, ignored)
+        .parent_path();
 }
 
 std::vector<Path> candidate_folders() {

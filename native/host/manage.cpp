@@ -71,8 +71,9 @@ Json preview(const Model *model, const Tokens &tokens) {
         return nullptr;
     }
     const size_t n = tokens.size();
-    return n <= 2 * kPreviewTokens ? model->text(tokens, 0, n)
-                                   : model->text(tokens, 0, kPreviewTokens) + " ... " + model->text(tokens, n - kPreviewTokens, n);
+    return n <= 2 * kPreviewTokens
+               ? model->text(tokens, 0, n)
+               : model->text(tokens, 0, kPreviewTokens) + " ... " + model->text(tokens, n - kPreviewTokens, n);
 }
 
 Json list(const Settings &settings) {
@@ -87,21 +88,23 @@ Json list(const Settings &settings) {
             roots[entry.root] = {root.value("name", ""), vocabularies.find(root)};
         }
         const auto &[name, model] = roots[entry.root];
-        report["entries"].push_back({{"id", short_id(entry.last.id)},
-                                     {"model", name},
-                                     {"tokens", entry.last.end},
-                                     {"level", name_of(entry.last.level)},
-                                     {"bytes", entry.bytes},
-                                     {"visits", std::round(100 * std::exp2(entry.last.heat - store.config().heat())) / 100},
-                                     {"last_used", std::llround(entry.last.last_used)},
-                                     {"pinned", entry.last.pinned},
-                                     {"text", preview(model, store::tokens_of(store, entry.path))}});
+        report["entries"].push_back(
+            {{"id", short_id(entry.last.id)},
+             {"model", name},
+             {"tokens", entry.last.end},
+             {"level", name_of(entry.last.level)},
+             {"bytes", entry.bytes},
+             {"visits", std::round(100 * std::exp2(entry.last.heat - store.config().heat())) / 100},
+             {"last_used", std::llround(entry.last.last_used)},
+             {"pinned", entry.last.pinned},
+             {"text", preview(model, store::tokens_of(store, entry.path))}});
     }
     for (const store::Row &row : inventory.conversations) {
         if (const auto record = store.read(row.id)) {
             const Json conversation = Json::parse(record->payload);
-            report["conversations"].push_back(
-                {{"id", short_id(row.id)}, {"name", conversation.at("name")}, {"messages", conversation.at("messages").size()}});
+            report["conversations"].push_back({{"id", short_id(row.id)},
+                                               {"name", conversation.at("name")},
+                                               {"messages", conversation.at("messages").size()}});
         }
     }
     return report;
@@ -133,7 +136,8 @@ std::vector<store::Link> targets(const Settings &settings, const std::optional<s
         return {{row.id, {}, row.level, row.begin, row.end}};
     }
     std::vector<store::Link> links;
-    for (const store::Match &match : PromptSearch(settings, *prompt).holders()) { // NOLINT(bugprone-unchecked-optional-access)
+    for (const store::Match &match :
+         PromptSearch(settings, *prompt).holders()) { // NOLINT(bugprone-unchecked-optional-access)
         links.push_back(match.path.back());
         if (const auto snapshot = snapshots ? store.snapshot(match) : std::nullopt) {
             links.back().id = snapshot->id;
@@ -185,7 +189,8 @@ Json manage(const Settings &settings, const std::string &action, const std::opti
             return report(settings);
         }
     }
-    fail(KVSEQ_ERR_ARGUMENT, "unknown action '", action, "': use stats, list, why, verify, pin, unpin, remove or purge");
+    fail(KVSEQ_ERR_ARGUMENT, "unknown action '", action,
+         "': use stats, list, why, verify, pin, unpin, remove or purge");
 }
 
 } // namespace kvseq::host

@@ -28,11 +28,7 @@ Digest hash_files(const std::vector<Path> &paths) {
 std::string stamp_files(const std::vector<Path> &paths) {
     std::string stamps = "model";
     for (const Path &path : paths) {
-        const InputFile file(path);
-        if (file.size() < 4 || View(file.read(0, 4)).text() != "GGUF") {
-            fail(KVSEQ_ERR_MODEL, path.string(), file.size() ? " is not a GGUF file" : " is empty");
-        }
-        const std::string stamp = file.stamp();
+        const std::string stamp = InputFile(path).stamp();
         stamps = stamp.empty() || stamps.empty() ? "" : join(stamps, " ", stamp);
     }
     return stamps;
@@ -61,19 +57,25 @@ Digest remembered_digest(const store::Store &store, const std::vector<Path> &pat
 }
 
 std::vector<float> rope_frequencies(const GgufFile &file, const ModelFacts &facts, double base, double scale) {
-    const auto number = [&](const char *key, double otherwise) { return file.number(facts.architecture + key, otherwise); };
+    const auto number = [&](const char *key, double otherwise) {
+        return file.number(facts.architecture + key, otherwise);
+    };
     const double rotated = std::clamp<double>(number(".rope.dimension_count", facts.head_k), 0, facts.head_k);
     base = base > 0 ? base : number(".rope.freq_base", 10000);
     scale = scale > 0 ? scale : 1 / number(".rope.scaling.factor", 1);
     std::vector<float> factors(static_cast<size_t>(rotated) / 2, 1);
-    if (const auto tensor = file.tensor("rope_freqs.weight"); tensor && tensor->columns * tensor->rows == factors.size()) {
+    if (const auto tensor = file.tensor("rope_freqs.weight");
+        tensor && tensor->columns * tensor->rows == factors.size()) {
         factors = file.read_floats(*tensor);
     }
     // YaRN scales only the pairs that turn less than 32 times over the original context, and fully below once.
     const bool yarn = file.text(facts.architecture + ".rope.scaling.type") == "yarn";
     const double original = number(".rope.scaling.original_context_length", number(".context_length", 1));
-    const auto pair_turning = [&](double turns) { return rotated * std::log(original / (turns * 2 * M_PI)) / (2 * std::log(base)); };
-    const double fast = std::max(0.0, std::floor(pair_turning(32))), slow = std::min(rotated - 1, std::ceil(pair_turning(1)));
+    const auto pair_turning = [&](double turns) {
+        return rotated * std::log(original / (turns * 2 * M_PI)) / (2 * std::log(base));
+    };
+    const double fast = std::max(0.0, std::floor(pair_turning(32))),
+                 slow = std::min(rotated - 1, std::ceil(pair_turning(1)));
 
     std::vector<float> frequencies;
     for (size_t i = 0; i < factors.size(); ++i) {
@@ -97,23 +99,35 @@ std::vector<Path> model_files(const Path &first) {
     std::vector<Path> files{first};
     const long count = std::strtol(total.c_str(), nullptr, 10);
     for (long part = 2; part <= count; ++part) {
-        files.emplace_back(join(name.substr(0, at), "-", std::to_string(100000 + part).substr(1), "-of-", total, ending));
+        files.emplace_back(
+            join(name.substr(0, at), "-", std::to_string(100000 + part).substr(1), "-of-", total, ending));
     }
     return files;
 }
 
-Digest gguf_digest(const store::Store &store, const Path &path, const char *what) {
-    if (path.empty()) {
+void require_gguf(const Path &first, const char *what) {
+    if (first.empty()) {
         fail(KVSEQ_ERR_ARGUMENT, "no ", what, " was given");
     }
     try {
-        return remembered_digest(store, model_files(path));
+        for (const Path &path : model_files(first)) {
+            const InputFile file(path);
+            if (file.size() < 4 || View(file.read(0, 4)).text() != "GGUF") {
+                fail(KVSEQ_ERR_MODEL, path.string(), file.size() ? " is not a GGUF file" : " is empty");
+            }
+        }
     } catch (const Error &error) {
         fail(KVSEQ_ERR_MODEL, what, ": ", error.what());
     }
 }
 
+Digest gguf_digest(const store::Store &store, const Path &path, const char *what) {
+    require_gguf(path, what);
+    return remembered_digest(store, model_files(path));
+}
+
 ModelFacts ModelFacts::read(const Path &path, float rope_base, float rope_scale) {
+    require_gguf(path);
     const GgufFile file(path, KVSEQ_ERR_MODEL);
     ModelFacts facts;
     facts.architecture = file.text("general.architecture");
@@ -143,7 +157,8 @@ ModelFacts ModelFacts::read(const Path &path, float rope_base, float rope_scale)
     static constexpr std::array kPlain{"llama", "qwen2", "qwen2moe", "qwen3", "qwen3moe", "gpt2", "gemma", "granite"};
     facts.plain = std::find(kPlain.begin(), kPlain.end(), facts.architecture) != kPlain.end() &&
                   count(".attention.sliding_window") == 0 &&
-                  file.array(facts.architecture + ".attention.head_count_kv", GGUF_TYPE_INT32, 4).size == 0 && head != 0;
+                  file.array(facts.architecture + ".attention.head_count_kv", GGUF_TYPE_INT32, 4).size == 0 &&
+                  head != 0;
     return facts;
 }
 

@@ -9,8 +9,10 @@ namespace kvseq::host {
 // The files of a model: several if it is split.
 std::vector<Path> model_files(const Path &first);
 
-// A digest of a GGUF's content, which is remembered by inode, size and change time. `what` names the
-// file in errors, which are KVSEQ_ERR_MODEL.
+// Throws KVSEQ_ERR_MODEL unless they can be read, and begin as GGUF does. `what` names them in the error.
+void require_gguf(const Path &first, const char *what = "model");
+
+// A digest of a GGUF's content, which is remembered by inode, size and change time.
 Digest gguf_digest(const store::Store &store, const Path &path, const char *what = "model");
 
 struct ModelFacts {

@@ -13,9 +13,9 @@ void check_state(state::Parsed &parsed, const ModelFacts &facts) {
     if (parsed.kv && !facts.fits(parsed.kv->shape)) {
         const state::Shape &shape = parsed.kv->shape;
         if (facts.plain) {
-            fail(KVSEQ_ERR_MODEL, "the state is of another shape than the model: it has ", shape.n_layers(), " layers of ",
-                 values_in(shape.tensors[0]), " key channels, and ", facts.name, " has ", facts.n_layers, " of ",
-                 facts.n_kv_heads * facts.head_k);
+            fail(KVSEQ_ERR_MODEL, "the state is of another shape than the model: it has ", shape.n_layers(),
+                 " layers of ", values_in(shape.tensors[0]), " key channels, and ", facts.name, " has ", facts.n_layers,
+                 " of ", facts.n_kv_heads * facts.head_k);
         }
         parsed.kv.reset();
     }
@@ -35,7 +35,7 @@ Bytes compress(const Settings &settings, View state) {
     state::Parsed parsed = state::parse(state);
     check_state(parsed, facts);
 
-    codec::Recipe recipe{settings.kl ? Level::compact : settings.level, nullptr, 0, geometry_of(facts)};
+    codec::Recipe recipe{settings.kl ? Level::kl : settings.level, nullptr, 0, geometry_of(facts)};
     std::optional<Digest> uncalibrated;
     if (parsed.kv && recipe.level != Level::lossless) {
         add_converter(*parsed.kv);

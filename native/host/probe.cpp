@@ -83,12 +83,14 @@ Probe::Probe(llama_context *context) {
         fingerprint["cache"] = sample_cache(*parsed.kv);
     } else {
         // A snapshot only fits a context that lays its state out the same way.
-        fingerprint["shape"] = join(bytes.size(), " bytes, ", parsed.layout.n_streams, " streams, ", parsed.layout.v_element);
+        fingerprint["shape"] =
+            join(bytes.size(), " bytes, ", parsed.layout.n_streams, " streams, ", parsed.layout.v_element);
     }
 }
 
 bool Probe::resembles(const Json &other) const {
-    return other.value("shape", "") == fingerprint["shape"] && close_to(fingerprint["logits"], other.value("logits", Json())) &&
+    return other.value("shape", "") == fingerprint["shape"] &&
+           close_to(fingerprint["logits"], other.value("logits", Json())) &&
            close_to(fingerprint["cache"], other.value("cache", Json()));
 }
 

@@ -57,7 +57,8 @@ std::shared_ptr<const codec::Profile> read_profile(const Path &path) {
         parse(GgufFile(file->view(), path, KVSEQ_ERR_FORMAT), file->view(), *profile);
         return profile;
     } catch (const Error &error) {
-        fail(error.status() == KVSEQ_ERR_LLAMA ? KVSEQ_ERR_LLAMA : KVSEQ_ERR_PROFILE, "cannot use profile ", path.string(), ": ", error.what());
+        fail(error.status() == KVSEQ_ERR_LLAMA ? KVSEQ_ERR_LLAMA : KVSEQ_ERR_PROFILE, "cannot use profile ",
+             path.string(), ": ", error.what());
     }
 }
 
@@ -69,12 +70,15 @@ Bytes write_profile(const codec::Profile &profile) {
     api().gguf_set_val_str(gguf.get(), "general.name", profile.model_name.c_str());
     api().gguf_set_val_u32(gguf.get(), "kvseq.version", kVersion);
     api().gguf_set_val_str(gguf.get(), "kvseq.key", profile.key.hex().c_str());
-    api().gguf_set_arr_data(gguf.get(), "kvseq.geometry", GGUF_TYPE_UINT8, geometry.bytes.data(), geometry.bytes.size());
+    api().gguf_set_arr_data(gguf.get(), "kvseq.geometry", GGUF_TYPE_UINT8, geometry.bytes.data(),
+                            geometry.bytes.size());
     api().gguf_set_val_u32(gguf.get(), "kvseq.exact_tokens", profile.n_exact);
-    api().gguf_set_arr_data(gguf.get(), "kvseq.fidelity", GGUF_TYPE_FLOAT32, &profile.fidelity, sizeof profile.fidelity / sizeof(float));
+    api().gguf_set_arr_data(gguf.get(), "kvseq.fidelity", GGUF_TYPE_FLOAT32, &profile.fidelity,
+                            sizeof profile.fidelity / sizeof(float));
 
     const size_t most_tensors = profile.stages.size() * StageModel::n_parts + 1;
-    const Owned<ggml_context, &LlamaApi::ggml_free> tensors(api().ggml_init({most_tensors * api().ggml_tensor_overhead(), nullptr, true}));
+    const Owned<ggml_context, &LlamaApi::ggml_free> tensors(
+        api().ggml_init({most_tensors * api().ggml_tensor_overhead(), nullptr, true}));
     const auto declare = [&](const std::string &name, bool is_float, size_t bytes) {
         ggml_tensor *tensor = api().ggml_new_tensor_1d(tensors.get(), is_float ? GGML_TYPE_F32 : GGML_TYPE_I8,
                                                        static_cast<int64_t>(is_float ? bytes / sizeof(float) : bytes));

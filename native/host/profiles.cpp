@@ -14,7 +14,8 @@ std::string key_part(const Digest &key) { return key.hex().substr(0, kKeyDigits)
 
 std::optional<Digest> id_of(const Path &path) {
     const std::string stem = path.stem().string();
-    return path.extension() == ".gguf" && stem.size() > kKeyDigits ? Digest::parse(stem.substr(kKeyDigits + 1)) : std::nullopt;
+    return path.extension() == ".gguf" && stem.size() > kKeyDigits ? Digest::parse(stem.substr(kKeyDigits + 1))
+                                                                   : std::nullopt;
 }
 
 } // namespace

@@ -62,7 +62,8 @@ std::optional<Digest> Root::find_or_add(const store::Store &store) const {
         }
     });
     if (changed && found == record_.header.id) {
-        note("llama.cpp now computes other values for this model than were stored, so its earlier entries are not used");
+        note(
+            "llama.cpp now computes other values for this model than were stored, so its earlier entries are not used");
     }
     return found;
 }

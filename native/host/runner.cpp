@@ -3,18 +3,12 @@
 #include "base/log.h"
 #include "base/threads.h"
 #include "host/gguf_file.h"
+#include "host/model.h"
 
 namespace kvseq::host {
 
 Model::Model(const Settings &settings, bool vocabulary_only) : settings_(settings) {
-    if (settings.model.empty()) {
-        fail(KVSEQ_ERR_ARGUMENT, "no model was given");
-    }
-    try {
-        const InputFile readable(settings.model);
-    } catch (const Error &error) {
-        fail(KVSEQ_ERR_MODEL, "model: ", error.what());
-    }
+    require_gguf(settings.model);
     api().llama_backend_init();
     llama_model_params params = api().llama_model_default_params();
     params.vocab_only = vocabulary_only;
@@ -59,7 +53,8 @@ void Model::load_adapters() {
 
 Tokens Model::tokenize(const std::string &text, bool whole, bool markup) const {
     if (const size_t valid = valid_utf8_prefix(text); valid < text.size() || text.size() > INT32_MAX / 2) {
-        fail(KVSEQ_ERR_FORMAT, valid < text.size() ? join("the text is not valid UTF-8 at byte ", valid) : "the text is too long");
+        fail(KVSEQ_ERR_FORMAT,
+             valid < text.size() ? join("the text is not valid UTF-8 at byte ", valid) : "the text is too long");
     }
     const auto fill = [&](Tokens &tokens) {
         return api().llama_tokenize(vocabulary(), text.data(), static_cast<int32_t>(text.size()), tokens.data(),
@@ -98,7 +93,8 @@ llama_context_params Model::context_params(uint32_t n_ctx) const {
     params.n_batch = params.n_ubatch = Runner::kBatch;
     params.n_threads = params.n_threads_batch = settings_.n_threads > 0 ? settings_.n_threads : default_threads();
     if (settings_.flash_attention) {
-        params.flash_attn_type = *settings_.flash_attention ? LLAMA_FLASH_ATTN_TYPE_ENABLED : LLAMA_FLASH_ATTN_TYPE_DISABLED;
+        params.flash_attn_type =
+            *settings_.flash_attention ? LLAMA_FLASH_ATTN_TYPE_ENABLED : LLAMA_FLASH_ATTN_TYPE_DISABLED;
     }
     params.type_k = settings_.type_k;
     params.type_v = settings_.type_v;
@@ -120,9 +116,9 @@ Runner::Runner(const Model &model, const llama_context_params &params)
     }
     const std::vector<float> &steering = model.control_vector_;
     if (api().llama_set_adapters_lora(get(), loras.data(), loras.size(), scales.data()) != 0 ||
-        (!steering.empty() && api().llama_set_adapter_cvec(get(), steering.data(), steering.size(),
-                                                           api().llama_model_n_embd(model.get()), 1,
-                                                           api().llama_model_n_layer(model.get())) != 0)) {
+        (!steering.empty() &&
+         api().llama_set_adapter_cvec(get(), steering.data(), steering.size(), api().llama_model_n_embd(model.get()), 1,
+                                      api().llama_model_n_layer(model.get())) != 0)) {
         fail(KVSEQ_ERR_MODEL, "llama.cpp refuses the adapters", llama_complaint());
     }
 }

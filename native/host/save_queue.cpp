@@ -72,8 +72,9 @@ void SaveQueue::serve() {
         try {
             job.work(job.tokens, job.state.view(), job.stop);
         } catch (const std::exception &error) {
-            if (!job.stop) {
-                warn("not stored: ", error.what());
+            // A full disk fails every save alike, and once is enough to say so.
+            if (const std::string cause = error.what(); !job.stop && std::exchange(last_failure_, cause) != cause) {
+                warn("not stored: ", cause);
             }
         }
         lock.lock();

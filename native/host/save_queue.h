@@ -45,6 +45,7 @@ class SaveQueue {
     std::condition_variable changed_;
     std::deque<std::unique_ptr<Job>> jobs_; // the first is running
     size_t bytes_ = 0;
+    std::string last_failure_;
     std::thread thread_; // ends when the queue is empty
 };
 

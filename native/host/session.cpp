@@ -16,7 +16,8 @@ constexpr double kNegligibleSeconds = 0.005;
 constexpr int kMostRetries = 4; // each means that another writer changed the path meanwhile
 constexpr size_t kMostPendingVisits = 64;
 // Coded and written at a time. This bounds a save's working memory, and what is lost if it is cut off.
-constexpr size_t kSaveTokens = 1024;
+// Less would weaken the quantizer's error feedback below what calibration measured.
+constexpr size_t kSaveTokens = 2048;
 
 std::vector<codec::Piece> pieces_of(const std::vector<Record> &records, const Match &match) {
     std::vector<codec::Piece> pieces;
@@ -43,8 +44,9 @@ void extend(std::vector<Record> &chain, const Digest &root, const Match &match, 
 
 Session::Session(const Settings &settings, llama_context *context, const llama_context_params &params)
     : settings_(settings), context_(context), store_(settings.store()),
-      facts_((gguf_digest(store_, settings.model), ModelFacts::read(settings.model, params.rope_freq_base, params.rope_freq_scale))),
-      identity_(settings, facts_, params), root_(identity_, facts_, settings.model, Probe(context)), profiles_(settings) {
+      facts_(ModelFacts::read(settings.model, params.rope_freq_base, params.rope_freq_scale)),
+      identity_(settings, facts_, params), root_(identity_, facts_, settings.model, Probe(context)),
+      profiles_(settings) {
     if (settings.kl) {
         fail(KVSEQ_ERR_ARGUMENT, "a cache takes a level, not a KL");
     }
@@ -171,7 +173,8 @@ size_t Session::restore(int32_t sequence, const Tokens &prompt, size_t n_held) {
         match = lookup(tokens);
         visit.path = match.path;
         if (worth_restoring(match.length(), n_held)) {
-            queue_.make_room(can_rewind() ? match.length() * root_.probe().layout->shape.token_bytes() : 0, {}, false); // NOLINT(bugprone-unchecked-optional-access)
+            queue_.make_room(can_rewind() ? match.length() * root_.probe().layout->shape.token_bytes() : 0, {},
+                             false); // NOLINT(bugprone-unchecked-optional-access)
             const Stopwatch restoring;
             const Buffer<uint8_t> state = rebuild(sequence, tokens, match);
             if (state.size() && match.length() > n_held) {
@@ -182,7 +185,8 @@ size_t Session::restore(int32_t sequence, const Tokens &prompt, size_t n_held) {
                 n_ready = match.length();
                 const double seconds = restoring.seconds(), gained = static_cast<double>(n_ready - n_held);
                 restore_cost_ = n_ready >= kLeastTimedTokens ? seconds / static_cast<double>(n_ready) : restore_cost_;
-                visit.add = {{"tokens_restored", gained}, {"seconds_saved", std::max(0.0, gained * prefill_cost_ - seconds)}};
+                visit.add = {{"tokens_restored", gained},
+                             {"seconds_saved", std::max(0.0, gained * prefill_cost_ - seconds)}};
             }
         }
     } catch (const std::exception &error) {
@@ -225,7 +229,8 @@ void Session::save(int32_t sequence, Tokens tokens) {
     }
     llama_memory_t memory = api().llama_get_memory(context_);
     const size_t n_held = api().llama_memory_seq_pos_max(memory, sequence) + 1;
-    if (can_rewind() ? n_held < tokens.size() || api().llama_memory_seq_pos_min(memory, sequence) != 0 : n_held != tokens.size()) {
+    if (can_rewind() ? n_held < tokens.size() || api().llama_memory_seq_pos_min(memory, sequence) != 0
+                     : n_held != tokens.size()) {
         fail(KVSEQ_ERR_ARGUMENT, "sequence ", sequence, " does not hold the ", tokens.size(), " tokens to be saved");
     }
     if (*std::min_element(tokens.begin(), tokens.end()) < 0) {
@@ -238,7 +243,9 @@ void Session::save(int32_t sequence, Tokens tokens) {
         }
         queue_.make_room(api().llama_state_seq_get_size(context_, sequence), tokens, can_rewind());
         queue_.push(std::move(tokens), copy_state(context_, sequence),
-                    [this](const Tokens &saved, View state, const std::atomic<bool> &stop) { store_state(saved, state, stop); });
+                    [this](const Tokens &saved, View state, const std::atomic<bool> &stop) {
+                        store_state(saved, state, stop);
+                    });
     } catch (const std::exception &error) {
         warn("not stored: ", error.what());
     }
@@ -258,7 +265,8 @@ void Session::store_state(const Tokens &tokens, View state, const std::atomic<bo
         const auto root = root_.find_or_add(store_);
         auto outcome = store::Store::Outcome::full;
         if (root) {
-            const auto chain = kv ? next_chunks(*root, tokens, *kv, pool, stop) : snapshot_records(*root, tokens, state, pool);
+            const auto chain =
+                kv ? next_chunks(*root, tokens, *kv, pool, stop) : snapshot_records(*root, tokens, state, pool);
             if (chain.empty()) {
                 return;
             }
@@ -272,7 +280,8 @@ void Session::store_state(const Tokens &tokens, View state, const std::atomic<bo
         }
         if (outcome == store::Store::Outcome::full) {
             if (!std::exchange(said_full_, true)) {
-                warn("a prompt does not fit in the cache, and is stored in part at most; raise KVSEQ_MAX_SIZE or unpin entries");
+                warn("a prompt does not fit in the cache, and is stored in part at most; raise KVSEQ_MAX_SIZE or unpin "
+                     "entries");
             }
             return;
         }
@@ -305,7 +314,8 @@ std::vector<Record> Session::next_chunks(const Digest &root, const Tokens &token
     }
     std::vector<Record> chain;
     const auto end = static_cast<uint32_t>(std::min(tokens.size(), round_up(match.length() + 1, kSaveTokens)));
-    for (codec::Coded &coded : codec::encode(kv, tokens, pieces_of(earlier, match), match.length(), end, recipe, pool, &stop)) {
+    for (codec::Coded &coded :
+         codec::encode(kv, tokens, pieces_of(earlier, match), match.length(), end, recipe, pool, &stop)) {
         Record record;
         // However it is coded, it may have been computed on whatever this session restored.
         record.header.level = settings_.level;

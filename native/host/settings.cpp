@@ -81,7 +81,8 @@ double parse_number(const std::string &what, const std::string &text, double lea
 
 int64_t parse_integer(const std::string &what, const std::string &text, int64_t least, int64_t most) {
     const auto value = to_number(text);
-    if (!value || *value != std::floor(*value) || *value < static_cast<double>(least) || *value > static_cast<double>(most)) {
+    if (!value || *value != std::floor(*value) || *value < static_cast<double>(least) ||
+        *value > static_cast<double>(most)) {
         fail(KVSEQ_ERR_ARGUMENT, what, " must be a whole number from ", least, " to ", most, ", not '", text, "'");
     }
     return static_cast<int64_t>(*value);
@@ -122,7 +123,8 @@ std::string format_size(double bytes) {
 }
 
 const char *cache_type_name(int32_t type) {
-    const auto *found = std::find_if(kCacheTypes.begin(), kCacheTypes.end(), [&](auto known) { return known.second == type; });
+    const auto *found =
+        std::find_if(kCacheTypes.begin(), kCacheTypes.end(), [&](auto known) { return known.second == type; });
     return found == kCacheTypes.end() ? "other" : found->first;
 }
 
@@ -152,13 +154,15 @@ void Settings::set(const std::string &name, const std::string &value) {
     } else if (name == "ctx-size") {
         n_ctx = parse_integer(name, value, 0, 1 << 24);
     } else if (name == "n-gpu-layers") {
-        n_gpu_layers = value == "all" || value == "auto" ? -1 : static_cast<int>(parse_integer(name, value, -1, INT32_MAX));
+        n_gpu_layers =
+            value == "all" || value == "auto" ? -1 : static_cast<int>(parse_integer(name, value, -1, INT32_MAX));
     } else if (name == "flash-attn") {
         flash_attention = parse_switch(name, value);
     } else if (name == "cache-type-k" || name == "cache-type-v") {
         (name == "cache-type-k" ? type_k : type_v) = parse_cache_type(value);
     } else if (name == "rope-freq-base" || name == "rope-freq-scale") {
-        (name == "rope-freq-base" ? rope_freq_base : rope_freq_scale) = static_cast<float>(parse_number(name, value, 0, 1e12));
+        (name == "rope-freq-base" ? rope_freq_base : rope_freq_scale) =
+            static_cast<float>(parse_number(name, value, 0, 1e12));
     } else if (name == "text") {
         texts.push_back(parse_path(name, value));
     } else if (name == "tokens") {

@@ -19,7 +19,9 @@ void append_utf8(std::string &out, uint32_t code) {
 
 // A lone surrogate or an odd byte comes out as invalid UTF-8, which the caller reports.
 std::string from_utf16(View bytes, bool big_endian) {
-    const auto unit = [&](size_t at) -> uint32_t { return bytes.data[at + !big_endian] << 8 | bytes.data[at + big_endian]; };
+    const auto unit = [&](size_t at) -> uint32_t {
+        return bytes.data[at + !big_endian] << 8 | bytes.data[at + big_endian];
+    };
     std::string out;
     for (size_t at = 2; at + 1 < bytes.size; at += 2) {
         uint32_t code = unit(at);

@@ -25,7 +25,9 @@ class GgmlConverter : public state::Converter {
         if (type == GGML_TYPE_F32) {
             std::memcpy(to, from, count * sizeof(float));
         } else {
-            api().ggml_get_type_traits(static_cast<ggml_type>(type))->from_float_ref(from, to, static_cast<int64_t>(count));
+            api()
+                .ggml_get_type_traits(static_cast<ggml_type>(type))
+                ->from_float_ref(from, to, static_cast<int64_t>(count));
         }
     }
 };
@@ -46,7 +48,9 @@ codec::Geometry geometry_of(const ModelFacts &facts) {
 void use_profile(codec::Recipe &recipe, std::shared_ptr<const codec::Profile> profile, std::optional<double> kl) {
     if (profile) {
         const codec::Fidelity &fidelity = profile->fidelity;
-        recipe.step = kl ? fidelity.step_for(*kl) : recipe.level == Level::high ? fidelity.high_step : fidelity.compact_step;
+        recipe.step = kl                            ? fidelity.step_for(*kl)
+                      : recipe.level == Level::high ? fidelity.high_step
+                                                    : fidelity.compact_step;
     } else if (kl) {
         fail(KVSEQ_ERR_PROFILE, "aiming at a KL needs a profile: run `kvseq calibrate -m MODEL` first");
     }

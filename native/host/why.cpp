@@ -17,7 +17,8 @@ Json differences(const Json &stored, const Json &wanted) {
     Json found = Json::array();
     for (const std::string &name : names) {
         if (stored.value(name, Json()) != wanted.value(name, Json())) {
-            found.push_back({{"part", name}, {"stored", stored.value(name, Json())}, {"requested", wanted.value(name, Json())}});
+            found.push_back(
+                {{"part", name}, {"stored", stored.value(name, Json())}, {"requested", wanted.value(name, Json())}});
         }
     }
     return found;
@@ -26,7 +27,8 @@ Json differences(const Json &stored, const Json &wanted) {
 } // namespace
 
 PromptSearch::PromptSearch(const Settings &settings, const std::string &prompt)
-    : level_(settings.level), store_(settings.store()), vocabulary_(settings, true), tokens_(vocabulary_.tokenize(prompt)) {
+    : level_(settings.level), store_(settings.store()), vocabulary_(settings, true),
+      tokens_(vocabulary_.tokenize(prompt)) {
     if (prompt.empty()) {
         fail(KVSEQ_ERR_ARGUMENT, "the prompt is empty");
     }
@@ -76,7 +78,9 @@ Json PromptSearch::explain() const {
     const Candidate *own = nullptr, *other = nullptr;
     for (const Candidate &candidate : candidates_) {
         const Candidate *&best = candidate.differences.empty() ? own : other;
-        const auto rank = [](const Candidate &c) { return std::pair(c.at_any.length(), -static_cast<int>(c.differences.size())); };
+        const auto rank = [](const Candidate &c) {
+            return std::pair(c.at_any.length(), -static_cast<int>(c.differences.size()));
+        };
         best = !best || rank(candidate) > rank(*best) ? &candidate : best;
     }
     const size_t usable = own ? own->at_level.length() : 0, known = own ? own->at_any.length() : 0;
@@ -111,7 +115,8 @@ std::vector<store::Match> PromptSearch::holders() const {
     std::vector<store::Match> found;
     for (const Candidate &candidate : candidates_) {
         for (const Level level : {Level::lossless, Level::high, Level::compact, Level::tokens}) {
-            store::Match match = candidate.differences.empty() ? store_.match(candidate.root, tokens_, level) : store::Match();
+            store::Match match =
+                candidate.differences.empty() ? store_.match(candidate.root, tokens_, level) : store::Match();
             if (match.length() == tokens_.size() && match.path.back().level == level) {
                 found.push_back(std::move(match));
             }

@@ -111,7 +111,8 @@ KVSEQ_AVX2 size_t decode_rounds(const Model model, States &states, View &stream,
     return group;
 }
 
-KVSEQ_AVX2 inline uint16_t *encode_eight(const Table &table, const int16_t *symbols, uint32_t *states, uint16_t *words) {
+KVSEQ_AVX2 inline uint16_t *encode_eight(const Table &table, const int16_t *symbols, uint32_t *states,
+                                         uint16_t *words) {
     const __m256i symbol = _mm256_cvtepu16_epi32(load128(symbols));
     const __m256i low_word = _mm256_set1_epi32(0xffff);
     const __m256i range = _mm256_blendv_epi8(_mm256_permutevar8x32_epi32(load256(table.range.data()), symbol),

@@ -51,9 +51,9 @@ class Converter {
 struct Kv {
     Shape shape;
     uint32_t n_tokens = 0;
-    std::vector<uint8_t *> data;  // per tensor
-    uint32_t v_element = 0;       // if not 0, V is transposed, and its elements have this many bytes
-    std::vector<uint32_t> cells;  // the row that holds each position; empty if they are in order
+    std::vector<uint8_t *> data; // per tensor
+    uint32_t v_element = 0;      // if not 0, V is transposed, and its elements have this many bytes
+    std::vector<uint32_t> cells; // the row that holds each position; empty if they are in order
     const Converter *converter = nullptr;
 
     Columns all_of(size_t tensor) const { return {tensor, 0, shape.tensors[tensor].row_bytes}; }

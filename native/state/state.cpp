@@ -237,9 +237,9 @@ Built build(const Layout &layout) {
     const Shape &shape = layout.shape;
     const Head &head = layout.head;
     const size_t n = layout.n_tokens;
-    const size_t size = head.lead.size() + 4 * head.tokens.size() + head.bridge.size() + 4 + size_t{4} * layout.n_streams +
-                        n * (kCellBytes + shape.token_bytes()) + 16 + kTensorHeaderBytes * shape.tensors.size() +
-                        layout.trailer.size();
+    const size_t size = head.lead.size() + 4 * head.tokens.size() + head.bridge.size() + 4 +
+                        size_t{4} * layout.n_streams + n * (kCellBytes + shape.token_bytes()) + 16 +
+                        kTensorHeaderBytes * shape.tensors.size() + layout.trailer.size();
     Built built{Buffer<uint8_t>(size), {shape, layout.n_tokens, {}, layout.v_element, layout.cells}};
 
     Cursor out(built.bytes.data());

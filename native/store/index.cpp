@@ -72,7 +72,9 @@ class Index::Statement {
         return code == SQLITE_ROW;
     }
 
-    template <class T = uint64_t> T integer(int column) { return static_cast<T>(sqlite3_column_int64(handle_, column)); }
+    template <class T = uint64_t> T integer(int column) {
+        return static_cast<T>(sqlite3_column_int64(handle_, column));
+    }
     double real(int column) { return sqlite3_column_double(handle_, column); }
     View blob(int column) {
         const void *data = sqlite3_column_blob(handle_, column);
@@ -176,7 +178,9 @@ template <class... Values> std::vector<Row> Index::select(const char *clauses, c
 }
 
 namespace {
-std::optional<Row> first_of(const std::vector<Row> &rows) { return rows.empty() ? std::nullopt : std::optional(rows[0]); }
+std::optional<Row> first_of(const std::vector<Row> &rows) {
+    return rows.empty() ? std::nullopt : std::optional(rows[0]);
+}
 } // namespace
 
 std::optional<Row> Index::find(const Digest &id) { return first_of(select("WHERE id = ?", id)); }
@@ -189,13 +193,14 @@ std::vector<Row> Index::children(const Digest &parent, uint32_t from) {
 }
 
 std::optional<Row> Index::deepest_snapshot(const Digest &parent, uint32_t most) {
-    return first_of(
-        select("WHERE parent = ? AND kind = ? AND first <= ? ORDER BY first DESC LIMIT 1", parent, Kind::snapshot, most));
+    return first_of(select("WHERE parent = ? AND kind = ? AND first <= ? ORDER BY first DESC LIMIT 1", parent,
+                           Kind::snapshot, most));
 }
 
 std::vector<Row> Index::orphans() {
-    return select("AS r WHERE parent != ? AND NOT EXISTS (SELECT 1 FROM records WHERE id = r.parent AND last >= r.first)",
-                  Digest{});
+    return select(
+        "AS r WHERE parent != ? AND NOT EXISTS (SELECT 1 FROM records WHERE id = r.parent AND last >= r.first)",
+        Digest{});
 }
 
 std::optional<Row> Index::victim(const Digest &spared) {

@@ -90,7 +90,8 @@ Row find_entry(const Store &store, const std::string &prefix) {
     std::vector<Row> found;
     store.query([&](Index &index) { found = index.all(); });
     const auto other = [&](const Row &row) {
-        return prefix.empty() || row.id.hex().rfind(prefix, 0) != 0 || !(in_trie(row) || row.kind == Kind::conversation);
+        return prefix.empty() || row.id.hex().rfind(prefix, 0) != 0 ||
+               !(in_trie(row) || row.kind == Kind::conversation);
     };
     found.erase(std::remove_if(found.begin(), found.end(), other), found.end());
     if (found.size() != 1) {
@@ -192,7 +193,8 @@ Verdict verify(const Store &store, const std::function<bool(const Digest &)> &av
         }
         for (const Row &row : stranded) {
             if (const size_t erased = change.erase(row.id)) {
-                verdict.repairs.push_back(join("removed ", erased, " records: profile ", row.profile.hex(), " is missing"));
+                verdict.repairs.push_back(
+                    join("removed ", erased, " records: profile ", row.profile.hex(), " is missing"));
             }
         }
     });

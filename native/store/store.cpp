@@ -86,7 +86,8 @@ void Store::query(const std::function<void(Index &)> &body) const {
         Index index(config_.index(), Index::Mode::read);
         body(index);
     } catch (const IndexDamaged &) {
-        warn_of(Transaction::run(config_, kReaderPatience, true, [&](Transaction &repaired) { body(repaired.index()); }));
+        warn_of(
+            Transaction::run(config_, kReaderPatience, true, [&](Transaction &repaired) { body(repaired.index()); }));
     }
 }
 
@@ -186,7 +187,8 @@ void Store::record(const std::vector<Visit> &visits) const {
             for (const Link &link : visit.path) {
                 if (auto row = index.find(link.id)) {
                     // Sharing a chunk's first few tokens says little about the rest.
-                    const double share = row->end > row->begin ? 1.0 * (link.end - link.begin) / (row->end - row->begin) : 1;
+                    const double share =
+                        row->end > row->begin ? 1.0 * (link.end - link.begin) / (row->end - row->begin) : 1;
                     const double heat = config_.heat() + std::log2(share), top = std::max(heat, row->heat);
                     row->heat = top + std::log2(std::exp2(heat - top) + std::exp2(row->heat - top));
                     row->last_used = config_.clock();

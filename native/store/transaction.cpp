@@ -136,8 +136,8 @@ void Transaction::reconcile() {
 }
 
 void Transaction::enter(const Header &header) {
-    Row row{header.id,    header.parent, header.profile, header.kind,
-            header.level, header.begin,  header.end(),   size_of(config_.record(header.id)),
+    Row row{header.id,       header.parent, header.profile, header.kind,
+            header.level,    header.begin,  header.end(),   size_of(config_.record(header.id)),
             header.raw_bytes};
     const auto old = index_->find(header.id);
     row.heat = old ? old->heat : config_.heat();
@@ -193,7 +193,8 @@ void Transaction::examine(const Digest &id) {
         header = read_record(config_.record(id)).header;
     } catch (const Error &error) {
         const size_t erased = erase(id);
-        repairs_.push_back(join("removed record ", id.hex(), " and the ", erased - 1, " that needed it: ", error.what()));
+        repairs_.push_back(
+            join("removed record ", id.hex(), " and the ", erased - 1, " that needed it: ", error.what()));
         return;
     }
     enter(header);

@@ -27,7 +27,9 @@ template <class Body> kvseq_status status_of(const Body &body) {
 }
 
 // Every instruction set that this CPU has.
-inline std::vector<Isa> all_isas() { return best_isa() == Isa::scalar ? std::vector{Isa::scalar} : std::vector{Isa::scalar, best_isa()}; }
+inline std::vector<Isa> all_isas() {
+    return best_isa() == Isa::scalar ? std::vector{Isa::scalar} : std::vector{Isa::scalar, best_isa()};
+}
 
 // Repeatable on every platform, which the standard distributions are not.
 inline float uniform(Random &random) { return static_cast<float>(random() >> 8) * 0x1p-24F; }
@@ -41,9 +43,9 @@ inline float noise(Random &random) {
 
 } // namespace kvseq::test
 
-#define TEST(name) \
-    static void name(); \
-    static const bool name##_added = kvseq::test::add_test(#name, name); \
+#define TEST(name)                                                                                                     \
+    static void name();                                                                                                \
+    static const bool name##_added = kvseq::test::add_test(#name, name);                                               \
     static void name()
 
 #define CHECK(...) ((__VA_ARGS__) ? void() : kvseq::test::failed(__FILE__, __LINE__, #__VA_ARGS__))

@@ -1,3 +1,4 @@
+#include "codec/design.h"
 #include "synthetic.h"
 
 namespace kvseq::test {
@@ -14,7 +15,8 @@ struct Mode {
 constexpr Mode kModes[] = {{Level::lossless, false}, {Level::high, false}, {Level::high, true}};
 
 // Appends chunks up to position `end`.
-void extend(std::vector<Coded> &chunks, const Synthetic &source, uint32_t end, const Recipe &recipe, int n_threads = 2) {
+void extend(std::vector<Coded> &chunks, const Synthetic &source, uint32_t end, const Recipe &recipe,
+            int n_threads = 2) {
     Pool pool(n_threads);
     for (uint32_t begin = 0; (begin = chunks.empty() ? 0 : chunks.back().begin + chunks.back().count) < end;) {
         for (Coded &coded : encode(source.built.kv, source.tokens(), pieces_of(chunks), begin, end, recipe, pool)) {
@@ -84,7 +86,8 @@ TEST(one_path_may_mix_every_method) {
         extend(chunks, source, end += 150, source.recipe(kModes[mode].level, kModes[mode].calibrated));
     }
     const state::Built decoded = source.decode(pieces_of(chunks), calibrated);
-    CHECK(distance(source.built.kv, decoded.kv, 150, 300) == 0 && distance(source.built.kv, decoded.kv, 300, 900) < kHighError);
+    CHECK(distance(source.built.kv, decoded.kv, 150, 300) == 0 &&
+          distance(source.built.kv, decoded.kv, 300, 900) < kHighError);
 }
 
 TEST(a_fork_survives_the_shortening_of_its_parent) {
@@ -143,6 +146,19 @@ TEST(nothing_drifts_over_131072_positions) {
     }
 }
 
+TEST(a_profile_fits_its_budget) {
+    struct Case {
+        Geometry geometry;
+        uint64_t n_weights, most_bytes;
+    };
+    for (const Case &model :
+         {Case{{30, 3, 64, 64}, 134'500'000, 14'400'000}, Case{{32, 5, 64, 64}, 361'800'000, 38'600'000},
+          Case{{32, 8, 128, 128}, 8'030'000'000, 150'000'000}}) {
+        const Design design = Design::for_model(model.geometry, model.n_weights);
+        CHECK(design.memory >= 128 && design.profile_bytes(model.geometry) <= model.most_bytes);
+    }
+}
+
 TEST(undoing_rope_saves_bytes) {
     const Synthetic source(512);
     Recipe recipe = source.recipe(Level::high, false);
@@ -192,9 +208,13 @@ TEST(states_keep_their_layout_through_a_container) {
             built.kv.write(built.kv.all_of(tensor), 0, 37, row.data(), row.size() / 37);
         }
         const state::Parsed parsed = state::parse(built.bytes.view());
-        CHECK(parsed.kv && distance(source.built.kv, *parsed.kv, 0, 37) == 0); // NOLINT(bugprone-unchecked-optional-access)
+        CHECK(parsed.kv &&
+              distance(source.built.kv, *parsed.kv, 0, 37) == 0); // NOLINT(bugprone-unchecked-optional-access)
         const Bytes packed = pack(built.bytes.view(), parsed, {}, {}, pool);
-        CHECK(unpack(Container::read(packed), nullptr, [](state::Kv &) {}, pool).view().copy() == built.bytes.view().copy());
+        CHECK(unpack(
+                  Container::read(packed), nullptr, [](state::Kv &) {}, pool)
+                  .view()
+                  .copy() == built.bytes.view().copy());
     }
 }
 

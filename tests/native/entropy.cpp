@@ -17,15 +17,18 @@ std::vector<int16_t> random_residuals(Random &random, Extent extent) {
     for (size_t row = 0; row < extent.rows; ++row) {
         const float loudness = random() % 8 ? std::exp2(noise(random)) : 0;
         for (size_t c = 0; c < extent.columns; ++c) {
-            const float value = random() % 500 ? noise(random) * loudness * top / (1 + static_cast<float>(c)) : noise(random) * 2e4F;
-            values[row * extent.columns + c] = static_cast<int16_t>(std::clamp<long>(std::lround(value), -kLargestResidual, kLargestResidual));
+            const float value =
+                random() % 500 ? noise(random) * loudness * top / (1 + static_cast<float>(c)) : noise(random) * 2e4F;
+            values[row * extent.columns + c] =
+                static_cast<int16_t>(std::clamp<long>(std::lround(value), -kLargestResidual, kLargestResidual));
         }
     }
     return values;
 }
 
 // Every instruction set must write the same bytes, and read them.
-template <class T, class Encode, class Decode> Bytes round_trip(const std::vector<T> &input, const Encode &encode, const Decode &decode) {
+template <class T, class Encode, class Decode>
+Bytes round_trip(const std::vector<T> &input, const Encode &encode, const Decode &decode) {
     Bytes coded;
     for (const Isa isa : all_isas()) {
         use_isa(isa);
@@ -56,8 +59,9 @@ TEST(rans_round_trips_under_extreme_tables) {
         std::generate(symbols.begin(), symbols.end(), [&] { return random() % rans::kSymbols; });
         std::generate(extra.begin(), extra.end(), std::ref(random));
         const rans::Model model{tables.data(), contexts.data(), n_groups};
-        round_trip(symbols, [&] { return rans::encode(model, symbols.data(), extra); },
-                   [&](View coded, int16_t *out) { CHECK(rans::decode(model, coded, out) == extra); });
+        round_trip(
+            symbols, [&] { return rans::encode(model, symbols.data(), extra); },
+            [&](View coded, int16_t *out) { CHECK(rans::decode(model, coded, out) == extra); });
     }
 }
 
@@ -73,7 +77,8 @@ TEST(rans_is_within_a_percent_of_the_entropy) {
         }
         bits += rans::kPrecision - std::log2(table.frequency(symbol));
     }
-    const auto size = static_cast<double>(8 * rans::encode({&table, contexts.data(), contexts.size()}, symbols.data(), {}).size());
+    const auto size =
+        static_cast<double>(8 * rans::encode({&table, contexts.data(), contexts.size()}, symbols.data(), {}).size());
     CHECK(size > bits && size < 1.01 * bits);
 }
 
@@ -81,9 +86,11 @@ TEST(residuals_round_trip) {
     Random random(3);
     for (int i = 0; i < 150; ++i) {
         const Extent extent{1 + random() % (i % 5 ? 20 : 256), 16 * (1 + random() % 24)};
-        const std::vector<int16_t> values = i ? random_residuals(random, extent) : std::vector<int16_t>(extent.rows * extent.columns);
-        round_trip(values, [&] { return encode_residuals(values.data(), extent, i % 2); },
-                   [&](View coded, int16_t *out) { decode_residuals(coded, extent, out); });
+        const std::vector<int16_t> values =
+            i ? random_residuals(random, extent) : std::vector<int16_t>(extent.rows * extent.columns);
+        round_trip(
+            values, [&] { return encode_residuals(values.data(), extent, i % 2); },
+            [&](View coded, int16_t *out) { decode_residuals(coded, extent, out); });
     }
 }
 
@@ -95,7 +102,8 @@ TEST(every_truncation_of_residuals_is_refused) {
     for (const Isa isa : all_isas()) {
         use_isa(isa);
         for (size_t size = 0; size < coded.size(); ++size) {
-            const Bytes cut = View(coded.data(), size).copy(); // of the exact size, so that a sanitizer sees any over-read
+            const Bytes cut =
+                View(coded.data(), size).copy(); // of the exact size, so that a sanitizer sees any over-read
             CHECK(status_of([&] { decode_residuals(cut, extent, values.data()); }) == KVSEQ_ERR_FORMAT);
         }
     }
@@ -110,8 +118,9 @@ TEST(every_f16_pattern_is_kept_exactly) {
         for (size_t at = 0; at < patterns.size(); at += 32 * width) {
             const size_t rows = std::min<size_t>(32, (patterns.size() - at) / width);
             const std::vector<uint16_t> part(&patterns[at], &patterns[at] + rows * width);
-            round_trip(part, [&] { return encode_halves(part.data(), rows, width); },
-                       [&](View coded, uint16_t *out) { decode_halves(coded, rows, width, out); });
+            round_trip(
+                part, [&] { return encode_halves(part.data(), rows, width); },
+                [&](View coded, uint16_t *out) { decode_halves(coded, rows, width, out); });
         }
         if (width == 8) {
             std::shuffle(patterns.begin(), patterns.end(), random);
@@ -126,8 +135,9 @@ TEST(bytes_round_trip_and_barely_grow) {
             for (const unsigned range : {4, 256}) {
                 Bytes data(size);
                 std::generate(data.begin(), data.end(), [&] { return random() % range; });
-                const Bytes coded = round_trip(data, [&] { return encode_bytes(data, period); },
-                                               [&](View in, uint8_t *out) { decode_bytes(in, out, size); });
+                const Bytes coded = round_trip(
+                    data, [&] { return encode_bytes(data, period); },
+                    [&](View in, uint8_t *out) { decode_bytes(in, out, size); });
                 CHECK(coded.size() <= (range == 4 && size > 60000 ? size / 3 : size + 1));
             }
         }

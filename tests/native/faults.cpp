@@ -52,7 +52,8 @@ class FaultyFiles : public Files {
             left.resize(random() % 2 ? left.size() : latest.size());
             for (size_t page = 0; page < std::min(left.size(), latest.size()); page += 4096) {
                 if (random() % 2) {
-                    std::copy_n(&latest[page], std::min<size_t>({4096, left.size() - page, latest.size() - page}), &left[page]);
+                    std::copy_n(&latest[page], std::min<size_t>({4096, left.size() - page, latest.size() - page}),
+                                &left[page]);
                 }
             }
             const bool durable = std::find(listed_.begin(), listed_.end(), path) != listed_.end();
@@ -95,7 +96,8 @@ void fail_at_every_step(bool lose_power) {
         const TemporaryFolder folder;
         FaultyFiles files;
         const ToyCache cache({folder.path, 0, &files});
-        const Tokens first = random_tokens(random, 20, 1000), second = Tokens(&first[0], &first[13]) + random_tokens(random, 20, 1000);
+        const Tokens first = random_tokens(random, 20, 1000),
+                     second = Tokens(&first[0], &first[13]) + random_tokens(random, 20, 1000);
         const Tokens doomed = random_tokens(random, 20, 1000);
         cache.save(first);
         cache.save(doomed);
@@ -129,13 +131,16 @@ TEST(any_damaged_or_deleted_file_heals) {
         const Tokens tokens = random_tokens(random, 30, 1000);
         cache.save(tokens);
         const bool index = i % 2;
-        const Path victim = index ? cache.store.config().index()
-                                  : cache.store.config().record(cache.store.match(cache.root, tokens, Level::high).path[random() % 4].id);
+        const Path victim =
+            index
+                ? cache.store.config().index()
+                : cache.store.config().record(cache.store.match(cache.root, tokens, Level::high).path[random() % 4].id);
         Bytes content = InputFile(victim).read_all().view().copy();
         if (i % 3 == 0) {
             content.resize(random() % content.size());
         } else { // SQLite fills its pages from the end
-            content[index ? random() % (content.size() / 4096) * 4096 + 4095 - random() % 300 : random() % content.size()] ^= 1 << random() % 8;
+            content[index ? random() % (content.size() / 4096) * 4096 + 4095 - random() % 300
+                          : random() % content.size()] ^= 1 << random() % 8;
         }
         i % 7 ? unsynced.write(victim, {content}) : unsynced.remove(victim);
 
@@ -170,7 +175,8 @@ TEST(two_hundred_kills_leave_the_store_sound) {
         }
         std::this_thread::sleep_for(std::chrono::microseconds(random() % 30000));
         int status = 0;
-        CHECK(kill(child, SIGKILL) == 0 && waitpid(child, &status, 0) == child && WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL);
+        CHECK(kill(child, SIGKILL) == 0 && waitpid(child, &status, 0) == child && WIFSIGNALED(status) &&
+              WTERMSIG(status) == SIGKILL);
         mid_change += is_present(store::Config{folder.path}.marker());
         CHECK(bytes_under(folder.path) <= kCap);
         if (kill_number % 2) { // otherwise the next child meets what this one left

@@ -32,7 +32,8 @@ TEST(halves_convert_alike_everywhere) {
         floats_to_halves(floats.data(), back.data(), back.size());
         CHECK(back == finite && floats[1] == 0x1p-24F && floats[0x3c00] == 1);
         floats_to_halves(awkward.data(), rounded.data(), rounded.size());
-        CHECK(std::equal(&rounded[0], &rounded[8], std::array<uint16_t, 8>{0x7bff, 0x7bff, 0x7bff, 0xfbff, 0xfbff, 0, 2, 0x3c00}.begin()));
+        CHECK(std::equal(&rounded[0], &rounded[8],
+                         std::array<uint16_t, 8>{0x7bff, 0x7bff, 0x7bff, 0xfbff, 0xfbff, 0, 2, 0x3c00}.begin()));
         CHECK(first.empty() || rounded == first);
         first = rounded;
     }
@@ -65,7 +66,8 @@ TEST(products_are_exact_even_at_the_limits) {
                 int64_t sum = 0;
                 for (size_t k = 0; k < inputs; ++k) {
                     sum += int64_t{fixed[r * inputs + k]} * weights.at(n, k);
-                    CHECK(std::abs(units[r] * static_cast<float>(fixed[r * inputs + k]) - values[r * inputs + k]) < 0.51F * units[r]);
+                    CHECK(std::abs(units[r] * static_cast<float>(fixed[r * inputs + k]) - values[r * inputs + k]) <
+                          0.51F * units[r]);
                     CHECK(Weights{flipped.data(), kOutputs, inputs}.at(k, n) == weights.at(n, k));
                 }
                 CHECK(out[i] == static_cast<float>(sum) * units[r]);
@@ -79,7 +81,8 @@ TEST(coarse_products_are_exact_even_at_the_limits) {
     constexpr size_t kRows = 7, kInputs = 1024, kOutputs = 32;
     std::vector<int8_t> packed(kInputs * kOutputs);
     for (size_t i = 0; i < packed.size(); ++i) {
-        packed[i] = static_cast<int8_t>(i < 16 * kInputs ? -kCoarseLimit : static_cast<int>(random() % 127) - kCoarseLimit);
+        packed[i] =
+            static_cast<int8_t>(i < 16 * kInputs ? -kCoarseLimit : static_cast<int>(random() % 127) - kCoarseLimit);
     }
     std::vector<float> values(kRows * kInputs, 5), units(kRows), out(kRows * kOutputs);
     std::generate(values.begin() + kInputs, values.end(), [&] { return noise(random); });
@@ -90,7 +93,8 @@ TEST(coarse_products_are_exact_even_at_the_limits) {
         for (size_t r = 0; r < kRows; ++r) {
             units[r] = coarsen_row(&values[r * kInputs], &coarse[r * kInputs], kInputs);
         }
-        multiply_coarse({coarse.data(), kInputs}, units.data(), kRows, {packed.data(), kInputs, kOutputs}, scales.data(), {out.data(), kOutputs});
+        multiply_coarse({coarse.data(), kInputs}, units.data(), kRows, {packed.data(), kInputs, kOutputs},
+                        scales.data(), {out.data(), kOutputs});
         for (size_t i = 0; i < out.size(); ++i) {
             const size_t r = i / kOutputs;
             int sum = 0;
@@ -110,7 +114,8 @@ TEST(a_pool_runs_each_task_once_and_passes_on_failures) {
         std::vector<std::atomic<int>> runs(count);
         pool.each(count, [&](size_t i) { ++runs[i]; });
         CHECK(std::all_of(runs.begin(), runs.end(), [](const auto &n) { return n == 1; }));
-        CHECK(status_of([&] { pool.each(count + 1, [&](size_t i) { require_sound(i != count / 2, "this task"); }); }) == KVSEQ_ERR_FORMAT);
+        CHECK(status_of([&] { pool.each(count + 1, [&](size_t i) { require_sound(i != count / 2, "this task"); }); }) ==
+              KVSEQ_ERR_FORMAT);
     }
 }
 

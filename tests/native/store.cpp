@@ -9,7 +9,9 @@ using store::Store;
 
 UnsyncedFiles unsynced;
 
-size_t shared_by(const Tokens &a, const Tokens &b) { return std::mismatch(a.begin(), a.end(), b.begin(), b.end()).first - a.begin(); }
+size_t shared_by(const Tokens &a, const Tokens &b) {
+    return std::mismatch(a.begin(), a.end(), b.begin(), b.end()).first - a.begin();
+}
 
 TEST(the_trie_agrees_with_a_naive_search) {
     count_warnings();
@@ -78,7 +80,8 @@ TEST(a_shared_prefix_and_a_pin_outlive_a_flood) {
     double now = 1e9;
     ToyCache cache({folder.path, 600'000, &unsynced, [&] { return now += 60; }});
     cache.token_bytes = 1000;
-    const Tokens pinned = random_tokens(random, 40, 1000), shared = random_tokens(random, 80, 1000), once = random_tokens(random, 40, 1000);
+    const Tokens pinned = random_tokens(random, 40, 1000), shared = random_tokens(random, 80, 1000),
+                 once = random_tokens(random, 40, 1000);
     cache.save(pinned);
     store::pin(cache.store, cache.store.match(cache.root, pinned, Level::high).path.back().id, true);
     cache.save(once);
@@ -155,7 +158,8 @@ TEST(purge_touches_only_its_own_files) {
         unsynced.write(path, {std::string("mine")});
     }
     CHECK(store::purge(cache.store) == 8);
-    CHECK(size_of(foreign[0]) == 4 && size_of(foreign[1]) == 4 && list_folder(cache.store.config().folder()).size() == 3);
+    CHECK(size_of(foreign[0]) == 4 && size_of(foreign[1]) == 4 &&
+          list_folder(cache.store.config().folder()).size() == 3);
 }
 
 } // namespace

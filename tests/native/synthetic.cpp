@@ -29,7 +29,8 @@ std::shared_ptr<codec::Profile> make_profile(codec::Geometry geometry) {
         for (size_t i = 0; i < width; ++i) {
             int8_t *head = &basis[i / kHead * kHead * kHead];
             for (size_t j = 0; j <= i % kHead; ++j) {
-                head[Weights::place(kHead, i % kHead, j)] = static_cast<int8_t>(j == i % kHead ? 100 : 5 * noise(random));
+                head[Weights::place(kHead, i % kHead, j)] =
+                    static_cast<int8_t>(j == i % kHead ? 100 : 5 * noise(random));
             }
             axes[Weights::place(width, i, (i * 7 + 3) % width)] = static_cast<int8_t>(i % 2 ? 125 : -125);
         }
@@ -40,8 +41,9 @@ std::shared_ptr<codec::Profile> make_profile(codec::Geometry geometry) {
             }
         }
         const auto all = [&](size_t count, float value) { return profile->keep(std::vector<float>(count, value)); };
-        profile->stages.push_back({{all(width, 0.25F), profile->keep(basis), all(width, 0.01F), profile->keep(mix),
-                                    all(outputs, 0.004F), profile->keep(axes), all(width, 0.008F), profile->keep(taps)}});
+        profile->stages.push_back(
+            {{all(width, 0.25F), profile->keep(basis), all(width, 0.01F), profile->keep(mix), all(outputs, 0.004F),
+              profile->keep(axes), all(width, 0.008F), profile->keep(taps)}});
         handed = std::max(width, outputs);
     }
     profile->check();
@@ -61,7 +63,8 @@ Synthetic::Synthetic(uint32_t n_tokens, bool transposed, uint32_t n_layers, uint
     lead.put(std::array<uint32_t, 3>{0x67677371, 4, n_tokens});
     layout.head = {state::Form::sequence_file, lead.bytes, {}, Tokens(n_tokens)};
     for (size_t t = 0; t < n_tokens; ++t) { // with phrases that recur
-        layout.head.tokens[t] = t > 40 && t % 32 < 12 ? layout.head.tokens[t - 37] : static_cast<int32_t>(random() % kVocabulary);
+        layout.head.tokens[t] =
+            t > 40 && t % 32 < 12 ? layout.head.tokens[t - 37] : static_cast<int32_t>(random() % kVocabulary);
     }
     layout.shape.tensors.assign(size_t{2} * n_layers, {state::kTypeF16, static_cast<uint32_t>(2 * width)});
     layout.n_tokens = n_tokens;
@@ -77,7 +80,8 @@ Synthetic::Synthetic(uint32_t n_tokens, bool transposed, uint32_t n_layers, uint
                 row[c] = means[c] + 0.5F * means[(tokens()[t] + 1) * width + c] + 0.3F * noise(random);
             }
             for (size_t c = 0; tensor < n_layers && c < width; c += 2) {
-                const double angle = static_cast<double>(t) * geometry.frequencies[c % kHead / 2], a = row[c], b = row[c + 1];
+                const double angle = static_cast<double>(t) * geometry.frequencies[c % kHead / 2], a = row[c],
+                             b = row[c + 1];
                 row[c] = static_cast<float>(a * std::cos(angle) - b * std::sin(angle));
                 row[c + 1] = static_cast<float>(a * std::sin(angle) + b * std::cos(angle));
             }
@@ -91,7 +95,8 @@ codec::Recipe Synthetic::recipe(Level level, bool calibrated) const {
     return {level, calibrated ? make_profile(geometry) : nullptr, level == Level::high ? 0.15F : 0.3F, geometry};
 }
 
-state::Built Synthetic::decode(const std::vector<codec::Piece> &pieces, const codec::Recipe &recipe, int n_threads) const {
+state::Built Synthetic::decode(const std::vector<codec::Piece> &pieces, const codec::Recipe &recipe,
+                               int n_threads) const {
     Pool pool(n_threads);
     state::Built out = state::build(layout);
     codec::decode(pieces, tokens(), out.kv, [&](const Digest &) { return recipe.profile; }, pool);
@@ -118,7 +123,8 @@ double distance(const state::Kv &a, const state::Kv &b, size_t first, size_t las
 
 std::vector<codec::Piece> pieces_of(const std::vector<codec::Coded> &chunks) {
     std::vector<codec::Piece> pieces(chunks.size());
-    std::transform(chunks.begin(), chunks.end(), pieces.begin(), [](const codec::Coded &chunk) { return chunk.piece(); });
+    std::transform(chunks.begin(), chunks.end(), pieces.begin(),
+                   [](const codec::Coded &chunk) { return chunk.piece(); });
     return pieces;
 }
 

@@ -59,9 +59,12 @@ struct ToyCache {
             std::vector<store::Record> chain;
             for (uint32_t begin = match.length(); begin < tokens.size(); begin = chain.back().header.end()) {
                 const size_t end = std::min(tokens.size(), round_up(begin + 1, chunk_tokens));
-                const Digest parent = !chain.empty() ? chain.back().header.id : match.path.empty() ? root : match.path.back().id;
+                const Digest parent = !chain.empty()       ? chain.back().header.id
+                                      : match.path.empty() ? root
+                                                           : match.path.back().id;
                 const Tokens own(&tokens[begin], tokens.data() + end);
-                chain.push_back({{store::Kind::chunk, level, {}, parent, {}, begin, own.size() * 100, own}, payload(tokens, begin, end)});
+                chain.push_back({{store::Kind::chunk, level, {}, parent, {}, begin, own.size() * 100, own},
+                                 payload(tokens, begin, end)});
                 chain.back().name();
             }
             outcome = chain.empty() ? store::Store::Outcome::stored : store.append(chain);
@@ -78,7 +81,8 @@ struct ToyCache {
                 return link.begin;
             }
             const Bytes expected = payload(tokens, link.begin, link.end);
-            CHECK(record->header.level <= level && std::equal(expected.begin(), expected.end(), record->payload.begin()));
+            CHECK(record->header.level <= level &&
+                  std::equal(expected.begin(), expected.end(), record->payload.begin()));
         }
         if (visit) {
             store.record({{match.path, {}, {}}});
@@ -92,7 +96,9 @@ struct ToyCache {
         });
     }
 
-    size_t repairs() const { return store::verify(store, [](const Digest &) { return true; }).repairs.size(); }
+    size_t repairs() const {
+        return store::verify(store, [](const Digest &) { return true; }).repairs.size();
+    }
 };
 
 // With few kinds of token, prompts share prefixes of every length.
