@@ -18,9 +18,9 @@ COMMAND = Path(os.environ.get("KVSEQ_COMMAND") or Path(sysconfig.get_path("scrip
 PROSE = "\n".join(topics[name] for name in ("execmodel", "types", "specialnames", "compound"))
 
 
-def kvseq(*words, status=0, stdin=None, env=None):
+def kvseq(*words, status=0, stdin=None, env=None, timeout=900):
     done = subprocess.run(
-        [COMMAND, *map(str, words)], capture_output=True, input=stdin or b"", env=os.environ | (env or {}), timeout=900
+        [COMMAND, *map(str, words)], capture_output=True, input=stdin or b"", env=os.environ | (env or {}), timeout=timeout
     )
     done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
     assert done.returncode == status, done.stderr

@@ -40,10 +40,11 @@ constexpr const char *kDiskBytes = "disk_bytes";
     }
 }
 
-// log2 of chance of reuse * prefill saved / bytes. Records without KV are tiny, and count as a token a byte.
+// log2 of chance of reuse * prefill saved / bytes, by the usual bits a value for how the record is coded. A
+// record's own size would let a few percent outweigh hours of recency, and always doom a chat's short last turn.
 double worth(const Row &row) {
-    const double tokens = row.kind == Kind::snapshot ? row.end : row.end - row.begin;
-    return row.heat + (row.raw_bytes ? std::log2(tokens / static_cast<double>(row.bytes)) : 0);
+    const double bits = row.raw_bytes == 0 ? 0.1 : row.profile ? 1 : row.level == Level::lossless ? 13 : 3;
+    return row.heat - std::log2(bits);
 }
 
 double blocks(uint64_t bytes) { return static_cast<double>(round_up(bytes, kBlockBytes)); }
