@@ -20,7 +20,11 @@ PROSE = "\n".join(topics[name] for name in ("execmodel", "types", "specialnames"
 
 def kvseq(*words, status=0, stdin=None, env=None, timeout=900):
     done = subprocess.run(
-        [COMMAND, *map(str, words)], capture_output=True, input=stdin or b"", env=os.environ | (env or {}), timeout=timeout
+        [COMMAND, *map(str, words)],
+        capture_output=True,
+        input=stdin or b"",
+        env=os.environ | (env or {}),
+        timeout=timeout,
     )
     done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
     assert done.returncode == status, done.stderr

@@ -43,7 +43,7 @@ def test_the_report_and_the_file(calibration, model):
     rows = by_level(calibration)
     assert rows["q8_0"]["kl"] < rows["high"]["kl"] <= rows["q5_0"]["kl"]
     assert rows["high"]["kl"] < rows["compact"]["kl"] <= rows["q4_0"]["kl"]
-    assert rows["compact"]["bits_per_value"] < rows["high"]["bits_per_value"] < 1.8
+    assert rows["compact"]["bits_per_value"] < rows["high"]["bits_per_value"] < 2.2
     path = Path(calibration["profile"])
     assert calibration["profile_bytes"] == path.stat().st_size <= model.stat().st_size / 10
     assert gguf.GGUFReader(path).fields["general.type"].contents() == "kvseq-profile"
@@ -60,8 +60,8 @@ def test_levels_keep_their_promise_on_other_text(request, model, text, tmp_path,
     assert (outcome["profile"] is not None, outcome["measured_texts"]) == (calibrated, 3)
     assert (rows["lossless"]["kl"], rows["lossless"]["top1"]) == (0, 1)
     for level, promise, most_bits in [
-        ("high", "q5_0", 1.8 if calibrated else 5),
-        ("compact", "q4_0", 1.3 if calibrated else 3.8),
+        ("high", "q5_0", 2.2 if calibrated else 5),
+        ("compact", "q4_0", 1.5 if calibrated else 3.8),
     ]:
         assert rows[level]["kl"] <= rows[promise]["kl"]
         assert rows[level]["bits_per_value"] < most_bits

@@ -6,10 +6,10 @@ import subprocess
 import time
 
 import pytest
+from support import COMMAND, PROSE, folder_size, report, run
 
 import pykvseq
 from pykvseq import models
-from support import COMMAND, PROSE, folder_size, report, run
 
 pytestmark = pytest.mark.full
 
@@ -17,7 +17,10 @@ pytestmark = pytest.mark.full
 def odd_text(kind):
     dice = random.Random(0)
     if kind == "logs":
-        lines = ({"at": 1700000000 + 7 * i, "path": f"/v1/{dice.getrandbits(24):x}", "ms": dice.randrange(900)} for i in range(200))
+        lines = (
+            {"at": 1700000000 + 7 * i, "path": f"/v1/{dice.getrandbits(24):x}", "ms": dice.randrange(900)}
+            for i in range(200)
+        )
         return "\n".join(map(json.dumps, lines))
     if kind == "digits":
         return "".join(dice.choices("0123456789", k=4000))
@@ -36,11 +39,20 @@ def calibrated(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("kind", "n_tokens"), [("prose", 256), ("prose", 2048), ("prose", 7900), *((kind, 1024) for kind in ("logs", "digits", "chinese", "repeated"))]
+    ("kind", "n_tokens"),
+    [
+        ("prose", 256),
+        ("prose", 2048),
+        ("prose", 7900),
+        *((kind, 1024) for kind in ("logs", "digits", "chinese", "repeated")),
+    ],
 )
 def test_levels_keep_their_promise(calibrated, tmp_path, kind, n_tokens):
     (tmp_path / "text").write_text(PROSE if kind == "prose" else odd_text(kind))
-    rows = {row["level"]: row for row in report("measure", *calibrated, "-f", tmp_path / "text", "--tokens", n_tokens)["results"]}
+    rows = {
+        row["level"]: row
+        for row in report("measure", *calibrated, "-f", tmp_path / "text", "--tokens", n_tokens)["results"]
+    }
     assert rows["high"]["kl"] <= rows["q5_0"]["kl"]
     assert rows["compact"]["kl"] <= rows["q4_0"]["kl"]
 

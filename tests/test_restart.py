@@ -129,6 +129,7 @@ def test_the_probe_rejects_entries_that_llama_cpp_no_longer_computes(model, text
     # This switch stands in for a new build: it changes what is cached, and nothing in the identity.
     prompt, flags, other_build = text(30), ["-ctk", "q8_0"], {"LLAMA_ATTN_ROT_DISABLE": "1"}
     run(model, prompt, *flags)
+    assert "earlier entries" not in kvseq("warm", "-m", model, "-p", "Hi", *flags).stderr  # in a context of one token
     assert "earlier entries are not used" in kvseq("warm", "-m", model, "-p", "Hi", *flags, env=other_build).stderr
     assert run(model, prompt, *flags, env=other_build)["cached_tokens"] == 0
     assert run(model, prompt, *flags, "-t", 1)["cached_tokens"] == 29

@@ -11,7 +11,7 @@ namespace {
 constexpr double kMostHighKl = 0.005, kMostCompactKl = 0.015;
 // Of the KL allowed above the floor, a level aims for this much. The rest is for real text, which is
 // more sensitive than what a model writes itself.
-constexpr double kMargin = 0.66;
+constexpr double kMargin = 0.7;
 constexpr double kFirstGuess = 1.3, kFinestStep = 0.05, kCoarsestStep = 20;
 constexpr size_t kLadder = 3, kMostRetries = 3;
 

@@ -9,13 +9,22 @@
 namespace kvseq::codec {
 namespace {
 
-// Without a profile, a head's step as a fraction of its typical value. These are the steps of q5_0 and
-// q4_0 themselves, so the error is no larger than theirs on any model, and the sinks are exact besides.
-constexpr float kHighStep = 0.135F, kCompactStep = 0.27F;
+// Without a profile, a head's step as a fraction of its typical value. Nothing has checked the model, so
+// these are two thirds of the steps of q5_0 and q4_0 themselves, and the sinks are exact besides.
+constexpr float kHighStep = 0.09F, kCompactStep = 0.18F;
 constexpr uint32_t kLeastToInherit = 32; // tokens; a pairing detected from fewer is a guess
 constexpr size_t kOpaqueBlock = size_t{1} << 20;
 
 using Sections = std::vector<Bytes>;
+
+// Any prefix may be restored alone. In a short one each token draws more attention and fewer errors average
+// out, so the first chunks of a profile's sequence get finer steps.
+float step_at(uint32_t position, const Recipe &recipe) {
+    if (!recipe.profile) {
+        return recipe.level == Level::high ? kHighStep : kCompactStep;
+    }
+    return recipe.step * (position < kChunkTokens ? 0.8F : position < 2 * kChunkTokens ? 0.92F : 1);
+}
 
 void check_stop(const std::atomic<bool> *stop) {
     if (stop && *stop) {
@@ -131,10 +140,10 @@ void decode_lossy(const Piece *pieces, const Payload *payloads, size_t count, co
     }
 }
 
-// Fills in `payload`'s method and step, and `basis` for it to point to.
+// Fills in `payload`'s method, and `basis` for it to point to.
 std::vector<Sections> encode_lossy(const state::Kv &kv, const Tokens &tokens, const std::vector<Piece> &earlier,
-                                   std::vector<Span> fresh, const Recipe &recipe, Payload &payload, Writer &basis,
-                                   Pool &pool, const std::atomic<bool> *stop) {
+                                   const std::vector<Span> &fresh, const Recipe &recipe, Payload &payload,
+                                   Writer &basis, Pool &pool, const std::atomic<bool> *stop) {
     const std::vector<Payload> stored = read_payloads(earlier);
     const Profile *profile = recipe.profile.get();
     const uint32_t begin = fresh.front().begin;
@@ -150,10 +159,7 @@ std::vector<Sections> encode_lossy(const state::Kv &kv, const Tokens &tokens, co
         }
         geometry.write(basis);
     }
-    payload = {profile ? Method::calibrated : Method::uncalibrated, basis.bytes, profile ? recipe.step : 0, {}};
-    for (Span &span : fresh) {
-        span.step = profile ? recipe.step : recipe.level == Level::high ? kHighStep : kCompactStep;
-    }
+    payload = {profile ? Method::calibrated : Method::uncalibrated, basis.bytes, 0, {}};
 
     size_t first = earlier.size();
     while (first > 0 && earlier[first - 1].begin / kSegmentTokens == begin / kSegmentTokens &&
@@ -194,7 +200,7 @@ std::vector<Coded> encode(const state::Kv &kv, const Tokens &tokens, const std::
     std::vector<Span> spans;
     for (uint32_t at = begin; at < end; at += spans.back().count) {
         const uint32_t count = std::min<size_t>(end, round_up(at + 1, kChunkTokens)) - at;
-        spans.push_back({at, count, count});
+        spans.push_back({at, count, count, step_at(at, recipe)});
     }
     Payload payload;
     Writer basis;
@@ -205,6 +211,7 @@ std::vector<Coded> encode(const state::Kv &kv, const Tokens &tokens, const std::
     for (size_t i = 0; i < spans.size(); ++i) {
         const Sections owned = std::move(sections[i]);
         payload.sections.assign(owned.begin(), owned.end());
+        payload.step = payload.method == Method::calibrated ? spans[i].step : 0;
         chunks.push_back({spans[i].begin, spans[i].count, payload.write()});
     }
     return chunks;

@@ -104,6 +104,8 @@ void RunEncoder::analyse(const Tile &tile, const Weighing *weighing, const Weigh
 
 // Without a profile, a head's step follows its typical size, as the steps of llama.cpp's own types do.
 void RunEncoder::choose_steps(size_t span) {
+    // In the first layer, an error repeats wherever its token does, and precision is paid for only once.
+    const float fraction = spans_[span].step / (slice_.layer == 0 ? 4.0F : 1.0F);
     for (size_t part = 0; part < slice_.n_parts(); ++part) {
         const size_t size = slice_.part_size(part);
         uint64_t sum = 0, count = 0; // a float's bits are nearly its logarithm, so this is a geometric mean
@@ -117,7 +119,7 @@ void RunEncoder::choose_steps(size_t span) {
         });
         const auto typical = static_cast<uint32_t>(count ? sum / count : 0);
         sections_[span].head_steps.push_back(
-            code_of(spans_[span].step * std::sqrt(load<float>(&typical) / static_cast<float>(size))));
+            code_of(fraction * std::sqrt(load<float>(&typical) / static_cast<float>(size))));
     }
 }
 

@@ -10,7 +10,7 @@ namespace {
 
 constexpr int32_t kTokens = 6;
 constexpr size_t kSamples = 256;
-// Flash attention on against off differs by about 0.01 on a Q8_0 model.
+// Relative. It must pass flash attention on against off, which rounds differently throughout.
 constexpr double kTolerance = 0.08;
 
 size_t scattered(size_t i, size_t range) { return (i * 2654435761U + 977) % range; }
@@ -59,13 +59,15 @@ Probe::Probe(llama_context *context) {
         fail(KVSEQ_ERR_MODEL, "this model keeps no state that is a function of its prompt");
     }
     const int32_t n_vocabulary = vocabulary_size(context);
-    const int32_t count = std::min(kTokens, static_cast<int32_t>(api().llama_n_batch(context)));
+    const auto most = static_cast<int32_t>(api().llama_n_batch(context));
     api().llama_memory_clear(memory, false);
-    Batch batch(context);
-    for (int32_t i = 0; i < count; ++i) {
-        batch.add(0, static_cast<int32_t>(scattered(i, std::min(n_vocabulary, 2000))), i, i + 1 == count);
+    for (int32_t first = 0; first < kTokens; first += most) {
+        Batch batch(context);
+        for (int32_t i = first; i < std::min(kTokens, first + most); ++i) {
+            batch.add(0, static_cast<int32_t>(scattered(i, std::min(n_vocabulary, 2000))), i, i + 1 == kTokens);
+        }
+        batch.evaluate();
     }
-    batch.evaluate();
     fingerprint["logits"] = sample_logits(api().llama_get_logits_ith(context, -1), n_vocabulary);
     const Buffer<uint8_t> bytes = copy_state(context, 0);
     api().llama_memory_clear(memory, false);

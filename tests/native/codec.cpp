@@ -6,7 +6,7 @@ namespace {
 
 using namespace codec;
 
-constexpr double kHighError = 0.055; // both steps are about 0.15, and uniform rounding errs by 0.29 of one
+constexpr double kHighError = 0.055; // both steps are at most 0.15, and uniform rounding errs by 0.29 of one
 
 struct Mode {
     Level level;
@@ -46,7 +46,7 @@ TEST(instruction_sets_threads_and_transposition_change_no_byte) {
         const std::vector<Coded> chunks = encode_all(source, recipe);
         const state::Built decoded = source.decode(pieces_of(chunks), recipe);
         const double error = distance(source.built.kv, decoded.kv, 0, 601);
-        CHECK(mode.level == Level::lossless ? error == 0 : error > 0.02 && error < kHighError);
+        CHECK(mode.level == Level::lossless ? error == 0 : error > 0.01 && error < kHighError);
         CHECK(distance(source.built.kv, decoded.kv, 0, mode.calibrated ? 1 : 4) == 0);
         for (const Isa isa : all_isas()) {
             use_isa(isa);
@@ -142,7 +142,7 @@ TEST(nothing_drifts_over_131072_positions) {
         const double last = distance(source.built.kv, decoded.kv, kLength - kWindow, kLength);
         CHECK(first < kHighError && last < 1.02 * first);
         // Were RoPE undone less well late on, K would be harder to predict.
-        CHECK(size_of(chunks, chunks.size() - 16) < 1.01 * size_of(chunks, 0, 16));
+        CHECK(size_of(chunks, chunks.size() - 16) < 1.01 * size_of(chunks, 16, 16));
     }
 }
 
