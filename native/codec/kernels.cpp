@@ -52,9 +52,12 @@ void sum_strip_scalar(Rows<const int16_t> in, size_t rows, const int16_t *panel,
 
 template <class SumStrip> void multiply_with(const Product &product, const SumStrip &sum_strip) {
     const Product p = product;
-    thread_local std::vector<int16_t> widened;
-    widened.resize(p.depth * kPanel + 32);
-    int16_t *panel = widened.data() + (-reinterpret_cast<uintptr_t>(widened.data()) & 63) / sizeof(int16_t);
+    struct alignas(64) Pair { // two inputs' weights, widened
+        std::array<int16_t, 2 * kPanel> weights;
+    };
+    thread_local std::vector<Pair> widened;
+    widened.resize(p.depth / 2);
+    auto *panel = reinterpret_cast<int16_t *>(widened.data());
     for (size_t first = 0; first < p.weights.outputs; first += kPanel) {
         std::copy_n(p.weights.packed + first * p.weights.inputs, p.depth * kPanel, panel);
         std::array<float, kPanel> scales{};

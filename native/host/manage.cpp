@@ -136,8 +136,7 @@ std::vector<store::Link> targets(const Settings &settings, const std::optional<s
         return {{row.id, {}, row.level, row.begin, row.end}};
     }
     std::vector<store::Link> links;
-    for (const store::Match &match :
-         PromptSearch(settings, *prompt).holders()) { // NOLINT(bugprone-unchecked-optional-access)
+    for (const store::Match &match : PromptSearch(settings, *prompt).holders()) {
         links.push_back(match.path.back());
         if (const auto snapshot = snapshots ? store.snapshot(match) : std::nullopt) {
             links.back().id = snapshot->id;

@@ -145,7 +145,7 @@ Buffer<uint8_t> Session::rebuild(int32_t sequence, const Tokens &tokens, Match &
     if (records.empty()) {
         return {};
     }
-    state::Layout layout = *root_.probe().layout; // NOLINT(bugprone-unchecked-optional-access): can_rewind()
+    state::Layout layout = *root_.probe().layout;
     layout.head = state::Head::sequence_buffer(sequence);
     layout.sequence = sequence;
     layout.n_tokens = match.length();
@@ -173,8 +173,7 @@ size_t Session::restore(int32_t sequence, const Tokens &prompt, size_t n_held) {
         match = lookup(tokens);
         visit.path = match.path;
         if (worth_restoring(match.length(), n_held)) {
-            queue_.make_room(can_rewind() ? match.length() * root_.probe().layout->shape.token_bytes() : 0, {},
-                             false); // NOLINT(bugprone-unchecked-optional-access)
+            queue_.make_room(can_rewind() ? match.length() * root_.probe().layout->shape.token_bytes() : 0, {}, false);
             const Stopwatch restoring;
             const Buffer<uint8_t> state = rebuild(sequence, tokens, match);
             if (state.size() && match.length() > n_held) {

@@ -14,8 +14,8 @@ constexpr uint32_t kMostStreams = 256, kMostLayers = 1024, kMostRowBytes = 1 << 
 constexpr size_t kCellBytes = 12, kTensorHeaderBytes = 12;
 
 // Ends the parse of a body that has no neutral form.
-struct Obstacle {
-    const char *what;
+struct Obstacle : std::runtime_error {
+    Obstacle(const char *what, bool is_damage) : runtime_error(what), damaged(is_damage) {}
     bool damaged;
 };
 
@@ -227,7 +227,7 @@ Parsed parse(View bytes) {
         parsed.obstacle = "it ends early";
         parsed.cut_short = true;
     } catch (const Obstacle &obstacle) {
-        parsed.obstacle = obstacle.what;
+        parsed.obstacle = obstacle.what();
         parsed.damaged = obstacle.damaged;
     }
     return parsed;

@@ -208,8 +208,7 @@ TEST(states_keep_their_layout_through_a_container) {
             built.kv.write(built.kv.all_of(tensor), 0, 37, row.data(), row.size() / 37);
         }
         const state::Parsed parsed = state::parse(built.bytes.view());
-        CHECK(parsed.kv &&
-              distance(source.built.kv, *parsed.kv, 0, 37) == 0); // NOLINT(bugprone-unchecked-optional-access)
+        CHECK(parsed.kv && distance(source.built.kv, *parsed.kv, 0, 37) == 0);
         const Bytes packed = pack(built.bytes.view(), parsed, {}, {}, pool);
         CHECK(unpack(
                   Container::read(packed), nullptr, [](state::Kv &) {}, pool)

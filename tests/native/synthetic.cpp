@@ -7,7 +7,6 @@
 namespace kvseq::test {
 namespace {
 
-using codec::StageModel;
 using codec::Weights;
 
 constexpr uint32_t kHead = 16, kVocabulary = 60;
