@@ -41,7 +41,7 @@ Table::Table(const Frequencies &frequencies) {
     for (size_t s = 0; s < kSymbols; ++s) {
         require_sound(frequencies[s] > 0 && next + frequencies[s] <= kTotal, "a frequency is out of range");
         range[s] = next | uint32_t{frequencies[s]} << 16;
-        std::fill(coarse.begin() + count_of(next, 64), coarse.begin() + count_of(next + frequencies[s], 64), s);
+        std::fill(coarse.begin() + count_of(next, 16), coarse.begin() + count_of(next + frequencies[s], 16), s);
         next += frequencies[s];
     }
     require_sound(next == kTotal, "frequencies do not add up");

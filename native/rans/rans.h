@@ -32,8 +32,8 @@ struct alignas(32) Table {
     // For the vector search: bound[j][i] is the first slot of symbol 2i + kBoundOffsets[j].
     static constexpr std::array<size_t, 5> kBoundOffsets{0, 1, 2, 4, 8};
     std::array<std::array<uint16_t, 8>, 5> bound{};
-    // For the scalar search: the symbol of every 64th slot.
-    std::array<uint8_t, kTotal / 64> coarse{};
+    // For the scalar search: the symbol of every 16th slot.
+    std::array<uint8_t, kTotal / 16> coarse{};
 };
 
 // Group g is symbols[16g, 16g + 16), coded under tables[contexts[g]].

@@ -7,21 +7,27 @@ namespace {
 // independent and refill without a branch, so the CPU overlaps them.
 inline size_t decode_group(const Table &table, uint32_t *__restrict x, const uint8_t *words,
                            int16_t *__restrict symbols) {
-    size_t used = 0;
 #pragma GCC unroll 16
     for (size_t lane = 0; lane < kGroup; ++lane) {
         const uint32_t slot = x[lane] % kTotal;
-        size_t symbol = table.coarse[slot / 64];
-        while (__builtin_expect(slot - table.start(symbol) >= table.frequency(symbol), 0)) {
-            ++symbol;
+        size_t symbol = table.coarse[slot / 16];
+        uint32_t offset = slot - table.start(symbol), frequency = table.frequency(symbol);
+        while (__builtin_expect(offset >= frequency, 0)) {
+            offset -= frequency;
+            frequency = table.frequency(++symbol);
         }
-        const uint32_t next = table.frequency(symbol) * (x[lane] >> kPrecision) + slot - table.start(symbol);
-        const uint32_t refill = next < kLowestState;
-        x[lane] = next << 16 * refill | (load<uint16_t>(words + used) & (0 - refill));
-        used += size_t{2} * refill;
+        x[lane] = frequency * (x[lane] >> kPrecision) + offset;
         symbols[lane] = static_cast<int16_t>(symbol);
     }
-    return used;
+    size_t used = 0;
+#pragma GCC unroll 16
+    for (size_t lane = 0; lane < kGroup; ++lane) {
+        const uint32_t state = x[lane], refilled = state << 16 | load<uint16_t>(words + 2 * used);
+        const uint32_t refill = state < kLowestState;
+        x[lane] = state ^ ((state ^ refilled) & (0 - refill));
+        used += refill;
+    }
+    return 2 * used;
 }
 
 } // namespace

@@ -185,6 +185,7 @@ std::optional<Row> first_of(const std::vector<Row> &rows) {
 } // namespace
 
 std::optional<Row> Index::find(const Digest &id) { return first_of(select("WHERE id = ?", id)); }
+bool Index::is_leaf(const Digest &id) { return !select("WHERE id = ? AND children = 0", id).empty(); }
 std::vector<Row> Index::on_edge(const Digest &edge) { return select("WHERE edge = ? ORDER BY level", edge); }
 std::vector<Row> Index::of_kind(Kind kind) { return select("WHERE parent = ? AND kind = ?", Digest{}, kind); }
 std::vector<Row> Index::all() { return select(""); }

@@ -48,6 +48,7 @@ class Index {
     void check();
 
     std::optional<Row> find(const Digest &id);
+    bool is_leaf(const Digest &id);
     std::vector<Row> on_edge(const Digest &edge);
     std::vector<Row> children(const Digest &parent, uint32_t from = 0);
     std::optional<Row> deepest_snapshot(const Digest &parent, uint32_t most);

@@ -67,6 +67,23 @@ Match longest_path(const Config &config, Index &index, const Digest &root, const
     return match;
 }
 
+// A conversation that goes on from its end is recent, but no likelier for that to be wanted once it is
+// over: counting its turns lets finished chats crowd out live ones. So only other visits add up.
+void warm(const Config &config, Index &index, const std::vector<Link> &path) {
+    const auto last = path.empty() ? std::nullopt : index.find(path.back().id);
+    const bool goes_on = last && last->kind == Kind::chunk && last->end == path.back().end && index.is_leaf(last->id);
+    for (const Link &link : path) {
+        if (auto row = index.find(link.id)) {
+            // Sharing a chunk's first few tokens says little about the rest.
+            const double share = row->end > row->begin ? 1.0 * (link.end - link.begin) / (row->end - row->begin) : 1;
+            const double heat = config.heat() + std::log2(share), top = std::max(heat, row->heat);
+            row->heat = goes_on ? top : top + std::log2(std::exp2(heat - top) + std::exp2(row->heat - top));
+            row->last_used = config.clock();
+            index.update(*row);
+        }
+    }
+}
+
 } // namespace
 
 void Match::cut(uint32_t most) {
@@ -184,17 +201,7 @@ void Store::record(const std::vector<Visit> &visits) const {
     change([&](Transaction &change) {
         Index &index = change.index();
         for (const Visit &visit : visits) {
-            for (const Link &link : visit.path) {
-                if (auto row = index.find(link.id)) {
-                    // Sharing a chunk's first few tokens says little about the rest.
-                    const double share =
-                        row->end > row->begin ? 1.0 * (link.end - link.begin) / (row->end - row->begin) : 1;
-                    const double heat = config_.heat() + std::log2(share), top = std::max(heat, row->heat);
-                    row->heat = top + std::log2(std::exp2(heat - top) + std::exp2(row->heat - top));
-                    row->last_used = config_.clock();
-                    index.update(*row);
-                }
-            }
+            warm(config_, index, visit.path);
             for (const auto &[name, value] : visit.add) {
                 index.set_number(name, index.number(name) + value);
             }

@@ -113,6 +113,24 @@ TEST(a_shared_prefix_and_a_pin_outlive_a_flood) {
     CHECK(cache.restore(pinned) == 40);
 }
 
+TEST(a_long_finished_chat_gives_way_to_newer_prompts) {
+    Random random(3);
+    const TemporaryFolder folder;
+    double now = 1e9;
+    ToyCache cache({folder.path, 600'000, &unsynced, [&] { return now += 60; }});
+    cache.token_bytes = 1000;
+    Tokens chat;
+    for (int turn = 0; turn < 20; ++turn) {
+        chat = chat + random_tokens(random, 8, 1000);
+        cache.restore(chat, Level::high, true);
+        cache.save(chat);
+    }
+    for (int i = 0; i < 20; ++i) {
+        cache.save(random_tokens(random, 40, 1000));
+    }
+    CHECK(cache.restore(chat) < 8);
+}
+
 TEST(the_cap_is_hard_under_several_writers) {
     constexpr uint64_t kCap = 400'000;
     const TemporaryFolder folder;
