@@ -11,6 +11,7 @@ from pydoc_data.topics import topics
 from typing import Any
 
 import llama_cpp
+from llama_cpp._utils import suppress_stdout_stderr
 
 ROOT = Path(__file__).parent.parent
 COMMAND = Path(sysconfig.get_path("scripts")) / "kvseq"
@@ -28,7 +29,8 @@ def kvseq(*words: object) -> dict[str, Any]:
 def write_prose(path: Path, model: Path, n_tokens: int) -> Path:
     """Write about that many tokens of Python's reference manual, which every installation has."""
     try:
-        vocabulary = llama_cpp.Llama(str(model), vocab_only=True, verbose=False)
+        with suppress_stdout_stderr(disable=False):  # llama.cpp warns about the context of a bare vocabulary
+            vocabulary = llama_cpp.Llama(str(model), vocab_only=True, verbose=False)
     except ValueError as error:
         sys.exit(str(error))
     text = "\n".join(topics[name] for name in ("execmodel", "types", "specialnames", "compound"))
