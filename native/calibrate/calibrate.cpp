@@ -135,7 +135,8 @@ class Calibration {
         profile->key = key_;
         profile->model_name = facts_.name;
         progress_.begin("measuring fidelity", checking);
-        const Json results = set_steps(profile, host::Runner(model_, checking_), held, pool_, progress_);
+        const double thoroughness = relative ? 1 : static_cast<double>(plan.n_fit * n_prefix_) / kDefaultTokens;
+        const Json results = set_steps(profile, thoroughness, host::Runner(model_, checking_), held, pool_, progress_);
 
         const Path path = profiles.install(*profile);
         workspace.discard();

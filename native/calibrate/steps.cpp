@@ -82,10 +82,10 @@ class Search {
         return points.back().score;
     }
 
-    // The step at which both measures should come to `kMargin` of what is allowed.
-    double aim(const Score &floor, const Score &allowed) const {
+    // The step at which both measures should come to `margin` of what is allowed.
+    double aim(const Score &floor, const Score &allowed, double margin) const {
         const auto step_by = [&](Measure measure) {
-            return Curve(points, floor, measure).step_for(kMargin * (allowed.*measure - floor.*measure));
+            return Curve(points, floor, measure).step_for(margin * (allowed.*measure - floor.*measure));
         };
         return std::min(step_by(&Score::kl), step_by(&Score::kl_quote));
     }
@@ -119,8 +119,10 @@ Json describe(const std::string &name, const Score &score) {
         {"top1", score.top1}, {"restore_seconds", score.restore_seconds > 0 ? Json(score.restore_seconds) : Json()}};
 }
 
-Json set_steps(const std::shared_ptr<codec::Profile> &profile, const host::Runner &runner,
+Json set_steps(const std::shared_ptr<codec::Profile> &profile, double thoroughness, const host::Runner &runner,
                const std::vector<Document> &documents, Pool &pool, Progress &progress) {
+    // Less text shows less of what the heads can do, so more is left in reserve.
+    const double margin = kMargin * std::pow(std::min(thoroughness, 1.0), 0.25);
     Search search(profile, runner, documents, pool, progress);
     Json results = Json::array();
     std::vector<Score> baselines;
@@ -134,7 +136,7 @@ Json set_steps(const std::shared_ptr<codec::Profile> &profile, const host::Runne
 
     search.measure(kFirstGuess);
     for (size_t rung = 1; rung < kLadder; ++rung) { // at high, and at compact
-        search.measure(std::max(search.aim(floor, allowed[rung - 1]), kFinestStep));
+        search.measure(std::max(search.aim(floor, allowed[rung - 1], margin), kFinestStep));
     }
 
     codec::Fidelity &fidelity = profile->fidelity;
@@ -142,14 +144,14 @@ Json set_steps(const std::shared_ptr<codec::Profile> &profile, const host::Runne
         const Score &limit = allowed[level == Level::compact];
         float &chosen = level == Level::high ? fidelity.high_step : fidelity.compact_step;
         chosen = 0;
-        double step = search.aim(floor, limit);
+        double step = search.aim(floor, limit, margin);
         for (size_t tries = 0; chosen == 0 && tries <= kMostRetries && step >= kFinestStep; ++tries) {
             const Score score = search.measure(step);
             if (score.kl <= limit.kl && score.kl_quote <= limit.kl_quote) {
                 chosen = static_cast<float>(step);
                 results.push_back(describe(name_of(level), score));
             }
-            step = std::min(search.aim(floor, limit), step * (tries ? 0.7 : 0.92));
+            step = std::min(search.aim(floor, limit, margin), step * (tries ? 0.7 : 0.92));
         }
         if (chosen == 0) {
             warn("no step keeps the promise of ", name_of(level), " with these settings, so it will store losslessly");
