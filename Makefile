@@ -8,18 +8,18 @@ BIN := .venv/bin
 NATIVE = $(shell find native tests/native bench -name '*.cpp' -o -name '*.h')
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test test-full bench lint format install sanitized prerequisites clean
+.PHONY: demo test test-full bench lint format install sanitized server plain-server prerequisites clean
 
 demo: install
 	$(BIN)/python bench/demo.py $(if $(MODEL),"$(MODEL)")
 
-test: install sanitized
+test: install sanitized server
 	$(BIN)/pytest
 
-test-full: install sanitized
+test-full: install sanitized server
 	$(BIN)/pytest -m "full or not full"
 
-bench: install
+bench: install server plain-server
 	$(BIN)/python bench/run.py $(if $(MODEL),--model "$(MODEL)")
 
 lint: install .venv/lint
@@ -38,6 +38,17 @@ install: .venv/ready
 	@echo "Building kvseq (a few minutes, the first time)"
 	$(BIN)/pip install --quiet --no-build-isolation -Cbuild-dir=build/wheel -Ccmake.define.KVSEQ_DEVELOPER=ON \
 		-Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON ".[server,models]"
+
+# CI, and `make server QUICK=1`, build in about half the time: see cmake/server.cmake.
+QUICK ?= $(CI)
+BUILD_SERVER = $(BIN)/cmake -DSITE="$$($(SITE))" -DQUICK="$(QUICK)"
+server: install
+	$(BUILD_SERVER) -DBUILD="$(CURDIR)/build/server" -P cmake/server.cmake
+	mkdir -p build/bin
+	ln -sf ../server/bin/llama-server build/bin/llama-server
+
+plain-server: .venv/ready
+	$(BUILD_SERVER) -DBUILD="$(CURDIR)/build/plain-server" -DPLAIN=ON -P cmake/server.cmake
 
 # The native tests again, through plain CMake, under AddressSanitizer and UndefinedBehaviorSanitizer.
 sanitized: .venv/ready

@@ -24,7 +24,8 @@ std::vector<Document> prefill_text(const host::Model &model, const host::Runner 
         const Tokens text(&tokens[i * kLength], &tokens[i * kLength] + kLength);
         prefill(runner, text, kPrefix, silent);
         workspace.put(digest(text).hex(), host::copy_state(runner.get(), 0).view());
-        documents.push_back({text, workspace.open(digest(text).hex())});
+        Document &document = documents.emplace_back(Document{text, workspace.open(digest(text).hex())});
+        document.kv = kv_of(document.state->view(), model.facts().has_values);
     }
     return documents;
 }
@@ -32,7 +33,10 @@ std::vector<Document> prefill_text(const host::Model &model, const host::Runner 
 // The metrics that a profile's bases stand for.
 Sensitivity sensitivity_of(const codec::Profile &profile) {
     const codec::Geometry &geometry = profile.geometry;
-    Sensitivity result{Metrics(geometry.n_layers, std::vector<Matrix>(size_t{2} * geometry.n_heads)), profile.n_exact};
+    Sensitivity result{{}, profile.n_exact};
+    for (const codec::Heads &layer : geometry.layers) {
+        result.metrics.emplace_back(layer.n_parts());
+    }
     for (size_t stage = 0; stage < profile.stages.size(); ++stage) {
         const codec::Slice slice = geometry.slice(stage);
         for (size_t part = 0; part < slice.n_parts(); ++part) {
@@ -45,7 +49,7 @@ Sensitivity sensitivity_of(const codec::Profile &profile) {
                     scales[i / stored.inputs] * static_cast<float>(stored.at(i / stored.inputs, i % stored.inputs));
             }
             identity.add_to_diagonal(1);
-            result.metrics[slice.layer][slice.head_of(part, geometry.n_heads)] =
+            result.metrics[slice.layer][slice.head_of(part, geometry.layers[slice.layer].n_heads)] =
                 solve(product(basis, basis.transposed()), identity);
         }
     }
@@ -59,7 +63,7 @@ Json ablation(const host::Settings &settings, const Path &fit_text, const Path &
     const host::Model model(settings, false);
     const host::ModelFacts facts = host::ModelFacts::read(settings.model, 0, 0);
     host::Profiles profiles(settings);
-    const host::ProfilePointer installed = profiles.current(host::Identity(settings, facts).profile_key());
+    const host::ProfilePointer installed = profiles.current(host::Identity::of(settings, facts).profile_key());
     if (!installed) {
         fail(KVSEQ_ERR_PROFILE, "calibrate the model first");
     }
@@ -71,7 +75,7 @@ Json ablation(const host::Settings &settings, const Path &fit_text, const Path &
     std::vector<Trial> trials;
     trials.reserve(test.size());
     for (const Document &document : test) {
-        trials.emplace_back(runner, document.state->view(), document.tokens, pool);
+        trials.emplace_back(runner, document.state->view(), facts.has_values, document.tokens, pool);
     }
 
     Json rows = Json::array();
@@ -89,7 +93,7 @@ Json ablation(const host::Settings &settings, const Path &fit_text, const Path &
     const auto refit = [&](const char *name, const Design &design) {
         Progress silent;
         const auto profile = std::make_shared<const codec::Profile>(
-            fit_profile(installed->geometry, design, sensitivity_of(*installed), fit, 0, pool, silent));
+            fit_profile(installed->geometry, {}, design, sensitivity_of(*installed), fit, 0, pool, silent));
         double bytes = 0;
         for (const codec::StageModel &stage : profile->stages) {
             for (const View &part : stage.parts) {
@@ -98,7 +102,7 @@ Json ablation(const host::Settings &settings, const Path &fit_text, const Path &
         }
         report(name, {Level::high, profile, installed->fidelity.high_step, {}}, bytes);
     };
-    report("no profile", {Level::high, nullptr, 0, host::geometry_of(facts)}, 0);
+    report("no profile", {Level::high, nullptr, 0, host::geometry_of(facts, test[0].kv.shape)}, 0);
     const Design full = Design::for_model(installed->geometry, host::api().llama_model_n_params(model.get()));
     refit("heads weighed", {full.n_slices, 0, false, false, false});
     refit("+ principal axes", {full.n_slices, 0, false, true, false});

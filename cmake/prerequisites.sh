@@ -18,6 +18,9 @@ if ! compiles '#include <filesystem>'; then
 elif ! compiles '#include <sqlite3.h>'; then
     missing "SQLite's headers (Debian: apt install libsqlite3-dev)"
 fi
+if ! command -v patch >/dev/null; then
+    missing "the patch program (Debian: apt install patch)"
+fi
 if [ -n "$2" ] && [ ! -f "$2" ]; then
     missing "a model, and $2 is not a file"
 fi

@@ -7,6 +7,7 @@ pykvseq.attach(llm)
 
 from pykvseq._cache import Cache, attach
 from pykvseq._codec import compress, decompress, inspect
+from pykvseq._draft import TrieDraftModel
 from pykvseq._errors import (
     ArgumentError,
     FormatError,
@@ -29,6 +30,7 @@ __all__ = [
     "ProfileError",
     "StorageError",
     "Store",
+    "TrieDraftModel",
     "__version__",
     "attach",
     "compress",

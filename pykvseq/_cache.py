@@ -12,8 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from pykvseq._draft import TrieDraftModel
+from pykvseq._errors import ArgumentError, LlamaError
 from pykvseq._hooks import Hook, Method
-from pykvseq._native import Level, PathLike
+from pykvseq._native import Level, PathLike, log
 from pykvseq._session import Session, Tokens, common_prefix
 
 if TYPE_CHECKING:
@@ -32,27 +34,37 @@ def attach(
     max_size: int | str | None = None,
     *,
     namespace: str | None = None,
+    reuse_edits: bool = False,
 ) -> Cache:
     """Make `llm` restore the prompts that it, or any other process, has seen before, and store new ones.
 
     This empties the context, and replaces any cache attached earlier. Saves are flushed by
-    `Cache.close`, by `llm.close` and at exit.
+    `Cache.close`, by `llm.close` and at exit. With a llama-cpp-python that kvseq was not built for, it
+    logs a warning, and `llm` runs uncached.
 
     Args:
         directory: The cache's folder. Default: KVSEQ_DIR, or else the platform's cache folder.
         level: The fidelity to store at, and the worst to accept.
         max_size: Bytes, or text such as "20G". Default: KVSEQ_MAX_SIZE, or else a quarter of the disk's room.
         namespace: Entries are shared within one namespace only.
+        reuse_edits: After a short edit to a stored prompt, reuse the KV that follows it. This is approximate.
 
     Raises:
-        ArgumentError: The level or the size makes no sense.
+        ArgumentError: The level or the size makes no sense, or a `TrieDraftModel` lacks `logits_all`.
         ModelError: The model's file has gone, or the model keeps no state.
     """
+    if isinstance(llm.draft_model, TrieDraftModel) and len(llm.scores) < len(llm.input_ids):
+        raise ArgumentError("a Llama with a draft model must be made with logits_all=True")
     for cache in list(_open):
         if cache._llm() is llm:
             cache.close()
     llm.n_tokens = 0
-    return Cache(llm, Session(llm, directory=directory, level=level, max_size=max_size, namespace=namespace))
+    settings = {"directory": directory, "level": level, "max_size": max_size, "namespace": namespace}
+    try:
+        return Cache(llm, Session(llm, reuse_edits="on" if reuse_edits else "off", **settings))
+    except LlamaError as error:
+        log.warning("kvseq: running without the cache: %s", error)
+        return Cache(llm, None)
 
 
 class Cache:
@@ -62,10 +74,10 @@ class Cache:
         restored_tokens: How many tokens of the last prompt came from the store.
     """
 
-    def __init__(self, llm: Llama, session: Session) -> None:
+    def __init__(self, llm: Llama, session: Session | None) -> None:
         self.restored_tokens = 0
         self._llm = weakref.ref(llm)
-        self._session: Session | None = session
+        self._session = session
         # The leading tokens whose KV is known to be a function of them alone, because it was restored or
         # came through Llama.eval. Images, shifts and load_state all get KV into the context some other way.
         self._trusted = _NOTHING
@@ -74,6 +86,12 @@ class Cache:
         self._needs_logits = False
         self._generation = 0
         self._busy = threading.Lock()  # the garbage collector may finish a generator at any moment, on any thread
+        self._n_exact: int | None = None  # set if the KV after that many tokens is approximate
+        self._hooks: list[Hook] = []
+        if session is None:
+            return
+        if isinstance(llm.draft_model, TrieDraftModel) and session.can_rewind:
+            llm.draft_model._source = self._draft
         self._hooks = [
             Hook(llm, "generate", self._generate),
             Hook(llm, "eval", self._eval),
@@ -99,6 +117,8 @@ class Cache:
             self._save()
             if session := self._abandon():
                 session.close()
+            if self._n_exact is not None and (llm := self._llm()) is not None:
+                llm.n_tokens, llm._requires_eval, self._n_exact = min(llm.n_tokens, self._n_exact), True, None
 
     def __enter__(self) -> Cache:
         return self
@@ -119,6 +139,10 @@ class Cache:
         if self._session and self._unsaved:
             self._unsaved = False
             self._session.save(self._trusted)
+
+    def _draft(self, tokens: Tokens, most: int) -> Tokens:
+        with self._busy:
+            return self._session.draft(tokens, most) if self._session else _NOTHING
 
     def _recheck(self, llm: Llama) -> None:
         self._trusted = self._trusted[: common_prefix(self._trusted, llm.input_ids[: llm.n_tokens])]
@@ -172,28 +196,27 @@ class Cache:
         if session is None or (n_foreign > 0 and (n_held == llm.n_tokens or 2 * n_foreign > len(prompt))):
             return  # the caller means to build on what they put there
         n_held = min(n_held, len(self._trusted), len(prompt) - 1)
-        if n_held < llm.n_tokens and not session.can_rewind:
-            n_held = 0
-            llm.reset()
-
+        wanted = prompt if may_restore else prompt[: n_held + 1]
         with self._busy:
-            trusted, n_tokens = self._trusted, llm.n_tokens
-            self._trusted, llm.n_tokens = _NOTHING, 0  # true at least, should Ctrl-C land just after the restore
-            n_ready = session.restore(prompt, n_held) if may_restore else n_held
-            if n_ready == n_held and n_foreign <= 0:
-                self._trusted, llm.n_tokens = trusted, n_tokens
-            else:
-                llm.input_ids[:n_ready] = self._trusted = prompt[:n_ready]
-                llm.n_tokens, llm._requires_eval = n_ready, True
+            self._trusted, llm.n_tokens = _NOTHING, 0  # true at least, should Ctrl-C land in the middle
+            session.begin(wanted, n_held)
+        while (n_held := self._advance(llm, session, wanted, n_held)) < len(wanted):
+            llm.eval(wanted[llm.n_tokens : n_held].tolist())
+
+    def _advance(self, llm: Llama, session: Session, prompt: Tokens, n_held: int) -> int:
+        """Let the cache do what is due after `n_held` tokens, and return where it wants to be called again."""
+        with self._busy:
+            self._trusted, llm.n_tokens = _NOTHING, 0
+            n_ready, n_exact, stop = session.advance(n_held)
+            llm.input_ids[:n_ready] = self._trusted = prompt[:n_ready]
+            llm.n_tokens, llm._requires_eval = n_ready, True
+            self._n_exact = n_exact if n_exact < n_ready else None
             if n_ready > n_held:
-                self.restored_tokens, self._lacks_logits = n_ready, True
+                self.restored_tokens = self.restored_tokens + n_ready - n_held if self._n_exact else n_ready
+                self._lacks_logits = True
                 if llm._logits_all:
                     llm.scores[n_held:n_ready] = np.nan  # rather than some other prompt's
-
-        if not session.can_rewind:  # the same prompt can only come back to a state short of its last token
-            llm.eval(prompt[n_ready:-1].tolist())
-            with self._busy:
-                self._save()
+            return stop
 
     def _complete(self, llm: Llama, original: Method, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
         # Echoing a prompt's logprobs takes the logits of all its tokens, which only a prefill gives.

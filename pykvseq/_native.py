@@ -17,7 +17,7 @@ import cffi
 
 from pykvseq import _errors
 
-Level = Literal["lossless", "high", "compact"]
+Level = Literal["lossless", "high", "compact", "replay"]
 PathLike = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
 log = logging.getLogger("pykvseq")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,8 +27,16 @@ def common_prefix(a: Tokens, b: Tokens) -> int:
     return int(differences[0]) if len(differences) else count
 
 
+class Step(NamedTuple):
+    """A kvseq_step."""
+
+    n_ready: int
+    n_exact: int
+    stop: int
+
+
 class Session:
-    """Once it is open, a failure of the cache is a logged warning and a miss."""
+    """Once it is open, a failure to save is a logged warning."""
 
     def __init__(self, llm: Llama, **settings: object) -> None:
         if not llm._ctx.ctx or llm.model_params.vocab_only:
@@ -47,12 +55,19 @@ class Session:
         self._handle: Any = handle[0]
         self.can_rewind = bool(lib.kvseq_can_rewind(self._handle))
 
-    def restore(self, prompt: Tokens, n_held: int) -> int:
-        """Return how many of the prompt's tokens the context holds now."""
-        n_ready = ffi.new("size_t *", n_held)
+    def begin(self, prompt: Tokens, n_held: int) -> None:
         tokens = ffi.from_buffer("int32_t[]", prompt.data)
-        self._warn_on(lib.kvseq_restore(self._handle, _SEQUENCE, tokens, len(prompt), n_held, n_ready))
-        return int(n_ready[0])
+        _native.check(lib.kvseq_begin(self._handle, _SEQUENCE, ffi.NULL, tokens, len(prompt), n_held))
+
+    def advance(self, n_held: int) -> Step:
+        step = ffi.new("kvseq_step *")
+        _native.check(lib.kvseq_advance(self._handle, _SEQUENCE, n_held, -1, step))
+        return Step(step.n_ready, step.n_exact, step.stop)
+
+    def draft(self, tokens: Tokens, most: int) -> Tokens:
+        guessed = np.empty(most, np.int32)
+        known, room = (ffi.from_buffer("int32_t[]", array.data) for array in (tokens, guessed))
+        return guessed[: lib.kvseq_draft(self._handle, _SEQUENCE, known, len(tokens), room, most)]
 
     def save(self, tokens: Tokens) -> None:
         self._warn_on(lib.kvseq_save(self._handle, _SEQUENCE, ffi.from_buffer("int32_t[]", tokens.data), len(tokens)))
@@ -61,7 +76,7 @@ class Session:
         lib.kvseq_note_prefill(self._handle, n_tokens, seconds)
 
     def flush(self) -> None:
-        self._warn_on(lib.kvseq_flush(self._handle))
+        self._warn_on(lib.kvseq_flush(self._handle, -1))
 
     def close(self) -> None:
         handle, self._handle = self._handle, ffi.NULL

@@ -40,6 +40,13 @@ template <class T> T load(const void *at) {
 
 template <class T> void put(void *at, T value) { std::memcpy(at, &value, sizeof value); }
 
+inline size_t common_prefix(const Tokens &a, const Tokens &b) {
+    return std::mismatch(a.begin(), a.end(), b.begin(), b.end()).first - a.begin();
+}
+inline Tokens first_of(const Tokens &tokens, size_t count) {
+    return {tokens.data(), tokens.data() + std::min(count, tokens.size())};
+}
+
 constexpr size_t round_up(size_t n, size_t unit) { return (n + unit - 1) / unit * unit; }
 constexpr size_t count_of(size_t n, size_t unit) { return (n + unit - 1) / unit; }
 constexpr int bit_width(uint64_t n) { return n ? 64 - __builtin_clzll(n) : 0; }

@@ -11,7 +11,10 @@
 #define KVSEQ_X86 0
 #endif
 
+#include <cstdlib>
+#include <string>
 namespace kvseq {
+inline float knob(const char *n, float d) { const char *v = getenv((std::string("KNOB_") + n).c_str()); return v ? atof(v) : d; }
 
 enum class Isa : uint8_t { scalar, avx2 };
 

@@ -46,6 +46,17 @@ class Pool {
     std::exception_ptr failure_;
 };
 
+// Returns whether `condition` came true in time. Negative `seconds` are no limit.
+template <class Condition>
+bool wait_until(std::condition_variable &changed, std::unique_lock<std::mutex> &lock, double seconds,
+                const Condition &condition) {
+    if (seconds >= 0) {
+        return changed.wait_for(lock, std::chrono::duration<double>(std::min(seconds, 1e6)), condition);
+    }
+    changed.wait(lock, condition);
+    return true;
+}
+
 class Stopwatch {
   public:
     double seconds() const { return std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count(); }

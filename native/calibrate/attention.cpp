@@ -11,7 +11,6 @@ namespace kvseq::calibrate {
 namespace {
 
 using codec::kSinkTokens;
-using host::api;
 
 constexpr size_t kFarthest = 8192; // between a query and a key
 constexpr size_t kPairs = 1024;    // sampled for each head
@@ -32,22 +31,40 @@ Matrix columns_of(const Matrix &m, size_t first, size_t count) {
     return part;
 }
 
-// The identity, for a model whose projection cannot be found.
-std::vector<Matrix> output_metrics(const std::vector<host::GgufFile> &files, size_t layer, size_t n_heads, size_t head,
-                                   Pool &pool) {
-    Matrix projection;
+Matrix read_matrix(const std::vector<host::GgufFile> &files, const std::string &name) {
+    Matrix found;
     for (const host::GgufFile &file : files) {
-        if (const auto tensor = file.tensor(join("blk.", layer, ".attn_output.weight"));
-            tensor && tensor->columns == n_heads * head) {
-            projection = Matrix(tensor->rows, tensor->columns);
-            projection.values = file.read_floats(*tensor);
+        if (const auto tensor = file.tensor(name)) {
+            found = Matrix(tensor->rows, tensor->columns);
+            found.values = file.read_floats(*tensor);
         }
     }
-    std::vector<Matrix> metrics(n_heads);
+    return found;
+}
+
+// For each query head, how far a value moves the layer's output; the identity if the projection cannot be
+// found. MLA's values are the start of its keys, and go through a matrix of their own first.
+std::vector<Matrix> output_metrics(const std::vector<host::GgufFile> &files, size_t layer, size_t n_heads,
+                                   const codec::Heads &heads, Pool &pool) {
+    const Matrix projection = read_matrix(files, join("blk.", layer, ".attn_output.weight"));
+    const Matrix expansion = heads.head_v ? Matrix() : read_matrix(files, join("blk.", layer, ".attn_v_b.weight"));
+    const size_t size = heads.head_v ? heads.head_v : heads.head_k, head = heads.head_v ? size : expansion.n_rows / n_heads;
+    const bool is_known = head > 0 && projection.n_columns == n_heads * head && expansion.n_columns <= size;
+    std::vector<Matrix> metrics(n_heads, Matrix(size, size));
     pool.each(n_heads, [&](size_t h) {
-        const Matrix columns = columns_of(projection, h * head, head);
+        if (!is_known) {
+            metrics[h].add_to_diagonal(1);
+            return;
+        }
+        Matrix columns = columns_of(projection, h * head, head);
+        if (!heads.head_v) {
+            Matrix padded(head, size);
+            for (size_t row = 0; row < head; ++row) {
+                std::copy_n(expansion[h * head + row], expansion.n_columns, padded[row]);
+            }
+            columns = product(columns, padded);
+        }
         metrics[h] = gram(columns, columns);
-        metrics[h].add_to_diagonal(projection.n_rows ? 0 : 1);
     });
     return metrics;
 }
@@ -62,36 +79,6 @@ void causal_softmax(Matrix &scores, size_t first, float scale) {
         std::transform(row, end, row, [&](float weight) { return weight * inverse; });
         std::fill(end, row + scores.n_columns, 0.0F);
     }
-}
-
-// A tensor of floats, as one matrix for each index of its third dimension; none if it is of another type.
-std::vector<Matrix> planes_of(const ggml_tensor *tensor) {
-    if (tensor->type != GGML_TYPE_F32 || tensor->nb[0] != sizeof(float)) {
-        return {};
-    }
-    Bytes raw(api().ggml_nbytes(tensor));
-    api().ggml_backend_tensor_get(tensor, raw.data(), 0, raw.size());
-    std::vector<Matrix> planes(tensor->ne[2], Matrix(tensor->ne[1], tensor->ne[0]));
-    for (size_t plane = 0; plane < planes.size(); ++plane) {
-        for (size_t row = 0; row < planes[plane].n_rows; ++row) {
-            std::memcpy(planes[plane][row], &raw[plane * tensor->nb[2] + row * tensor->nb[1]],
-                        tensor->ne[0] * sizeof(float));
-        }
-    }
-    return planes;
-}
-
-// Half the median squared distance between two rows, far apart. A median, since a sink is thousands of times larger.
-float spread_of(const Matrix &rows) {
-    std::vector<float> distances(rows.n_rows);
-    for (size_t i = 0; i < rows.n_rows; ++i) {
-        const float *other = rows[(i + rows.n_rows / 3) % rows.n_rows];
-        for (size_t c = 0; c < rows.n_columns; ++c) {
-            distances[i] += (rows[i][c] - other[c]) * (rows[i][c] - other[c]);
-        }
-    }
-    std::sort(distances.begin(), distances.end());
-    return distances[distances.size() / 2] / 2;
 }
 
 Matrix mean_outer_product(const Matrix &rows) {
@@ -110,76 +97,35 @@ std::vector<float> row_products(const Matrix &a, const Matrix &b) {
 
 } // namespace
 
-llama_context_params QueryTap::params_for(llama_context_params params) {
-    params.cb_eval = observe;
-    params.cb_eval_user_data = this;
-    return params;
-}
-
-bool QueryTap::observe(ggml_tensor *node, bool ask, void *self) {
-    QueryTap &tap = *static_cast<QueryTap *>(self);
-    const auto is_named = [&](std::string_view prefix) {
-        return std::string_view(node->name).substr(0, prefix.size()) == prefix;
-    };
-    const bool flash = node->op == GGML_OP_FLASH_ATTN_EXT, scores = node->op == GGML_OP_MUL_MAT && is_named("kq-");
-    // The first sight of the stream after attention: before the feed-forward block, in most models.
-    const bool stream =
-        (is_named("ffn_inp-") || is_named("l_out-")) && !tap.layers_.empty() && tap.layers_.back().spread == 0;
-    if (ask) {
-        return tap.listening_ && (flash || scores || stream);
-    }
-    const ggml_tensor *source = flash ? node->src[0] : scores ? node->src[1] : node;
-    std::vector<Matrix> planes = planes_of(source);
-    if (flash || scores) {
-        tap.layers_.push_back({std::move(planes), flash ? load<float>(node->op_params)
-                                                        : 1 / std::sqrt(static_cast<float>(source->ne[0]))});
-    } else if (!planes.empty()) {
-        tap.layers_.back().spread = spread_of(planes[0]);
-    }
-    return true;
-}
-
-std::vector<QueryTap::Layer> QueryTap::evaluate(const host::Runner &runner, const Tokens &tokens, size_t first) {
-    listening_ = true;
-    runner.evaluate(tokens, first, tokens.size(), first); // the last layer skips tokens without logits
-    listening_ = false;
-    return std::exchange(layers_, {});
-}
-
-AttentionReader::AttentionReader(const Path &model, const host::ModelFacts &facts, const codec::Geometry &geometry,
-                                 Pool &pool)
-    : geometry_(geometry), pool_(pool), n_query_heads_(facts.n_heads), back_(geometry.frequencies, 0, kFarthest, pool),
-      forward_(negated(geometry.frequencies), 0, kFarthest, pool), early_(geometry.n_layers) {
-    std::vector<host::GgufFile> files;
+AttentionReader::AttentionReader(const Path &model, const codec::Geometry &geometry, Pool &pool)
+    : geometry_(geometry), pool_(pool), back_(geometry.frequencies, 0, kFarthest, pool),
+      forward_(negated(geometry.frequencies), 0, kFarthest, pool), early_(geometry.layers.size()) {
     for (const Path &path : host::model_files(model)) {
-        files.emplace_back(path, KVSEQ_ERR_MODEL);
-    }
-    for (size_t layer = 0; layer < geometry.n_layers; ++layer) {
-        outputs_.push_back(output_metrics(files, layer, n_query_heads_, geometry.head_v, pool));
+        files_.emplace_back(path, KVSEQ_ERR_MODEL);
     }
 }
 
-Matrix AttentionReader::seen_at_random(const Matrix &queries, size_t n_prefix, codec::Pairing pairing) const {
+Matrix AttentionReader::seen_at_random(const Matrix &queries, size_t n_prefix, const codec::Heads &heads) const {
     std::mt19937 random(n_read_);
     Matrix seen(kPairs, queries.n_columns);
     for (size_t pair = 0; pair < kPairs; ++pair) {
         const size_t i = pair % queries.n_rows;
         std::copy_n(queries[i], queries.n_columns, seen[pair]);
-        back_.undo(pairing, n_prefix + i, seen[pair]);
-        forward_.undo(pairing, random() % (pair % 3 ? n_prefix : kFarthest), seen[pair]);
+        back_.undo(heads, n_prefix + i, seen[pair]);
+        forward_.undo(heads, random() % (pair % 3 ? n_prefix : kFarthest), seen[pair]);
     }
     return mean_outer_product(seen);
 }
 
 Matrix AttentionReader::seen_by_effect(const Matrix &queries, const Matrix &effects, double total,
-                                       codec::Pairing pairing) const {
+                                       const codec::Heads &heads) const {
     Matrix seen(kPairs, queries.n_columns);
     double sum = 0;
     for (size_t at = 0, pair = 0; at < effects.values.size(); ++at) {
         for (sum += effects.values[at]; pair < kPairs && sum * kPairs > total * (static_cast<double>(pair) + 0.5);
              ++pair) {
             std::copy_n(queries[at / effects.n_columns], queries.n_columns, seen[pair]);
-            back_.undo(pairing, at % effects.n_columns, seen[pair]);
+            back_.undo(heads, at % effects.n_columns, seen[pair]);
         }
     }
     return mean_outer_product(seen);
@@ -187,7 +133,8 @@ Matrix AttentionReader::seen_by_effect(const Matrix &queries, const Matrix &effe
 
 std::vector<Matrix> AttentionReader::read_layer(const state::Kv &kv, size_t n_prefix, size_t layer,
                                                 const QueryTap::Layer &queries) {
-    const codec::Slice slice{static_cast<uint32_t>(layer), 0, geometry_.n_heads, geometry_.head_k, geometry_.head_v};
+    const codec::Slice slice = geometry_.whole(layer);
+    const size_t n_query_heads = queries.heads.size();
     Matrix cache(round_up(kv.n_tokens, 16), slice.width());
     codec::read_values(kv, slice, 0, kv.n_tokens, cache.rows());
     std::vector<Matrix> metrics;
@@ -198,10 +145,10 @@ std::vector<Matrix> AttentionReader::read_layer(const state::Kv &kv, size_t n_pr
     std::vector<double> by_key(n_prefix);
     std::vector<Matrix> if_awake = metrics; // for each unit of squared attention weight
     double mean_squared_weights = 0;
-    for (size_t h = 0; h < n_query_heads_; ++h) {
-        const size_t key_part = h * slice.n_heads / n_query_heads_, value_part = slice.n_heads + key_part;
+    for (size_t h = 0; h < n_query_heads; ++h) {
+        const size_t key_part = h * slice.n_heads / n_query_heads, value_part = (slice.head_v ? slice.n_heads : 0) + key_part;
         const Matrix &output = outputs_[layer][h];
-        const Matrix values = columns_of(cache, slice.part_offset(value_part), slice.head_v),
+        const Matrix values = columns_of(cache, slice.part_offset(value_part), slice.part_size(value_part)),
                      projected = product(values, output);
         Matrix weights =
             product(queries.heads[h], columns_of(cache, slice.part_offset(key_part), slice.head_k).transposed());
@@ -226,20 +173,20 @@ std::vector<Matrix> AttentionReader::read_layer(const state::Kv &kv, size_t n_pr
         }
         const float per_query = 1 / static_cast<float>(effects.n_rows);
         // The pairs that mattered in a little text overfit, and are all near. So as many again are at random.
-        const Matrix at_random = seen_at_random(queries.heads[h], n_prefix, geometry_.pairing[layer]);
+        const Matrix at_random = seen_at_random(queries.heads[h], n_prefix, slice);
         metrics[key_part].add(at_random, static_cast<float>(total) * per_query);
-        metrics[key_part].add(seen_by_effect(queries.heads[h], effects, total, geometry_.pairing[layer]),
+        metrics[key_part].add(seen_by_effect(queries.heads[h], effects, total, slice),
                               static_cast<float>(total) * per_query);
         metrics[value_part].add(output, static_cast<float>(squared_weights) * per_query);
 
         float variance = 0; // of the values, as the projection sees them
         for (size_t j = kSinkTokens + 1; j < n_prefix; ++j) {
-            const float shared = std::inner_product(projected[j], projected[j] + slice.head_v, values[j - 1], 0.0F);
+            const float shared = std::inner_product(projected[j], projected[j] + slice.part_size(value_part), values[j - 1], 0.0F);
             variance += (value_norms[j] - shared) / static_cast<float>(n_prefix);
         }
         if_awake[key_part].add(at_random, std::max(variance, 0.0F) * queries.scale * queries.scale);
         if_awake[value_part].add(output);
-        mean_squared_weights += squared_weights * per_query / static_cast<double>(n_query_heads_);
+        mean_squared_weights += squared_weights * per_query / static_cast<double>(n_query_heads);
     }
     for (size_t part = 0; part < metrics.size(); ++part) {
         metrics[part].add(if_awake[part], static_cast<float>(kLeastAwake * mean_squared_weights));
@@ -252,16 +199,28 @@ std::vector<Matrix> AttentionReader::read_layer(const state::Kv &kv, size_t n_pr
     return metrics;
 }
 
-Metrics AttentionReader::read(const state::Kv &kv, size_t n_prefix, const std::vector<QueryTap::Layer> &queries) {
-    bool usual = queries.size() == geometry_.n_layers;
-    for (const QueryTap::Layer &layer : queries) {
-        usual &= layer.spread > 0 && layer.heads.size() == n_query_heads_ &&
-                 layer.heads[0].n_columns == geometry_.head_k && layer.heads[0].n_rows == kv.n_tokens - n_prefix;
+Metrics AttentionReader::read(const state::Kv &kv, size_t n_prefix, std::vector<QueryTap::Layer> &queries) {
+    // Layers with a sliding window read another cache, and of those that share one, the first stands for all.
+    std::vector<QueryTap::Layer> readers;
+    for (size_t layer = 0; layer < geometry_.layers.size(); ++layer) {
+        const codec::Heads &heads = geometry_.layers[layer];
+        Bytes key(size_t{2} * heads.head_k);
+        kv.read({layer, 0, key.size()}, 0, 1, key.data(), 0);
+        const auto found = std::find_if(queries.begin(), queries.end(), [&](const QueryTap::Layer &tapped) {
+            return tapped.first_key == key && tapped.spread > 0 && !tapped.heads.empty() &&
+                   tapped.heads.size() % heads.n_heads == 0 && tapped.heads[0].n_columns == heads.head_k &&
+                   tapped.heads[0].n_rows == kv.n_tokens - n_prefix;
+        });
+        if (found == queries.end()) {
+            fail(KVSEQ_ERR_MODEL, "cannot calibrate this model: its graph does not show what reads layer ", layer, " of its cache");
+        }
+        readers.push_back(std::exchange(*found, {}));
+        if (n_read_ == 0) {
+            outputs_.push_back(output_metrics(files_, readers.back().index, readers.back().heads.size(), heads, pool_));
+        }
     }
-    if (!usual) {
-        fail(KVSEQ_ERR_MODEL, "cannot calibrate this model: its graph is not laid out as a plain transformer's");
-    }
-    Metrics metrics(geometry_.n_layers);
+    queries = std::move(readers);
+    Metrics metrics(geometry_.layers.size());
     pool_.each(metrics.size(), [&](size_t layer) { metrics[layer] = read_layer(kv, n_prefix, layer, queries[layer]); });
     ++n_read_;
     return metrics;

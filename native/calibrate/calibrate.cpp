@@ -5,6 +5,7 @@
 #include "calibrate/fit.h"
 #include "calibrate/resources.h"
 #include "calibrate/steps.h"
+#include "host/forward.h"
 #include "host/identity.h"
 #include "host/probe.h"
 #include "host/profile_file.h"
@@ -20,32 +21,27 @@ using host::api;
 constexpr size_t kDefaultTokens = 16384, kLongestPrefix = 2048, kShortestPrefix = 256;
 constexpr size_t kMostHeld = 5, kHeldToAdopt = 3;
 constexpr size_t kMostStreams = 32;
+constexpr size_t kWidestDraft = 512;
 constexpr uint64_t kSamplingBytes = 1'600'000'000;
 
-bool same_shape(const codec::Geometry &a, const codec::Geometry &b) {
-    return a.n_layers == b.n_layers && a.n_heads == b.n_heads && a.head_k == b.head_k && a.head_v == b.head_v &&
-           a.frequencies == b.frequencies;
-}
-
 // The profile to adopt: the one named or, for a first calibration with nothing to fit on, one of the same model.
-host::ProfilePointer find_relative(const host::Settings &settings, const host::ModelFacts &facts, const Digest &key) {
-    const codec::Geometry geometry = host::geometry_of(facts);
+host::ProfilePointer find_relative(const host::Settings &settings, const host::ModelFacts &facts, const codec::Geometry &geometry, const Digest &key) {
     if (!settings.profile.empty()) {
         host::ProfilePointer named = host::read_profile(settings.profile);
-        if (!same_shape(named->geometry, geometry)) {
+        if (!named->geometry.resembles(geometry) || !named->draft.layers.empty()) {
             fail(KVSEQ_ERR_PROFILE, "profile ", settings.profile.string(), " is for ", named->model_name,
                  ", which has another shape or RoPE");
         }
         return named;
     }
     host::Profiles profiles(settings);
-    if (!settings.texts.empty() || settings.n_tokens || profiles.current(key)) {
+    if (!settings.texts.empty() || settings.n_tokens || !settings.draft.empty() || profiles.current(key)) {
         return nullptr;
     }
     for (const Path &path : profiles.files()) {
         try {
             host::ProfilePointer other = host::read_profile(path);
-            if (other->model_name == facts.name && same_shape(other->geometry, geometry)) {
+            if (other->model_name == facts.name && other->geometry.resembles(geometry) && other->draft.layers.empty()) {
                 note("adopting ", path.filename().string(),
                      ", made for another form of this model; calibrate again for a fit of its own");
                 return other;
@@ -69,14 +65,24 @@ Tokens read_own_text(const host::Settings &settings, const host::Model &model) {
     return all;
 }
 
+codec::Geometry probe_geometry(const host::Model &model, const llama_context_params &params) {
+    const host::ModelFacts facts = model.facts();
+    const auto layout = host::Probe(host::Runner(model, params).get(), facts).layout;
+    codec::Geometry geometry = layout ? host::geometry_of(facts, layout->shape) : codec::Geometry();
+    if (!layout || !geometry.fits({layout->shape, 0, {}, layout->v_element, {}})) {
+        fail(KVSEQ_ERR_MODEL, "cannot calibrate ", facts.name,
+             ": its state has no attention cache that the codec can read, so kvseq keeps it losslessly");
+    }
+    return geometry;
+}
+
 class Calibration {
   public:
     Calibration(const host::Settings &settings, Progress &progress)
         : settings_(settings), progress_(progress), model_(settings, false),
           facts_(host::ModelFacts::read(settings.model, settings.rope_freq_base, settings.rope_freq_scale)),
-          geometry_(host::geometry_of(facts_)), pool_(settings.n_threads) {
-        const size_t tail = kNextTokens + kQuoteTokens,
-                     context = settings.n_ctx ? settings.n_ctx : model_.trained_context();
+          pool_(settings.n_threads) {
+        const size_t tail = kTailTokens, context = settings.n_ctx ? settings.n_ctx : model_.trained_context();
         if (context < kShortestPrefix + tail) {
             fail(KVSEQ_ERR_ARGUMENT, "calibrating needs a context of at least ", kShortestPrefix + tail,
                  " tokens, not ", context);
@@ -84,29 +90,38 @@ class Calibration {
         n_prefix_ = std::min(kLongestPrefix, context - tail);
         checking_ = fitting_ = model_.context_params(n_prefix_ + tail);
         fitting_.type_k = fitting_.type_v = GGML_TYPE_F16; // so that the queries are not rotated
-        key_ = host::Identity(settings, facts_).profile_key();
-
-        const auto layout = host::Probe(host::Runner(model_, fitting_).get()).layout;
-        if (!layout || !geometry_.fits({layout->shape, 0, {}, layout->v_element, {}})) {
-            fail(KVSEQ_ERR_MODEL, "cannot calibrate ", facts_.name,
-                 ": its state is not a plain attention cache, so kvseq keeps it losslessly");
+        const host::Identity identity = host::Identity::of(settings, facts_);
+        job_key_ = key_ = identity.profile_key();
+        geometry_ = probe_geometry(model_, fitting_);
+        for (const codec::Heads &layer : geometry_.layers) {
+            token_bytes_ += 2 * layer.width();
         }
-        token_bytes_ = layout->shape.token_bytes();
+        if (!settings.draft.empty()) {
+            if (!settings.profile.empty()) {
+                fail(KVSEQ_ERR_ARGUMENT, "a profile for a draft model cannot be adopted: leave out --profile");
+            }
+            host::require_draft_for(model_, draft_.emplace(settings.of_draft(), false));
+            draft_geometry_ = probe_geometry(*draft_, draft_->context_params(n_prefix_));
+            while (draft_geometry_.widest() > kWidestDraft && draft_geometry_.n_slices < draft_geometry_.layers[0].n_heads) {
+                ++draft_geometry_.n_slices;
+            }
+            key_ = identity.profile_key(host::gguf_digest(settings.store(), settings.draft));
+        }
     }
 
     Json run() {
-        const host::ProfilePointer relative = find_relative(settings_, facts_, key_);
+        const host::ProfilePointer relative = find_relative(settings_, facts_, geometry_, key_);
         const Tokens own = read_own_text(settings_, model_);
         const CorpusPlan plan = plan_corpus(relative != nullptr);
         const uint64_t n_weights = api().llama_model_n_params(model_.get());
-        const Design design = Design::for_model(geometry_, n_weights);
+        const Design design = Design::for_model(geometry_, n_weights, draft_geometry_.widest());
 
         host::Profiles profiles(settings_);
         const std::string job =
-            join(KVSEQ_VERSION, key_.hex(), digest(own).hex(), " ", plan.n_held, " ", plan.n_fit, " ", n_prefix_, " ",
+            join(KVSEQ_VERSION, job_key_.hex(), digest(own).hex(), " ", plan.n_held, " ", plan.n_fit, " ", n_prefix_, " ",
                  checking_.flash_attn_type, " ", settings_.n_gpu_layers.value_or(-1));
         const Workspace workspace(profiles.folder(), digest(job));
-        const uint64_t disk = plan.n_documents() * n_prefix_ * token_bytes_ + 2 * design.profile_bytes(geometry_);
+        const uint64_t disk = plan.n_documents() * n_prefix_ * token_bytes_ * (draft_ ? 2 : 1) + 2 * design.profile_bytes(geometry_);
         require_free(memory_needed(plan, design), disk - std::min(disk, workspace.bytes()), workspace.folder());
 
         const double writing = kSamplingCost * static_cast<double>(plan.n_documents() * plan.n_tokens);
@@ -125,12 +140,15 @@ class Calibration {
 
         auto profile = std::make_shared<codec::Profile>(relative ? *relative : codec::Profile());
         if (!relative) {
-            codec::detect_pairing(geometry_, kv_of(fit[0].state->view()), 0, n_prefix_, pool_);
+            codec::detect_pairing(geometry_, fit[0].kv, 0, n_prefix_, pool_);
+            if (draft_) {
+                codec::detect_pairing(draft_geometry_, fit[0].draft->kv, 0, n_prefix_, pool_);
+            }
             progress_.begin("weighing heads", weighing);
             const Sensitivity sensitivity =
                 Sensitivity::read(workspace.get("sensitivity", [&] { return weigh(fit); }), geometry_);
             progress_.begin("fitting", fitting);
-            *profile = fit_profile(geometry_, design, sensitivity, fit, token_cost, pool_, progress_);
+            *profile = fit_profile(geometry_, draft_geometry_, design, sensitivity, fit, token_cost, pool_, progress_);
         }
         profile->key = key_;
         profile->model_name = facts_.name;
@@ -178,13 +196,22 @@ class Calibration {
                 prefill(runner, texts[i], n_prefix_, progress_);
                 workspace.put(name, host::copy_state(runner.get(), 0).view());
             }
-            documents.push_back({texts[i], workspace.open(name)});
+            Document &document = documents.emplace_back(Document{texts[i], workspace.open(name)});
+            document.kv = kv_of(document.state->view(), facts_.has_values);
+            if (draft_) {
+                const std::string drafted = name + "-" + key_.hex();
+                if (!workspace.has(drafted)) {
+                    workspace.put(drafted, host::prefill(*draft_, first_of(texts[i], n_prefix_)).bytes.view());
+                }
+                document.draft_state = workspace.open(drafted);
+                document.draft = {codec::Hint::Kind::draft, kv_of(document.draft_state->view(), draft_geometry_.layers[0].head_v != 0)};
+            }
         }
         return documents;
     }
 
     Bytes weigh(const std::vector<Document> &documents) {
-        AttentionReader reader(settings_.model, facts_, geometry_, pool_);
+        AttentionReader reader(settings_.model, geometry_, pool_);
         return measure_sensitivity(model_, fitting_, reader, geometry_, documents, progress_).write();
     }
 
@@ -192,12 +219,13 @@ class Calibration {
     Progress &progress_;
     const host::Model model_;
     const host::ModelFacts facts_;
-    codec::Geometry geometry_;
+    std::optional<host::Model> draft_;
+    codec::Geometry geometry_, draft_geometry_;
     Pool pool_;
     size_t n_prefix_ = 0;
     uint64_t token_bytes_ = 0;
     llama_context_params checking_{}, fitting_{};
-    Digest key_;
+    Digest key_, job_key_; // the text and the states do not depend on the draft
 };
 
 } // namespace

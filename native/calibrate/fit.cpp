@@ -35,6 +35,23 @@ void append_weights(const Matrix &m, std::vector<int8_t> &packed, std::vector<fl
     }
 }
 
+// The part of a map that takes inputs [first, last), if there are any.
+void append_rows(const Matrix &map, size_t first, size_t last, std::vector<int8_t> &packed, std::vector<float> &scales) {
+    if (first < last) {
+        Matrix part(last - first, map.n_columns);
+        std::copy_n(map[first], part.values.size(), part.values.begin());
+        append_weights<codec::CoarseWeights>(part, packed, scales);
+    }
+}
+
+Matrix side_by_side(const Matrix &left, const Matrix &right) {
+    Matrix both(left.n_rows, left.n_columns + right.n_columns);
+    for (size_t row = 0; row < both.n_rows; ++row) {
+        std::copy_n(right[row], right.n_columns, std::copy_n(left.rows()[row], left.n_columns, both[row]));
+    }
+    return both;
+}
+
 // Ridge regression's matrix, for `count` samples.
 Matrix ridged(Matrix gram, size_t count) {
     gram.add_to_diagonal(1e-4F * gram.mean_diagonal() + 0.05F * static_cast<float>(count));
@@ -52,11 +69,14 @@ class Fitter {
            const std::vector<Document> &documents, Pool &pool)
         : profile_(profile), design_(design), metrics_(metrics), documents_(documents), pool_(pool) {
         for (const Document &document : documents) {
-            const state::Kv &kv = kvs_.emplace_back(kv_of(document.state->view()));
+            const state::Kv &kv = document.kv;
             length_ = kv.n_tokens;
             encoders_.emplace_back(profile.geometry, profile.geometry.widest() + design.memory, kv, document.tokens,
                                    std::vector<codec::Span>{{0, kv.n_tokens, kv.n_tokens, kFitStep}}, 0,
                                    profile.n_exact, pool);
+            if (document.draft) {
+                encoders_.back().use_hint(*document.draft, profile.draft);
+            }
         }
     }
 
@@ -69,12 +89,18 @@ class Fitter {
         std::vector<int8_t> mix;
         std::vector<float> mix_scales;
         Matrix residuals = targets;
-        if (inputs.n_columns) {
-            const Matrix novel = less_matches(inputs);
+        const Matrix drafted = documents_[0].draft ? side_by_side(inputs, draft_inputs(stage)) : Matrix();
+        if (const Matrix &all = drafted.n_columns ? drafted : inputs; all.n_columns) {
+            const Matrix novel = less_matches(all);
             const Matrix map =
                 solve(ridged(gram(novel, novel, &pool_), novel.n_rows), gram(novel, less_matches(targets), &pool_));
-            append_weights<codec::CoarseWeights>(map, mix, mix_scales);
-            residuals.add(product(inputs, map, &pool_), -1);
+            residuals.add(product(all, map, &pool_), -1);
+            append_rows(map, 0, inputs.n_columns, mix, mix_scales);
+            std::vector<int8_t> draft_mix;
+            std::vector<float> draft_scales;
+            append_rows(map, inputs.n_columns, map.n_rows, draft_mix, draft_scales);
+            model.parts[StageModel::draft_mix] = profile_.keep(std::move(draft_mix));
+            model.parts[StageModel::draft_scale] = profile_.keep(std::move(draft_scales));
         }
         model.parts[StageModel::mix] = mix;
         model.parts[StageModel::mix_scale] = mix_scales;
@@ -112,21 +138,17 @@ class Fitter {
     size_t n_rows() const { return length_ * documents_.size(); }
     bool is_sink(size_t row) const { return row % length_ < codec::kSinkTokens; }
 
-    // All documents' vectors for a stage, in its basis, which this also sets. Rows of sinks are zero.
-    const Matrix &weighed(size_t stage) {
-        if (weighed_.count(stage)) {
-            return weighed_[stage];
-        }
-        const codec::Geometry &geometry = profile_.geometry;
-        const codec::Slice slice = geometry.slice(stage);
-        const codec::Rope rope(geometry.frequencies, 0, length_, pool_);
+    // All documents' values, or their drafts', with RoPE undone. Rows of sinks are the mean.
+    Matrix read_all(const codec::Slice &slice, bool of_draft, std::vector<float> &mean) const {
+        const codec::Rope rope((of_draft ? profile_.draft : profile_.geometry).frequencies, 0, length_, pool_);
         Matrix values(n_rows(), slice.width());
-        pool_.each(kvs_.size(), [&](size_t i) {
-            codec::read_values(kvs_[i], slice, 0, length_, values.rows().at(i * length_));
-            rope.undo(geometry.pairing[slice.layer], slice, 0, length_, values.rows().at(i * length_));
-            documents_[i].state->release();
+        pool_.each(documents_.size(), [&](size_t i) {
+            const Document &document = documents_[i];
+            codec::read_values(of_draft ? document.draft->kv : document.kv, slice, 0, length_, values.rows().at(i * length_));
+            rope.undo(slice, 0, length_, values.rows().at(i * length_));
+            (of_draft ? document.draft_state : document.state)->release();
         });
-        std::vector<float> mean(slice.width());
+        mean.assign(slice.width(), 0);
         const float share = 1 / static_cast<float>(n_rows() - codec::kSinkTokens * documents_.size());
         for (size_t row = 0; row < n_rows(); ++row) {
             for (size_t c = 0; !is_sink(row) && c < mean.size(); ++c) {
@@ -138,11 +160,43 @@ class Fitter {
                 std::copy(mean.begin(), mean.end(), values[row]);
             }
         }
+        return values;
+    }
+
+    // The draft's values for a stage, each channel at a spread of 1, which this also sets.
+    Matrix draft_inputs(size_t stage) {
+        std::vector<float> norm;
+        Matrix values = read_all(codec::draft_slice(profile_.geometry, profile_.draft, stage), true, norm);
+        const size_t width = values.n_columns;
+        std::vector<float> energies(width, 1e-6F);
+        for (size_t i = 0; i < values.values.size(); ++i) {
+            values.values[i] -= norm[i % width];
+            energies[i % width] += values.values[i] * values.values[i] / static_cast<float>(n_rows());
+        }
+        for (const float energy : energies) {
+            norm.push_back(1 / std::sqrt(energy));
+        }
+        for (size_t i = 0; i < values.values.size(); ++i) {
+            values.values[i] *= norm[width + i % width];
+        }
+        profile_.stages[stage].parts[StageModel::draft_norm] = profile_.keep(std::move(norm));
+        return values;
+    }
+
+    // All documents' vectors for a stage, in its basis, which this also sets. Rows of sinks are zero.
+    const Matrix &weighed(size_t stage) {
+        if (weighed_.count(stage)) {
+            return weighed_[stage];
+        }
+        const codec::Geometry &geometry = profile_.geometry;
+        const codec::Slice slice = geometry.slice(stage);
+        std::vector<float> mean;
+        Matrix values = read_all(slice, false, mean);
 
         std::vector<int8_t> basis;
         std::vector<float> scales;
         for (size_t part = 0; part < slice.n_parts(); ++part) {
-            const size_t head = slice.head_of(part, geometry.n_heads);
+            const size_t head = slice.head_of(part, geometry.layers[slice.layer].n_heads);
             const size_t start = basis.size(), size = slice.part_size(part);
             append_weights(basis_of(metrics_[slice.layer][head]).transposed(), basis, scales);
             for (size_t i = 0; i < size; ++i) { // it must stay invertible
@@ -157,7 +211,7 @@ class Fitter {
 
         Matrix &result = weighed_[stage] = Matrix(n_rows(), slice.width());
         const codec::Weighing weighing(model, slice);
-        pool_.each(kvs_.size(), [&](size_t i) {
+        pool_.each(documents_.size(), [&](size_t i) {
             weighing.apply(values.rows().at(i * length_), length_, result.rows().at(i * length_));
         });
         return result;
@@ -237,7 +291,6 @@ class Fitter {
     const std::vector<Document> &documents_;
     Pool &pool_;
     size_t length_ = 0, handed_ = 0;
-    std::deque<state::Kv> kvs_;
     std::deque<codec::RunEncoder> encoders_;
     std::map<size_t, Matrix> weighed_;
 };
@@ -248,14 +301,15 @@ double fitting_cost(const Design &design, const codec::Geometry &geometry, uint6
     return 8 * static_cast<double>(design.profile_bytes(geometry)) / static_cast<double>(n_weights);
 }
 
-codec::Profile fit_profile(codec::Geometry geometry, const Design &design, const Sensitivity &sensitivity,
+codec::Profile fit_profile(codec::Geometry geometry, const codec::Geometry &draft, const Design &design, const Sensitivity &sensitivity,
                            const std::vector<Document> &documents, double token_cost, Pool &pool, Progress &progress) {
     codec::Profile profile;
     profile.geometry = std::move(geometry);
     profile.geometry.n_slices = design.n_slices;
+    profile.draft = draft;
     profile.n_exact = sensitivity.n_exact;
     profile.stages.resize(profile.geometry.n_stages());
-    const auto n_tokens = static_cast<double>(documents.size() * kv_of(documents[0].state->view()).n_tokens);
+    const auto n_tokens = static_cast<double>(documents.size() * documents[0].kv.n_tokens);
     Fitter fitter(profile, design, sensitivity.metrics, documents, pool);
     for (size_t stage = 0; stage < profile.stages.size(); ++stage) {
         fitter.fit_stage(stage);

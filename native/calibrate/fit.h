@@ -12,7 +12,8 @@ using codec::Design;
 double fitting_cost(const Design &design, const codec::Geometry &geometry, uint64_t n_weights);
 
 // `token_cost` is fitting_cost(). The result lacks its names and its fidelity.
-codec::Profile fit_profile(codec::Geometry geometry, const Design &design, const Sensitivity &sensitivity,
+// `draft` is the geometry of the documents' drafts, if they have any.
+codec::Profile fit_profile(codec::Geometry geometry, const codec::Geometry &draft, const Design &design, const Sensitivity &sensitivity,
                            const std::vector<Document> &documents, double token_cost, Pool &pool, Progress &progress);
 
 } // namespace kvseq::calibrate

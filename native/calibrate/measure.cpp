@@ -1,9 +1,10 @@
 #include "calibrate/measure.h"
 
+#include "calibrate/floor.h"
+#include "calibrate/methods.h"
 #include "calibrate/steps.h"
-#include "host/identity.h"
+#include "codec/token_trie.h"
 #include "host/probe.h"
-#include "host/profiles.h"
 #include "host/text.h"
 #include "host/values.h"
 
@@ -11,6 +12,7 @@ namespace kvseq::calibrate {
 namespace {
 
 constexpr size_t kDefaultPrefix = 2048, kShortestPrefix = 144; // the quotation must fit in it
+constexpr size_t kFloorTokens = 1024; // they are evaluated one at a time, twice
 constexpr size_t kMostWindows = 3;                             // of one text
 
 // Stretches of the texts, each a prefix of `n_prefix` tokens, which this may lower, and what follows.
@@ -44,66 +46,63 @@ Json measure(const host::Settings &settings, Progress progress) {
         fail(KVSEQ_ERR_ARGUMENT, "no text was given to measure on");
     }
     const host::Model model(settings, false);
-    const host::ModelFacts facts =
-        host::ModelFacts::read(settings.model, settings.rope_freq_base, settings.rope_freq_scale);
-    const size_t tail = kNextTokens + kQuoteTokens, context = settings.n_ctx ? settings.n_ctx : model.trained_context();
+    const host::ModelFacts facts = model.facts();
+    const size_t context = settings.n_ctx ? settings.n_ctx : model.trained_context();
     size_t n_prefix =
-        settings.n_tokens ? settings.n_tokens : std::min(kDefaultPrefix, context - std::min(context, tail));
-    if (n_prefix < kShortestPrefix || n_prefix + tail > context) {
+        settings.n_tokens ? settings.n_tokens : std::min(kDefaultPrefix, context - std::min(context, kTailTokens));
+    if (n_prefix < kShortestPrefix || n_prefix + kTailTokens > context) {
         fail(KVSEQ_ERR_ARGUMENT, "cannot measure with ", n_prefix, " tokens: it takes at least ", kShortestPrefix,
-             ", and ", tail, " more within the context of ", context);
+             ", and ", kTailTokens, " more within the context of ", context);
     }
     const std::vector<Tokens> windows = cut_windows(settings, model, n_prefix);
-
-    const host::ProfilePointer profile =
-        host::Profiles(settings).current(host::Identity(settings, facts).profile_key());
-    std::vector<std::pair<std::string, codec::Recipe>> recipes;
-    for (const Level level : {Level::lossless, Level::high, Level::compact}) {
-        recipes.emplace_back(name_of(level), codec::Recipe{level, nullptr, 0, host::geometry_of(facts)});
-        host::use_profile(recipes.back().second, profile);
-    }
-    if (settings.kl) {
-        recipes.emplace_back(join("kl ", *settings.kl), recipes.back().second);
-        host::use_profile(recipes.back().second, profile, settings.kl);
-    }
-
-    const host::Runner runner(model, model.context_params(n_prefix + tail));
-    if (!host::Probe(runner.get()).layout) {
+    const host::Runner runner(model, model.context_params(n_prefix + kTailTokens));
+    const auto layout = host::Probe(runner.get(), facts).layout;
+    if (!layout) {
         fail(KVSEQ_ERR_MODEL, "there is no loss to measure: kvseq keeps this model's state losslessly and whole");
     }
-    Pool pool(settings.n_threads);
-    std::vector<Score> scores(kBaselines.size() + recipes.size());
-    const double trial_cost = kTailCost * tail, share = 1 / static_cast<double>(windows.size());
-    const double units = (static_cast<double>(n_prefix) + trial_cost * static_cast<double>(scores.size())) / share;
+    const Methods methods(settings, model, host::geometry_of(facts, layout->shape));
+
+    const Tokens opening = first_of(windows[0], std::min(n_prefix, kFloorTokens));
+    const auto length = static_cast<double>(n_prefix), share = 1 / static_cast<double>(windows.size());
+    double units = length / share + kFloorCost * static_cast<double>(opening.size());
+    for (const Method &method : methods.all) {
+        units += (kTailCost * kTailTokens + method.cost * length) / share;
+    }
     progress.plan(units);
     progress.begin("measuring", units);
-    double prefill_seconds = 0;
+    Pool pool(settings.n_threads);
+    std::vector<Score> scores(methods.all.size());
+    Score replay;
     for (const Tokens &window : windows) {
         const Stopwatch prefilling;
         prefill(runner, window, n_prefix, progress);
-        prefill_seconds += share * prefilling.seconds();
+        const double seconds = prefilling.seconds();
+        const double bits = 8 * static_cast<double>(codec::encode_tokens(first_of(window, n_prefix)).size()) / length;
+        replay.add({0, 0, 1, bits / static_cast<double>(host::values_per_token(layout->shape)), bits, seconds}, share);
         const Buffer<uint8_t> state = host::copy_state(runner.get(), 0);
-        const Trial trial(runner, state.view(), window, pool);
+        const Trial trial(runner, state.view(), facts.has_values, window, pool);
         for (size_t i = 0; i < scores.size(); ++i) {
-            scores[i].add(i < kBaselines.size() ? trial.score_requantized(kBaselines[i])
-                                                : trial.score_coded(recipes[i - kBaselines.size()].second),
-                          share);
-            progress.advance(trial_cost);
+            scores[i].add(methods.all[i].score(trial), share);
+            progress.advance(kTailCost * kTailTokens + methods.all[i].cost * length);
         }
     }
+    const Floor floor = measure_floor(runner, opening, progress);
 
     Json results = Json::array();
+    scores.push_back(replay); // the prefill that all others are compared with
     for (size_t i = 0; i < scores.size(); ++i) {
-        const bool baseline = i < kBaselines.size();
-        results.push_back(describe(
-            baseline ? host::cache_type_name(kBaselines[i]) : recipes[i - kBaselines.size()].first, scores[i]));
-        results.back()["speedup"] = baseline ? Json() : Json(prefill_seconds / scores[i].restore_seconds);
+        results.push_back(describe(i < methods.all.size() ? methods.all[i].name : "replay", scores[i]));
+        const double seconds = scores[i].restore_seconds;
+        results.back()["speedup"] = seconds > 0 ? Json(replay.restore_seconds / seconds) : Json();
     }
     return {{"results", results},
             {"measured_tokens", n_prefix},
             {"measured_texts", windows.size()},
-            {"prefill_seconds", prefill_seconds},
-            {"profile", profile ? Json(profile->id.hex()) : Json()}};
+            {"prefill_seconds", replay.restore_seconds},
+            {"floor_bits_per_token", floor.surprisal},
+            {"floor_coded_bits_per_token", floor.coded},
+            {"back_end", model.back_end()},
+            {"profile", methods.profile ? Json(methods.profile->id.hex()) : Json()}};
 }
 
 } // namespace kvseq::calibrate

@@ -22,33 +22,38 @@ Sensitivity measure_sensitivity(const host::Model &model, const llama_context_pa
     QueryTap tap;
     const host::Runner runner(model, tap.params_for(params));
     Sensitivity result;
-    std::vector<float> spreads(geometry.n_layers);
+    bool is_first = true; // whether the cache's first layer is the model's
+    std::vector<float> spreads(geometry.layers.size());
     for (const Document &document : documents) {
-        const size_t n_prefix = kv_of(document.state->view()).n_tokens;
+        const size_t n_prefix = document.kv.n_tokens;
+        runner.clear();
         if (!host::set_state(runner.get(), 0, document.state->view())) {
             fail(KVSEQ_ERR_LLAMA, "llama.cpp refused a state", host::llama_complaint());
         }
         document.state->release();
-        const auto layers = tap.evaluate(runner, with_tail(document.tokens, n_prefix), n_prefix);
+        auto tapped = tap.evaluate(runner, with_tail(document.tokens, n_prefix), n_prefix);
         const Buffer<uint8_t> continued = host::copy_state(runner.get(), 0);
-        const Metrics metrics = reader.read(kv_of(continued.view()), n_prefix, layers);
+        const Metrics metrics = reader.read(kv_of(continued.view(), document.kv.shape.has_values()), n_prefix, tapped);
         for (size_t layer = 0; layer < metrics.size(); ++layer) {
-            spreads[layer] += layers[layer].spread;
+            spreads[layer] += tapped[layer].spread;
             for (size_t part = 0; !result.metrics.empty() && part < metrics[layer].size(); ++part) {
                 result.metrics[layer][part].add(metrics[layer][part]);
             }
         }
+        is_first = tapped[0].index == 0;
         if (result.metrics.empty()) {
             result.metrics = metrics;
         }
         progress.advance(kWeighingCost);
     }
 
-    const auto n_values =
-        static_cast<float>(geometry.n_layers * geometry.n_heads * (geometry.head_k + geometry.head_v));
+    float n_values = 0;
+    for (const codec::Heads &layer : geometry.layers) {
+        n_values += static_cast<float>(layer.width());
+    }
     for (size_t layer = 0; layer < spreads.size(); ++layer) {
         for (Matrix &metric : result.metrics[layer]) {
-            metric.scale(kUnit * n_values * (layer == 0 ? kFirstLayerBonus : 1) / spreads[layer]);
+            metric.scale(kUnit * n_values * (layer == 0 && is_first ? kFirstLayerBonus : 1) / spreads[layer]);
         }
     }
     result.n_exact = reader.count_sinks();
@@ -68,10 +73,11 @@ Bytes Sensitivity::write() const {
 
 Sensitivity Sensitivity::read(View bytes, const codec::Geometry &geometry) {
     Reader in(bytes);
-    Sensitivity result{Metrics(geometry.n_layers), in.get<uint32_t>()};
-    for (auto &layer : result.metrics) {
-        for (size_t part = 0; part < size_t{2} * geometry.n_heads; ++part) {
-            const size_t size = part < geometry.n_heads ? geometry.head_k : geometry.head_v;
+    Sensitivity result{{}, in.get<uint32_t>()};
+    for (const codec::Heads &heads : geometry.layers) {
+        auto &layer = result.metrics.emplace_back();
+        for (size_t part = 0; part < heads.n_parts(); ++part) {
+            const size_t size = heads.part_size(part);
             layer.emplace_back(size, size).values = in.array<float>(size * size);
         }
     }

@@ -16,6 +16,9 @@ namespace kvseq::calibrate {
 struct Document {
     Tokens tokens;
     std::unique_ptr<Mapping> state;
+    state::Kv kv; // points into `state`
+    std::unique_ptr<Mapping> draft_state;
+    std::optional<codec::Hint> draft;
 };
 
 struct Sensitivity {

@@ -57,16 +57,16 @@ class Search {
         : profile_(std::move(profile)), documents_(documents), progress_(progress) {
         trials_.reserve(documents.size());
         for (const Document &document : documents) {
-            trials_.emplace_back(runner, document.state->view(), document.tokens, pool);
+            trials_.emplace_back(runner, document.state->view(), document.kv.shape.has_values(), document.tokens, pool);
             document.state->release();
             progress.advance(kTailCost * kTailTokens);
         }
     }
 
-    Score mean(const std::function<Score(const Trial &)> &score) const {
+    Score mean(const std::function<Score(const Trial &, const Document &)> &score) const {
         Score total;
         for (size_t i = 0; i < trials_.size(); ++i) {
-            total.add(score(trials_[i]), 1 / static_cast<double>(trials_.size()));
+            total.add(score(trials_[i], documents_[i]), 1 / static_cast<double>(trials_.size()));
             documents_[i].state->release();
             progress_.advance(steps_cost(1, trials_[i].tokens().size()) / (kLadder + 6));
         }
@@ -77,8 +77,10 @@ class Search {
     }
 
     Score measure(double step) {
-        const codec::Recipe recipe{Level::high, profile_, static_cast<float>(step), {}};
-        points.push_back({step, mean([&](const Trial &trial) { return trial.score_coded(recipe); })});
+        const auto score = [&](const Trial &trial, const Document &document) {
+            return trial.score_coded({Level::high, profile_, static_cast<float>(step), {}, nullptr, document.draft ? &*document.draft : nullptr});
+        };
+        points.push_back({step, mean(score)});
         return points.back().score;
     }
 
@@ -115,7 +117,7 @@ double steps_cost(size_t n_documents, size_t n_prefix) {
 Json describe(const std::string &name, const Score &score) {
     return {
         {"level", name},      {"bits_per_value", score.bits},
-        {"kl", score.kl},     {"kl_quote", score.kl_quote},
+        {"bits_per_token", std::round(10 * score.token_bits) / 10}, {"kl", score.kl},     {"kl_quote", score.kl_quote},
         {"top1", score.top1}, {"restore_seconds", score.restore_seconds > 0 ? Json(score.restore_seconds) : Json()}};
 }
 
@@ -127,7 +129,7 @@ Json set_steps(const std::shared_ptr<codec::Profile> &profile, double thoroughne
     Json results = Json::array();
     std::vector<Score> baselines;
     for (const ggml_type type : kBaselines) {
-        baselines.push_back(search.mean([&](const Trial &trial) { return trial.score_requantized(type); }));
+        baselines.push_back(search.mean([&](const Trial &trial, const Document &) { return trial.score_requantized(type); }));
         results.push_back(describe(host::cache_type_name(type), baselines.back()));
     }
     const Score &floor = baselines[0];

@@ -56,7 +56,7 @@ void requantize(const state::Kv &kv, size_t tensor, ggml_type type) {
 } // namespace
 
 void Score::add(const Score &other, double share) {
-    for (double Score::*field : {&Score::kl, &Score::kl_quote, &Score::top1, &Score::bits, &Score::restore_seconds}) {
+    for (double Score::*field : {&Score::kl, &Score::kl_quote, &Score::top1, &Score::bits, &Score::token_bits, &Score::restore_seconds}) {
         this->*field += share * other.*field;
     }
 }
@@ -77,17 +77,17 @@ void prefill(const host::Runner &runner, const Tokens &text, size_t n_prefix, Pr
     }
 }
 
-state::Kv kv_of(View state) {
-    state::Parsed parsed = state::parse(state);
+state::Kv kv_of(View state, bool has_values) {
+    state::Parsed parsed = state::parse(state, has_values);
     if (!parsed.kv) {
-        fail(KVSEQ_ERR_MODEL, "this model's state is not one attention cache, so kvseq keeps it losslessly and whole");
+        fail(KVSEQ_ERR_MODEL, "this model's state has no attention cache that kvseq can read, so it is kept losslessly and whole");
     }
     host::add_converter(*parsed.kv);
     return *parsed.kv;
 }
 
-Trial::Trial(const host::Runner &runner, View state, const Tokens &text, Pool &pool)
-    : runner_(runner), pool_(pool), state_(state), n_prefix_(kv_of(state).n_tokens),
+Trial::Trial(const host::Runner &runner, View state, bool has_values, const Tokens &text, Pool &pool)
+    : runner_(runner), pool_(pool), state_(state), has_values_(has_values), n_prefix_(kv_of(state, has_values).n_tokens),
       n_vocabulary_(host::vocabulary_size(runner.get())), tokens_(with_tail(text, n_prefix_)),
       probabilities_(kTailTokens * n_vocabulary_), entropies_(kTailTokens) {
     const std::vector<const float *> logits = logits_after(state, nullptr);
@@ -134,27 +134,33 @@ Score Trial::score(View changed) const {
 Score Trial::score_requantized(ggml_type type) const {
     const Buffer<uint8_t> copy(state_.size);
     std::copy_n(state_.data, state_.size, copy.data());
-    const state::Kv kv = kv_of(copy.view());
-    pool_.each(kv.shape.tensors.size(), [&](size_t tensor) { requantize(kv, tensor, type); });
+    const state::Kv kv = kv_of(copy.view(), has_values_);
+    pool_.each(kv.shape.n_layers() * (has_values_ ? 2 : 1), [&](size_t tensor) { requantize(kv, tensor, type); });
     Score result = score(copy.view());
     result.bits = static_cast<double>(host::converter().bytes_for(type, 32)) / 4;
+    result.token_bits = result.bits * static_cast<double>(host::values_per_token(kv.shape));
     result.restore_seconds = 0; // the rounding is real, but the state is still f16
     return result;
 }
 
-Score Trial::score_coded(const codec::Recipe &recipe) const {
-    state::Parsed parsed = state::parse(state_);
-    parsed.kv = kv_of(state_);
+Buffer<uint8_t> Trial::round_trip(const codec::Recipe &recipe, Score &score) const {
+    state::Parsed parsed = state::parse(state_, has_values_);
+    parsed.kv = kv_of(state_, has_values_);
     const Bytes packed = codec::pack(state_, parsed, {}, recipe, pool_);
-
     const Stopwatch decoding;
-    const Buffer<uint8_t> restored = codec::unpack(
-        codec::Container::read(packed), [&](const Digest &) { return recipe.profile; }, host::add_converter, pool_);
-    const double seconds = decoding.seconds();
-    Score result = score(restored.view());
-    result.restore_seconds += seconds;
-    result.bits = 8 * static_cast<double>(packed.size()) /
-                  static_cast<double>(host::values_per_token(parsed.layout.shape) * n_prefix_);
+    const codec::Container container = codec::Container::read(packed);
+    Buffer<uint8_t> restored = codec::unpack(
+        container, [&](const Digest &) { return recipe.profile; }, host::add_converter, pool_, recipe.hint);
+    score.restore_seconds = decoding.seconds();
+    score.token_bits = 8 * static_cast<double>(packed.size() - container.opaque.size) / static_cast<double>(n_prefix_);
+    score.bits = score.token_bits / static_cast<double>(host::values_per_token(parsed.layout.shape));
+    return restored;
+}
+
+Score Trial::score_coded(const codec::Recipe &recipe) const {
+    Score size;
+    Score result = score(round_trip(recipe, size).view());
+    result.add(size, 1);
     return result;
 }
 

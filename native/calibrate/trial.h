@@ -14,7 +14,7 @@ constexpr size_t kNextTokens = 160, kQuoteTokens = 96, kTailTokens = kNextTokens
 constexpr double kTailCost = 1.4;
 
 struct Score {
-    double kl = 0, kl_quote = 0, top1 = 0, bits = 0, restore_seconds = 0;
+    double kl = 0, kl_quote = 0, top1 = 0, bits = 0, token_bits = 0, restore_seconds = 0;
 
     void add(const Score &other, double share);
 };
@@ -26,14 +26,17 @@ Tokens with_tail(const Tokens &text, size_t n_prefix);
 void prefill(const host::Runner &runner, const Tokens &text, size_t n_prefix, Progress &progress);
 
 // Throws KVSEQ_ERR_MODEL unless the state has a neutral form. The result points into `state`.
-state::Kv kv_of(View state);
+state::Kv kv_of(View state, bool has_values);
 
 class Trial {
   public:
     // `state` holds the prefix of `text`, and must outlive the trial.
-    Trial(const host::Runner &runner, View state, const Tokens &text, Pool &pool);
+    Trial(const host::Runner &runner, View state, bool has_values, const Tokens &text, Pool &pool);
 
     const Tokens &tokens() const { return tokens_; }
+    Tokens prefix() const { return first_of(tokens_, n_prefix_); }
+    // The state as it comes back from the codec, and in `score` its size and decoding time.
+    Buffer<uint8_t> round_trip(const codec::Recipe &recipe, Score &score) const;
 
     // After rounding as llama.cpp's quantized caches do.
     Score score_requantized(ggml_type type) const;
@@ -47,6 +50,7 @@ class Trial {
     const host::Runner &runner_;
     Pool &pool_;
     View state_;
+    bool has_values_;
     size_t n_prefix_, n_vocabulary_;
     Tokens tokens_;
     Buffer<float> probabilities_;

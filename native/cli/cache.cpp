@@ -35,6 +35,10 @@ void print_why(const Json &report) {
         std::cout << field(report, "other_tokens")
                   << " match a stored prompt, but this model's state cannot be cut there.\n";
     }
+    if (report.contains("probability")) {
+        std::cout << "The shared prefix has probability " << field(report, "probability") << " in the trie: "
+                  << field(report, "prefix_bits") << " bits.\n";
+    }
     if (report.contains("fork")) {
         const Json &fork = report.at("fork");
         const bool ends = fork.at("stored").get<std::string>().empty();

@@ -2,7 +2,6 @@
 
 #include "base/log.h"
 #include "base/threads.h"
-#include "host/save_queue.h"
 
 #include <iostream>
 
@@ -33,7 +32,7 @@ llama_sampler *make_sampler(const Arguments &arguments) {
 } // namespace
 
 Engine::Engine(const Arguments &arguments)
-    : arguments_(arguments), sampler_(make_sampler(arguments)), model_(arguments.options, false) {}
+    : arguments_(arguments), sampler_(make_sampler(arguments)), model_(arguments.options, false), speculation_(arguments, model_) {}
 
 void Engine::reserve(size_t n_prompt, int64_t most) {
     const size_t chosen = arguments_.options.n_ctx, limit = chosen ? chosen : model_.trained_context();
@@ -50,7 +49,7 @@ void Engine::reserve(size_t n_prompt, int64_t most) {
     n_ctx_ = chosen ? chosen : std::min(limit, n_prompt + room);
     llama_context_params params = model_.context_params(n_ctx_);
     params.no_perf = false;
-    params.n_outputs_max = 1;
+    params.n_outputs_max = params.n_outputs_max_per_seq = speculation_.is_on() ? Speculation::kMostTokens + 1 : 1;
     runner_.emplace(model_, params);
     if (!arguments_.has("no-cache")) {
         kvseq_cache *cache = nullptr;
@@ -59,30 +58,49 @@ void Engine::reserve(size_t n_prompt, int64_t most) {
         }
         cache_.reset(cache);
     }
+    speculation_.attach(cache_.get(), n_ctx_);
 }
 
-void Engine::rewind_for(const Tokens &prompt) {
-    const size_t shared = std::min(host::common_prefix(held_, prompt), prompt.size() - 1);
-    if (shared < held_.size()) {
-        llama_memory_t memory = api().llama_get_memory(runner_->get());
-        const bool kept =
-            kvseq_can_rewind(cache_.get()) && api().llama_memory_seq_rm(memory, 0, static_cast<int32_t>(shared), -1);
-        held_.resize(kept ? shared : 0);
-    }
-    if (held_.empty()) {
-        runner_->clear();
-    }
-}
-
-void Engine::evaluate(const Tokens &tokens, size_t last, bool wants_logits) {
-    runner_->evaluate(tokens, held_.size(), last, wants_logits ? last - 1 : last);
+void Engine::evaluate(const Tokens &tokens, size_t last, size_t logits_from) {
+    runner_->evaluate(tokens, held_.size(), last, logits_from);
     held_.insert(held_.end(), tokens.data() + held_.size(), tokens.data() + last);
 }
 
 void Engine::save() {
+    speculation_.follow(held_, held_.size());
     if (cache_ && kvseq_save(cache_.get(), 0, held_.data(), held_.size()) != KVSEQ_OK) {
         warn("not stored: ", kvseq_last_error());
     }
+}
+
+// The last token always goes alone, so that a hit and a miss round alike from there on.
+void Engine::read_prompt(const Tokens &prompt, Outcome &outcome) {
+    if (cache_) {
+        held_.resize(std::min(common_prefix(held_, prompt), prompt.size() - 1));
+        check(kvseq_begin(cache_.get(), 0, nullptr, prompt.data(), prompt.size(), held_.size()));
+    } else {
+        held_.clear();
+        runner_->clear();
+    }
+    api().llama_perf_context_reset(runner_->get());
+    size_t n_evaluated = 0;
+    double seconds = 0;
+    while (held_.size() < prompt.size() && !interrupted()) {
+        kvseq_step step{held_.size(), held_.size(), prompt.size(), 0, 0};
+        if (cache_) {
+            check(kvseq_advance(cache_.get(), 0, held_.size(), -1, &step));
+            held_ = first_of(prompt, step.n_ready);
+            speculation_.assume(prompt, step.n_ready);
+        }
+        const Stopwatch prefilling;
+        const size_t last = std::min({step.stop, held_.size() + host::Runner::kBatch, std::max(prompt.size() - 1, held_.size() + 1)});
+        n_evaluated += last - held_.size();
+        evaluate(prompt, last, prompt.size() - 1);
+        speculation_.follow(prompt, last);
+        seconds += prefilling.seconds();
+    }
+    kvseq_note_prefill(cache_.get(), n_evaluated, seconds);
+    outcome.cached = held_.size() - std::min(n_evaluated, held_.size());
 }
 
 Engine::Outcome Engine::complete(const Tokens &prompt, int64_t most, bool stream) {
@@ -92,47 +110,37 @@ Engine::Outcome Engine::complete(const Tokens &prompt, int64_t most, bool stream
     reserve(prompt.size(), most);
     Outcome outcome;
     const Stopwatch waiting;
-    rewind_for(prompt);
-    outcome.cached = held_.size();
-    if (cache_) {
-        check(kvseq_restore(cache_.get(), 0, prompt.data(), prompt.size(), held_.size(), &outcome.cached));
-        held_.assign(prompt.data(), prompt.data() + outcome.cached);
-    }
-
-    // The last token always goes alone, so that a hit and a miss round alike from there on.
-    const Stopwatch prefilling;
-    api().llama_perf_context_reset(runner_->get());
-    while (held_.size() + 1 < prompt.size() && !interrupted()) {
-        evaluate(prompt, std::min<size_t>(held_.size() + host::Runner::kBatch, prompt.size() - 1), false);
-    }
-    kvseq_note_prefill(cache_.get(), held_.size() - outcome.cached, prefilling.seconds());
-    const bool rewinds = kvseq_can_rewind(cache_.get());
-    if (!rewinds) {
-        save();
-    }
-    if (!interrupted()) {
-        evaluate(prompt, prompt.size(), true);
+    read_prompt(prompt, outcome);
+    if (held_.size() == prompt.size()) {
         // llama.cpp counts batches of one token apart, and reports at least 1 of the others.
         const llama_perf_context_data counted = api().llama_perf_context(runner_->get());
         outcome.evaluated = counted.n_eval + (counted.n_p_eval > 1 ? counted.n_p_eval : 0);
         outcome.first_token_seconds = waiting.seconds();
         generate(most, stream, outcome);
     }
-    if (rewinds || outcome.generated > 1) {
-        save();
-    }
+    save();
     return outcome;
 }
 
 void Engine::generate(int64_t most, bool stream, Outcome &outcome) {
     Tokens tokens = held_;
-    while (static_cast<int64_t>(outcome.generated) != most && tokens.size() <= n_ctx_ && !interrupted() && std::cout) {
-        if (tokens.size() > held_.size()) {
-            evaluate(tokens, tokens.size(), true);
+    int32_t row = -1; // of the logits that follow `tokens`, while those are held
+    const auto left = [&] { return static_cast<size_t>(most) - outcome.generated; };
+    while (left() > 0 && tokens.size() <= n_ctx_ && !interrupted() && std::cout) {
+        if (common_prefix(tokens, held_) < tokens.size()) {
+            take_back(tokens.size() - 1);
+            Tokens guessed = speculation_.guess(cache_.get(), tokens, std::min(left() - 1, n_ctx_ - tokens.size()));
+            outcome.drafted += guessed.size();
+            guessed.insert(guessed.begin(), tokens.begin(), tokens.end());
+            evaluate(guessed, guessed.size(), 0);
+            row = 0;
+        } else if (outcome.generated > 0) {
+            ++row;
+            ++outcome.accepted;
         }
-        const llama_token token = api().llama_sampler_sample(sampler_.get(), runner_->get(), -1);
+        const llama_token token = api().llama_sampler_sample(sampler_.get(), runner_->get(), row);
         if (api().llama_vocab_is_eog(model_.vocabulary(), token)) {
-            return;
+            break;
         }
         const std::string piece = model_.piece(token, false);
         if (stream) {
@@ -142,8 +150,16 @@ void Engine::generate(int64_t most, bool stream, Outcome &outcome) {
         ++outcome.generated;
         tokens.push_back(token);
     }
-    if (tokens.size() > n_ctx_ && static_cast<int64_t>(outcome.generated) != most) {
+    take_back(common_prefix(tokens, held_));
+    if (tokens.size() > n_ctx_ && left() > 0) {
         note("stopped at the end of the context, ", n_ctx_, " tokens; -c sets it");
+    }
+}
+
+void Engine::take_back(size_t count) {
+    if (count < held_.size()) {
+        api().llama_memory_seq_rm(api().llama_get_memory(runner_->get()), 0, static_cast<llama_pos>(count), -1);
+        held_.resize(count);
     }
 }
 
@@ -151,7 +167,7 @@ void Engine::confirm_stored(const Tokens &prompt, bool pin) {
     if (!cache_) {
         fail(KVSEQ_ERR_MODEL, "nothing was stored");
     }
-    check(kvseq_confirm(cache_.get(), prompt.data(), prompt.size() - !kvseq_can_rewind(cache_.get()), pin));
+    check(kvseq_confirm(cache_.get(), prompt.data(), prompt.size(), pin));
 }
 
 } // namespace kvseq::cli

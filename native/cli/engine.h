@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cli/commands.h"
+#include "cli/speculation.h"
 #include "host/runner.h"
 
 namespace kvseq::cli {
@@ -19,7 +20,7 @@ class Engine {
     struct Outcome {
         size_t cached = 0;    // of the prompt's tokens, restored or still in the context
         size_t evaluated = 0; // as llama.cpp counted them
-        size_t generated = 0;
+        size_t generated = 0, drafted = 0, accepted = 0;
         double first_token_seconds = 0;
         std::string text;
     };
@@ -31,14 +32,17 @@ class Engine {
     void confirm_stored(const Tokens &prompt, bool pin);
 
   private:
-    void rewind_for(const Tokens &prompt);
-    void evaluate(const Tokens &tokens, size_t last, bool wants_logits);
+    void read_prompt(const Tokens &prompt, Outcome &outcome);
+    void evaluate(const Tokens &tokens, size_t last, size_t logits_from);
     void generate(int64_t most, bool stream, Outcome &outcome);
+    // Removes a wrong draft, which leaves `count` tokens.
+    void take_back(size_t count);
     void save();
 
     const Arguments &arguments_;
     host::Owned<llama_sampler, &host::LlamaApi::llama_sampler_free> sampler_;
     host::Model model_;
+    Speculation speculation_;
     std::optional<host::Runner> runner_;
     std::unique_ptr<kvseq_cache, decltype(&kvseq_detach)> cache_{nullptr, kvseq_detach};
     size_t n_ctx_ = 0;

@@ -21,7 +21,9 @@ int run(const Arguments &arguments) {
                            {"cached_tokens", outcome.cached},
                            {"evaluated_tokens", outcome.evaluated},
                            {"generated_tokens", outcome.generated},
-                           {"first_token_seconds", outcome.first_token_seconds}});
+                           {"drafted_tokens", outcome.drafted},
+{"accepted_tokens", outcome.accepted},
+{"first_token_seconds", outcome.first_token_seconds}});
     }
     std::cout << '\n' << std::flush;
     return interrupted() ? kInterrupted : 0;

@@ -1,8 +1,8 @@
 #include "codec/codec.h"
 
 #include "codec/lossless.h"
-#include "codec/payload.h"
 #include "codec/run_encoder.h"
+#include "codec/twins.h"
 
 #include <algorithm>
 
@@ -57,9 +57,11 @@ struct DecodedRows {
     }
 };
 
+size_t tensors_in(const state::Shape &shape) { return shape.has_values() ? shape.tensors.size() : shape.n_layers(); }
+
 std::vector<Sections> encode_lossless(const state::Kv &kv, const std::vector<Span> &spans, Pool &pool,
                                       const std::atomic<bool> *stop) {
-    const size_t n_tensors = kv.shape.tensors.size();
+    const size_t n_tensors = tensors_in(kv.shape);
     std::vector<Sections> sections(spans.size(), Sections(n_tensors));
     pool.each(spans.size() * n_tensors, [&](size_t task) {
         check_stop(stop);
@@ -78,12 +80,15 @@ std::vector<Sections> encode_lossless(const state::Kv &kv, const std::vector<Spa
     return sections;
 }
 
-void decode_lossless(const Piece *pieces, const Payload *payloads, size_t count, const state::Kv &kv, Pool &pool) {
-    const size_t n_tensors = kv.shape.tensors.size();
+void decode_lossless(const Chain &run, const state::Kv &kv, Pool &pool) {
+    const size_t n_tensors = tensors_in(kv.shape), count = run.pieces.size();
     pool.each(count * n_tensors, [&](size_t task) {
-        const Piece &piece = pieces[task % count];
+        const Piece &piece = run.pieces[task % count];
+        if (piece.begin < kv.begin) {
+            return;
+        }
         const size_t i = task / count;
-        const std::vector<View> &sections = payloads[task % count].sections;
+        const std::vector<View> &sections = run.payloads[task % count].sections;
         require_sound(sections.size() == n_tensors, "a chunk is of another shape");
         const DecodedRows decoded(sections[i], piece.count);
         require_sound(decoded.row_bytes == kv.shape.tensors[i].row_bytes, "a chunk is of another shape");
@@ -91,91 +96,102 @@ void decode_lossless(const Piece *pieces, const Payload *payloads, size_t count,
     });
 }
 
-std::vector<Payload> read_payloads(const std::vector<Piece> &pieces) {
-    std::vector<Payload> payloads;
-    for (size_t i = 0; i < pieces.size(); ++i) {
-        const Piece &piece = pieces[i];
-        require_sound(piece.used > 0 && piece.used <= piece.count &&
-                          piece.begin % kChunkTokens + uint64_t{piece.count} <= kChunkTokens &&
-                          (i == 0 || piece.begin == pieces[i - 1].begin + pieces[i - 1].used),
-                      "chunks do not follow one another");
-        payloads.push_back(Payload::read(piece.payload));
-    }
-    return payloads;
-}
-
-std::vector<View> sections_at(const Payload *payloads, size_t count, size_t stage, size_t n_stages) {
-    std::vector<View> sections;
-    for (size_t i = 0; i < count; ++i) {
-        require_sound(payloads[i].sections.size() == n_stages, "a chunk is of another shape");
-        sections.push_back(payloads[i].sections[stage]);
-    }
-    return sections;
-}
-
-std::vector<Span> spans_of(const Piece *pieces, const Payload *payloads, size_t count) {
-    std::vector<Span> spans;
-    spans.reserve(count);
-    for (size_t i = 0; i < count; ++i) {
-        spans.push_back({pieces[i].begin, pieces[i].count, pieces[i].used, payloads[i].step});
-    }
-    return spans;
-}
-
 Geometry geometry_in(View basis) {
     Reader in(basis);
     return Geometry::read(in);
 }
 
-void decode_lossy(const Piece *pieces, const Payload *payloads, size_t count, const Tokens &tokens, const state::Kv &kv,
-                  const ProfileSource &profiles, Pool &pool) {
-    const Digest id = profile_of(pieces[0].payload);
-    const std::shared_ptr<const Profile> profile = payloads[0].method == Method::calibrated ? profiles(id) : nullptr;
-    const Geometry geometry = profile ? profile->geometry : geometry_in(payloads[0].basis);
-    require_sound(geometry.fits(kv), "a chunk is of another shape");
-    Run run(geometry, profile ? profile->summary_width() : 0, kv, tokens, spans_of(pieces, payloads, count), 0, pool);
-    for (size_t stage = 0; stage < geometry.n_stages(); ++stage) {
-        run.decode(stage, profile ? &profile->stages[stage] : nullptr,
-                   sections_at(payloads, count, stage, geometry.n_stages()));
+void add_twins(Twins &twins, const Chain &run, const Tokens &tokens) {
+    const std::vector<Span> spans = run.spans();
+    for (size_t i = 0; i < spans.size(); ++i) {
+        const Base *base = run.pieces[i].base.get();
+        require_sound((base ? base->tokens.size() : 0) == run.payloads[i].base_end, "a delta lacks its base");
+        twins.add(spans[i], tokens, base, run.payloads[i].shift);
     }
 }
 
-// Fills in `payload`'s method, and `basis` for it to point to.
+void apply_hint(Run &run, const Hint *hint, const Profile *profile, size_t end) {
+    const bool needs_draft = profile && !profile->draft.layers.empty();
+    require_sound(needs_draft == (hint && hint->kind == Hint::Kind::draft), "a profile and its predictor disagree");
+    if (hint) {
+        require_sound(profile && (needs_draft ? profile->draft : profile->geometry).fits(hint->kv) &&
+                          hint->kv.begin == 0 && hint->kv.n_tokens >= end,
+                      "a predictor's state is of another shape");
+        run.use_hint(*hint, profile->draft);
+    }
+}
+
+void decode_lossy(const Chain &chain, const Tokens &tokens, const state::Kv &kv, const ProfileSource &profiles,
+                  const Hint *hint, Pool &pool) {
+    const Payload &first = chain.payloads[0];
+    const Digest id = profile_of(chain.pieces[0].payload);
+    const std::shared_ptr<const Profile> profile = first.method == Method::calibrated ? profiles(id) : nullptr;
+    const Geometry geometry = profile ? profile->geometry : geometry_in(first.basis);
+    require_sound(geometry.fits(kv), "a chunk is of another shape");
+
+    const auto is_history = [&](const Piece &piece) { return piece.begin < kv.begin; };
+    Run run(geometry, profile ? profile->summary_width() : 0, kv, tokens, chain.spans(),
+            std::count_if(chain.pieces.begin(), chain.pieces.end(), is_history), pool);
+    apply_hint(run, hint, profile.get(), chain.pieces.back().begin + chain.pieces.back().used);
+    Twins twins(geometry, kv, first, pool);
+    add_twins(twins, chain, tokens);
+    for (size_t stage = 0; stage < geometry.n_stages(); ++stage) {
+        const StageModel *model = profile ? &profile->stages[stage] : nullptr;
+        run.use_twins(twins.decode(stage, model));
+        run.decode(stage, model, chain.sections_at(stage, geometry.n_stages()));
+    }
+}
+
+// Fills in the payloads, but for their sections, and `basis` for them to point to.
 std::vector<Sections> encode_lossy(const state::Kv &kv, const Tokens &tokens, const std::vector<Piece> &earlier,
-                                   const std::vector<Span> &fresh, const Recipe &recipe, Payload &payload,
+                                   const std::vector<Span> &fresh, const Recipe &recipe, std::vector<Payload> &payloads,
                                    Writer &basis, Pool &pool, const std::atomic<bool> *stop) {
-    const std::vector<Payload> stored = read_payloads(earlier);
+    const std::vector<Chain> runs = Chain(earlier).runs();
     const Profile *profile = recipe.profile.get();
-    const uint32_t begin = fresh.front().begin;
+    const uint32_t begin = fresh.front().begin, end = fresh.back().begin + fresh.back().count;
     Geometry geometry = profile ? profile->geometry : recipe.geometry;
     if (profile) {
         basis.put(profile->id);
     } else {
-        if (!stored.empty() && stored.back().method == Method::uncalibrated && begin >= kLeastToInherit) {
-            geometry = geometry_in(stored.back().basis);
+        if (!runs.empty() && runs.back().payloads[0].method == Method::uncalibrated && begin >= kLeastToInherit) {
+            geometry = geometry_in(runs.back().payloads[0].basis);
             require_sound(geometry.fits(kv), "a chunk is of another shape");
         } else {
-            detect_pairing(geometry, kv, begin, fresh.back().begin + fresh.back().count, pool);
+            detect_pairing(geometry, kv, begin, end, pool);
         }
         geometry.write(basis);
     }
-    payload = {profile ? Method::calibrated : Method::uncalibrated, basis.bytes, 0, {}};
+    const Payload common{profile ? Method::calibrated : Method::uncalibrated, basis.bytes};
+    const bool continues = !runs.empty() && begin % kSegmentTokens != 0 && common.continues(runs.back().payloads[0]);
+    const Chain history = continues ? runs.back() : Chain({});
 
-    size_t first = earlier.size();
-    while (first > 0 && earlier[first - 1].begin / kSegmentTokens == begin / kSegmentTokens &&
-           payload.continues(stored[first - 1])) {
-        --first;
+    Twins twins(geometry, kv, common, pool);
+    add_twins(twins, history, tokens);
+    Alignment alignment = recipe.base ? align(tokens, begin, end, recipe.base->tokens) : Alignment();
+    alignment.shifts.resize(fresh.size());
+    for (size_t i = 0; i < fresh.size(); ++i) {
+        const std::optional<int32_t> &shift = alignment.shifts[i];
+        payloads[i] = common;
+        payloads[i].step = profile ? fresh[i].step : 0;
+        if (shift) {
+            payloads[i].base_begin = recipe.base->pieces.at(0).begin;
+            payloads[i].base_end = recipe.base->tokens.size();
+            payloads[i].shift = *shift;
+        }
+        twins.add(fresh[i], tokens, shift ? recipe.base.get() : nullptr, payloads[i].shift);
     }
-    const size_t n_history = earlier.size() - first;
-    std::vector<Span> spans = spans_of(earlier.data() + first, stored.data() + first, n_history);
+
+    std::vector<Span> spans = history.spans();
     spans.insert(spans.end(), fresh.begin(), fresh.end());
-    RunEncoder run(geometry, profile ? profile->summary_width() : 0, kv, tokens, spans, n_history,
+    RunEncoder run(geometry, profile ? profile->summary_width() : 0, kv, tokens, spans, history.pieces.size(),
                    profile ? profile->n_exact : kSinkTokens, pool);
+    apply_hint(run, recipe.hint, profile, end);
     std::vector<Sections> sections(fresh.size());
     for (size_t stage = 0; stage < geometry.n_stages(); ++stage) {
         check_stop(stop);
-        run.quantize(stage, profile ? &profile->stages[stage] : nullptr,
-                     sections_at(stored.data() + first, n_history, stage, geometry.n_stages()));
+        const StageModel *model = profile ? &profile->stages[stage] : nullptr;
+        run.use_twins(twins.decode(stage, model));
+        run.quantize(stage, model, history.sections_at(stage, geometry.n_stages()));
         Sections coded = run.write_sections();
         for (size_t i = 0; i < coded.size(); ++i) {
             sections[i].push_back(std::move(coded[i]));
@@ -184,14 +200,33 @@ std::vector<Sections> encode_lossy(const state::Kv &kv, const Tokens &tokens, co
     return sections;
 }
 
+std::vector<Coded> assemble(const std::vector<Span> &spans, std::vector<Payload> payloads,
+                            std::vector<Sections> sections) {
+    std::vector<Coded> chunks;
+    for (size_t i = 0; i < spans.size(); ++i) {
+        const Sections owned = std::move(sections[i]);
+        payloads[i].sections.assign(owned.begin(), owned.end());
+        chunks.push_back({spans[i].begin, spans[i].count, payloads[i].write()});
+    }
+    return chunks;
+}
+
+uint64_t size_of(const std::vector<Coded> &chunks) {
+    uint64_t sum = 0;
+    for (const Coded &coded : chunks) {
+        sum += coded.payload.size();
+    }
+    return sum;
+}
+
 } // namespace
 
 bool Recipe::is_lossy(const state::Kv &kv) const {
-    if (level == Level::lossless) {
+    if (level == Level::lossless || level == Level::replay) {
         return false;
     }
     // The uncalibrated steps are only known to be safe for a cache that adds no error of its own.
-    return profile ? step > 0 && profile->geometry.fits(kv) : kv.shape.is_plain_f16() && geometry.fits(kv);
+    return profile ? step > 0 && profile->geometry.fits(kv) : kv.shape.is_unquantized() && geometry.fits(kv);
 }
 
 std::vector<Coded> encode(const state::Kv &kv, const Tokens &tokens, const std::vector<Piece> &earlier, uint32_t begin,
@@ -202,39 +237,38 @@ std::vector<Coded> encode(const state::Kv &kv, const Tokens &tokens, const std::
         const uint32_t count = std::min<size_t>(end, round_up(at + 1, kChunkTokens)) - at;
         spans.push_back({at, count, count, step_at(at, recipe)});
     }
-    Payload payload;
-    Writer basis;
-    std::vector<Sections> sections = recipe.is_lossy(kv)
-                                         ? encode_lossy(kv, tokens, earlier, spans, recipe, payload, basis, pool, stop)
-                                         : encode_lossless(kv, spans, pool, stop);
-    std::vector<Coded> chunks;
-    for (size_t i = 0; i < spans.size(); ++i) {
-        const Sections owned = std::move(sections[i]);
-        payload.sections.assign(owned.begin(), owned.end());
-        payload.step = payload.method == Method::calibrated ? spans[i].step : 0;
-        chunks.push_back({spans[i].begin, spans[i].count, payload.write()});
+    std::vector<Coded> lossy;
+    if (recipe.is_lossy(kv)) {
+        std::vector<Payload> payloads(spans.size());
+        Writer basis;
+        std::vector<Sections> sections = encode_lossy(kv, tokens, earlier, spans, recipe, payloads, basis, pool, stop);
+        lossy = assemble(spans, std::move(payloads), std::move(sections));
+        // A quantized cache is small already, and on odd values the exact form can be the smaller.
+        if (kv.shape.is_unquantized() || 2 * size_of(lossy) < (end - begin) * kv.shape.token_bytes()) {
+            return lossy;
+        }
     }
-    return chunks;
+    std::vector<Coded> exact =
+        assemble(spans, std::vector<Payload>(spans.size()), encode_lossless(kv, spans, pool, stop));
+    return lossy.empty() || size_of(exact) <= size_of(lossy) ? exact : lossy;
 }
 
 void decode(const std::vector<Piece> &pieces, const Tokens &tokens, const state::Kv &out, const ProfileSource &profiles,
-            Pool &pool) {
-    const std::vector<Payload> payloads = read_payloads(pieces);
-    require_sound(pieces.empty() || pieces.back().begin + pieces.back().used <= out.n_tokens,
-                  "more chunks than tokens");
-    for (size_t first = 0, last = 0; first < pieces.size(); first = last) {
-        for (last = first + 1; last < pieces.size() && pieces[last].begin % kSegmentTokens != 0 &&
-                               payloads[last].continues(payloads[first]);) {
-            ++last;
+            Pool &pool, const Hint *hint) {
+    for (const Piece &piece : pieces) {
+        const uint64_t end = uint64_t{piece.begin} + piece.used;
+        require_sound(end <= out.end() && (piece.begin >= out.begin || end <= out.begin), "more chunks than tokens");
+    }
+    for (const Chain &run : Chain(pieces).runs()) {
+        if (run.pieces.back().begin >= out.begin) {
+            run.payloads[0].method == Method::lossless ? decode_lossless(run, out, pool)
+                                                       : decode_lossy(run, tokens, out, profiles, hint, pool);
         }
-        payloads[first].method == Method::lossless
-            ? decode_lossless(&pieces[first], &payloads[first], last - first, out, pool)
-            : decode_lossy(&pieces[first], &payloads[first], last - first, tokens, out, profiles, pool);
     }
 }
 
 Bytes shorten(const Piece &piece) {
-    Payload payload = read_payloads({piece})[0];
+    Payload payload = Chain({piece}).payloads[0];
     Sections sections;
     for (const View &section : payload.sections) {
         if (payload.method == Method::lossless) {

@@ -1,30 +1,18 @@
 // Ranges of a sequence's KV <-> chunks.
 #pragma once
 
-#include "base/buffer.h"
 #include "base/level.h"
-#include "base/threads.h"
-#include "codec/profile.h"
+#include "codec/piece.h"
 
 namespace kvseq::codec {
-
-// Chunks end at multiples of this, or at the sequence's end.
-constexpr uint32_t kChunkTokens = 256;
-// Prediction reaches back across chunks, as far as the last multiple of this. That bounds the memory
-// of a restore and the work of a save, however long the sequence.
-constexpr uint32_t kSegmentTokens = 4096;
-
-// A coded chunk of `count` tokens from position `begin`, of which the first `used` are wanted.
-struct Piece {
-    uint32_t begin = 0, count = 0, used = 0;
-    View payload;
-};
 
 struct Recipe {
     Level level = Level::lossless;
     std::shared_ptr<const Profile> profile; // may be null
     float step = 0;                         // with a profile
     Geometry geometry;                      // without one
+    std::shared_ptr<const Base> base; // code a delta from this, where it aligns
+    const Hint *hint = nullptr;       // needs a profile
 
     // Lossy levels fall back on lossless where they cannot read the state.
     bool is_lossy(const state::Kv &kv) const;
@@ -46,9 +34,10 @@ struct Coded {
 std::vector<Coded> encode(const state::Kv &kv, const Tokens &tokens, const std::vector<Piece> &earlier, uint32_t begin,
                           uint32_t end, const Recipe &recipe, Pool &pool, const std::atomic<bool> *stop = nullptr);
 
-// The pieces follow one another from the start of a segment. Any payloads are safe to pass.
+// The pieces follow one another from the start of a segment, and `out` starts where one of them does: those
+// before it only serve as history. `hint` is what they were coded with. Any payloads are safe to pass.
 void decode(const std::vector<Piece> &pieces, const Tokens &tokens, const state::Kv &out, const ProfileSource &profiles,
-            Pool &pool);
+            Pool &pool, const Hint *hint = nullptr);
 
 // The payload of the piece's `used` tokens alone, which decode exactly as before. Needs no profile.
 Bytes shorten(const Piece &piece);

@@ -1,5 +1,7 @@
 #include "codec/container.h"
 
+#include "codec/token_trie.h"
+
 #include <unordered_map>
 
 namespace kvseq::codec {
@@ -7,6 +9,7 @@ namespace {
 
 constexpr uint32_t kMagic = 0x5153564b; // "KVSQ"
 constexpr uint32_t kVersion = 1;
+constexpr size_t kMostReplayed = size_t{1} << 22;
 constexpr size_t kPreambleBytes = 24; // magic, version, the body's size and its checksum
 
 View checked_body(View file) {
@@ -36,10 +39,20 @@ View checked_body(View file) {
     return body;
 }
 
-// A state buffer has no tokens. But the first layer's V depends on the token alone, so equal rows
-// there stand for equal tokens.
+Bytes sealed(Bytes file) {
+    const View body(&file[kPreambleBytes], file.size() - kPreambleBytes);
+    put(file.data(), kMagic);
+    put(&file[4], kVersion);
+    put(&file[8], uint64_t{body.size});
+    put(&file[16], checksum(body));
+    return file;
+}
+
+// A state buffer has no tokens. But the first layer's V depends on the token alone, in most models, so
+// equal rows there stand for equal tokens.
 Tokens stand_in_tokens(const state::Kv &kv) {
-    const state::Columns columns = kv.all_of(kv.shape.n_layers());
+    const state::Columns columns = kv.shape.has_values() ? kv.all_of(kv.shape.n_layers())
+                                                         : state::Columns{0, 0, kv.shape.tensors[0].row_bytes / 2};
     std::unordered_map<uint64_t, int32_t> known;
     Tokens tokens(kv.n_tokens);
     Bytes row(columns.size);
@@ -55,6 +68,7 @@ Tokens stand_in_tokens(const state::Kv &kv) {
 Container Container::read(View file) {
     Reader in(checked_body(file));
     Container container;
+    container.forward = in.block();
     container.level = static_cast<Level>(in.varint(static_cast<uint64_t>(Level::kl)));
     const auto form = static_cast<state::Form>(in.varint(static_cast<uint64_t>(state::Form::context_file)));
     container.weights = in.get<Digest>();
@@ -62,13 +76,14 @@ Container Container::read(View file) {
     container.opaque = in.block();
     if (in.left()) {
         container.layout = state::Layout::read(in);
-        container.layout.head.tokens = read_tokens(in);
+        const bool replay = container.level == Level::replay;
+        container.layout.head.tokens = replay ? decode_tokens(in.block(), kMostReplayed) : read_tokens(in);
         container.tokens = read_tokens(in);
         if (container.tokens.empty()) {
             container.tokens = container.layout.head.tokens;
         }
         const uint32_t n_tokens = container.layout.n_tokens;
-        for (uint32_t begin = 0; begin < n_tokens; begin += kChunkTokens) {
+        for (uint32_t begin = 0; !replay && begin < n_tokens; begin += kChunkTokens) {
             const uint32_t count = std::min(kChunkTokens, n_tokens - begin);
             container.pieces.push_back({begin, count, count, in.block()});
         }
@@ -84,8 +99,9 @@ Bytes pack(View state, const state::Parsed &parsed, const Digest &weights, const
     const bool lacks_tokens = parsed.kv && own.size() < parsed.kv->n_tokens && recipe.is_lossy(*parsed.kv);
     const Tokens stand_ins = lacks_tokens ? stand_in_tokens(*parsed.kv) : Tokens();
     std::vector<Coded> chunks;
-    bool lossless = true;
-    for (uint32_t begin = 0; parsed.kv && begin < parsed.kv->n_tokens; begin += kSegmentTokens) {
+    const bool replay = recipe.level == Level::replay;
+    bool lossless = !replay;
+    for (uint32_t begin = 0; parsed.kv && !replay && begin < parsed.kv->n_tokens; begin += kSegmentTokens) {
         for (Coded &coded :
              encode(*parsed.kv, lacks_tokens ? stand_ins : own, {}, begin, parsed.kv->n_tokens, recipe, pool)) {
             lossless &= is_lossless(coded.payload);
@@ -95,6 +111,7 @@ Bytes pack(View state, const state::Parsed &parsed, const Digest &weights, const
 
     Writer out;
     out.bytes.resize(kPreambleBytes);
+    out.block({});
     out.put(lossless ? Level::lossless : recipe.level);
     out.put(parsed.layout.head.form);
     out.put(weights);
@@ -102,30 +119,34 @@ Bytes pack(View state, const state::Parsed &parsed, const Digest &weights, const
     out.block(encode_opaque(parsed.kv ? parsed.layout.trailer : state, pool));
     if (parsed.kv) {
         parsed.layout.write(out);
-        write_tokens(out, own);
+        replay ? out.block(encode_tokens(own)) : write_tokens(out, own);
         write_tokens(out, stand_ins);
         for (Coded &coded : chunks) {
             out.block(std::exchange(coded.payload, {}));
         }
     }
-    uint8_t *preamble = out.bytes.data();
-    const View body(preamble + kPreambleBytes, out.bytes.size() - kPreambleBytes);
-    put(preamble, kMagic);
-    put(preamble + 4, kVersion);
-    put(preamble + 8, uint64_t{body.size});
-    put(preamble + 16, checksum(body));
-    return std::move(out.bytes);
+    return sealed(std::move(out.bytes));
+}
+
+Bytes with_forward(View file, View forward) {
+    Reader in(checked_body(file));
+    in.block();
+    Writer out;
+    out.bytes.resize(kPreambleBytes);
+    out.block(forward);
+    out.raw(in.rest());
+    return sealed(std::move(out.bytes));
 }
 
 Buffer<uint8_t> unpack(const Container &container, const ProfileSource &profiles,
-                       const std::function<void(state::Kv &)> &prepare, Pool &pool) {
+                       const std::function<void(state::Kv &)> &prepare, Pool &pool, const Hint *hint) {
     Buffer<uint8_t> bytes = decode_opaque(container.opaque, pool);
-    if (!container.pieces.empty()) {
+    if (!container.is_opaque()) {
         state::Layout layout = container.layout;
         layout.trailer = bytes.view().copy();
         state::Built built = state::build(layout);
         prepare(built.kv);
-        decode(container.pieces, container.tokens, built.kv, profiles, pool);
+        decode(container.pieces, container.tokens, built.kv, profiles, pool, hint);
         bytes = std::move(built.bytes);
     }
     require_sound(bytes.size() == container.raw_bytes, "a .kvsq file's sizes disagree");

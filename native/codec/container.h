@@ -11,9 +11,12 @@ struct Container {
     Digest weights;
     uint64_t raw_bytes = 0;
     state::Layout layout;      // for an opaque state, only the head's form
-    std::vector<Piece> pieces; // none for an opaque state
+    std::vector<Piece> pieces; // none for an opaque state, or at `replay`
     Tokens tokens;             // what prediction matches on: the state's own, or stand-ins
     View opaque;               // the whole state if there are no pieces, and otherwise its trailer
+
+    View forward; // for a file that takes a forward pass to decode: what the host must know of that
+    bool is_opaque() const { return layout.n_tokens == 0; }
 
     // Throws KVSEQ_ERR_FORMAT. The result points into `file`.
     static Container read(View file);
@@ -21,9 +24,11 @@ struct Container {
 
 // `state` is what `parsed` was made from. It is kept whole and lossless if `parsed` has no neutral form.
 Bytes pack(View state, const state::Parsed &parsed, const Digest &weights, const Recipe &recipe, Pool &pool);
+// The same file, with that `forward`.
+Bytes with_forward(View file, View forward);
 
 // `prepare` sees the empty state before it is filled.
 Buffer<uint8_t> unpack(const Container &container, const ProfileSource &profiles,
-                       const std::function<void(state::Kv &)> &prepare, Pool &pool);
+                       const std::function<void(state::Kv &)> &prepare, Pool &pool, const Hint *hint = nullptr);
 
 } // namespace kvseq::codec

@@ -1,67 +1,118 @@
 #include "codec/geometry.h"
 
+#include <algorithm>
 #include <cmath>
 
 namespace kvseq::codec {
 namespace {
-constexpr uint32_t kMostLayers = 1024, kMostHeads = 256, kLargestHead = 512;
+
+constexpr uint32_t kMostLayers = 1024, kMostHeads = 256, kLargestHead = 1024;
+
+bool same_sizes(const Heads &a, const Heads &b) {
+    return a.n_heads == b.n_heads && a.head_k == b.head_k && a.head_v == b.head_v;
+}
+
+} // namespace
+
+size_t Geometry::n_stages() const {
+    size_t count = 0;
+    for (const Heads &layer : layers) {
+        count += std::min(n_slices, layer.n_heads);
+    }
+    return count;
 }
 
 Slice Geometry::slice(size_t stage) const {
-    const auto part = static_cast<uint32_t>(stage % n_slices);
-    const uint32_t first = n_heads * part / n_slices, last = n_heads * (part + 1) / n_slices;
-    return {static_cast<uint32_t>(stage / n_slices), first, last - first, head_k, head_v};
+    for (size_t layer = 0;; ++layer) {
+        const uint32_t n_heads = layers.at(layer).n_heads, count = std::min(n_slices, n_heads);
+        if (stage < count) {
+            const auto part = static_cast<uint32_t>(stage);
+            Slice found = whole(layer);
+            found.first_head = n_heads * part / count;
+            found.n_heads = n_heads * (part + 1) / count - found.first_head;
+            return found;
+        }
+        stage -= count;
+    }
 }
 
-size_t Geometry::widest() const { return count_of(n_heads, n_slices) * (head_k + head_v); }
+size_t Geometry::widest() const {
+    size_t most = 0;
+    for (const Heads &layer : layers) {
+        most = std::max(most, count_of(layer.n_heads, n_slices) * (layer.head_k + layer.head_v));
+    }
+    return most;
+}
 
 bool Geometry::is_workable() const {
-    const auto workable = [](uint32_t head) { return head > 0 && head % 16 == 0 && head <= kLargestHead; };
-    return n_layers > 0 && n_layers <= kMostLayers && n_heads <= kMostHeads && n_slices > 0 && n_slices <= n_heads &&
-           workable(head_k) && workable(head_v) && 2 * frequencies.size() <= head_k;
+    const auto workable = [&](const Heads &layer) {
+        return layer.n_heads > 0 && layer.n_heads <= kMostHeads && layer.head_k > 0 &&
+               (layer.head_k | layer.head_v) % 16 == 0 && std::max(layer.head_k, layer.head_v) <= kLargestHead &&
+               2 * frequencies.size() <= layer.head_k && layer.pairing <= Pairing::halves_last;
+    };
+    return !layers.empty() && layers.size() <= kMostLayers && n_slices > 0 &&
+           std::all_of(layers.begin(), layers.end(), workable);
 }
 
 bool Geometry::fits(const state::Kv &kv) const {
+    const size_t n_layers = layers.size();
     bool same = is_workable() && kv.shape.n_layers() == n_layers;
     for (size_t i = 0; same && i < kv.shape.tensors.size(); ++i) {
         const state::TensorShape &tensor = kv.shape.tensors[i];
-        const size_t head = i < n_layers ? head_k : head_v,
-                     block = i < n_layers ? kv.shape.hadamard_k : kv.shape.hadamard_v;
+        const Heads &layer = layers[i % n_layers];
+        const size_t head = i < n_layers ? layer.head_k : layer.head_v;
+        const size_t block = i < n_layers ? kv.shape.hadamard_k : kv.shape.hadamard_v;
         const size_t bytes = tensor.type == state::kTypeF16 ? 2 * head
                              : kv.converter                 ? kv.converter->bytes_for(tensor.type, head)
                                                             : 0;
-        same = tensor.row_bytes == bytes * n_heads &&
+        same = tensor.row_bytes == bytes * layer.n_heads && (bytes > 0) == (head > 0) &&
                (block == 0 || ((block & (block - 1)) == 0 && head % block == 0)) &&
                (i < n_layers || kv.v_element == 0 || bytes == head * kv.v_element);
     }
     return same;
 }
 
+bool Geometry::resembles(const Geometry &other) const {
+    return frequencies == other.frequencies &&
+           std::equal(layers.begin(), layers.end(), other.layers.begin(), other.layers.end(), same_sizes);
+}
+
 void Geometry::write(Writer &out) const {
-    for (const uint32_t field : {n_layers, n_heads, head_k, head_v, n_slices}) {
-        out.varint(field);
-    }
+    out.varint(n_slices);
     out.varint(frequencies.size());
     out.raw(frequencies);
-    out.raw(pairing);
+    out.varint(layers.size());
+    for (size_t i = 0, run = 0; i < layers.size(); i += run) {
+        const Heads &layer = layers[i];
+        for (run = 1; i + run < layers.size() && same_sizes(layers[i + run], layer) &&
+                      layers[i + run].pairing == layer.pairing;) {
+            ++run;
+        }
+        out.varint(run);
+        for (const uint32_t field : {layer.n_heads, layer.head_k, layer.head_v}) {
+            out.varint(field);
+        }
+        out.put(layer.pairing);
+    }
 }
 
 Geometry Geometry::read(Reader &in) {
     Geometry geometry;
-    for (uint32_t *field :
-         {&geometry.n_layers, &geometry.n_heads, &geometry.head_k, &geometry.head_v, &geometry.n_slices}) {
-        *field = in.varint(UINT32_MAX);
-    }
+    geometry.n_slices = in.varint(kMostHeads);
     geometry.frequencies = in.array<float>(in.varint());
-    geometry.pairing = in.array<Pairing>(geometry.n_layers);
-    bool sound = geometry.is_workable();
-    for (const Pairing pairing : geometry.pairing) {
-        sound &= pairing <= Pairing::halves;
+    for (const size_t n_layers = in.varint(kMostLayers); geometry.layers.size() < n_layers;) {
+        const size_t run = in.varint(n_layers - geometry.layers.size());
+        Heads layer;
+        for (uint32_t *field : {&layer.n_heads, &layer.head_k, &layer.head_v}) {
+            *field = in.varint(UINT32_MAX);
+        }
+        layer.pairing = in.get<Pairing>();
+        geometry.layers.insert(geometry.layers.end(), run, layer);
     }
-    for (const float frequency : geometry.frequencies) {
-        sound &= std::isfinite(frequency);
-    }
-    require_sound(sound, "an impossible geometry");
+    const auto is_finite = [](float frequency) { return std::isfinite(frequency); };
+    require_sound(geometry.is_workable() &&
+                      std::all_of(geometry.frequencies.begin(), geometry.frequencies.end(), is_finite),
+                  "an impossible geometry");
     return geometry;
 }
 

@@ -13,6 +13,9 @@ struct Payload {
     // The geometry, or the profile's id. A chunk predicts from those before it that have the same.
     View basis;
     float step = 0; // with a profile
+    // For a delta: the positions of its base that are decoded, and how far its twins there are from its own.
+    uint32_t base_begin = 0, base_end = 0;
+    int32_t shift = 0;
     std::vector<View> sections;
 
     bool continues(const Payload &earlier) const {
@@ -30,6 +33,11 @@ struct Payload {
         out.put(method);
         out.block(basis);
         out.put(step);
+        out.varint(base_end);
+        if (base_end) {
+            out.varint(base_begin);
+            out.varint(zigzag(shift));
+        }
         for (const View &section : sections) {
             out.block(section);
         }
@@ -44,6 +52,10 @@ struct Payload {
         payload.basis = in.block();
         payload.step = in.get<float>();
         require_sound(payload.step >= 0 && payload.step < 1e6F, "an impossible step");
+        if ((payload.base_end = in.varint(INT32_MAX))) {
+            payload.base_begin = in.varint(payload.base_end - 1);
+            payload.shift = unzigzag(in.varint(UINT32_MAX));
+        }
         while (in.left()) {
             payload.sections.push_back(in.block());
         }

@@ -24,12 +24,15 @@ struct StageModel {
         axes,        // 8-bit, D by D
         axis_scale,  // f32[D], by input
         taps,        // i8[kMatchKinds][kTaps][D]
+        draft_norm,  // f32[2][H]: the mean and inverse spread of the draft's channels; empty with no draft, as are
+        draft_mix,   // 7-bit, from those to D outputs, which add to `predicted`
+        draft_scale, // f32[D], by output
         n_parts
     };
     static constexpr std::array<const char *, n_parts> kNames{"mean",      "basis", "basis_scale", "mix",
-                                                              "mix_scale", "axes",  "axis_scale",  "taps"};
+                                                              "mix_scale", "axes",  "axis_scale",  "taps", "draft_norm", "draft_mix", "draft_scale"};
     static constexpr bool is_float(size_t part) {
-        return part == mean || part == basis_scale || part == mix_scale || part == axis_scale;
+        return part != basis && part != mix && part != axes && part != taps && part != draft_mix;
     }
 
     std::array<View, n_parts> parts;
@@ -56,6 +59,7 @@ struct Profile {
     Digest key; // the weights and settings that `fidelity` was measured with
     std::string model_name;
     Geometry geometry;
+    Geometry draft; // no layers, unless it predicts from a draft model
     uint32_t n_exact = 0; // leading positions that are kept as they are
     Fidelity fidelity;
     std::vector<StageModel> stages;

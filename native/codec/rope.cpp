@@ -41,29 +41,30 @@ Rope::Rope(const std::vector<float> &frequencies, size_t first, size_t count, Po
     });
 }
 
-void Rope::turn(Pairing pairing, size_t position, float *heads, size_t n_heads, size_t head_size, float sign) const {
+void Rope::turn(const Heads &heads, size_t n_heads, size_t position, float *row, float sign) const {
     const float *cosines = table_.data() + 2 * (position - first_) * n_pairs_, *sines = cosines + n_pairs_;
+    const size_t offset = heads.pairing >= Pairing::adjacent_last ? heads.head_k - 2 * n_pairs_ : 0;
     vectorized([=, count = n_pairs_] {
         for (size_t h = 0; h < n_heads; ++h) {
-            float *head = heads + h * head_size;
-            if (pairing == Pairing::adjacent) {
+            float *head = row + h * heads.head_k + offset;
+            if (heads.pairing == Pairing::adjacent || heads.pairing == Pairing::adjacent_last) {
                 turn_neighbours(head, cosines, sines, count, sign);
-            } else if (pairing == Pairing::halves) {
+            } else if (heads.pairing != Pairing::none) {
                 turn_halves(head, head + count, cosines, sines, count, sign);
             }
         }
     });
 }
 
-void Rope::undo(Pairing pairing, const Slice &slice, size_t first, size_t count, Rows<float> rows) const {
+void Rope::undo(const Slice &slice, size_t first, size_t count, Rows<float> rows) const {
     for (size_t t = 0; t < count; ++t) {
-        turn(pairing, first + t, rows[t], slice.n_heads, slice.head_k, -1);
+        turn(slice, slice.n_heads, first + t, rows[t], -1);
     }
 }
 
-void Rope::apply(Pairing pairing, const Slice &slice, size_t first, size_t count, Rows<float> rows) const {
+void Rope::apply(const Slice &slice, size_t first, size_t count, Rows<float> rows) const {
     for (size_t t = 0; t < count; ++t) {
-        turn(pairing, first + t, rows[t], slice.n_heads, slice.head_k, 1);
+        turn(slice, slice.n_heads, first + t, rows[t], 1);
     }
 }
 
@@ -72,15 +73,16 @@ void detect_pairing(Geometry &geometry, const state::Kv &kv, size_t first, size_
     const size_t count = std::min(last - first, kMostTokens);
     first = last - count;
     const Rope rope(geometry.frequencies, first, count, pool);
-    geometry.pairing.assign(geometry.n_layers, Pairing::none);
-    pool.each(geometry.n_layers, [&](size_t layer) {
-        const Slice slice{static_cast<uint32_t>(layer), 0, geometry.n_heads, geometry.head_k, geometry.head_v};
+    pool.each(geometry.layers.size(), [&](size_t layer) {
+        Slice slice = geometry.whole(layer);
+        const Pairing final = 2 * geometry.frequencies.size() < slice.head_k ? Pairing::halves_last : Pairing::halves;
         std::vector<float> values(count * slice.width());
         const Rows<float> rows{values.data(), slice.width()};
         double best = 0;
-        for (const Pairing pairing : {Pairing::none, Pairing::adjacent, Pairing::halves}) {
+        for (int choice = 0; choice <= static_cast<int>(final); ++choice) {
+            slice.pairing = static_cast<Pairing>(choice);
             read_values(kv, slice, first, count, rows);
-            rope.undo(pairing, slice, first, count, rows);
+            rope.undo(slice, first, count, rows);
             std::vector<float> sums(slice.width_k());
             for (size_t t = 0; t < count; ++t) {
                 for (size_t c = 0; c < sums.size(); ++c) {
@@ -93,8 +95,26 @@ void detect_pairing(Geometry &geometry, const state::Kv &kv, size_t first, size_
             }
             if (energy > best) {
                 best = energy;
-                geometry.pairing[layer] = pairing;
+                geometry.layers[layer].pairing = slice.pairing;
             }
+        }
+    });
+}
+
+void move_positions(const Geometry &geometry, const state::Kv &from, size_t from_first, const state::Kv &to,
+                    size_t to_first, size_t count, Pool &pool) {
+    constexpr size_t kRows = 64;
+    const Rope before(geometry.frequencies, from_first, count, pool), after(geometry.frequencies, to_first, count, pool);
+    pool.each(geometry.layers.size(), [&](size_t layer) {
+        const Slice slice = geometry.whole(layer);
+        std::vector<float> values(kRows * slice.width());
+        const Rows<float> rows{values.data(), slice.width()};
+        for (size_t at = 0; at < count; at += kRows) {
+            const size_t n_rows = std::min(kRows, count - at);
+            read_values(from, slice, from_first + at, n_rows, rows);
+            before.undo(slice, from_first + at, n_rows, rows);
+            after.apply(slice, to_first + at, n_rows, rows);
+            write_values(to, slice, to_first + at, n_rows, rows);
         }
     });
 }

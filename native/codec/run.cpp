@@ -29,7 +29,7 @@ Run::Run(const Geometry &geometry, size_t summary_width, const state::Kv &kv, co
          std::vector<Span> spans, size_t first_wanted, Pool &pool)
     : geometry_(geometry), kv_(kv), pool_(pool), spans_(std::move(spans)), first_wanted_(first_wanted),
       begin_(spans_.front().begin), n_rows_(spans_.back().begin + spans_.back().used - begin_),
-      wanted_row_(first_row(first_wanted)), links_(tokens, begin_, begin_ + n_rows_),
+      wanted_row_(first_wanted < spans_.size() ? first_row(first_wanted) : n_rows_), links_(tokens, begin_, begin_ + n_rows_),
       rope_(geometry.frequencies, begin_ + wanted_row_, n_rows_ - wanted_row_, pool),
       summary_{Buffer<uint8_t>((n_rows_ - wanted_row_) * summary_width), std::vector<float>(n_rows_ - wanted_row_),
                summary_width},
@@ -42,7 +42,19 @@ Run::Run(const Geometry &geometry, size_t summary_width, const state::Kv &kv, co
     }
 }
 
+void Run::use_hint(const Hint &hint, const Geometry &draft) {
+    if (hint.kind == Hint::Kind::expected) {
+        expected_ = &hint.kv;
+        return;
+    }
+    draft_ = &hint.kv;
+    draft_geometry_ = &draft;
+    draft_rope_.emplace(draft.frequencies, begin_, n_rows_, pool_);
+}
+
 void Run::begin_stage(size_t stage, const StageModel *model) {
+    stage_ = stage;
+    weighing_.reset();
     slice_ = geometry_.slice(stage);
     width_ = slice_.width();
     model_ = model;
@@ -60,7 +72,7 @@ size_t Run::read_span(size_t span, View coded) {
     const Span &at = spans_[span];
     const Section &section = sections_[span] = Section::read(coded, at.count);
     require_sound(section.width == width_ && section.head_steps.size() == (model_ ? 0 : slice_.n_parts()) &&
-                      section.exact.size() == section.exact_rows.size() * exact_size(kv_, slice_),
+                      section.blends.empty() == !expected_ && section.exact.size() == section.exact_rows.size() * exact_size(kv_, slice_),
                   "a chunk is of another shape");
     auto *integers = reinterpret_cast<int16_t *>(history()[first_row(span)]);
     if (at.used == at.count) {
@@ -91,12 +103,24 @@ void Run::each_share(size_t width, const std::function<void(size_t, size_t, Sequ
     });
 }
 
+void Run::predict_row(size_t span, size_t row, size_t column, size_t count, SequenceWalker &walker, float *out) const {
+    if (!twins_.empty() && twins_[row]) {
+        halves_to_floats(twins_[row] + column, out, count);
+        return;
+    }
+    walker.predict(row, taps().at(0, column), out);
+    if (expected_) { // the more the expected KV explains, the less is left to predict
+        const float rest = 1 - sections_[span].blend(row - first_row(span));
+        std::transform(out, out + count, out, [rest](float value) { return value * rest; });
+    }
+}
+
 void Run::follow(size_t n_spans, size_t column, size_t count, SequenceWalker &walker) const {
     std::vector<float> values(count);
     for (size_t span = 0; span < n_spans; ++span) {
         const std::vector<float> steps = steps_of(span);
         for (size_t row = first_row(span); row < first_row(span) + spans_[span].used; ++row) {
-            walker.predict(row, taps().at(0, column), values.data());
+            predict_row(span, row, column, count, walker, values.data());
             vectorized([count, to = values.data(), step = &steps[column], integer = history()[row] + column] {
                 for (size_t c = 0; c < count; ++c) {
                     to[c] += static_cast<float>(static_cast<int16_t>(integer[c])) * step[c];
@@ -108,7 +132,7 @@ void Run::follow(size_t n_spans, size_t column, size_t count, SequenceWalker &wa
 }
 
 Rows<float> Run::scratch(size_t which) const {
-    thread_local std::array<std::vector<float>, 2> buffers;
+    thread_local std::array<std::vector<float>, 3> buffers;
     buffers[which].resize(std::max(buffers[which].size(), kTileTokens * tile_stride()));
     return {buffers[which].data(), tile_stride()};
 }
@@ -129,6 +153,38 @@ void Run::predict(const Tile &tile, Rows<float> out) const {
     }
     for (size_t t = 0; mix.outputs == 0 && t < tile.count; ++t) {
         std::fill_n(out[t], width_, 0.0F);
+    }
+    if (draft_) {
+        const Slice slice = draft_slice(geometry_, *draft_geometry_, stage_);
+        Bytes rounded(tile.count * slice.width());
+        std::array<float, kTileTokens> units{};
+        coarsen_draft(*draft_, slice, *draft_rope_, *model_, begin_ + tile.row, tile.count,
+                      {rounded.data(), slice.width()}, units.data());
+        const Rows<float> more = scratch(1);
+        multiply_coarse({rounded.data(), slice.width()}, units.data(), tile.count,
+                        {model_->bytes(StageModel::draft_mix), slice.width(), width_},
+                        model_->floats(StageModel::draft_scale), more);
+        for (size_t t = 0; t < tile.count; ++t) {
+            std::transform(out[t], out[t] + width_, more[t], out[t], std::plus<>());
+        }
+    }
+}
+
+void Run::read_weighed(const state::Kv &kv, const Tile &tile, Rows<float> out) const {
+    const Rows<float> work = weighing_ ? scratch(0) : out;
+    read_values(kv, slice_, begin_ + tile.row, tile.count, work);
+    rope_.undo(slice_, begin_ + tile.row, tile.count, work);
+    if (weighing_) {
+        weighing_->apply(work, tile.count, out);
+    }
+}
+
+void Run::blend(const Tile &tile, Rows<const float> expected, Rows<float> out) const {
+    for (size_t t = 0; t < tile.count; ++t) {
+        const float share = sections_[tile.span].blend(tile.index * kTileTokens + t);
+        for (size_t c = 0; share > 0 && c < width_; ++c) {
+            out[t][c] += share * (expected[t][c] - out[t][c]);
+        }
     }
 }
 
@@ -191,7 +247,7 @@ void Run::write_tile(const Tile &tile, Rows<float> values) const {
         }
     }
     const size_t position = begin_ + tile.row;
-    rope_.apply(geometry_.pairing[slice_.layer], slice_, position, tile.count, values);
+    rope_.apply(slice_, position, tile.count, values);
     write_values(kv_, slice_, position, tile.count, values);
 
     const Section &section = sections_[tile.span];
@@ -207,12 +263,22 @@ void Run::decode(size_t stage, const StageModel *model, const std::vector<View> 
     begin_stage(stage, model);
     std::vector<size_t> live(spans_.size());
     pool_.each(spans_.size(), [&](size_t span) { live[span] = read_span(span, coded[span]); });
-    each_share(*std::max_element(live.begin(), live.end()), [&](size_t column, size_t count, SequenceWalker &walker) {
+    const size_t n_live = twins_.empty() ? *std::max_element(live.begin(), live.end()) : width_;
+    each_share(n_live, [&](size_t column, size_t count, SequenceWalker &walker) {
         follow(spans_.size(), column, count, walker);
     });
+    if (expected_) {
+        weighing_.emplace(*model, slice_);
+    }
     pool_.each(tiles_.size(), [&](size_t i) {
         const Rows<float> values = scratch(0);
+        if (expected_) {
+            read_weighed(*expected_, tiles_[i], scratch(2));
+        }
         predict(tiles_[i], values);
+        if (expected_) {
+            blend(tiles_[i], scratch(2), values);
+        }
         add_residuals(tiles_[i], values);
         add_mean_and_summarize(tiles_[i], values);
         write_tile(tiles_[i], values);

@@ -6,10 +6,12 @@
 #pragma once
 
 #include "base/buffer.h"
-#include "codec/profile.h"
-#include "codec/rope.h"
+#include "codec/hint.h"
 #include "codec/section.h"
 #include "codec/sequence.h"
+#include "codec/weighing.h"
+
+#include <optional>
 
 namespace kvseq::codec {
 
@@ -45,6 +47,11 @@ class Run {
     Run(const Geometry &geometry, size_t summary_width, const state::Kv &kv, const Tokens &tokens,
         std::vector<Span> spans, size_t first_wanted, Pool &pool);
 
+    // `draft` is the profile's geometry of the draft model, for a hint of that kind. Both must outlive the run.
+    void use_hint(const Hint &hint, const Geometry &draft);
+    // For the next stage: each row's twin, or null. See twins.h.
+    void use_twins(std::vector<const uint16_t *> twins) { twins_ = std::move(twins); }
+
     // Stages must come in order. `coded` has each span's section, and `model` is null without a profile.
     void decode(size_t stage, const StageModel *model, const std::vector<View> &coded);
 
@@ -64,17 +71,21 @@ class Run {
     std::vector<float> steps_of(size_t span) const;
     // Cuts columns [0, width) into shares for the threads, and calls walk(first column, count, walker).
     void each_share(size_t width, const std::function<void(size_t, size_t, SequenceWalker &)> &walk);
+    void predict_row(size_t span, size_t row, size_t column, size_t count, SequenceWalker &walker, float *out) const;
     // Turns the integers of the first `n_spans` spans into reconstructions, in place.
     void follow(size_t n_spans, size_t column, size_t count, SequenceWalker &walker) const;
 
     // Rows of `out` have room for a summary. These are the steps that reconstruct a tile.
     void predict(const Tile &tile, Rows<float> out) const;
+    // Reads the tile of a state of this shape into the space that is coded. It may overwrite scratch(0).
+    void read_weighed(const state::Kv &kv, const Tile &tile, Rows<float> out) const;
+    void blend(const Tile &tile, Rows<const float> expected, Rows<float> out) const;
     void add_residuals(const Tile &tile, Rows<float> out) const;
     void add_mean_and_summarize(const Tile &tile, Rows<float> out);
 
     Rows<const float> taps() const { return {taps_.data(), width_}; }
     size_t tile_stride() const { return std::max(summary_.stride, width_); }
-    // Buffers of a tile's size, which belong to this thread. There are two of floats.
+    // Buffers of a tile's size, which belong to this thread. There are three of floats.
     Rows<float> scratch(size_t which) const;
     FixedTile &fixed_scratch() const;
 
@@ -93,6 +104,9 @@ class Run {
     size_t width_ = 0;
     const StageModel *model_ = nullptr;
     std::vector<Section> sections_;
+    std::optional<Weighing> weighing_; // made only where something is read
+    const state::Kv *expected_ = nullptr;
+    std::vector<const uint16_t *> twins_;
 
   private:
     void write_tile(const Tile &tile, Rows<float> values) const;
@@ -100,6 +114,10 @@ class Run {
     Buffer<uint16_t> history_;
     Buffer<float> slots_;
     std::vector<float> taps_;
+    const state::Kv *draft_ = nullptr;
+    const Geometry *draft_geometry_ = nullptr;
+    std::optional<Rope> draft_rope_;
+    size_t stage_ = 0;
 };
 
 } // namespace kvseq::codec

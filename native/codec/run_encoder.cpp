@@ -14,6 +14,7 @@ constexpr float kFarthestSteps = 2000;
 // or if its error comes to this many squared steps a value. Quantizing alone gives about a fifteenth.
 constexpr float kWorstError = 1;
 constexpr size_t kLeastRowsToSort = 32;
+const float kThreshold = knob("TH", 0.55F), kTwinError = knob("TW", 1.3F);
 
 bool all_within(const float *values, size_t count, float limit) {
     float largest = 0;
@@ -45,13 +46,14 @@ inline int32_t round_from(float threshold, float value) {
 // Attention spreads over the positions that hold one token, so the error they have in common adds up
 // and the rest averages out. Each position therefore repays part of its token's accumulated error, in
 // steps. For the same reason the dead zone is narrower than squared error alone would choose.
-void quantize_row(size_t count, float *__restrict values, const float *__restrict wanted, float *__restrict debts,
+void quantize_row(size_t count, float threshold, float *__restrict values, const float *__restrict wanted, float *__restrict debts,
                   const float *__restrict steps, const float *__restrict inverses, int16_t *__restrict out) {
-    constexpr float kThreshold = 0.55F, kRepaid = 0.15F, kRemembered = 0.9F;
+    static const float kRepaid = knob("RP", 0.15F), kRemembered = knob("RM", 0.9F);
+    const float repaid = threshold > kThreshold ? 0 : kRepaid, remembered = kRemembered; // a twin has repaid its share
     for (size_t c = 0; c < count; ++c) {
         const float error = (wanted[c] - values[c]) * inverses[c];
-        const int32_t integer = round_from(kThreshold, error + kRepaid * debts[c]);
-        debts[c] = kRemembered * debts[c] + std::max(-1.0F, std::min(error - static_cast<float>(integer), 1.0F));
+        const int32_t integer = round_from(threshold, error + repaid * debts[c]);
+        debts[c] = remembered * debts[c] + std::max(-1.0F, std::min(error - static_cast<float>(integer), 1.0F));
         values[c] += static_cast<float>(integer) * steps[c];
         out[c] = static_cast<int16_t>(integer);
     }
@@ -64,18 +66,61 @@ RunEncoder::RunEncoder(const Geometry &geometry, size_t summary_width, const sta
     : Run(geometry, summary_width, kv, tokens, std::move(spans), first_new, pool), n_exact_(n_exact),
       targets_((n_rows_ - wanted_row_) * geometry.widest()),
       predictions_((n_rows_ - wanted_row_) * std::max(summary_width, geometry.widest())),
-      integers_((n_rows_ - wanted_row_) * geometry.widest()), is_exact_(n_rows_) {}
+      integers_((n_rows_ - wanted_row_) * geometry.widest()), is_exact_(n_rows_), thresholds_(n_rows_, kThreshold) {}
 
-void RunEncoder::analyse(const Tile &tile, const Weighing *weighing, const Weights &to_axes) {
+void RunEncoder::choose_blends(const Tile &tile, Rows<const float> expected) {
+    const Rows<float> target = targets(tile.row), predicted = predictions(tile.row);
+    for (size_t t = 0, row = tile.index * kTileTokens; t < tile.count; ++t, ++row) {
+        const auto offered = [&](size_t c) { return expected[t][c] - predicted[t][c]; };
+        const float share = sum_of(width_, [&](size_t c) { return offered(c) * (target[t][c] - predicted[t][c]); }) /
+                            sum_of(width_, [&](size_t c) { return offered(c) * offered(c); });
+        const long code = share > 0 ? std::lround(15 * std::min(share, 1.0F)) : 0;
+        sections_[tile.span].blends[row / 2] |= static_cast<uint8_t>(code << 4 * (row % 2));
+    }
+}
+
+// A twin is off by its own rounding already, so the least change would tip many values over to the next
+// step, for no real gain, and each of those would change the next stage. A row gets a wide dead zone
+// unless that adds much to its error.
+void RunEncoder::choose_thresholds(const Tile &tile) {
+    const std::vector<float> steps = steps_of(tile.span);
+    std::vector<float> errors(width_), twin(width_);
+    for (size_t row = tile.row; row < tile.row + tile.count; ++row) {
+        thresholds_[row] = kThreshold;
+        if (twins_.empty() || !twins_[row]) {
+            continue;
+        }
+        halves_to_floats(history()[row], errors.data(), width_);
+        halves_to_floats(twins_[row], twin.data(), width_);
+        for (size_t c = 0; c < width_; ++c) {
+            errors[c] = (errors[c] - twin[c]) / steps[c];
+        }
+        const auto error_at = [&](float threshold) {
+            return sum_of(width_, [&](size_t c) {
+                const float left = errors[c] - static_cast<float>(round_from(threshold, errors[c]));
+                return left * left;
+            });
+        };
+        const float allowed = kTwinError * error_at(kThreshold);
+        for (const float threshold : {0.65F, 0.75F, 0.9F}) {
+            thresholds_[row] = error_at(threshold) <= allowed ? threshold : thresholds_[row];
+        }
+    }
+}
+
+void RunEncoder::analyse(const Tile &tile, const Weights &to_axes) {
     const size_t position = begin_ + tile.row;
+    const bool weighing = weighing_.has_value();
     const Rows<float> target = targets(tile.row), predicted = predictions(tile.row),
                       work = weighing ? scratch(0) : target;
-    read_values(kv_, slice_, position, tile.count, work);
-    rope_.undo(geometry_.pairing[slice_.layer], slice_, position, tile.count, work);
-    if (weighing) {
-        weighing->apply(work, tile.count, target);
-    }
+    read_weighed(kv_, tile, target);
     predict(tile, predicted);
+    if (expected_) {
+        read_weighed(*expected_, tile, scratch(2));
+        choose_blends(tile, scratch(2));
+        blend(tile, scratch(2), predicted);
+    }
+
     const float limit = weighing ? kFarthestSteps * spans_[tile.span].step : 65504;
     for (size_t t = 0; t < tile.count; ++t) {
         is_exact_[tile.row + t] = position + t < n_exact_ || !all_within(target[t], width_, limit);
@@ -130,7 +175,7 @@ void RunEncoder::quantize_columns(size_t column, size_t count, SequenceWalker &w
         const std::vector<float> steps = steps_of(span);
         std::transform(&steps[column], &steps[column] + count, inverses.begin(), [](float step) { return 1 / step; });
         for (size_t row = first_row(span); row < first_row(span) + spans_[span].count; ++row) {
-            walker.predict(row, taps().at(0, column), values.data());
+            predict_row(span, row, column, count, walker, values.data());
             halves_to_floats(history()[row] + column, wanted.data(), count);
             int16_t *out = integers(row) + column;
             if (is_exact_[row]) {
@@ -138,7 +183,7 @@ void RunEncoder::quantize_columns(size_t column, size_t count, SequenceWalker &w
             } else {
                 float *debt = &debts[links_.rows[row].slot * count];
                 vectorized([&] {
-                    quantize_row(count, values.data(), wanted.data(), debt, &steps[column], inverses.data(), out);
+                    quantize_row(count, thresholds_[row], values.data(), wanted.data(), debt, &steps[column], inverses.data(), out);
                 });
             }
             walker.push(row, values.data());
@@ -182,29 +227,27 @@ void RunEncoder::settle(const Tile &tile) {
 
 void RunEncoder::quantize(size_t stage, const StageModel *model, const std::vector<View> &earlier) {
     begin_stage(stage, model);
-    std::optional<Weighing> weighing;
     std::vector<int8_t> transposed;
     pool_.each(2 + first_wanted_, [&](size_t task) {
         if (task >= 2) {
             read_span(task - 2, earlier[task - 2]);
         } else if (model && task == 0) {
-            weighing.emplace(*model, slice_);
+            weighing_.emplace(*model, slice_);
         } else if (model) {
             transposed = model->axis_weights(slice_).transposed();
         }
     });
-    pool_.each(tiles_.size(), [&](size_t i) {
-        analyse(tiles_[i], weighing ? &*weighing : nullptr, {transposed.data(), width_, width_});
-    });
-
     for (size_t span = first_wanted_; span < spans_.size(); ++span) {
         sections_[span] = {};
         sections_[span].width = width_;
         sections_[span].tile_means.resize(count_of(spans_[span].count, kTileTokens) * width_);
+        sections_[span].blends.resize(expected_ ? count_of(spans_[span].count, 2) : 0);
     }
+    pool_.each(tiles_.size(), [&](size_t i) { analyse(tiles_[i], {transposed.data(), width_, width_}); });
     if (!model) {
         pool_.each(spans_.size() - first_wanted_, [&](size_t i) { choose_steps(first_wanted_ + i); });
     }
+    pool_.each(twins_.empty() ? 0 : tiles_.size(), [&](size_t i) { choose_thresholds(tiles_[i]); });
     each_share(width_,
                [&](size_t column, size_t count, SequenceWalker &walker) { quantize_columns(column, count, walker); });
     pool_.each(tiles_.size(), [&](size_t i) { settle(tiles_[i]); });

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "codec/run.h"
-#include "codec/weighing.h"
 
 namespace kvseq::codec {
 
@@ -22,7 +21,9 @@ class RunEncoder : public Run {
 
   private:
     // Leaves the tile's targets and predictions in their buffers, and its unquantized residuals in the history.
-    void analyse(const Tile &tile, const Weighing *weighing, const Weights &to_axes);
+    void analyse(const Tile &tile, const Weights &to_axes);
+    void choose_blends(const Tile &tile, Rows<const float> expected);
+    void choose_thresholds(const Tile &tile);
     void choose_steps(size_t span);
     void quantize_columns(size_t column, size_t count, SequenceWalker &walker);
     void settle(const Tile &tile);
@@ -37,7 +38,8 @@ class RunEncoder : public Run {
     const size_t n_exact_;
     Buffer<float> targets_, predictions_;
     Buffer<int16_t> integers_;
-    Bytes is_exact_; // by row
+    Bytes is_exact_;                // by row
+    std::vector<float> thresholds_; // by row
 };
 
 } // namespace kvseq::codec

@@ -54,6 +54,7 @@ Bytes Section::write() const {
         out.varint(row);
     }
     out.block(exact);
+    out.block(blends);
     out.block(write_sparse(tile_means));
     out.raw(residuals);
     return std::move(out.bytes);
@@ -70,6 +71,8 @@ Section Section::read(View coded, size_t n_rows) {
         require_sound(i == 0 || section.exact_rows[i] > section.exact_rows[i - 1], "exact rows are out of order");
     }
     section.exact = in.block().copy();
+    section.blends = in.block().copy();
+    require_sound(section.blends.empty() || section.blends.size() == count_of(n_rows, 2), "blends for other rows");
     section.tile_means = read_sparse(in.block(), count_of(n_rows, kTileTokens) * section.width);
     section.residuals = in.rest();
     return section;
@@ -81,6 +84,7 @@ Bytes Section::shorten(View coded, size_t n_rows, size_t kept) {
     const size_t row_bytes = rows.empty() ? 0 : section.exact.size() / rows.size();
     rows.erase(std::lower_bound(rows.begin(), rows.end(), kept), rows.end());
     section.exact.resize(rows.size() * row_bytes);
+    section.blends.resize(std::min(section.blends.size(), count_of(kept, 2)));
     section.tile_means.resize(count_of(kept, kTileTokens) * section.width);
 
     std::vector<int16_t> values(n_rows * section.width);

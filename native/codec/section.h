@@ -16,9 +16,13 @@ struct Section {
     // Rows kept as the cache's own bytes: the first tokens, and any that the quantizer could not serve.
     std::vector<uint32_t> exact_rows;
     Bytes exact;
+    Bytes blends; // with an expected KV: how far each row's prediction leans to it, in 15ths, two rows to a byte
     std::vector<int16_t> tile_means; // `width` for each tile
     View residuals;
 
+    float blend(size_t row) const {
+        return blends.empty() ? 0 : static_cast<float>(blends[row / 2] >> 4 * (row % 2) & 15) / 15;
+    }
     Bytes write() const;
     // Throws KVSEQ_ERR_FORMAT. The residuals point into `coded`.
     static Section read(View coded, size_t n_rows);

@@ -118,14 +118,41 @@ kvseq_status kvseq_attach(const kvseq_options *options, llama_context *context, 
     });
 }
 
+kvseq_status kvseq_attach_draft(kvseq_cache *cache, const kvseq_options *options, llama_context *context,
+                                const llama_context_params *params, int reads_target) {
+    return guarded(
+        [&] { required(cache)->attach_draft(*required(options), required(context), *required(params), reads_target != 0); });
+}
+
 int kvseq_can_rewind(const kvseq_cache *cache) { return cache && cache->can_rewind(); }
 
-kvseq_status kvseq_restore(kvseq_cache *cache, int32_t sequence, const int32_t *tokens, size_t n_tokens, size_t n_held,
-                           size_t *n_ready) {
+kvseq_status kvseq_begin(kvseq_cache *cache, int32_t sequence, const kvseq_options *request, const int32_t *tokens,
+                         size_t n_tokens, size_t n_held) {
+    return guarded([&] { required(cache)->begin(sequence, request, tokens_of(tokens, n_tokens), n_held); });
+}
+
+kvseq_status kvseq_advance(kvseq_cache *cache, int32_t sequence, size_t n_held, double seconds, kvseq_step *step) {
     return guarded([&] {
-        required(n_ready);
-        *n_ready = required(cache)->restore(sequence, tokens_of(tokens, n_tokens), n_held);
+        required(step);
+        *step = required(cache)->advance(sequence, n_held, seconds);
     });
+}
+
+size_t kvseq_draft(kvseq_cache *cache, int32_t sequence, const int32_t *tokens, size_t n_tokens, int32_t *draft,
+                   size_t most) {
+    size_t count = 0;
+    guarded([&] {
+        const Tokens guessed = required(cache)->draft(sequence, tokens_of(tokens, n_tokens), most);
+        std::copy(guessed.begin(), guessed.end(), required(draft));
+        count = guessed.size();
+    });
+    return count;
+}
+
+uint64_t kvseq_store_size(const kvseq_cache *cache) {
+    uint64_t size = 0;
+    guarded([&] { size = cache ? cache->store_size() : 0; });
+    return size;
 }
 
 kvseq_status kvseq_save(kvseq_cache *cache, int32_t sequence, const int32_t *tokens, size_t n_tokens) {
@@ -138,8 +165,8 @@ void kvseq_note_prefill(kvseq_cache *cache, size_t n_tokens, double seconds) {
     }
 }
 
-kvseq_status kvseq_flush(kvseq_cache *cache) {
-    return guarded([&] { required(cache)->flush(); });
+kvseq_status kvseq_flush(kvseq_cache *cache, double seconds) {
+    return guarded([&] { required(cache)->flush(seconds); });
 }
 
 kvseq_status kvseq_confirm(kvseq_cache *cache, const int32_t *tokens, size_t n_tokens, int pin) {

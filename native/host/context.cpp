@@ -9,11 +9,16 @@ Batch::Batch(llama_context *context) : context_(context), batch_(api().llama_bat
 }
 
 void Batch::add(int32_t sequence, int32_t token, int32_t position, bool wants_logits) {
-    const int32_t index = api().llama_batch_ext_add_token(batch_.get(), sequence, token);
+    const int32_t index = last_ = api().llama_batch_ext_add_token(batch_.get(), sequence, token);
     if (index < 0 || !api().llama_batch_ext_set_pos(batch_.get(), index, &position) ||
         !api().llama_batch_ext_set_output_logits(batch_.get(), index, wants_logits)) {
         fail(KVSEQ_ERR_LLAMA, "llama.cpp cannot take token ", token, " at position ", position);
     }
+}
+
+void Batch::add_blank_state() {
+    const std::vector<float> zeros(api().llama_model_n_embd_out(api().llama_get_model(context_)));
+    api().llama_batch_ext_set_embd_state(batch_.get(), last_, {zeros.data(), 1, zeros.size()}); // refused if not read
 }
 
 void Batch::evaluate() {
@@ -23,10 +28,22 @@ void Batch::evaluate() {
     api().llama_synchronize(context_);
 }
 
-Buffer<uint8_t> copy_state(llama_context *context, int32_t sequence) {
-    Buffer<uint8_t> state(api().llama_state_seq_get_size(context, sequence));
+Buffer<uint8_t> copy_state(llama_context *context, int32_t sequence, llama_state_seq_flags flags) {
+    Buffer<uint8_t> state(api().llama_state_seq_get_size_ext(context, sequence, flags));
     if (state.size() == 0 ||
-        api().llama_state_seq_get_data(context, state.data(), state.size(), sequence) != state.size()) {
+        api().llama_state_seq_get_data_ext(context, state.data(), state.size(), sequence, flags) != state.size()) {
+        fail(KVSEQ_ERR_LLAMA, "llama.cpp could not save its state", llama_complaint());
+    }
+    return state;
+}
+
+Buffer<uint8_t> copy_range(llama_context *context, int32_t sequence, size_t first, size_t last) {
+    const auto get = [&](uint8_t *to, size_t size) {
+        return api().llama_state_seq_get_range(context, to, size, sequence, static_cast<llama_pos>(first),
+                                               static_cast<llama_pos>(last));
+    };
+    Buffer<uint8_t> state(get(nullptr, 0));
+    if (state.size() == 0 || get(state.data(), state.size()) != state.size()) {
         fail(KVSEQ_ERR_LLAMA, "llama.cpp could not save its state", llama_complaint());
     }
     return state;
@@ -35,7 +52,7 @@ Buffer<uint8_t> copy_state(llama_context *context, int32_t sequence) {
 bool set_state(llama_context *context, int32_t sequence, View state) {
     llama_memory_t memory = api().llama_get_memory(context);
     api().llama_memory_seq_rm(memory, sequence, -1, -1);
-    if (api().llama_state_seq_set_data(context, state.data, state.size, sequence) == state.size) {
+    if (api().llama_state_seq_set_data_ext(context, state.data, state.size, sequence, 0) == state.size) {
         return true;
     }
     api().llama_memory_seq_rm(memory, sequence, -1, -1); // a failure can leave cells with unwritten data

@@ -11,15 +11,20 @@ class Batch {
     explicit Batch(llama_context *context);
 
     void add(int32_t sequence, int32_t token, int32_t position, bool wants_logits);
+    // Gives the last token zeros for the target's hidden state, which some drafters read.
+    void add_blank_state();
     // Throws KVSEQ_ERR_LLAMA.
     void evaluate();
 
   private:
     llama_context *context_;
+    int32_t last_ = -1;
     Owned<llama_batch_ext, &LlamaApi::llama_batch_ext_free> batch_;
 };
 
-Buffer<uint8_t> copy_state(llama_context *context, int32_t sequence);
+Buffer<uint8_t> copy_state(llama_context *context, int32_t sequence, llama_state_seq_flags flags = 0);
+// Needs the patches.
+Buffer<uint8_t> copy_range(llama_context *context, int32_t sequence, size_t first, size_t last);
 
 // Replaces the sequence, and leaves it empty if llama.cpp refuses the state.
 bool set_state(llama_context *context, int32_t sequence, View state);

@@ -1,5 +1,7 @@
 #include "host/gguf_file.h"
 
+#include <algorithm>
+
 namespace kvseq::host {
 namespace {
 constexpr gguf_init_params kMetadataOnly{true, nullptr};
@@ -39,6 +41,11 @@ double GgufFile::number(const std::string &key, double otherwise) const {
         return load<int32_t>(value());
     case GGUF_TYPE_FLOAT32:
         return load<float>(value());
+    case GGUF_TYPE_ARRAY: {
+        const View plain = array(key, GGUF_TYPE_UINT32, 4), items = plain.size ? plain : array(key, GGUF_TYPE_INT32, 4);
+        const std::vector<int32_t> all = Reader(items).array<int32_t>(items.size / 4);
+        return all.empty() ? otherwise : *std::max_element(all.begin(), all.end());
+    }
     default:
         return otherwise;
     }

@@ -13,7 +13,7 @@ class GgufFile {
     GgufFile(View bytes, const Path &path, kvseq_status status);
 
     bool has(const std::string &key) const;
-    // Empty, or `otherwise`, unless the key holds a value of that kind.
+    // Empty, or `otherwise`, unless the key holds a value of that kind. Of a number for each layer, the largest.
     std::string text(const std::string &key) const;
     double number(const std::string &key, double otherwise = 0) const;
     View array(const std::string &key, gguf_type type, size_t item_size) const;

@@ -36,18 +36,28 @@ Json rope_of(const ModelFacts &facts, const llama_context_params &params) {
 
 } // namespace
 
-Identity::Identity(const Settings &settings, const ModelFacts &facts)
-    : Identity(settings, facts, params_of(settings)) {}
+Identity Identity::of(const Settings &settings, const ModelFacts &facts, FileDigests files) {
+    return {settings, facts, params_of(settings), files};
+}
 
-Identity::Identity(const Settings &settings, const ModelFacts &facts, const llama_context_params &params) {
-    const store::Store store = settings.store();
-    weights = gguf_digest(store, settings.model);
+Identity::Identity(const Settings &settings, const ModelFacts &facts, const llama_context_params &params,
+                   FileDigests &files) {
+    const auto digest_of = [&](const Path &path, const char *what) {
+        return files.count(path) ? files[path] : files[path] = gguf_digest(settings.store(), path, what);
+    };
+    weights = digest_of(settings.model, "model");
     parts["weights"] = weights.hex();
     for (const Adapter &lora : settings.loras) {
-        parts["lora"].push_back({gguf_digest(store, lora.path, "LoRA").hex(), lora.scale});
+        if (const Digest content = digest_of(lora.path, "LoRA"); lora.scale != 0) {
+            parts["lora"].push_back({content.hex(), lora.scale});
+        }
     }
     for (const Adapter &vector : settings.control_vectors) {
-        parts["control_vector"].push_back({gguf_digest(store, vector.path, "control vector").hex(), vector.scale});
+        parts["control_vector"].push_back({digest_of(vector.path, "control vector").hex(), vector.scale});
+    }
+    if (const auto &layers = settings.control_vector_layers;
+        layers && (layers->first > 1 || layers->second < static_cast<int>(facts.n_layers))) {
+        parts["control_vector_layers"] = *layers;
     }
     for (const std::string &text : settings.overrides) {
         parts["overrides"].push_back(secure_digest(text).hex());
@@ -69,9 +79,12 @@ Identity::Identity(const Settings &settings, const ModelFacts &facts, const llam
     }
 }
 
-Digest Identity::profile_key() const {
+Digest Identity::profile_key(const Digest &draft) const {
     Json shared = parts;
     shared.erase("namespace");
+    if (draft) {
+        shared["draft"] = draft.hex();
+    }
     return secure_digest(dump(shared));
 }
 

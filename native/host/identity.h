@@ -5,7 +5,12 @@
 #include "host/llama_api.h"
 #include "host/model.h"
 
+#include <map>
+
 namespace kvseq::host {
+
+// Each file's digest as it was when first asked for: a host goes on using what it loaded then.
+using FileDigests = std::map<Path, Digest>;
 
 struct Identity {
     Digest weights;
@@ -13,12 +18,12 @@ struct Identity {
     Json parts;
 
     // The adapters come from `settings`, and the rest from `params`.
-    Identity(const Settings &settings, const ModelFacts &facts, const llama_context_params &params);
+    Identity(const Settings &settings, const ModelFacts &facts, const llama_context_params &params, FileDigests &files);
     // For a context made from the settings alone.
-    Identity(const Settings &settings, const ModelFacts &facts);
+    static Identity of(const Settings &settings, const ModelFacts &facts, FileDigests files = {});
 
-    // Names the profile that was checked for it. Namespaces share one.
-    Digest profile_key() const;
+    // Names the profile that was checked for it, or the one that also reads a draft. Namespaces share one.
+    Digest profile_key(const Digest &draft = {}) const;
 };
 
 } // namespace kvseq::host

@@ -32,6 +32,9 @@ void bind(void *library, const std::string &origin) {
     };
 #define KVSEQ_BIND(name) functions.name = reinterpret_cast<decltype(functions.name)>(find(#name));
     KVSEQ_LLAMA_FUNCTIONS(KVSEQ_BIND)
+    if (dlsym(library, "llama_state_seq_get_range")) {
+        KVSEQ_BIND(llama_state_seq_get_range) KVSEQ_BIND(llama_state_seq_append_range)
+    }
 #undef KVSEQ_BIND
     // Structures are passed by value, so another version could crash the process.
     if (const std::string version = functions.llama_version();

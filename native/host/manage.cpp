@@ -4,6 +4,7 @@
 #include "host/profile_file.h"
 #include "host/profiles.h"
 #include "host/why.h"
+#include "store/branches.h"
 #include "store/inventory.h"
 
 #include <cmath>
@@ -88,6 +89,9 @@ Json list(const Settings &settings) {
             roots[entry.root] = {root.value("name", ""), vocabularies.find(root)};
         }
         const auto &[name, model] = roots[entry.root];
+        std::vector<store::Link> chunks = entry.path;
+        chunks.resize(chunks.size() - (entry.last.kind == store::Kind::snapshot));
+        const double chance = store::probability(store, entry.root, chunks);
         report["entries"].push_back(
             {{"id", short_id(entry.last.id)},
              {"model", name},
@@ -95,6 +99,8 @@ Json list(const Settings &settings) {
              {"level", name_of(entry.last.level)},
              {"bytes", entry.bytes},
              {"visits", std::round(100 * std::exp2(entry.last.heat - store.config().heat())) / 100},
+             {"probability", chance},
+             {"prefix_bits", std::max(0.0, -std::log2(chance))},
              {"last_used", std::llround(entry.last.last_used)},
              {"pinned", entry.last.pinned},
              {"text", preview(model, store::tokens_of(store, entry.path))}});
@@ -133,12 +139,12 @@ std::vector<store::Link> targets(const Settings &settings, const std::optional<s
     const store::Store store = settings.store();
     if (id) {
         const store::Row row = store::find_entry(store, *id);
-        return {{row.id, {}, row.level, row.begin, row.end}};
+        return {{row.id, {}, {}, row.level, row.begin, row.end}};
     }
     std::vector<store::Link> links;
     for (const store::Match &match : PromptSearch(settings, *prompt).holders()) {
         links.push_back(match.path.back());
-        if (const auto snapshot = snapshots ? store.snapshot(match) : std::nullopt) {
+        if (const auto snapshot = snapshots ? store.snapshot(match, settings.level) : std::nullopt) {
             links.back().id = snapshot->id;
         }
     }

@@ -64,9 +64,10 @@ std::vector<float> rope_frequencies(const GgufFile &file, const ModelFacts &fact
     base = base > 0 ? base : number(".rope.freq_base", 10000);
     scale = scale > 0 ? scale : 1 / number(".rope.scaling.factor", 1);
     std::vector<float> factors(static_cast<size_t>(rotated) / 2, 1);
-    if (const auto tensor = file.tensor("rope_freqs.weight");
-        tensor && tensor->columns * tensor->rows == factors.size()) {
-        factors = file.read_floats(*tensor);
+    for (const char *name : {"rope_factors_long.weight", "rope_freqs.weight"}) {
+        if (const auto tensor = file.tensor(name); tensor && tensor->columns * tensor->rows == factors.size()) {
+            factors = file.read_floats(*tensor);
+        }
     }
     // YaRN scales only the pairs that turn less than 32 times over the original context, and fully below once.
     const bool yarn = file.text(facts.architecture + ".rope.scaling.type") == "yarn";
@@ -145,6 +146,7 @@ ModelFacts ModelFacts::read(const Path &path, float rope_base, float rope_scale)
     const uint32_t head = facts.n_heads ? count(".embedding_length") / facts.n_heads : 0;
     facts.head_k = count(".attention.key_length", head);
     facts.head_v = count(".attention.value_length", head);
+    facts.has_values = count(".attention.key_length_mla") == 0;
     facts.frequencies = rope_frequencies(file, facts, rope_base, rope_scale);
     const std::string yarn = facts.architecture + ".rope.scaling.yarn_";
     facts.yarn_attention = static_cast<float>(file.number(yarn + "attn_factor", facts.yarn_attention));
@@ -158,6 +160,8 @@ ModelFacts ModelFacts::read(const Path &path, float rope_base, float rope_scale)
     facts.plain = std::find(kPlain.begin(), kPlain.end(), facts.architecture) != kPlain.end() &&
                   count(".attention.sliding_window") == 0 &&
                   file.array(facts.architecture + ".attention.head_count_kv", GGUF_TYPE_INT32, 4).size == 0 &&
+                  file.array(facts.architecture + ".attention.head_count_kv", GGUF_TYPE_UINT32, 4).size == 0 &&
+                  count(".nextn_predict_layers") == 0 &&
                   head != 0;
     return facts;
 }

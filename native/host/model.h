@@ -20,6 +20,7 @@ struct ModelFacts {
     uint32_t n_layers = 0, n_heads = 0, n_kv_heads = 0, head_k = 0, head_v = 0;
     // A transformer known to keep one cache of the shape above, so that any other state is an error.
     bool plain = false;
+    bool has_values = true; // MLA keeps keys alone
     // Radians per position of each rotated pair of K's channels. They steer prediction only: wrong ones
     // cost bytes, never fidelity.
     std::vector<float> frequencies;

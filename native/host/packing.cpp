@@ -1,6 +1,9 @@
 #include "host/packing.h"
 
+#include "base/log.h"
 #include "codec/container.h"
+#include "host/drift.h"
+#include "host/forward.h"
 #include "host/identity.h"
 #include "host/profiles.h"
 #include "host/values.h"
@@ -8,23 +11,113 @@
 namespace kvseq::host {
 namespace {
 
-// Leaves `parsed` with a neutral form only if that is known to mean what it seems to.
+// Leaves `parsed` with a neutral form only if it is a whole sequence.
 void check_state(state::Parsed &parsed, const ModelFacts &facts) {
-    if (parsed.kv && !facts.fits(parsed.kv->shape)) {
+    if (facts.plain && parsed.kv && !facts.fits(parsed.kv->shape)) {
         const state::Shape &shape = parsed.kv->shape;
-        if (facts.plain) {
-            fail(KVSEQ_ERR_MODEL, "the state is of another shape than the model: it has ", shape.n_layers(),
-                 " layers of ", values_in(shape.tensors[0]), " key channels, and ", facts.name, " has ", facts.n_layers,
-                 " of ", facts.n_kv_heads * facts.head_k);
-        }
-        parsed.kv.reset();
+        fail(KVSEQ_ERR_MODEL, "the state is of another shape than the model: it has ", shape.n_layers(), " layers of ",
+             values_in(shape.tensors[0]), " key channels, and ", facts.name, " has ", facts.n_layers, " of ",
+             facts.n_kv_heads * facts.head_k);
     }
     if (facts.plain && parsed.cut_short) {
         fail(KVSEQ_ERR_FORMAT, "the state is truncated");
     }
-    if (facts.plain && parsed.damaged) {
-        fail(KVSEQ_ERR_FORMAT, "the state is damaged, or of another architecture: ", parsed.obstacle);
+    if (facts.plain && (parsed.damaged || parsed.goes_on)) {
+        fail(KVSEQ_ERR_FORMAT, "the state is damaged, or of another architecture: ",
+             parsed.goes_on ? "unknown bytes after the attention cache" : parsed.obstacle);
     }
+    if (parsed.kv && parsed.kv->begin != 0) {
+        parsed.kv.reset();
+    }
+}
+
+Settings with_types(Settings settings, const state::Shape &shape) {
+    settings.type_k = static_cast<ggml_type>(shape.tensors.front().type);
+    settings.type_v = shape.has_values() ? static_cast<ggml_type>(shape.tensors.back().type) : settings.type_k;
+    return settings;
+}
+
+Tokens tokens_of(const state::Layout &layout) {
+    if (layout.head.tokens.size() < layout.n_tokens) {
+        fail(KVSEQ_ERR_FORMAT, "a ", state::name_of(layout.head.form),
+             " lacks its tokens, which `replay` and the draft and topk predictors need: save the state to a file");
+    }
+    return first_of(layout.head.tokens, layout.n_tokens);
+}
+
+Computed run_predictor(const Settings &settings, const Forward &forward, const Tokens &tokens) {
+    const auto draft = forward.draft ? std::make_optional<Model>(settings.of_draft(), false) : std::nullopt;
+    if (forward.predictor == Predictor::draft) {
+        return prefill(draft.value(), tokens);
+    }
+    const Model model(settings, false);
+    return expected_kv(model, draft ? *draft : model, tokens, forward.top_k);
+}
+
+codec::Hint hint_of(const Forward &forward, const Computed &computed) {
+    return {forward.predictor == Predictor::draft ? codec::Hint::Kind::draft : codec::Hint::Kind::expected, computed.kv};
+}
+
+state::Kv attention_of(View state, const state::Shape &shape) {
+    state::Kv kv = state::parse(state, shape.has_values()).kv.value();
+    add_converter(kv);
+    return kv;
+}
+
+Bytes pack_with_predictor(const Settings &settings, View state, const state::Parsed &parsed, const Identity &identity,
+                          codec::Recipe recipe, Pool &pool) {
+    const bool drafts = settings.predictor == Predictor::draft || !settings.draft.empty();
+    Forward forward{settings.predictor, settings.top_k, identity.profile_key(),
+                    drafts ? gguf_digest(settings.store(), settings.of_draft().model, "draft model") : Digest()};
+    const bool is_mapped = forward.predictor == Predictor::draft;
+    use_profile(recipe, Profiles(settings).current(identity.profile_key(is_mapped ? forward.draft : Digest())), settings.kl);
+    if (!recipe.profile) {
+        fail(KVSEQ_ERR_PROFILE, "this predictor needs a profile: run `kvseq calibrate -m MODEL", is_mapped ? " -md DRAFT" : "", "` first");
+    }
+    const Computed computed = run_predictor(settings, forward, tokens_of(parsed.layout));
+    const codec::Hint hint = hint_of(forward, computed);
+    recipe.hint = &hint;
+    const Bytes packed = codec::pack(state, parsed, identity.weights, recipe, pool);
+    const Buffer<uint8_t> decoded = codec::unpack(
+        codec::Container::read(packed), [&](const Digest &) { return recipe.profile; }, add_converter, pool, &hint);
+    forward.take_samples(recipe.geometry, *parsed.kv, attention_of(decoded.view(), parsed.kv->shape));
+    return codec::with_forward(packed, forward.write());
+}
+
+Buffer<uint8_t> unpack_with_forward(const Settings &given, const codec::Container &container, Pool &pool) {
+    const state::Layout &layout = container.layout;
+    require_sound(!container.is_opaque(), "a forward pass for an opaque state");
+    const Settings settings = with_types(given, layout.shape);
+    const ModelFacts facts = ModelFacts::read(settings.model, settings.rope_freq_base, settings.rope_freq_scale);
+    const Forward forward = Forward::read(container.forward);
+    if (forward.key != Identity::of(settings, facts).profile_key()) {
+        fail(KVSEQ_ERR_MODEL, "decoding this file runs the model, with the adapters and RoPE flags that `compress` had");
+    }
+    const Tokens tokens = tokens_of(layout);
+    if (container.level != Level::replay) {
+        if (forward.draft && forward.draft != gguf_digest(settings.store(), settings.of_draft().model, "draft model")) {
+            fail(KVSEQ_ERR_MODEL, "the .kvsq file was predicted from another draft model: its weights are ", forward.draft.hex());
+        }
+        require_sound(forward.predictor == Predictor::draft ? bool(forward.draft) : forward.top_k > 0, "an impossible predictor");
+        Profiles profiles(settings);
+        const Computed computed = run_predictor(settings, forward, tokens);
+        const codec::Hint hint = hint_of(forward, computed);
+        Buffer<uint8_t> state = codec::unpack(container, profiles.source(), add_converter, pool, &hint);
+        const codec::Geometry geometry = geometry_of(facts, layout.shape);
+        const state::Kv kv = attention_of(state.view(), layout.shape);
+        if (geometry.fits(kv) && !forward.has_drifted(geometry, kv)) {
+            return state;
+        }
+        note("this build or back end computes the predictor differently, so the state is rebuilt from its tokens");
+    }
+
+    const Computed computed = prefill(Model(settings, false), tokens);
+    if (computed.kv.shape != layout.shape) {
+        fail(KVSEQ_ERR_MODEL, "the model now makes a state of another shape than the file's");
+    }
+    codec::Container bare = container;
+    bare.pieces.clear();
+    return codec::unpack(bare, nullptr, [&](const state::Kv &kv) { kv.copy_from(computed.kv, 0, tokens.size()); }, pool);
 }
 
 } // namespace
@@ -32,24 +125,32 @@ void check_state(state::Parsed &parsed, const ModelFacts &facts) {
 Bytes compress(const Settings &settings, View state) {
     const Digest weights = gguf_digest(settings.store(), settings.model);
     const ModelFacts facts = ModelFacts::read(settings.model, settings.rope_freq_base, settings.rope_freq_scale);
-    state::Parsed parsed = state::parse(state);
+    state::Parsed parsed = state::parse(state, facts.has_values);
     check_state(parsed, facts);
-
-    codec::Recipe recipe{settings.kl ? Level::kl : settings.level, nullptr, 0, geometry_of(facts)};
-    std::optional<Digest> uncalibrated;
-    if (parsed.kv && recipe.level != Level::lossless) {
-        add_converter(*parsed.kv);
-        Settings actual = settings;
-        actual.type_k = static_cast<ggml_type>(parsed.kv->shape.tensors.front().type);
-        actual.type_v = static_cast<ggml_type>(parsed.kv->shape.tensors.back().type);
-        const Digest key = Identity(actual, facts).profile_key();
-        use_profile(recipe, Profiles(settings).current(key), settings.kl);
-        uncalibrated = recipe.profile ? std::nullopt : std::optional(key);
-    }
     Pool pool(settings.n_threads);
+    if (!parsed.kv || (settings.level == Level::lossless && !settings.kl)) {
+        if (parsed.kv) {
+            add_converter(*parsed.kv);
+        }
+        return codec::pack(state, parsed, weights, {}, pool);
+    }
+
+    add_converter(*parsed.kv);
+    const Settings actual = with_types(settings, parsed.kv->shape);
+    const Identity identity = Identity::of(actual, facts, {{settings.model, weights}});
+    codec::Recipe recipe{settings.kl ? Level::kl : settings.level, nullptr, 0, geometry_of(facts, parsed.kv->shape)};
+    if (recipe.level == Level::replay) {
+        tokens_of(parsed.layout);
+        const Forward forward{Predictor::linear, 0, identity.profile_key()};
+        return codec::with_forward(codec::pack(state, parsed, weights, recipe, pool), forward.write());
+    }
+    if (settings.predictor != Predictor::linear) {
+        return pack_with_predictor(actual, state, parsed, identity, recipe, pool);
+    }
+    use_profile(recipe, Profiles(settings).current(identity.profile_key()), settings.kl);
     Bytes packed = codec::pack(state, parsed, weights, recipe, pool);
-    if (uncalibrated) {
-        suggest_calibration(settings.store(), *uncalibrated);
+    if (!recipe.profile && recipe.geometry.is_workable()) {
+        suggest_calibration(settings.store(), identity.profile_key());
     }
     return packed;
 }
@@ -61,8 +162,11 @@ Buffer<uint8_t> decompress(const Settings &settings, View packed) {
         fail(KVSEQ_ERR_MODEL, "the .kvsq file is of another model: its weights are ", container.weights.hex(), ", and ",
              settings.model.string(), " is ", weights.hex());
     }
-    Profiles profiles(settings);
     Pool pool(settings.n_threads);
+    if (container.forward.size || container.level == Level::replay) {
+        return unpack_with_forward(settings, container, pool);
+    }
+    Profiles profiles(settings);
     return codec::unpack(container, profiles.source(), add_converter, pool);
 }
 
@@ -72,11 +176,12 @@ Json inspect(View packed) {
     Json report{{"form", state::name_of(layout.head.form)},
                 {"level", name_of(container.level)},
                 {"weights", container.weights.hex()},
-                {"opaque", container.pieces.empty()},
+                {"opaque", container.is_opaque()},
                 {"bytes", packed.size},
                 {"raw_bytes", container.raw_bytes}};
-    if (!container.pieces.empty()) {
-        const Digest profile = codec::profile_of(container.pieces[0].payload);
+    if (!container.is_opaque()) {
+        const Digest profile = container.pieces.empty() ? Digest() : codec::profile_of(container.pieces[0].payload);
+        const Predictor predictor = container.forward.size ? Forward::read(container.forward).predictor : Predictor::linear;
         const double n_values = static_cast<double>(values_per_token(layout.shape)) * layout.n_tokens;
         report.update({{"tokens", layout.n_tokens},
                        {"layers", layout.shape.n_layers()},
@@ -84,7 +189,8 @@ Json inspect(View packed) {
                        {"cache_type_v", cache_type_name(layout.shape.tensors.back().type)},
                        {"v_transposed", layout.v_element != 0},
                        {"chunks", container.pieces.size()},
-                       {"profile", profile ? Json(profile.hex()) : Json()},
+                       {"predictor", std::array{"linear", "draft", "topk"}.at(static_cast<size_t>(predictor))},
+ {"profile", profile ? Json(profile.hex()) : Json()},
                        {"bits_per_value", 8 * static_cast<double>(packed.size) / n_values}});
     }
     return report;

@@ -27,8 +27,12 @@ std::vector<float> sample_logits(const float *logits, size_t n_vocabulary) {
 
 std::vector<float> sample_cache(const state::Kv &kv) {
     std::vector<float> samples;
-    for (size_t i = 0; kv.shape.is_plain_f16() && i < kSamples; ++i) {
-        const size_t tensor = i % kv.shape.tensors.size(), channel = scattered(i, kv.shape.tensors[tensor].width());
+    for (size_t i = 0; i < kSamples; ++i) {
+        const size_t tensor = i % kv.shape.tensors.size();
+        if (kv.shape.tensors[tensor].type != state::kTypeF16 || kv.shape.tensors[tensor].width() == 0) {
+            continue;
+        }
+        const size_t channel = scattered(i, kv.shape.tensors[tensor].width());
         uint16_t half = 0;
         float value = 0;
         kv.read({tensor, 2 * channel, 2}, kv.n_tokens - 1 - i % 3, 1, &half, 2);
@@ -52,42 +56,63 @@ bool close_to(const Json &a, const Json &b) {
 
 } // namespace
 
-Probe::Probe(llama_context *context) {
+Probe::Probe(llama_context *context, const ModelFacts &facts, int32_t sequence, bool reads_target) {
     const llama_model *model = api().llama_get_model(context);
     llama_memory_t memory = api().llama_get_memory(context);
-    if (!memory || api().llama_model_has_encoder(model)) {
+    if (!memory || (api().llama_model_has_encoder(model) && !reads_target)) {
         fail(KVSEQ_ERR_MODEL, "this model keeps no state that is a function of its prompt");
     }
     const int32_t n_vocabulary = vocabulary_size(context);
     const auto most = static_cast<int32_t>(api().llama_n_batch(context));
-    api().llama_memory_clear(memory, false);
+    api().llama_memory_seq_rm(memory, sequence, -1, -1);
+    if ((is_empty = copy_state(context, sequence).size() == state::kBufferHeadBytes)) {
+        return;
+    }
     for (int32_t first = 0; first < kTokens; first += most) {
         Batch batch(context);
         for (int32_t i = first; i < std::min(kTokens, first + most); ++i) {
-            batch.add(0, static_cast<int32_t>(scattered(i, std::min(n_vocabulary, 2000))), i, i + 1 == kTokens);
+            batch.add(sequence, static_cast<int32_t>(scattered(i, std::min(n_vocabulary, 2000))), i, i + 1 == kTokens);
+            if (reads_target) {
+                batch.add_blank_state();
+            }
         }
         batch.evaluate();
     }
-    fingerprint["logits"] = sample_logits(api().llama_get_logits_ith(context, -1), n_vocabulary);
-    const Buffer<uint8_t> bytes = copy_state(context, 0);
-    api().llama_memory_clear(memory, false);
+    fingerprint["logits"] = sample_logits(reads_target ? nullptr : api().llama_get_logits_ith(context, -1), n_vocabulary);
+    const Buffer<uint8_t> bytes = copy_state(context, sequence);
+    const Buffer<uint8_t> partial = copy_state(context, sequence, LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY);
+    const Buffer<uint8_t> range =
+        api().llama_state_seq_get_range ? copy_range(context, sequence, 0, kTokens) : Buffer<uint8_t>();
+    api().llama_memory_seq_rm(memory, sequence, -1, -1);
     api().llama_perf_context_reset(context);
 
-    const state::Parsed parsed = state::parse(bytes.view());
-    const bool rewinds = !api().llama_model_is_recurrent(model) && !api().llama_model_is_hybrid(model) &&
-                         api().llama_model_n_swa(model) == 0;
+    // Layouts are untagged, so one counts as known only if its parts add up to the state, byte for byte.
+    const state::Parsed parsed = state::parse(bytes.view(), facts.has_values);
+    const Bytes &trailer = parsed.layout.trailer;
+    const bool forgets = api().llama_model_is_recurrent(model) || api().llama_model_is_hybrid(model) ||
+                         api().llama_model_n_swa(model) != 0;
     fingerprint["cache"] = Json::array();
-    if (parsed.kv && rewinds) {
-        layout = parsed.layout;
-        Writer shape;
-        layout->shape.write(shape);
-        fingerprint["shape"] = digest(shape.bytes).hex();
-        fingerprint["cache"] = sample_cache(*parsed.kv);
-    } else {
-        // A snapshot only fits a context that lays its state out the same way.
-        fingerprint["shape"] =
-            join(bytes.size(), " bytes, ", parsed.layout.n_streams, " streams, ", parsed.layout.v_element);
+    if (!parsed.kv || parsed.kv->n_tokens != kTokens || trailer != state::body_of(partial.view()).copy() ||
+        (forgets && trailer.empty() && !reads_target)) {
+        // Such a checkpoint only fits a context that lays its state out the same way.
+        fingerprint["shape"] = join(bytes.size(), " bytes, ", parsed.layout.v_element);
+        return;
     }
+    layout = parsed.layout.for_range(0, {}, 0, 0);
+    rest = trailer.empty() ? Rest::none : Rest::partial;
+    is_ranged = range.view().copy() == View(bytes.data(), bytes.size() - trailer.size()).copy();
+    Writer shape;
+    layout->shape.write(shape);
+    const bool has_window = rest == Rest::partial && api().llama_model_n_swa(model) != 0;
+    if (const state::Parsed recent = has_window ? state::parse(partial.view(), facts.has_values) : state::Parsed(); recent.kv) {
+        window = recent.layout.for_range(0, {}, 0, 0);
+        window->shape.write(shape);
+        shape.varint(recent.layout.trailer.size());
+    } else {
+        shape.varint(trailer.size());
+    }
+    fingerprint["shape"] = digest(shape.bytes).hex();
+    fingerprint["cache"] = reads_target ? std::vector<float>() : sample_cache(*parsed.kv);
 }
 
 bool Probe::resembles(const Json &other) const {

@@ -5,18 +5,25 @@
 
 #include "host/context.h"
 #include "host/json.h"
+#include "host/model.h"
 #include "state/state.h"
 
 namespace kvseq::host {
 
+// What a checkpoint holds: all of a sequence that cannot be cut by position.
+enum class Rest : uint8_t { none, partial, whole };
+
 struct Probe {
-    // Set if the state is one attention cache that can be cut at any token.
+    // The attention cache that keeps every position, if the state starts with one that kvseq can read.
     std::optional<state::Layout> layout;
+    Rest rest = Rest::whole;
+    std::optional<state::Layout> window; // the sliding window that a partial rest starts with
+    bool is_ranged = false;              // llama.cpp can copy and append ranges of `layout`
+    bool is_empty = false;               // the context keeps nothing of its own
     Json fingerprint;
 
-    // Empties the context's memory.
-    explicit Probe(llama_context *context);
-
+    // Empties the sequence. `reads_target` is as in kvseq_attach_draft().
+    Probe(llama_context *context, const ModelFacts &facts, int32_t sequence = 0, bool reads_target = false);
     // Rounding differs between builds, thread counts and back ends, so this allows for that much.
     bool resembles(const Json &other) const;
 };

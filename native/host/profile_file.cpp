@@ -21,6 +21,9 @@ void parse(const GgufFile &gguf, View file, codec::Profile &profile) {
     profile.model_name = gguf.text("general.name");
     Reader geometry(gguf.array("kvseq.geometry", GGUF_TYPE_UINT8, 1));
     profile.geometry = codec::Geometry::read(geometry);
+    if (Reader draft(gguf.array("kvseq.draft_geometry", GGUF_TYPE_UINT8, 1)); draft.left()) {
+        profile.draft = codec::Geometry::read(draft);
+    }
     profile.n_exact = static_cast<uint32_t>(std::clamp(gguf.number("kvseq.exact_tokens"), 0.0, 1e6));
     profile.fidelity = Reader(gguf.array("kvseq.fidelity", GGUF_TYPE_FLOAT32, 4)).get<codec::Fidelity>();
     profile.stages.resize(profile.geometry.n_stages());
@@ -72,6 +75,11 @@ Bytes write_profile(const codec::Profile &profile) {
     api().gguf_set_val_str(gguf.get(), "kvseq.key", profile.key.hex().c_str());
     api().gguf_set_arr_data(gguf.get(), "kvseq.geometry", GGUF_TYPE_UINT8, geometry.bytes.data(),
                             geometry.bytes.size());
+    if (!profile.draft.layers.empty()) {
+        Writer draft;
+        profile.draft.write(draft);
+        api().gguf_set_arr_data(gguf.get(), "kvseq.draft_geometry", GGUF_TYPE_UINT8, draft.bytes.data(), draft.bytes.size());
+    }
     api().gguf_set_val_u32(gguf.get(), "kvseq.exact_tokens", profile.n_exact);
     api().gguf_set_arr_data(gguf.get(), "kvseq.fidelity", GGUF_TYPE_FLOAT32, &profile.fidelity,
                             sizeof profile.fidelity / sizeof(float));

@@ -18,7 +18,8 @@ Root::Root(const Identity &identity, const ModelFacts &facts, const Path &model,
     const Json description{{"identity", parts_},
                            {"name", facts.name},
                            {"path", std::filesystem::absolute(model).string()},
-                           {"probe", probe_.fingerprint}};
+                           {"checkpoints", probe_.rest != Rest::none},
+ {"probe", probe_.fingerprint}};
     record_.payload = View(dump(description)).copy();
     record_.header.kind = store::Kind::root;
     record_.header.id = secure_digest(dump(parts_));
@@ -26,10 +27,13 @@ Root::Root(const Identity &identity, const ModelFacts &facts, const Path &model,
     std::copy_n(variant.bytes.begin(), 8, record_.header.id.bytes.begin() + 8);
 }
 
+bool Root::is_described_by(const Json &stored) const {
+    return stored.value("identity", Json()) == parts_ && probe_.resembles(stored.value("probe", Json::object()));
+}
+
 std::optional<Digest> Root::find(const store::Store &store) const {
     for (const store::Row &row : family(store, record_.header.id)) {
-        const Json stored = describe_root(store, row.id);
-        if (stored.value("identity", Json()) == parts_ && probe_.resembles(stored.value("probe", Json::object()))) {
+        if (is_described_by(describe_root(store, row.id))) {
             return row.id;
         }
     }
@@ -46,8 +50,7 @@ std::optional<Digest> Root::find_or_add(const store::Store &store) const {
         // Another process may have added one since; two roots would split the cache between them.
         for (const store::Row &row : change.index().on_edge(store::family_of(record_.header.id))) {
             try {
-                const Json stored = Json::parse(store::read_record(store.config().record(row.id)).payload);
-                if (stored.at("identity") == parts_ && probe_.resembles(stored.at("probe"))) {
+                if (is_described_by(Json::parse(store::read_record(store.config().record(row.id)).payload))) {
                     found = row.id;
                     return;
                 }

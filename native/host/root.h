@@ -18,12 +18,14 @@ class Root {
     std::optional<Digest> find_or_add(const store::Store &store) const;
 
   private:
+    bool is_described_by(const Json &stored) const;
+
     Json parts_;
     Probe probe_;
     store::Record record_;
 };
 
-// "identity", "name" and "path"; an empty object if the record has gone.
+// "identity", "name", "path" and "checkpoints"; an empty object if the record has gone.
 Json describe_root(const store::Store &store, const Digest &id);
 
 } // namespace kvseq::host

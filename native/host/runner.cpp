@@ -51,6 +51,21 @@ void Model::load_adapters() {
     }
 }
 
+std::string Model::back_end() const {
+    std::string gpus, cpu;
+    for (size_t i = 0; i < api().ggml_backend_dev_count(); ++i) {
+        ggml_backend_dev_t device = api().ggml_backend_dev_get(i);
+        const std::string name = join(api().ggml_backend_dev_name(device), " (", api().ggml_backend_dev_description(device), ")");
+        const auto type = api().ggml_backend_dev_type(device);
+        if (type == GGML_BACKEND_DEVICE_TYPE_CPU) {
+            cpu = name;
+        } else if (type != GGML_BACKEND_DEVICE_TYPE_ACCEL && settings_.n_gpu_layers != 0) {
+            gpus += (gpus.empty() ? "" : ", ") + name;
+        }
+    }
+    return gpus.empty() ? cpu : gpus;
+}
+
 Tokens Model::tokenize(const std::string &text, bool whole, bool markup) const {
     if (const size_t valid = valid_utf8_prefix(text); valid < text.size() || text.size() > INT32_MAX / 2) {
         fail(KVSEQ_ERR_FORMAT,
@@ -103,6 +118,14 @@ llama_context_params Model::context_params(uint32_t n_ctx) const {
     return params;
 }
 
+void require_draft_for(const Model &target, const Model &draft) {
+    const std::string sample = "Two models agree on 1,234 tokens; or do they, naïvely?\n";
+    if (draft.tokenize(sample) != target.tokenize(sample)) {
+        fail(KVSEQ_ERR_MODEL, draft.settings().model.string(), " has another vocabulary, so it cannot draft for ",
+             target.settings().model.string());
+    }
+}
+
 Runner::Runner(const Model &model, const llama_context_params &params)
     : params_(params), context_(api().llama_init_from_model(model.get(), params)) {
     if (!context_) {
@@ -115,10 +138,10 @@ Runner::Runner(const Model &model, const llama_context_params &params)
         scales.push_back(lora.scale);
     }
     const std::vector<float> &steering = model.control_vector_;
+    const auto [first, last] = model.settings_.control_vector_layers.value_or(std::pair(1, api().llama_model_n_layer(model.get())));
     if (api().llama_set_adapters_lora(get(), loras.data(), loras.size(), scales.data()) != 0 ||
         (!steering.empty() &&
-         api().llama_set_adapter_cvec(get(), steering.data(), steering.size(), api().llama_model_n_embd(model.get()), 1,
-                                      api().llama_model_n_layer(model.get())) != 0)) {
+         api().llama_set_adapter_cvec(get(), steering.data(), steering.size(), api().llama_model_n_embd(model.get()), first, last) != 0)) {
         fail(KVSEQ_ERR_MODEL, "llama.cpp refuses the adapters", llama_complaint());
     }
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "host/context.h"
-#include "host/settings.h"
+#include "host/model.h"
 
 namespace kvseq::host {
 
@@ -11,8 +11,12 @@ class Model {
     // With `vocabulary_only` it can tokenize, and no more. Throws KVSEQ_ERR_MODEL.
     Model(const Settings &settings, bool vocabulary_only);
 
+    const Settings &settings() const { return settings_; }
+    ModelFacts facts() const { return ModelFacts::read(settings_.model, settings_.rope_freq_base, settings_.rope_freq_scale); }
     llama_model *get() const { return model_.get(); }
     const llama_vocab *vocabulary() const { return api().llama_model_get_vocab(get()); }
+    // The devices that it runs on, as ggml names them.
+    std::string back_end() const;
     uint32_t trained_context() const { return api().llama_model_n_ctx_train(get()); }
 
     // `whole` adds the model's opening token. `markup` lets text such as <|im_start|> stand for control tokens.
@@ -32,6 +36,9 @@ class Model {
     std::vector<llama_adapter_lora *> loras_; // the model frees them
     std::vector<float> control_vector_;
 };
+
+// Throws KVSEQ_ERR_MODEL unless the two tokenize alike.
+void require_draft_for(const Model &target, const Model &draft);
 
 class Runner {
   public:

@@ -3,16 +3,9 @@
 #include "base/log.h"
 #include "base/threads.h"
 
-#include <algorithm>
+#include <utility>
 
 namespace kvseq::host {
-namespace {
-constexpr size_t kSharedBytes = size_t{16} << 20; // states may queue up to this; a larger one queues alone
-}
-
-size_t common_prefix(const Tokens &a, const Tokens &b) {
-    return std::mismatch(a.begin(), a.end(), b.begin(), b.end()).first - a.begin();
-}
 
 SaveQueue::~SaveQueue() {
     flush();
@@ -21,65 +14,75 @@ SaveQueue::~SaveQueue() {
     }
 }
 
-void SaveQueue::make_room(size_t bytes, const Tokens &tokens, bool merge) {
+void SaveQueue::make_room(size_t bytes, const void *shelf, const Tokens &tokens) {
     std::unique_lock lock(mutex_);
-    const auto fits = [&] { return bytes_ == 0 || bytes_ + bytes <= kSharedBytes; };
-    for (const auto &job : jobs_) {
-        if (merge && !fits() && !job->tokens.empty() && common_prefix(job->tokens, tokens) == job->tokens.size()) {
-            job->stop = true;
+    const auto fits = [&] { return bytes_ == 0 || bytes_ + bytes <= most_bytes_; };
+    for (auto &[job, stop] : entries_) {
+        if (!fits() && job.is_replaceable && job.shelf == shelf && common_prefix(job.tokens, tokens) == job.tokens.size()) {
+            stop = true;
         }
     }
     changed_.wait(lock, fits);
 }
 
-void SaveQueue::push(Tokens tokens, Buffer<uint8_t> state, Work work) {
-    auto job = std::make_unique<Job>();
-    job->tokens = std::move(tokens);
-    job->state = std::move(state);
-    job->work = std::move(work);
-
+void SaveQueue::push(Job job) {
     const std::scoped_lock lock(mutex_);
-    if (jobs_.empty()) {
+    if (entries_.empty()) {
         if (thread_.joinable()) {
             thread_.join();
         }
         thread_ = std::thread([this] { serve(); }); // it starts by waiting for the lock
     }
-    jobs_.push_back(std::move(job));
-    bytes_ += jobs_.back()->state.size();
+    entries_.emplace_back().job = std::move(job);
+    bytes_ += entries_.back().job.bytes;
 }
 
-size_t SaveQueue::pending_prefix(const Tokens &tokens) {
-    const std::scoped_lock lock(mutex_);
-    size_t longest = 0;
-    for (const auto &job : jobs_) {
-        longest = std::max(longest, common_prefix(job->tokens, tokens));
+size_t SaveQueue::longest(const void *shelf, const Tokens &tokens) const {
+    size_t most = 0;
+    for (const Entry &entry : entries_) {
+        most = std::max(most, entry.job.shelf == shelf ? common_prefix(entry.job.tokens, tokens) : 0);
     }
-    return longest;
+    return most;
 }
 
-void SaveQueue::flush() {
+size_t SaveQueue::pending_prefix(const void *shelf, const Tokens &tokens) {
+    const std::scoped_lock lock(mutex_);
+    return longest(shelf, tokens);
+}
+
+bool SaveQueue::wait_for(const void *shelf, const Tokens &tokens, size_t count, double seconds) {
     std::unique_lock lock(mutex_);
-    changed_.wait(lock, [&] { return jobs_.empty(); });
+    return wait_until(changed_, lock, seconds, [&] { return longest(shelf, tokens) < count; });
+}
+
+void SaveQueue::flush(double seconds) {
+    std::unique_lock lock(mutex_);
+    const auto is_empty = [&] { return entries_.empty(); };
+    if (!wait_until(changed_, lock, seconds, is_empty)) {
+        for (Entry &entry : entries_) {
+            entry.stop = true;
+        }
+        changed_.wait(lock, is_empty);
+    }
 }
 
 void SaveQueue::serve() {
     lower_thread_priority();
     std::unique_lock lock(mutex_);
-    while (!jobs_.empty()) {
-        const Job &job = *jobs_.front();
+    while (!entries_.empty()) {
+        Entry &entry = entries_.front();
         lock.unlock();
         try {
-            job.work(job.tokens, job.state.view(), job.stop);
+            std::exchange(entry.job.work, nullptr)(entry.stop); // and free its state, without the lock
         } catch (const std::exception &error) {
             // A full disk fails every save alike, and once is enough to say so.
-            if (const std::string cause = error.what(); !job.stop && std::exchange(last_failure_, cause) != cause) {
+            if (const std::string cause = error.what(); !entry.stop && std::exchange(last_failure_, cause) != cause) {
                 warn("not stored: ", cause);
             }
         }
         lock.lock();
-        bytes_ -= job.state.size();
-        jobs_.pop_front();
+        bytes_ -= entry.job.bytes;
+        entries_.pop_front();
         changed_.notify_all();
     }
 }

@@ -1,54 +1,62 @@
-// Runs saves off the host's thread, and holds at most one large state at a time.
+// Runs saves off the host's thread, one at a time, and bounds the bytes that wait.
 #pragma once
 
-#include "base/buffer.h"
+#include "base/bytes.h"
 
 #include <atomic>
 #include <condition_variable>
 #include <deque>
 #include <functional>
 #include <memory>
+#include <mutex>
 #include <thread>
 
 namespace kvseq::host {
 
 class SaveQueue {
-  public:
-    // `stop` becomes true when a later save makes this one needless.
-    using Work = std::function<void(const Tokens &tokens, View state, const std::atomic<bool> &stop)>;
+public:
+    struct Job {
+        std::function<void(const std::atomic<bool> &stop)> work;
+        const void *shelf = nullptr;
+        Tokens tokens;
+        size_t bytes = 0;
+        bool is_replaceable = false; // by a later save of the same tokens and more
+    };
 
-    SaveQueue() = default;
+    // Jobs may queue up to `most_bytes`; a larger one queues alone.
+    explicit SaveQueue(size_t most_bytes) : most_bytes_(most_bytes) {}
     ~SaveQueue();
     SaveQueue(const SaveQueue &) = delete;
     SaveQueue &operator=(const SaveQueue &) = delete;
 
-    // Returns when a state of `bytes` may be copied and pushed. A full queue first drops the saves that
-    // `tokens` continue, if `merge`, and only then waits.
-    void make_room(size_t bytes, const Tokens &tokens, bool merge);
-    void push(Tokens tokens, Buffer<uint8_t> state, Work work);
-
+    // Returns when a state of `bytes` may be copied and pushed. A full queue first stops the replaceable
+    // saves that `tokens` continue, and only then waits.
+    void make_room(size_t bytes, const void *shelf = nullptr, const Tokens &tokens = {});
+    void push(Job job);
     // The longest prefix of `tokens` that an unfinished save holds.
-    size_t pending_prefix(const Tokens &tokens);
-    void flush();
+    size_t pending_prefix(const void *shelf, const Tokens &tokens);
+    // Waits for those saves to hold fewer than `count` of the tokens, and returns whether they do. In
+    // both of these, negative `seconds` are no limit.
+    bool wait_for(const void *shelf, const Tokens &tokens, size_t count, double seconds);
+    // Stops the jobs that are left after `seconds`.
+    void flush(double seconds = -1);
 
-  private:
-    struct Job {
-        Tokens tokens;
-        Buffer<uint8_t> state;
-        Work work;
+private:
+    struct Entry {
+        Job job;
         std::atomic<bool> stop{false};
     };
 
+    size_t longest(const void *shelf, const Tokens &tokens) const;
     void serve();
 
+    const size_t most_bytes_;
     std::mutex mutex_;
     std::condition_variable changed_;
-    std::deque<std::unique_ptr<Job>> jobs_; // the first is running
+    std::deque<Entry> entries_; // the first is running
     size_t bytes_ = 0;
     std::string last_failure_;
     std::thread thread_; // ends when the queue is empty
 };
-
-size_t common_prefix(const Tokens &a, const Tokens &b);
 
 } // namespace kvseq::host

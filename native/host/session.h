@@ -1,57 +1,67 @@
-// The cache on one context: the policy behind kvseq_restore() and kvseq_save().
+// The cache on one context: which shelves a request uses, and what outlives a request.
 #pragma once
 
-#include "host/profiles.h"
-#include "host/root.h"
-#include "host/save_queue.h"
+#include "host/request.h"
+
+#include <list>
 
 namespace kvseq::host {
 
 class Session {
-  public:
+public:
     Session(const Settings &settings, llama_context *context, const llama_context_params &params);
     ~Session();
     Session(const Session &) = delete;
     Session &operator=(const Session &) = delete;
 
-    bool can_rewind() const { return root_.probe().layout.has_value(); }
-    size_t restore(int32_t sequence, const Tokens &prompt, size_t n_held);
-    void save(int32_t sequence, Tokens tokens);
+    // kvseq.h describes these.
+    void attach_draft(const Settings &settings, llama_context *context, const llama_context_params &params,
+                      bool reads_target);
+    bool can_rewind() const { return target_.memory.probe.rest == Rest::none; }
+    void begin(int32_t sequence, const Settings *request, Tokens prompt, size_t n_held);
+    kvseq_step advance(int32_t sequence, size_t n_held, double seconds);
+    void save(int32_t sequence, const Tokens &tokens);
+    Tokens draft(int32_t sequence, const Tokens &tokens, size_t most);
+    uint64_t store_size() const;
     void note_prefill(size_t n_tokens, double seconds);
-    void flush();
+    void flush(double seconds);
     void confirm(const Tokens &tokens, bool pin);
 
-  private:
-    // The stored path that this session may use. It ends at a snapshot, for a model that cannot rewind.
-    store::Match lookup(const Digest &root, const Tokens &tokens);
-    store::Match lookup(const Tokens &tokens);
-    bool worth_restoring(size_t n_stored, size_t n_held);
-    // Cuts `match` short of the first record that cannot be read.
-    std::vector<store::Record> read_path(store::Match &match, size_t from) const;
-    Buffer<uint8_t> rebuild(int32_t sequence, const Tokens &tokens, store::Match &match);
-    void check_sequence(int32_t sequence) const;
+private:
+    // A context, and all that its KV depends on but the request.
+    struct Host {
+        Settings settings;
+        llama_context_params params;
+        ModelFacts facts;
+        bool reads_target;
+        Memory memory;
+
+        Host(const Settings &given, llama_context *context, const llama_context_params &made_with, bool is_follower);
+    };
+    // The shelves of one namespace and one set of LoRAs.
+    struct Scope {
+        Digest adapters; // the identity, less the namespace
+        std::shared_ptr<const Shelf> target, draft;
+        Drafter drafter;
+    };
+    struct Slot {
+        std::shared_ptr<Scope> scope;
+        std::optional<Request> request;
+    };
+
+    std::shared_ptr<Scope> scope_for(const Settings &request, int32_t sequence);
+    Slot &slot_of(int32_t sequence);
+    Slot &begun(int32_t sequence);
     void queue_visits();
 
-    // These run on the queue's thread.
-    void store_state(const Tokens &tokens, View state, const std::atomic<bool> &stop);
-    std::vector<store::Record> next_chunks(const Digest &root, const Tokens &tokens, const state::Kv &kv, Pool &pool,
-                                           const std::atomic<bool> &stop);
-    std::vector<store::Record> snapshot_records(const Digest &root, const Tokens &tokens, View state, Pool &pool);
-
-    const Settings settings_;
-    llama_context *const context_;
-    const store::Store store_;
-    const ModelFacts facts_;
+    Library library_;
+    FileDigests files_;
+    Host target_;
+    std::optional<Host> draft_;
     const Identity identity_;
-    const Root root_;
-    Profiles profiles_;
-
-    // Seconds per token; 0 until measured, by this process or an earlier one.
-    double prefill_cost_ = 0, restore_cost_ = 0;
-    std::vector<store::Visit> visits_; // written with the next save, so that they cost a first token nothing
-    bool said_full_ = false;
-
-    SaveQueue queue_; // last, so that it stops first
+    Ledger ledger_; // its queue stops before the library goes
+    std::list<std::shared_ptr<Scope>> scopes_; // the last used first
+    std::map<int32_t, Slot> slots_;
 };
 
 } // namespace kvseq::host

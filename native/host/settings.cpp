@@ -48,6 +48,13 @@ std::optional<bool> parse_switch(const std::string &name, const std::string &val
     return std::nullopt;
 }
 
+Predictor parse_predictor(const std::string &name) {
+    if (name != "linear" && name != "draft" && name != "topk") {
+        fail(KVSEQ_ERR_ARGUMENT, "unknown predictor '", name, "': use linear, draft or topk");
+    }
+    return name == "linear" ? Predictor::linear : name == "draft" ? Predictor::draft : Predictor::topk;
+}
+
 Path parse_path(const std::string &name, const std::string &value) {
     if (value.empty()) {
         fail(KVSEQ_ERR_ARGUMENT, name, " is an empty path");
@@ -131,6 +138,18 @@ const char *cache_type_name(int32_t type) {
 void Settings::set(const std::string &name, const std::string &value) {
     if (name == "model") {
         model = parse_path(name, value);
+    } else if (name == "model-draft") {
+        draft = parse_path(name, value);
+    } else if (name == "predictor") {
+        predictor = parse_predictor(value);
+    } else if (name == "top-k") {
+        top_k = parse_integer(name, value, 1, 255);
+    } else if (name == "reuse-edits") {
+        reuse_edits = parse_switch(name, value).value_or(false);
+    } else if (name == "control-vector-layers") {
+        const size_t colon = std::min(value.find(':'), value.size());
+        control_vector_layers = {parse_integer(name, value.substr(0, colon), -1, 4096),
+                                 parse_integer(name, value.substr(std::min(colon + 1, value.size())), -1, 4096)};
     } else if (name == "directory") {
         directory = parse_path(name, value);
     } else if (name == "profile") {
@@ -170,6 +189,20 @@ void Settings::set(const std::string &name, const std::string &value) {
     } else {
         fail(KVSEQ_ERR_ARGUMENT, "unknown option '", name, "'");
     }
+}
+
+Settings Settings::of_draft() const {
+    if (draft.empty()) {
+        fail(KVSEQ_ERR_ARGUMENT, "this needs the draft model: give it with -md");
+    }
+    Settings plain;
+    plain.model = draft;
+    plain.directory = directory;
+    plain.max_bytes = max_bytes;
+    plain.n_threads = n_threads;
+    plain.n_gpu_layers = n_gpu_layers;
+    plain.flash_attention = flash_attention;
+    return plain;
 }
 
 Path Settings::folder() const {

@@ -12,14 +12,21 @@ struct Adapter {
     float scale = 1;
 };
 
+// The numbers are stored.
+enum class Predictor : uint8_t { linear, draft, topk };
+
 struct Settings {
-    Path model, directory, profile;
+    Path model, draft, directory, profile;
     uint64_t max_bytes = 0;
     Level level = Level::high;
     std::optional<double> kl;
+    Predictor predictor = Predictor::linear;
+    uint32_t top_k = 4;
+    bool reuse_edits = false;
     std::string space; // the namespace
     int n_threads = 0;
     std::vector<Adapter> loras, control_vectors;
+    std::optional<std::pair<int, int>> control_vector_layers;
     std::vector<std::string> overrides;
 
     uint32_t n_ctx = 0;
@@ -33,6 +40,9 @@ struct Settings {
 
     // Throws KVSEQ_ERR_ARGUMENT.
     void set(const std::string &name, const std::string &value);
+
+    // For loading the draft model: plain, with an f16 cache.
+    Settings of_draft() const;
 
     // These fall back on the environment, and then on the defaults.
     Path folder() const;

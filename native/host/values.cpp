@@ -41,8 +41,14 @@ const state::Converter &converter() {
 
 void add_converter(state::Kv &kv) { kv.converter = &converter(); }
 
-codec::Geometry geometry_of(const ModelFacts &facts) {
-    return {facts.n_layers, facts.n_kv_heads, facts.head_k, facts.head_v, 1, facts.frequencies, {}};
+codec::Geometry geometry_of(const ModelFacts &facts, const state::Shape &shape) {
+    codec::Geometry geometry{{}, 1, facts.frequencies};
+    for (size_t layer = 0; layer < shape.n_layers(); ++layer) {
+        const auto n_heads = static_cast<uint32_t>(facts.head_k ? values_in(shape.tensors[layer]) / facts.head_k : 0);
+        const auto width_v = static_cast<uint32_t>(values_in(shape.tensors[shape.n_layers() + layer]));
+        geometry.layers.push_back({n_heads, facts.head_k, n_heads ? width_v / n_heads : 0});
+    }
+    return geometry;
 }
 
 void use_profile(codec::Recipe &recipe, std::shared_ptr<const codec::Profile> profile, std::optional<double> kl) {

@@ -10,7 +10,8 @@ namespace kvseq::host {
 const state::Converter &converter();
 void add_converter(state::Kv &kv);
 
-codec::Geometry geometry_of(const ModelFacts &facts);
+// Not workable, if the shape is not made of the model's heads.
+codec::Geometry geometry_of(const ModelFacts &facts, const state::Shape &shape);
 
 // Takes the step for the recipe's level, or for `kl`. `profile` may be null, unless there is a `kl`.
 void use_profile(codec::Recipe &recipe, std::shared_ptr<const codec::Profile> profile, std::optional<double> kl = {});

@@ -1,5 +1,9 @@
 #include "host/why.h"
 
+#include "store/branches.h"
+
+#include <cmath>
+
 #include <set>
 
 namespace kvseq::host {
@@ -32,16 +36,17 @@ PromptSearch::PromptSearch(const Settings &settings, const std::string &prompt)
     if (prompt.empty()) {
         fail(KVSEQ_ERR_ARGUMENT, "the prompt is empty");
     }
-    const Identity identity(settings, ModelFacts::read(settings.model, 0, 0));
+    const Identity identity = Identity::of(settings, ModelFacts::read(settings.model, 0, 0));
     std::vector<store::Row> roots;
     store_.query([&](store::Index &index) { roots = index.of_kind(store::Kind::root); });
     for (const store::Row &root : roots) {
-        const Json parts = describe_root(store_, root.id).value("identity", Json::object());
+        const Json description = describe_root(store_, root.id), parts = description.value("identity", Json::object());
         Candidate candidate{root.id, differences(parts, identity.parts), store_.match(root.id, tokens_, level_),
-                            store_.match(root.id, tokens_, Level::tokens)};
-        if (const auto snapshot = store_.snapshot(candidate.at_any)) {
+                            store_.match(root.id, tokens_, Level::replay)};
+        if ((candidate.needs_checkpoint = description.value("checkpoints", false))) {
+            const auto snapshot = store_.snapshot(candidate.at_any, level_);
             candidate.at_level = candidate.at_any;
-            candidate.at_level.cut(snapshot->begin);
+            candidate.at_level.cut(snapshot ? snapshot->begin : 0);
         }
         candidates_.push_back(std::move(candidate));
     }
@@ -86,7 +91,7 @@ Json PromptSearch::explain() const {
     const size_t usable = own ? own->at_level.length() : 0, known = own ? own->at_any.length() : 0;
     Json report{{"prompt_tokens", tokens_.size()}, {"stored_tokens", usable}, {"reason", "empty"}};
     const Tokens continuation = own && known < tokens_.size() ? stored_continuation(*own) : Tokens();
-    if (usable == tokens_.size()) {
+    if (usable + (own && own->needs_checkpoint) >= tokens_.size()) {
         report["reason"] = "hit";
     } else if (other && other->at_any.length() > known) {
         report["reason"] = "identity";
@@ -94,11 +99,16 @@ Json PromptSearch::explain() const {
         report["differences"] = other->differences;
     } else if (known > usable) {
         const Level level = own->at_any.path.back().level;
-        report["reason"] = level == Level::tokens ? "no_rewind" : "level";
+        report["reason"] = own->needs_checkpoint && (level <= level_ || level == Level::replay) ? "no_rewind" : "level";
         report["other_tokens"] = known;
         report["stored_level"] = name_of(level);
     } else if (known > 0 || !continuation.empty()) {
         report["reason"] = continuation.empty() ? "continues" : "diverges";
+    }
+    if (known > 0) { // the paper's trie metric: how surprising it is that two prompts agree this far
+        const double chance = store::probability(store_, own->root, own->at_any.path);
+        report["probability"] = chance;
+        report["prefix_bits"] = std::max(0.0, -std::log2(chance));
     }
     if (known < tokens_.size() && (known > 0 || !continuation.empty())) {
         const std::string shared = vocabulary_.text(tokens_, 0, known);
@@ -114,7 +124,7 @@ Json PromptSearch::explain() const {
 std::vector<store::Match> PromptSearch::holders() const {
     std::vector<store::Match> found;
     for (const Candidate &candidate : candidates_) {
-        for (const Level level : {Level::lossless, Level::high, Level::compact, Level::tokens}) {
+        for (const Level level : {Level::lossless, Level::high, Level::compact, Level::replay}) {
             store::Match match =
                 candidate.differences.empty() ? store_.match(candidate.root, tokens_, level) : store::Match();
             if (match.length() == tokens_.size() && match.path.back().level == level) {

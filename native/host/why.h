@@ -21,6 +21,7 @@ class PromptSearch {
         Digest root;
         Json differences;
         store::Match at_level, at_any;
+        bool needs_checkpoint = false;
     };
 
     Tokens stored_continuation(const Candidate &candidate) const;

@@ -66,13 +66,18 @@ KVSEQ_API void kvseq_buffer_free(kvseq_buffer *buffer);
  *   model              the GGUF's path; the first file, if it is split
  *   directory          default: KVSEQ_DIR, or else the platform's cache folder
  *   max-size           "500M", "1.5 GiB"; default: KVSEQ_MAX_SIZE, or else a quarter of the disk's room
- *   level              "lossless", "high" (the default) or "compact"
+ *   level              "lossless", "high" (the default), "compact" or "replay"
  *   kl                 in place of a level, the KL to compress to; needs a profile
+ *   predictor          "linear" (the default), "draft" or "topk"; for compressing and measuring only
+ *   model-draft        a draft model's path, for those predictors and for calibrating
+ *   top-k              how many next tokens "topk" evaluates; default: 4
+ *   reuse-edits        "on" to reuse the stored KV after a short edit, which is approximate; default: "off"
  *   profile            a profile's path, in place of the one in the folder
  *   namespace          entries are shared within one namespace only
  *   threads            default: every core
  *   lora, control-vector                  a path; may be repeated
  *   lora-scaled, control-vector-scaled    "PATH:SCALE"; may be repeated
+ *   control-vector-layers                 "FIRST:LAST"; default: all
  *   override           any text that stands for a further change to the model; may be repeated
  *   ctx-size, n-gpu-layers, flash-attn, cache-type-k, cache-type-v, rope-freq-base, rope-freq-scale
  *                      as in llama.cpp, for the functions that load the model themselves
@@ -109,18 +114,48 @@ typedef struct kvseq_cache kvseq_cache;
 KVSEQ_API kvseq_status kvseq_attach(const kvseq_options *options, struct llama_context *context,
                                     const struct llama_context_params *params, kvseq_cache **cache);
 
-/* 0 if a restored sequence cannot be trimmed: the model is recurrent, has a sliding window, or has a
- * layout that kvseq does not know. Such a state only serves prompts that continue it, so save before
- * evaluating a prompt's last token. */
+/* Keeps a speculative drafter's context, with the same sequences, in step with the cache's own: from here on
+ * both are saved and restored. The options name its model. `reads_target` is not 0 for drafters that take
+ * the target's hidden states (MTP, EAGLE), and 0 for a plain model. Call it once, before any prompt. */
+KVSEQ_API kvseq_status kvseq_attach_draft(kvseq_cache *cache, const kvseq_options *options,
+                                          struct llama_context *context, const struct llama_context_params *params,
+                                          int reads_target);
+
+/* 0 if a sequence cannot be trimmed at any token, as speculation needs: the model is recurrent, has a
+ * sliding window, or has a layout that kvseq does not know. Such a model is cached through checkpoints. */
 KVSEQ_API int kvseq_can_rewind(const kvseq_cache *cache);
 
-/* Restores the longest stored prefix of a prompt, short of its last token, whose logits the caller needs.
+/* A prompt is read like this:
  *
- * The sequence holds the prompt's first `n_held` tokens already, and is left alone unless restoring
- * gains more than it costs. `*n_ready` is how many of the prompt's tokens it holds afterwards: `n_held`
- * on a miss, or 0 if llama.cpp refused the state. A damaged or unreadable store is a miss and a warning. */
-KVSEQ_API kvseq_status kvseq_restore(kvseq_cache *cache, int32_t sequence, const int32_t *tokens, size_t n_tokens,
-                                     size_t n_held, size_t *n_ready);
+ *     kvseq_begin(cache, sequence, NULL, tokens, n_tokens, n_held);
+ *     while (n_held < n_tokens) {
+ *         kvseq_advance(cache, sequence, n_held, -1, &step);
+ *         evaluate tokens[step.n_ready, step.stop), and set n_held to step.stop
+ *     }
+ *     generate, and then kvseq_save()
+ *
+ * The sequence holds the prompt's first `n_held` tokens already, and kvseq_begin() removes all after them.
+ * This ends the sequence's last prompt; with no tokens it only does that, and empties the sequence.
+ *
+ * `request` may be NULL. Otherwise its namespace, LoRAs and reuse-edits replace those given at attach, for
+ * this prompt. Set those LoRAs on the context first: their first use empties the sequence, for a probe. */
+KVSEQ_API kvseq_status kvseq_begin(kvseq_cache *cache, int32_t sequence, const kvseq_options *request,
+                                   const int32_t *tokens, size_t n_tokens, size_t n_held);
+
+typedef struct kvseq_step {
+    size_t n_ready; /* The sequence holds this many of the prompt's tokens. It is never restored to the last one,
+                     * whose logits the host needs. Less than `n_held` if the model could not be rewound. */
+    size_t n_exact; /* The KV after this many is approximate; `n_ready` unless edits were reused. */
+    size_t stop;    /* Evaluate no further than this before the next call. */
+    int is_restoring; /* Not finished: leave the sequence alone, and call again. */
+    int needs_room;   /* The context is full. Free other sequences first, or the restore ends where it is. */
+} kvseq_step;
+
+/* Does what is due now that the sequence holds `n_held` of the prompt's tokens: restores, where that gains
+ * more than it costs, or takes a checkpoint. Other threads do the decoding, and this waits for them up to
+ * `seconds`, or to the end if that is negative. A damaged or unreadable store is a miss and a warning. */
+KVSEQ_API kvseq_status kvseq_advance(kvseq_cache *cache, int32_t sequence, size_t n_held, double seconds,
+                                     kvseq_step *step);
 
 /* Stores whichever of the sequence's first `n_tokens` tokens are not yet stored. It copies the state and
  * returns; compression and writing follow on other threads, and their failures are warnings.
@@ -129,13 +164,22 @@ KVSEQ_API kvseq_status kvseq_restore(kvseq_cache *cache, int32_t sequence, const
  * cache restored. Fails with KVSEQ_ERR_ARGUMENT if the sequence does not hold that many. */
 KVSEQ_API kvseq_status kvseq_save(kvseq_cache *cache, int32_t sequence, const int32_t *tokens, size_t n_tokens);
 
+/* Guesses up to `most` tokens that follow `tokens`, from the stored sequences of the prompt's namespace,
+ * and returns how many it wrote to `draft`. The host must verify them. Any failure gives 0. */
+KVSEQ_API size_t kvseq_draft(kvseq_cache *cache, int32_t sequence, const int32_t *tokens, size_t n_tokens,
+                             int32_t *draft, size_t most);
+
+/* The store's bytes on disk; 0 if `cache` is NULL. Any thread may call it at any time. */
+KVSEQ_API uint64_t kvseq_store_size(const kvseq_cache *cache);
+
 /* Tells how long the host took to prefill some tokens, which decides when a restore is worth it. */
 KVSEQ_API void kvseq_note_prefill(kvseq_cache *cache, size_t n_tokens, double seconds);
 
-/* Waits until every save is on disk. */
-KVSEQ_API kvseq_status kvseq_flush(kvseq_cache *cache);
+/* Waits until every save is on disk. If `seconds` is not negative, gives up on the rest after that long;
+ * saves go from a prompt's start to its end, so what was written stays of use. */
+KVSEQ_API kvseq_status kvseq_flush(kvseq_cache *cache, double seconds);
 
-/* Flushes, and fails with KVSEQ_ERR_IO unless all these tokens are stored. If `pin` is not 0, keeps
+/* Flushes, and fails with KVSEQ_ERR_IO unless this prompt would be restored to its last token. If `pin` is not 0, keeps
  * them from eviction. */
 KVSEQ_API kvseq_status kvseq_confirm(kvseq_cache *cache, const int32_t *tokens, size_t n_tokens, int pin);
 

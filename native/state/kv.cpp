@@ -34,8 +34,12 @@ template <bool ToState> void copy(uint8_t *in_state, uint8_t *in_rows, size_t si
 
 template <bool ToState>
 void transfer(const Kv &kv, Columns columns, size_t first, size_t count, uint8_t *rows, size_t stride) {
+    first -= kv.begin;
     const auto cell = [&](size_t t) { return kv.cells.empty() ? first + t : kv.cells[first + t]; };
     uint8_t *tensor = kv.data[columns.tensor];
+    if (columns.size == 0) {
+        return;
+    }
     if (kv.v_element == 0 || columns.tensor < kv.shape.n_layers()) {
         const size_t row_bytes = kv.shape.tensors[columns.tensor].row_bytes;
         for (size_t t = 0; t < count; ++t) {
@@ -71,9 +75,11 @@ uint64_t Shape::token_bytes() const {
     return sum;
 }
 
-bool Shape::is_plain_f16() const {
-    const auto is_f16 = [](const TensorShape &tensor) { return tensor.type == kTypeF16 && tensor.row_bytes % 2 == 0; };
-    return hadamard_k == 0 && hadamard_v == 0 && std::all_of(tensors.begin(), tensors.end(), is_f16);
+bool Shape::is_unquantized() const {
+    const auto is_float = [](const TensorShape &tensor) {
+        return tensor.type == kTypeF16 || tensor.type == kTypeF32 || tensor.type == kTypeBf16;
+    };
+    return hadamard_k == 0 && hadamard_v == 0 && std::all_of(tensors.begin(), tensors.end(), is_float);
 }
 
 bool Shape::operator==(const Shape &other) const {
@@ -105,8 +111,11 @@ Shape Shape::read(Reader &in) {
         TensorShape tensor;
         tensor.type = static_cast<int32_t>(in.varint(INT32_MAX));
         tensor.row_bytes = in.varint(kMostRowBytes);
-        require_sound(run > 0 && tensor.row_bytes > 0, "an empty tensor");
+        require_sound(run > 0, "an empty run of tensors");
         shape.tensors.insert(shape.tensors.end(), run, tensor);
+    }
+    for (size_t i = 0; i < n_tensors; ++i) {
+        require_sound((shape.tensors[i].row_bytes > 0) == (i < n_tensors / 2 || shape.has_values()), "an empty tensor");
     }
     return shape;
 }
@@ -117,6 +126,19 @@ void Kv::read(Columns columns, size_t first, size_t count, void *rows, size_t st
 
 void Kv::write(Columns columns, size_t first, size_t count, const void *rows, size_t stride) const {
     transfer<true>(*this, columns, first, count, static_cast<uint8_t *>(const_cast<void *>(rows)), stride);
+}
+
+void Kv::copy_from(const Kv &other, size_t first, size_t last) const {
+    constexpr size_t kRows = 64;
+    Bytes rows;
+    for (size_t i = 0; i < shape.tensors.size(); ++i) {
+        const size_t row_bytes = shape.tensors[i].row_bytes;
+        rows.resize(kRows * row_bytes);
+        for (size_t at = first; at < last; at += kRows) {
+            other.read(all_of(i), at, std::min(kRows, last - at), rows.data(), row_bytes);
+            write(all_of(i), at, std::min(kRows, last - at), rows.data(), row_bytes);
+        }
+    }
 }
 
 } // namespace kvseq::state

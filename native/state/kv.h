@@ -6,7 +6,7 @@
 
 namespace kvseq::state {
 
-constexpr int32_t kTypeF16 = 1; // ggml's number
+constexpr int32_t kTypeF32 = 0, kTypeF16 = 1, kTypeBf16 = 30; // ggml's numbers
 
 struct TensorShape {
     int32_t type = kTypeF16;
@@ -17,13 +17,14 @@ struct TensorShape {
 };
 
 struct Shape {
-    std::vector<TensorShape> tensors; // every layer's K, then every layer's V
+    std::vector<TensorShape> tensors; // every layer's K, then every layer's V; MLA's Vs are empty
     uint32_t hadamard_k = 0, hadamard_v = 0;
 
     size_t n_layers() const { return tensors.size() / 2; }
     uint64_t token_bytes() const;
-    // f16 throughout, with no Hadamard rotation.
-    bool is_plain_f16() const;
+    bool has_values() const { return tensors.back().row_bytes != 0; }
+    // Floating point throughout, with no Hadamard rotation.
+    bool is_unquantized() const;
     bool operator==(const Shape &other) const;
     bool operator!=(const Shape &other) const { return !(*this == other); }
 
@@ -55,12 +56,17 @@ struct Kv {
     uint32_t v_element = 0;      // if not 0, V is transposed, and its elements have this many bytes
     std::vector<uint32_t> cells; // the row that holds each position; empty if they are in order
     const Converter *converter = nullptr;
+    uint32_t begin = 0; // the first position that it holds
+
+    uint32_t end() const { return begin + n_tokens; }
 
     Columns all_of(size_t tensor) const { return {tensor, 0, shape.tensors[tensor].row_bytes}; }
 
     // Copy positions [first, first + count) from or to rows that lie `stride` bytes apart.
     void read(Columns columns, size_t first, size_t count, void *rows, size_t stride) const;
     void write(Columns columns, size_t first, size_t count, const void *rows, size_t stride) const;
+    // Copies positions [first, last) from a state of the same shape.
+    void copy_from(const Kv &other, size_t first, size_t last) const;
 };
 
 } // namespace kvseq::state

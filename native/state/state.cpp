@@ -11,7 +11,7 @@ constexpr uint32_t kSequenceFile = 0x67677371, kSequenceFileVersion = 4;
 constexpr uint32_t kContextFile = 0x6767736e, kContextFileVersion = 11;
 constexpr uint32_t kSlotCheckpoints = 0x504b4353, kSlotDraft = 0x54464453;
 constexpr uint32_t kMostStreams = 256, kMostLayers = 1024, kMostRowBytes = 1 << 18, kMostTokens = 1 << 24;
-constexpr size_t kCellBytes = 12, kTensorHeaderBytes = 12;
+constexpr size_t kCellBytes = 12, kExtraBytes = 12, kTensorHeaderBytes = 12;
 
 // Ends the parse of a body that has no neutral form.
 struct Obstacle : std::runtime_error {
@@ -71,41 +71,60 @@ Head parse_head(Reader &in, View bytes) {
     return head;
 }
 
-// Returns whether the cells are one sequence's positions 0 to n - 1.
-bool parse_cells(Reader &in, Layout &layout) {
+// Returns whether the cells are text, at one sequence's consecutive positions.
+bool parse_cells(Reader &in, Layout &layout, bool has_extras) {
     const uint32_t n = layout.n_tokens;
     expect(n <= kMostTokens, "an impossible number of cells");
     if (n > in.left() / kCellBytes) {
         expect(in.left() < 8 || load<uint32_t>(Reader(in).take(8).data + 4) == 1, "an impossible number of cells");
         throw Truncated();
     }
-    layout.cells.assign(n, n);
-    bool one_sequence = true, in_order = true;
+    std::vector<uint32_t> positions(n);
+    Tokens tokens(has_extras ? n : 0);
+    bool one_sequence = true, flat = true, diagonal = true;
     for (uint32_t cell = 0; cell < n; ++cell) {
-        const auto position = in.get<uint32_t>(), n_owners = in.get<uint32_t>();
+        positions[cell] = in.get<uint32_t>();
+        const auto n_owners = in.get<uint32_t>();
         expect(n_owners > 0 && n_owners <= kMostStreams, "a cell with no valid owner");
+        if (has_extras) {
+            const auto x = in.get<uint32_t>(), y = in.get<uint32_t>();
+            tokens[cell] = in.get<int32_t>();
+            flat &= x == 0 && y == 0;
+            diagonal &= x == positions[cell] && y == x;
+        }
         const auto owner = load<int32_t>(in.take(n_owners, 4).data);
         layout.sequence = cell == 0 ? owner : layout.sequence;
-        one_sequence &= n_owners == 1 && owner == layout.sequence && position < n && layout.cells[position] == n;
-        if (one_sequence) {
-            layout.cells[position] = cell;
-        }
-        in_order &= position == cell;
+        one_sequence &= n_owners == 1 && owner == layout.sequence;
     }
-    if (in_order) {
+    layout.begin = *std::min_element(positions.begin(), positions.end());
+    layout.extras = !has_extras ? Extras::none : diagonal ? Extras::position_and_token : Extras::token;
+    layout.cells.assign(n, n);
+    layout.cell_tokens = tokens;
+    for (uint32_t cell = 0; cell < n; ++cell) {
+        const uint32_t row = positions[cell] - layout.begin;
+        if (row >= n || layout.cells[row] != n) {
+            return false;
+        }
+        layout.cells[row] = cell;
+        if (has_extras) {
+            layout.cell_tokens[row] = tokens[cell];
+        }
+    }
+    if (std::is_sorted(positions.begin(), positions.end())) {
         layout.cells.clear();
     }
-    return one_sequence;
+    return one_sequence && (flat || diagonal) && layout.begin <= kMostTokens;
 }
 
-std::vector<uint8_t *> parse_tensors(Reader &in, Layout &layout) {
+std::vector<uint8_t *> parse_tensors(Reader &in, Layout &layout, bool has_values) {
     const auto transposed = in.get<uint32_t>(), n_layers = in.get<uint32_t>();
     expect(transposed <= 1 && n_layers > 0 && n_layers <= kMostLayers, "an impossible cache header");
     layout.shape = {};
     layout.shape.hadamard_k = in.get<uint32_t>();
     layout.shape.hadamard_v = in.get<uint32_t>();
+    layout.v_element = 2 * transposed;
     std::vector<uint8_t *> data;
-    for (uint32_t i = 0; i < 2 * n_layers; ++i) {
+    for (uint32_t i = 0; i < (has_values ? 2 : 1) * n_layers; ++i) {
         const auto type = in.get<int32_t>();
         uint64_t row_bytes = 0;
         if (transposed && i >= n_layers) {
@@ -121,10 +140,13 @@ std::vector<uint8_t *> parse_tensors(Reader &in, Layout &layout) {
         layout.shape.tensors.push_back({type, static_cast<uint32_t>(row_bytes)});
         data.push_back(const_cast<uint8_t *>(in.take(layout.n_tokens, row_bytes).data));
     }
+    layout.shape.tensors.resize(size_t{2} * n_layers);
+    data.resize(size_t{2} * n_layers);
     return data;
 }
 
-Kv parse_body(Reader &in, Layout &layout) {
+void parse_body(Reader in, Parsed &parsed, bool has_values, bool has_extras) {
+    Layout &layout = parsed.layout;
     layout.n_streams = in.get<uint32_t>();
     expect(layout.n_streams > 0 && layout.n_streams <= kMostStreams, "an impossible number of streams");
     std::vector<uint8_t *> data;
@@ -133,19 +155,17 @@ Kv parse_body(Reader &in, Layout &layout) {
         if (const auto n_cells = in.get<uint32_t>()) {
             layout.stream = stream;
             layout.n_tokens = n_cells;
-            one_sequence &= parse_cells(in, layout) && data.empty();
-            data = parse_tensors(in, layout);
+            one_sequence &= parse_cells(in, layout, has_extras) && data.empty();
+            data = parse_tensors(in, layout, has_values);
         }
     }
-    if (in.left()) {
-        const auto next = Reader(in).get<uint32_t>();
-        expect(next == kSlotCheckpoints || next == kSlotDraft, "unknown bytes after the attention cache");
-        layout.trailer = in.rest().copy();
-    }
     if (data.empty() || !one_sequence) {
-        throw Obstacle{data.empty() ? "it holds no tokens" : "it is not one sequence that starts at position 0", false};
+        throw Obstacle{data.empty() ? "it holds no tokens" : "it is not one sequence of text", false};
     }
-    return {layout.shape, layout.n_tokens, data, layout.v_element, layout.cells};
+    const uint32_t next = in.left() < 4 ? 0 : Reader(in).get<uint32_t>();
+    parsed.goes_on = in.left() && next != kSlotCheckpoints && next != kSlotDraft;
+    layout.trailer = in.rest().copy();
+    parsed.kv = {layout.shape, layout.n_tokens, data, layout.v_element, layout.cells, nullptr, layout.begin};
 }
 
 class Cursor {
@@ -174,6 +194,18 @@ Head Head::sequence_buffer(int32_t sequence) {
     return {Form::sequence_buffer, {}, out.bytes, {}};
 }
 
+Layout Layout::for_range(int32_t id, const Tokens &tokens, size_t first, size_t last) const {
+    Layout range = *this;
+    range.head = Head::sequence_buffer(id);
+    range.sequence = id;
+    range.begin = static_cast<uint32_t>(first);
+    range.n_tokens = static_cast<uint32_t>(last - first);
+    range.cells.clear();
+    range.cell_tokens = extras == Extras::none ? Tokens() : Tokens(tokens.data() + first, tokens.data() + last);
+    range.trailer.clear();
+    return range;
+}
+
 void Layout::write(Writer &out) const {
     out.block(head.lead);
     out.block(head.bridge);
@@ -182,6 +214,8 @@ void Layout::write(Writer &out) const {
     }
     shape.write(out);
     write_tokens(out, Tokens(cells.begin(), cells.end()));
+    out.put(extras);
+    write_tokens(out, cell_tokens);
 }
 
 Layout Layout::read(Reader &in) {
@@ -197,7 +231,10 @@ Layout Layout::read(Reader &in) {
     const Tokens cells = read_tokens(in);
     layout.cells.assign(cells.begin(), cells.end());
 
+    layout.extras = static_cast<Extras>(in.varint(static_cast<uint64_t>(Extras::position_and_token)));
+    layout.cell_tokens = read_tokens(in);
     bool sound = layout.stream < layout.n_streams && layout.n_tokens > 0 && layout.v_element % 2 == 0;
+    sound &= layout.cell_tokens.size() == (layout.extras == Extras::none ? 0 : layout.n_tokens);
     sound &= cells.empty() || cells.size() == layout.n_tokens;
     for (const uint32_t cell : layout.cells) {
         sound &= cell < layout.n_tokens;
@@ -210,7 +247,7 @@ Layout Layout::read(Reader &in) {
     return layout;
 }
 
-Parsed parse(View bytes) {
+Parsed parse(View bytes, bool has_values) {
     if (bytes.size == 0) {
         fail(KVSEQ_ERR_FORMAT, "the state is empty");
     }
@@ -221,14 +258,18 @@ Parsed parse(View bytes) {
     } catch (const Truncated &) {
         fail(KVSEQ_ERR_FORMAT, "the state is truncated within its header");
     }
-    try {
-        parsed.kv = parse_body(in, parsed.layout);
-    } catch (const Truncated &) {
-        parsed.obstacle = "it ends early";
-        parsed.cut_short = true;
-    } catch (const Obstacle &obstacle) {
-        parsed.obstacle = obstacle.what();
-        parsed.damaged = obstacle.damaged;
+    for (const bool has_extras : {false, true}) { // nothing flags them; the first attempt explains a failure
+        try {
+            parse_body(in, parsed, has_values, has_extras);
+            parsed.damaged = parsed.cut_short = false;
+            break;
+        } catch (const Truncated &) {
+            parsed.obstacle = has_extras ? parsed.obstacle : "it ends early";
+            parsed.cut_short |= !has_extras;
+        } catch (const Obstacle &obstacle) {
+            parsed.obstacle = has_extras ? parsed.obstacle : obstacle.what();
+            parsed.damaged |= !has_extras && obstacle.damaged;
+        }
     }
     return parsed;
 }
@@ -236,11 +277,12 @@ Parsed parse(View bytes) {
 Built build(const Layout &layout) {
     const Shape &shape = layout.shape;
     const Head &head = layout.head;
-    const size_t n = layout.n_tokens;
+    const size_t n = layout.n_tokens, cell_bytes = kCellBytes + (layout.extras == Extras::none ? 0 : kExtraBytes);
+    const size_t n_tensors = shape.has_values() ? shape.tensors.size() : shape.n_layers();
     const size_t size = head.lead.size() + 4 * head.tokens.size() + head.bridge.size() + 4 +
-                        size_t{4} * layout.n_streams + n * (kCellBytes + shape.token_bytes()) + 16 +
-                        kTensorHeaderBytes * shape.tensors.size() + layout.trailer.size();
-    Built built{Buffer<uint8_t>(size), {shape, layout.n_tokens, {}, layout.v_element, layout.cells}};
+                        size_t{4} * layout.n_streams + n * (cell_bytes + shape.token_bytes()) + 16 +
+                        kTensorHeaderBytes * n_tensors + layout.trailer.size();
+    Built built{Buffer<uint8_t>(size), {shape, layout.n_tokens, {}, layout.v_element, layout.cells, nullptr, layout.begin}};
 
     Cursor out(built.bytes.data());
     out.raw(head.lead);
@@ -249,18 +291,23 @@ Built build(const Layout &layout) {
     out.put(layout.n_streams);
     out.skip(size_t{4} * layout.stream); // an empty stream is a count of zero
     out.put(layout.n_tokens);
-    uint8_t *cells = out.skip(n * kCellBytes);
-    for (uint32_t position = 0; position < n; ++position) {
-        Cursor cell(cells + kCellBytes * (layout.cells.empty() ? position : layout.cells[position]));
-        cell.put(position);
+    uint8_t *cells = out.skip(n * cell_bytes);
+    for (uint32_t row = 0; row < n; ++row) {
+        Cursor cell(cells + cell_bytes * (layout.cells.empty() ? row : layout.cells[row]));
+        cell.put(layout.begin + row);
         cell.put(uint32_t{1});
+        if (layout.extras != Extras::none) {
+            const uint32_t place = layout.extras == Extras::token ? 0 : layout.begin + row;
+            cell.put(std::array{place, place});
+            cell.put(layout.cell_tokens[row]);
+        }
         cell.put(layout.sequence);
     }
     out.put(uint32_t{layout.v_element != 0});
     out.put(static_cast<uint32_t>(shape.n_layers()));
     out.put(shape.hadamard_k);
     out.put(shape.hadamard_v);
-    for (size_t i = 0; i < shape.tensors.size(); ++i) {
+    for (size_t i = 0; i < n_tensors; ++i) {
         const TensorShape &tensor = shape.tensors[i];
         out.put(tensor.type);
         if (layout.v_element && i >= shape.n_layers()) {
@@ -271,6 +318,7 @@ Built build(const Layout &layout) {
         }
         built.kv.data.push_back(out.skip(n * tensor.row_bytes));
     }
+    built.kv.data.resize(shape.tensors.size());
     out.skip(size_t{4} * (layout.n_streams - layout.stream - 1));
     out.raw(layout.trailer);
     return built;

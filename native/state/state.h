@@ -21,32 +21,51 @@ struct Head {
     static Head sequence_buffer(int32_t sequence);
 };
 
+constexpr size_t kBufferHeadBytes = 8;
+// What follows a sequence buffer's head.
+inline View body_of(View buffer) {
+    Reader in(buffer);
+    in.take(kBufferHeadBytes);
+    return in.rest();
+}
+
+// Some models keep 12 more bytes in each cell: M-RoPE's x and y, and the token. For text, x and y are the
+// position or else 0. The numbers are stored.
+enum class Extras : uint8_t { none, token, position_and_token };
+
 // All of a state but its tensors' content: enough to build the same bytes again.
 struct Layout {
     Head head;
     uint32_t n_streams = 1, stream = 0;
     int32_t sequence = 0;
     Shape shape;
-    uint32_t n_tokens = 0, v_element = 0;
-    std::vector<uint32_t> cells; // these three as in Kv
-    Bytes trailer;               // a slot file's checkpoints and draft state
+    uint32_t begin = 0, n_tokens = 0, v_element = 0;
+    std::vector<uint32_t> cells; // these four as in Kv
+    Extras extras = Extras::none;
+    Tokens cell_tokens; // by position, if there are extras
+    Bytes trailer;      // all that follows the attention cache
 
-    // Leaves out the head's tokens and the trailer, which the caller codes.
+    // Of a buffer for sequence `id`, that holds those positions of `tokens` and nothing else.
+    Layout for_range(int32_t id, const Tokens &tokens, size_t first, size_t last) const;
+
+    // Leaves out the head's tokens and the trailer, which the caller codes. `begin` must be 0.
     void write(Writer &out) const;
     static Layout read(Reader &in);
 };
 
 struct Parsed {
     Layout layout; // only the head, if there is no `kv`
-    // Set if the body is one attention cache that holds one sequence, at positions 0 to n - 1.
+    // Set if the body starts with an attention cache that holds one sequence, at consecutive positions.
     std::optional<Kv> kv;
     std::string obstacle; // otherwise, why not
     bool damaged = false; // the body is no attention cache at all
     bool cut_short = false;
+    bool goes_on = false; // another memory follows: a sliding window, or recurrent state
 };
 
 // Throws KVSEQ_ERR_FORMAT unless `bytes` begin as a state does. The result points into `bytes`.
-Parsed parse(View bytes);
+// Nothing in the bytes says whether the cache has values, which an MLA model's does not.
+Parsed parse(View bytes, bool has_values = true);
 
 struct Built {
     Buffer<uint8_t> bytes;

@@ -13,7 +13,8 @@ constexpr const char *kSchema = R"(
     CREATE TABLE records (
         id BLOB PRIMARY KEY, parent BLOB, profile BLOB, kind INTEGER, level INTEGER, first INTEGER, last INTEGER,
         bytes INTEGER, raw_bytes INTEGER, heat REAL, last_used REAL, pinned INTEGER,
-        edge BLOB, worth REAL, children INTEGER) WITHOUT ROWID;
+        edge BLOB, worth REAL, children INTEGER, base BLOB) WITHOUT ROWID;
+    CREATE INDEX by_base ON records (base) WHERE base > zeroblob(16);
     CREATE INDEX by_edge ON records (edge);
     CREATE INDEX by_parent ON records (parent, kind, first);
     CREATE INDEX by_worth ON records (worth) WHERE children = 0 AND pinned = 0;
@@ -45,6 +46,12 @@ constexpr const char *kDiskBytes = "disk_bytes";
 double worth(const Row &row) {
     const double bits = row.raw_bytes == 0 ? 0.1 : row.profile ? 1 : row.level == Level::lossless ? 13 : 3;
     return row.heat - std::log2(bits);
+}
+
+// `children` counts the records that need one: those that hang from it, and its deltas.
+std::string needing(const char *id) {
+    return join("((SELECT count(*) FROM records WHERE parent = ", id,
+                ") + (SELECT count(*) FROM records WHERE base > zeroblob(16) AND base = ", id, "))");
 }
 
 double blocks(uint64_t bytes) { return static_cast<double>(round_up(bytes, kBlockBytes)); }
@@ -155,7 +162,7 @@ void Index::check() {
     }
     Statement total(db_, "SELECT total((bytes + ?1 - 1) / ?1 * ?1) FROM records", kBlockBytes);
     Statement miscounted(db_, "SELECT count(*) FROM records AS r "
-                              "WHERE children != (SELECT count(*) FROM records WHERE parent = r.id)");
+                              "WHERE children != " + needing("r.id"));
     if (total.first_value() != number(kDiskBytes) || miscounted.first_value() != 0) {
         throw IndexDamaged("its totals are wrong");
     }
@@ -163,15 +170,15 @@ void Index::check() {
 
 template <class... Values> std::vector<Row> Index::select(const char *clauses, const Values &...values) {
     const std::string columns = "SELECT id, parent, profile, kind, level, first, last, bytes, raw_bytes, heat, "
-                                "last_used, pinned FROM records ";
+                                "last_used, pinned, base FROM records ";
     Statement query(db_, columns + clauses, values...);
     std::vector<Row> rows;
     while (query.step()) {
         if (query.integer(3) > static_cast<uint64_t>(Kind::conversation) ||
-            query.integer(4) > static_cast<uint64_t>(Level::tokens)) {
+            query.integer(4) > static_cast<uint64_t>(Level::replay)) {
             throw IndexDamaged("a row is of an unknown kind");
         }
-        rows.push_back({query.name(0), query.name(1), query.name(2), query.integer<Kind>(3), query.integer<Level>(4),
+        rows.push_back({query.name(0), query.name(1), query.name(2), query.name(12), query.integer<Kind>(3), query.integer<Level>(4),
                         query.integer<uint32_t>(5), query.integer<uint32_t>(6), query.integer(7), query.integer(8),
                         query.real(9), query.real(10), query.integer<bool>(11)});
     }
@@ -185,7 +192,7 @@ std::optional<Row> first_of(const std::vector<Row> &rows) {
 } // namespace
 
 std::optional<Row> Index::find(const Digest &id) { return first_of(select("WHERE id = ?", id)); }
-bool Index::is_leaf(const Digest &id) { return !select("WHERE id = ? AND children = 0", id).empty(); }
+bool Index::is_leaf(const Digest &id) { return select("WHERE parent = ? AND kind = ? LIMIT 1", id, Kind::chunk).empty(); }
 std::vector<Row> Index::on_edge(const Digest &edge) { return select("WHERE edge = ? ORDER BY level", edge); }
 std::vector<Row> Index::of_kind(Kind kind) { return select("WHERE parent = ? AND kind = ?", Digest{}, kind); }
 std::vector<Row> Index::all() { return select(""); }
@@ -194,20 +201,23 @@ std::vector<Row> Index::children(const Digest &parent, uint32_t from) {
     return select("WHERE parent = ? AND first >= ?", parent, from);
 }
 
-std::optional<Row> Index::deepest_snapshot(const Digest &parent, uint32_t most) {
-    return first_of(select("WHERE parent = ? AND kind = ? AND first <= ? ORDER BY first DESC LIMIT 1", parent,
-                           Kind::snapshot, most));
+std::vector<Row> Index::deltas_of(const Digest &base) { return select("WHERE base > zeroblob(16) AND base = ?", base); }
+
+std::optional<Row> Index::deepest_snapshot(const Digest &parent, uint32_t most, Level worst) {
+    return first_of(select("WHERE parent = ? AND kind = ? AND first <= ? AND level <= ? ORDER BY first DESC, level",
+                           parent, Kind::snapshot, most, worst));
 }
 
 std::vector<Row> Index::orphans() {
     return select(
-        "AS r WHERE parent != ? AND NOT EXISTS (SELECT 1 FROM records WHERE id = r.parent AND last >= r.first)",
+        "AS r WHERE (parent != ?1 AND NOT EXISTS (SELECT 1 FROM records WHERE id = r.parent AND last >= r.first)) "
+        "OR (base != ?1 AND NOT EXISTS (SELECT 1 FROM records WHERE id = r.base))",
         Digest{});
 }
 
-std::optional<Row> Index::victim(const Digest &spared) {
+std::optional<Row> Index::victim(const Spared &spared) {
     return first_of(
-        select("INDEXED BY by_worth WHERE children = 0 AND pinned = 0 AND id != ? ORDER BY worth LIMIT 1", spared));
+        select("INDEXED BY by_worth WHERE children = 0 AND pinned = 0 AND id NOT IN (?, ?) ORDER BY worth LIMIT 1", spared[0], spared[1]));
 }
 
 uint64_t Index::disk_bytes() { return static_cast<uint64_t>(std::clamp(number(kDiskBytes), 0.0, 1e18)); }
@@ -219,12 +229,11 @@ uint64_t Index::own_bytes() {
 
 void Index::insert(const Row &row, const Digest &edge) {
     Statement(db_,
-              "INSERT INTO records VALUES (?1, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, "
-              "(SELECT count(*) FROM records WHERE parent = ?1))",
+              "INSERT INTO records VALUES (?1, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, " + needing("?1") + ", ?)",
               row.id, row.parent, row.profile, row.kind, row.level, row.begin, row.end, row.bytes, row.raw_bytes,
-              row.heat, row.last_used, row.pinned, edge, worth(row))
+              row.heat, row.last_used, row.pinned, edge, worth(row), row.base)
         .step();
-    Statement(db_, "UPDATE records SET children = children + 1 WHERE id = ?", row.parent).step();
+    Statement(db_, "UPDATE records SET children = children + (id = ?1) + (id = ?2) WHERE id IN (?1, ?2)", row.parent, row.base).step();
     set_number(kDiskBytes, number(kDiskBytes) + blocks(row.bytes));
 }
 
@@ -242,7 +251,7 @@ void Index::update(const Row &row) {
 void Index::erase(const Digest &id) {
     if (const auto row = find(id)) {
         Statement(db_, "DELETE FROM records WHERE id = ?", id).step();
-        Statement(db_, "UPDATE records SET children = children - 1 WHERE id = ?", row->parent).step();
+        Statement(db_, "UPDATE records SET children = children - (id = ?1) - (id = ?2) WHERE id IN (?1, ?2)", row->parent, row->base).step();
         set_number(kDiskBytes, number(kDiskBytes) - blocks(row->bytes));
     }
 }

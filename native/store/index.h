@@ -11,7 +11,7 @@ struct sqlite3;
 namespace kvseq::store {
 
 struct Row {
-    Digest id, parent, profile;
+    Digest id, parent, profile, base;
     Kind kind = Kind::chunk;
     Level level = Level::lossless;
     uint32_t begin = 0, end = 0;
@@ -27,6 +27,9 @@ struct Row {
 struct IndexDamaged : Error {
     explicit IndexDamaged(const std::string &why) : Error(KVSEQ_ERR_FORMAT, "the index is damaged: " + why) {}
 };
+
+// What a record about to be written will need: its parent, and its base.
+using Spared = std::array<Digest, 2>;
 
 // Files take whole blocks.
 constexpr uint64_t kBlockBytes = 4096;
@@ -51,12 +54,13 @@ class Index {
     bool is_leaf(const Digest &id);
     std::vector<Row> on_edge(const Digest &edge);
     std::vector<Row> children(const Digest &parent, uint32_t from = 0);
-    std::optional<Row> deepest_snapshot(const Digest &parent, uint32_t most);
+    std::vector<Row> deltas_of(const Digest &base);
+    std::optional<Row> deepest_snapshot(const Digest &parent, uint32_t most, Level worst);
     std::vector<Row> of_kind(Kind kind);
     std::vector<Row> all();
     std::vector<Row> orphans();
-    // The leaf that is worth least, pins and `spared` aside.
-    std::optional<Row> victim(const Digest &spared);
+    // The record that no other needs and that is worth least, pins and `spared` aside.
+    std::optional<Row> victim(const Spared &spared);
     // Of all records, in whole blocks.
     uint64_t disk_bytes();
     // Of the index itself, once committed.

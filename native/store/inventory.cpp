@@ -15,7 +15,7 @@ Entry trace(const Row &last, const std::map<Digest, Row> &rows) {
     for (auto at = rows.find(last.id); at != rows.end() && in_trie(at->second) && entry.path.size() < rows.size();
          at = rows.find(entry.root)) {
         const Row &row = at->second;
-        entry.path.push_back({row.id, row.profile, row.level, row.begin, end});
+        entry.path.push_back({row.id, row.profile, row.base, row.level, row.begin, end});
         entry.bytes += row.bytes;
         entry.root = row.parent;
         end = row.begin;
@@ -39,10 +39,11 @@ Inventory take_inventory(const Store &store) {
         inventory.capacity = store.config().capacity(index);
     });
 
-    std::set<Digest> continued;
+    std::set<Digest> continued, extended; // by any record, and by a chunk
     for (const auto &[id, row] : rows) {
         if (const auto parent = rows.find(row.parent); parent != rows.end() && parent->second.end == row.begin) {
             continued.insert(row.parent);
+            extended.insert(row.kind == Kind::chunk ? row.parent : Digest());
         }
     }
     for (const auto &[id, row] : rows) {
@@ -60,7 +61,11 @@ Inventory take_inventory(const Store &store) {
         if (!continued.count(id)) {
             inventory.unshared_bytes += n_tokens ? row.raw_bytes / n_tokens * row.end : row.raw_bytes;
         }
-        if (!continued.count(id) || row.pinned) {
+        // A checkpoint along the way is part of the entry that goes on from there.
+        const auto parent = rows.find(row.parent);
+        const bool on_the_way = row.kind == Kind::snapshot && parent != rows.end() &&
+                                (row.begin < parent->second.end || extended.count(row.parent));
+        if ((!continued.count(id) && !on_the_way) || row.pinned) {
             inventory.entries.push_back(trace(row, rows));
         }
     }
@@ -125,6 +130,9 @@ size_t remove(const Store &store, const Digest &id, uint32_t from, const Shorten
             }
             if (needed > row->begin) {
                 if (needed < row->end) {
+                    for (const Row &delta : index.deltas_of(row->id)) {
+                        count += change.erase(delta.id);
+                    }
                     Record record = read_record(store.config().record(row->id));
                     const uint32_t kept = needed - row->begin;
                     record.payload = shorten(record, kept);

@@ -24,10 +24,11 @@ Frame read_frame(const InputFile &file, const Path &path) {
     Frame frame;
     Header &header = frame.header;
     header.kind = static_cast<Kind>(in.varint(static_cast<uint64_t>(Kind::conversation)));
-    header.level = static_cast<Level>(in.varint(static_cast<uint64_t>(Level::tokens)));
+    header.level = static_cast<Level>(in.varint(static_cast<uint64_t>(Level::replay)));
     header.id = in.get<Digest>();
     header.parent = in.get<Digest>();
     header.profile = in.get<Digest>();
+    header.base = in.get<Digest>();
     header.begin = in.varint(INT32_MAX);
     header.raw_bytes = in.varint(INT64_MAX);
     header.tokens = read_tokens(in);
@@ -64,6 +65,7 @@ Digest Header::edge() const {
 void Record::name() {
     Writer key;
     key.put(header.parent);
+    key.put(header.base);
     key.put(header.begin);
     key.put(header.level);
     key.put(digest(payload));
@@ -78,6 +80,7 @@ Bytes Record::framing() const {
     fields.put(header.id);
     fields.put(header.parent);
     fields.put(header.profile);
+    fields.put(header.base);
     fields.varint(header.begin);
     fields.varint(header.raw_bytes);
     write_tokens(fields, header.tokens);

@@ -11,7 +11,7 @@ namespace kvseq::store {
 enum class Kind : uint8_t {
     root,         // an identity: the top of one trie
     chunk,        // an edge of a trie: tokens, and their KV
-    snapshot,     // a whole state, at the trie node `begin` tokens deep
+    snapshot,     // a checkpoint: what cannot be cut by position, at the trie node `begin` tokens deep
     model,        // what was learned from reading a model's files
     conversation, // a named chat; never evicted
 };
@@ -21,6 +21,7 @@ struct Header {
     Level level = Level::lossless; // no better than its ancestors'
     Digest id, parent;
     Digest profile;         // zero if the payload needs none
+    Digest base;            // for a delta: the last chunk that it reads of its near-duplicate
     uint32_t begin = 0;     // the position of tokens[0], anywhere in the parent or at its end
     uint64_t raw_bytes = 0; // what the payload decodes to
     Tokens tokens;

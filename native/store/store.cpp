@@ -26,7 +26,7 @@ Match longest_path(const Config &config, Index &index, const Digest &root, const
         Link link;
         size_t above;
     };
-    std::vector<Node> nodes{{{root, {}, Level::lossless, 0, 0}, kNone}};
+    std::vector<Node> nodes{{{root}, kNone}};
     size_t best = 0;
     for (size_t i = 0; i < nodes.size(); ++i) {
         const Link at = nodes[i].link;
@@ -56,7 +56,7 @@ Match longest_path(const Config &config, Index &index, const Digest &root, const
             const auto fork =
                 std::mismatch(header.tokens.begin(), header.tokens.end(), tokens.begin() + at.end, tokens.end());
             const auto end = static_cast<uint32_t>(fork.second - tokens.begin());
-            nodes.push_back({{row.id, header.profile, header.level, header.begin, end}, i});
+            nodes.push_back({{row.id, header.profile, header.base, header.level, header.begin, end}, i});
         }
     }
     Match match;
@@ -130,14 +130,32 @@ Match Store::match(const Digest &root, const Tokens &tokens, Level worst) const 
     return match;
 }
 
-std::optional<Row> Store::snapshot(const Match &match) const {
+std::optional<Row> Store::snapshot(const Match &match, Level worst) const {
     std::optional<Row> found;
     query([&](Index &index) {
         for (auto link = match.path.rbegin(); link != match.path.rend() && !found; ++link) {
-            found = index.deepest_snapshot(link->id, link->end);
+            found = index.deepest_snapshot(link->id, link->end, worst);
         }
     });
     return found;
+}
+
+Match path_to(Index &index, const Digest &id, uint32_t end) {
+    Match match;
+    // Each step must go down in position, so that a damaged index cannot make a cycle.
+    for (auto row = index.find(id); row && row->kind == Kind::chunk && row->begin < end && end <= row->end;
+         row = index.find(row->parent)) {
+        match.path.push_back({row->id, row->profile, row->base, row->level, row->begin, end});
+        end = row->begin;
+    }
+    std::reverse(match.path.begin(), match.path.end());
+    return end == 0 ? match : Match();
+}
+
+Match Store::path_to(const Digest &id, uint32_t end) const {
+    Match match;
+    query([&](Index &index) { match = store::path_to(index, id, end); });
+    return match;
 }
 
 std::optional<Record> Store::read(const Digest &id) const {
@@ -165,13 +183,21 @@ Store::Outcome Store::append(const std::vector<Record> &records, uint64_t earlie
             outcome = Outcome::stale;
             return;
         }
+        Digest base; // one chain has one at most
+        for (const Record &record : records) {
+            base = record.header.base ? record.header.base : base;
+        }
+        if (base && !index.find(base)) {
+            outcome = Outcome::stale;
+            return;
+        }
         uint64_t chain_bytes = earlier_bytes;
         for (const Record &record : records) {
             // A new prompt may claim half the store. Past that it only displaces what was used about once,
             // so that one huge prompt cannot flush a prefix that many share.
             const bool greedy = chain_bytes > config_.capacity(index) / 2;
             const uint64_t bytes = record.framing().size() + record.payload.size();
-            if (!change.make_room(bytes, record.header.parent, greedy ? config_.heat() + 0.5 : INFINITY)) {
+            if (!change.make_room(bytes, {record.header.parent, base}, greedy ? config_.heat() + 0.5 : INFINITY)) {
                 outcome = Outcome::full;
                 return;
             }
@@ -185,7 +211,7 @@ Store::Outcome Store::append(const std::vector<Record> &records, uint64_t earlie
 bool Store::replace(const Record &record) const {
     bool fits = false;
     change([&](Transaction &change) {
-        fits = change.make_room(record.framing().size() + record.payload.size(), record.header.id, INFINITY);
+        fits = change.make_room(record.framing().size() + record.payload.size(), {record.header.id}, INFINITY);
         if (fits) {
             change.put(record);
         }

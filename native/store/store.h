@@ -7,7 +7,7 @@ namespace kvseq::store {
 
 // A chunk on a path, of which positions [begin, end) are used.
 struct Link {
-    Digest id, profile;
+    Digest id, profile, base;
     Level level = Level::lossless;
     uint32_t begin = 0, end = 0;
 };
@@ -18,6 +18,9 @@ struct Match {
     uint32_t length() const { return path.empty() ? 0 : path.back().end; }
     void cut(uint32_t most);
 };
+
+// The same, within a query.
+Match path_to(Index &index, const Digest &id, uint32_t end);
 
 // What one request did, for the visit counts and the statistics.
 struct Visit {
@@ -34,8 +37,10 @@ class Store {
 
     // The longest stored prefix of `tokens` under `root`, among chunks no worse than `worst`.
     Match match(const Digest &root, const Tokens &tokens, Level worst) const;
-    // The last snapshot along a path.
-    std::optional<Row> snapshot(const Match &match) const;
+    // The last snapshot along a path, among those no worse than `worst`.
+    std::optional<Row> snapshot(const Match &match, Level worst) const;
+    // The path from the root to position `end` of a chunk; empty if a part of it has gone.
+    Match path_to(const Digest &id, uint32_t end) const;
     // Nothing if the record is absent or damaged. Damage is reported and removed.
     std::optional<Record> read(const Digest &id) const;
 

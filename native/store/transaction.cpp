@@ -136,7 +136,7 @@ void Transaction::reconcile() {
 }
 
 void Transaction::enter(const Header &header) {
-    Row row{header.id,       header.parent, header.profile, header.kind,
+    Row row{header.id,       header.parent, header.profile, header.base, header.kind,
             header.level,    header.begin,  header.end(),   size_of(config_.record(header.id)),
             header.raw_bytes};
     const auto old = index_->find(header.id);
@@ -147,7 +147,7 @@ void Transaction::enter(const Header &header) {
     index_->insert(row, header.edge());
 }
 
-bool Transaction::make_room(uint64_t bytes, const Digest &spared, double hottest) {
+bool Transaction::make_room(uint64_t bytes, const Spared &spared, double hottest) {
     const uint64_t needed = bytes ? round_up(bytes, kBlockBytes) + kGrowthBytes : 0;
     if (needed > capacity_) {
         return false;
@@ -173,8 +173,10 @@ size_t Transaction::erase(const Digest &id) {
     while (!doomed.empty()) {
         const Digest next = doomed.back();
         doomed.pop_back();
-        for (const Row &child : index_->children(next)) {
-            doomed.push_back(child.id);
+        for (const std::vector<Row> &rows : {index_->children(next), index_->deltas_of(next)}) {
+            for (const Row &row : rows) {
+                doomed.push_back(row.id);
+            }
         }
         config_.files->remove(config_.record(next));
         config_.files->remove(config_.pin(next));

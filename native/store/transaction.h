@@ -44,10 +44,10 @@ class Transaction {
     Index &index() { return *index_; }
 
     // Evicts leaves until `bytes` more fit. Fails rather than evict `spared`, or one hotter than `hottest`.
-    bool make_room(uint64_t bytes, const Digest &spared, double hottest);
+    bool make_room(uint64_t bytes, const Spared &spared, double hottest);
     // Writes the file and its row. A record that replaces another keeps its visits and pin.
     void put(const Record &record);
-    // Erases a record and all that hangs from it, and returns how many records that was.
+    // Erases a record and all that needs it, and returns how many records that was.
     size_t erase(const Digest &id);
     // Reads a record in full, and corrects its row or erases it.
     void examine(const Digest &id);

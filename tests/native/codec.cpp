@@ -152,8 +152,8 @@ TEST(a_profile_fits_its_budget) {
         uint64_t n_weights, most_bytes;
     };
     for (const Case &model :
-         {Case{{30, 3, 64, 64}, 134'500'000, 14'400'000}, Case{{32, 5, 64, 64}, 361'800'000, 38'600'000},
-          Case{{32, 8, 128, 128}, 8'030'000'000, 150'000'000}}) {
+         {Case{{std::vector(30, Heads{3, 64, 64})}, 134'500'000, 14'400'000}, Case{{std::vector(32, Heads{5, 64, 64})}, 361'800'000, 38'600'000},
+          Case{{std::vector(32, Heads{8, 128, 128})}, 8'030'000'000, 150'000'000}}) {
         const Design design = Design::for_model(model.geometry, model.n_weights);
         CHECK(design.memory >= 128 && design.profile_bytes(model.geometry) <= model.most_bytes);
     }

@@ -9,10 +9,6 @@ using store::Store;
 
 UnsyncedFiles unsynced;
 
-size_t shared_by(const Tokens &a, const Tokens &b) {
-    return std::mismatch(a.begin(), a.end(), b.begin(), b.end()).first - a.begin();
-}
-
 TEST(the_trie_agrees_with_a_naive_search) {
     count_warnings();
     for (unsigned seed = 0; seed < 4; ++seed) {
@@ -30,7 +26,7 @@ TEST(the_trie_agrees_with_a_naive_search) {
             // still, but that was itself saved at its own level.
             size_t expected = 0;
             for (const auto &[other, stored_at] : saved) {
-                expected = std::max(expected, stored_at <= level ? shared_by(tokens, other) : 0);
+                expected = std::max(expected, stored_at <= level ? common_prefix(tokens, other) : 0);
             }
             CHECK(cache.restore(tokens, level, step % 2) == expected);
 
@@ -65,7 +61,7 @@ TEST(removing_an_entry_leaves_exactly_what_others_share) {
             size_t shared = 0;
             for (const Tokens &other : kept) {
                 CHECK(cache.restore(other) == other.size());
-                shared = std::max(shared, shared_by(doomed, other));
+                shared = std::max(shared, common_prefix(doomed, other));
             }
             CHECK(cache.restore(doomed) == shared);
         }

@@ -16,8 +16,10 @@ constexpr size_t kMemory = 16;
 std::shared_ptr<codec::Profile> make_profile(codec::Geometry geometry) {
     Random random(7);
     auto profile = std::make_shared<codec::Profile>();
-    geometry.n_slices = std::min(2U, geometry.n_heads);
-    geometry.pairing.assign(geometry.n_layers, codec::Pairing::adjacent);
+    geometry.n_slices = 2;
+    for (codec::Heads &layer : geometry.layers) {
+        layer.pairing = codec::Pairing::adjacent;
+    }
     profile->id = digest(std::string("synthetic"));
     profile->geometry = geometry;
     profile->n_exact = 1;
@@ -52,7 +54,7 @@ std::shared_ptr<codec::Profile> make_profile(codec::Geometry geometry) {
 } // namespace
 
 Synthetic::Synthetic(uint32_t n_tokens, bool transposed, uint32_t n_layers, uint32_t n_heads)
-    : geometry{n_layers, n_heads, kHead, kHead, 1, {1, 0.3F, 0.1F, 0.03F, 0.01F, 1e-3F, 1e-4F, 1e-5F}, {}} {
+    : geometry{std::vector(n_layers, codec::Heads{n_heads, kHead, kHead}), 1, {1, 0.3F, 0.1F, 0.03F, 0.01F, 1e-3F, 1e-4F, 1e-5F}} {
     Random random(n_layers);
     const size_t width = size_t{n_heads} * kHead;
     std::vector<float> by_token((kVocabulary + 1) * 2 * n_layers * width);

@@ -63,7 +63,7 @@ struct ToyCache {
                                       : match.path.empty() ? root
                                                            : match.path.back().id;
                 const Tokens own(&tokens[begin], tokens.data() + end);
-                chain.push_back({{store::Kind::chunk, level, {}, parent, {}, begin, own.size() * 100, own},
+                chain.push_back({{store::Kind::chunk, level, {}, parent, {}, {}, begin, own.size() * 100, own},
                                  payload(tokens, begin, end)});
                 chain.back().name();
             }

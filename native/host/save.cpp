@@ -1,0 +1,183 @@
+#include "host/save.h"
+
+#include "codec/twins.h"
+#include "host/values.h"
+#include "store/branches.h"
+#include "store/checkpoints.h"
+#include "store/inventory.h"
+
+namespace kvseq::host {
+namespace {
+
+using store::Match;
+using store::Record;
+using Chain = std::vector<Record>;
+
+constexpr int kMostRetries = 4; // each means that another writer changed the path meanwhile
+// Coded and written at a time. This bounds a save's working memory, and what is lost if it is cut off.
+// Less would weaken the quantizer's error feedback below what calibration measured.
+constexpr size_t kSaveTokens = 2048;
+
+// Appends a record for tokens[begin, end) to a chain that hangs from `match`.
+void extend(Chain &chain, const Digest &root, const Match &match, const Tokens &tokens, uint32_t begin, uint32_t end,
+            Record record) {
+    record.header.parent = !chain.empty() ? chain.back().header.id : match.path.empty() ? root : match.path.back().id;
+    record.header.begin = begin;
+    record.header.tokens.assign(tokens.begin() + begin, tokens.begin() + end);
+    record.name();
+    chain.push_back(std::move(record));
+}
+
+class Saver {
+public:
+    Saver(const Shelf &shelf, const Save &save, const std::atomic<bool> &stop)
+        : shelf_(shelf), store_(shelf.library.store), save_(save), stop_(stop), pool_(shelf.library.settings.n_threads) {
+        if (save.attention.size()) {
+            kv_ = state::parse(save.attention.view(), shelf.probe().layout->shape.has_values()).kv;
+            if (!kv_ || kv_->shape != shelf.probe().layout->shape || kv_->end() < save.tokens.size()) {
+                fail(KVSEQ_ERR_LLAMA, "the sequence has gaps or repeated positions");
+            }
+            add_converter(*kv_);
+        }
+    }
+
+    void run() {
+        append_all([&](const Digest &root) { return shelf_.level() == Level::replay ? bare_edge(root) : next_chunks(root); });
+        for (const Checkpoint &checkpoint : save_.checkpoints) {
+            append_all([&](const Digest &root) { return checkpoint_record(root, checkpoint); });
+        }
+        const auto ends_message = [&](int32_t token) { return save_.message_ends.count(token) != 0; };
+        if (const auto root = save_.checkpoints.empty() ? std::nullopt : shelf_.root.find(store_)) {
+            const Tokens &tokens = save_.tokens;
+            const auto first_end = std::find_if(tokens.begin(), tokens.end(), ends_message) - tokens.begin();
+            store::thin_checkpoints(store_, store_.match(*root, tokens, shelf_.level()), first_end + 1, ends_message);
+        }
+    }
+
+private:
+    // Stores what `next` makes, until that is nothing.
+    void append_all(const std::function<Chain(const Digest &root)> &next) {
+        for (int retries = 0; retries <= kMostRetries && !stop_;) {
+            const auto root = shelf_.root.find_or_add(store_);
+            const Chain chain = root ? next(*root) : Chain();
+            if (root && chain.empty()) {
+                return;
+            }
+            const auto outcome = root ? store_.append(chain, written_) : store::Store::Outcome::full;
+            if (outcome == store::Store::Outcome::full) {
+                fail(KVSEQ_ERR_IO, "a prompt does not fit in the cache; raise KVSEQ_MAX_SIZE or unpin entries");
+            }
+            if (outcome == store::Store::Outcome::stale) {
+                ++retries;
+            } else if (chain.back().header.tokens.empty() || chain.back().header.end() == save_.tokens.size()) {
+                return;
+            }
+            for (const Record &record : chain) {
+                written_ += record.payload.size();
+            }
+        }
+    }
+
+    Chain bare_edge(const Digest &root) const {
+        const Match match = store_.match(root, save_.tokens, Level::replay);
+        Chain chain;
+        if (match.length() < save_.tokens.size()) {
+            Record edge;
+            edge.header.level = Level::replay;
+            extend(chain, root, match, save_.tokens, match.length(), save_.tokens.size(), edge);
+        }
+        return chain;
+    }
+
+    // Sets the recipe's base to the stored sequence that aligns best, and returns the last chunk that is read of it.
+    Digest choose_base(const Digest &root, const Match &match, size_t end, codec::Recipe &recipe) const {
+        codec::Alignment best;
+        Match path;
+        for (const Match &other : store::neighbours(store_, root, match, recipe.level, end + codec::kChunkTokens)) {
+            const codec::Alignment found =
+                codec::align(save_.tokens, match.length(), end, store::tokens_of(store_, other.path));
+            const Digest profile = recipe.profile ? recipe.profile->id : Digest();
+            const store::Link &last = other.path.back(); // only a chunk coded alike can serve
+            if (found.n_twins > best.n_twins && last.profile == profile && last.level == recipe.level) {
+                best = found;
+                path = other;
+            }
+        }
+        path.cut(best.base_end);
+        recipe.base = best.n_twins ? shelf_.read_base(path, best.base_begin) : nullptr;
+        return recipe.base ? path.path.back().id : Digest();
+    }
+
+    Chain next_chunks(const Digest &root) {
+        const Tokens &tokens = save_.tokens;
+        Match match;
+        Excerpt earlier;
+        for (int tries = 0; tries == 0 || std::max(earlier.end(), codec::segment_of(match.length())) < match.length(); ++tries) {
+            if (tries > kMostRetries) {
+                fail(KVSEQ_ERR_IO, "the entries that it continues cannot be read");
+            }
+            match = shelf_.match(root, tokens, shelf_.level());
+            if (match.length() == tokens.size() || !kv_ || match.length() < kv_->begin) {
+                return {}; // in the last case, what it continues has been evicted since
+            }
+            earlier = shelf_.read(match, match.length(), match.length());
+        }
+
+        const auto end = static_cast<uint32_t>(std::min(tokens.size(), round_up(match.length() + 1, kSaveTokens)));
+        codec::Recipe recipe = shelf_.recipe();
+        const Digest base = recipe.is_lossy(*kv_) ? choose_base(root, match, end, recipe) : Digest();
+        if (!recipe.profile && recipe.is_lossy(*kv_) && save_.can_calibrate) {
+            suggest_calibration(store_, shelf_.identity.profile_key());
+        }
+        Chain chain;
+        for (codec::Coded &coded : codec::encode(*kv_, tokens, earlier.pieces, match.length(), end, recipe, pool_, &stop_)) {
+            Record record;
+            // However it is coded, it may have been computed on whatever this session restored.
+            record.header.level = shelf_.level();
+            record.header.profile = codec::profile_of(coded.payload);
+            record.header.base = codec::Payload::read(coded.payload).base_end ? base : Digest();
+            record.header.raw_bytes = coded.count * kv_->shape.token_bytes();
+            record.payload = std::move(coded.payload);
+            extend(chain, root, match, tokens, coded.begin, coded.begin + coded.count, std::move(record));
+        }
+        return chain;
+    }
+
+    Chain checkpoint_record(const Digest &root, const Checkpoint &checkpoint) {
+        const uint32_t at = checkpoint.position;
+        const Match match = store_.match(root, first_of(save_.tokens, at), shelf_.level());
+        const auto existing = store_.snapshot(match, shelf_.checkpoint_level());
+        Chain chain;
+        if (match.length() == at && !(existing && existing->begin == at)) {
+            Record record;
+            record.header.kind = store::Kind::snapshot;
+            record.header.level = shelf_.checkpoint_level();
+            record.header.raw_bytes = checkpoint.state.size();
+            record.payload = codec::encode_opaque(checkpoint.state.view(), pool_);
+            extend(chain, root, match, save_.tokens, at, at, std::move(record));
+        }
+        return chain;
+    }
+
+    const Shelf &shelf_;
+    const store::Store &store_;
+    const Save &save_;
+    const std::atomic<bool> &stop_;
+    Pool pool_;
+    std::optional<state::Kv> kv_;
+    uint64_t written_ = 0;
+};
+
+} // namespace
+
+size_t Save::bytes() const {
+    size_t sum = attention.size();
+    for (const Checkpoint &checkpoint : checkpoints) {
+        sum += checkpoint.state.size();
+    }
+    return sum;
+}
+
+void write_save(const Shelf &shelf, const Save &save, const std::atomic<bool> &stop) { Saver(shelf, save, stop).run(); }
+
+} // namespace kvseq::host

@@ -1,0 +1,62 @@
+// One identity's entries in the store: what is there for a prompt, and reading it. Threads may share one.
+#pragma once
+
+#include "host/profiles.h"
+#include "host/root.h"
+
+namespace kvseq::host {
+
+// What all of a cache's shelves share.
+struct Library {
+    const Settings settings;
+    const store::Store store;
+    Profiles profiles;
+
+    explicit Library(const Settings &given) : settings(given), store(given.store()), profiles(given) {}
+};
+
+struct Found {
+    store::Match match;                   // as far as it can be restored
+    std::optional<store::Row> checkpoint; // at its end, for a model that needs one
+    size_t n_known = 0;                   // tokens that are in the trie, restorable or not
+
+    size_t length() const { return match.length(); }
+};
+
+// Chunks that were read, as the codec takes them.
+struct Excerpt {
+    std::vector<store::Record> records;
+    std::vector<codec::Piece> pieces;
+
+    size_t end() const { return pieces.empty() ? 0 : pieces.back().begin + pieces.back().used; }
+};
+
+class Shelf {
+public:
+    Shelf(Library &owner, const Identity &whose, const ModelFacts &facts, const Path &model, const Probe &probe);
+
+    Library &library;
+    const Identity identity;
+    const Root root;
+    const codec::Geometry geometry;
+
+    const Probe &probe() const { return root.probe(); }
+    // The level that its chunks are written at: `replay` if they hold no KV.
+    Level level() const { return probe().layout ? library.settings.level : Level::replay; }
+    // The level of its checkpoints: they are exact, but may have been computed on what was restored.
+    Level checkpoint_level() const { return probe().layout ? std::min(level(), Level::compact) : Level::lossless; }
+
+    // The longest stored path. It drops chunks whose profile has gone.
+    store::Match match(const Digest &top, const Tokens &tokens, Level worst) const;
+    Found lookup(const Tokens &tokens) const;
+    // What is needed to decode positions [first, last) of a path. It stops short of a record that cannot be read.
+    Excerpt read(const store::Match &path, size_t first, size_t last) const;
+    // Null if it cannot be read.
+    std::shared_ptr<const codec::Base> read_base(const store::Match &path, uint32_t begin) const;
+    // Decodes the excerpt into a state for `sequence`, from the chunk that holds position `first`.
+    state::Built decode(const Excerpt &excerpt, const Tokens &tokens, size_t first, int32_t sequence, View trailer,
+                        Pool &pool) const;
+    codec::Recipe recipe() const;
+};
+
+} // namespace kvseq::host
