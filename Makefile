@@ -19,8 +19,9 @@ test: install sanitized server
 test-full: install sanitized server
 	$(BIN)/pytest -m "full or not full"
 
-bench: install server plain-server
+bench: install server plain-server .venv/lint
 	$(BIN)/python bench/run.py $(if $(MODEL),--model "$(MODEL)")
+	$(BIN)/python bench/server.py $(if $(MODEL),--model "$(MODEL)")
 
 lint: install .venv/lint
 	$(BIN)/ruff check .
@@ -54,8 +55,8 @@ plain-server: .venv/ready
 sanitized: .venv/ready
 	$(BIN)/cmake -S . -B build/sanitized -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS=-O1 \
 		-DKVSEQ_DEVELOPER=ON -DKVSEQ_SANITIZE=address,undefined -DCMAKE_PREFIX_PATH="$$($(SITE))" \
-		-DKVSEQ_LLAMA_LIB_DIR="$$($(SITE))/llama_cpp/lib"
-	$(BIN)/cmake --build build/sanitized --target kvseq-tests
+		-DKVSEQ_LLAMA_LIB_DIR="$$($(SITE))/llama_cpp/lib" -DKVSEQ_WHEEL_LIB_DIR="$$($(SITE))/lib"
+	$(BIN)/cmake --build build/sanitized --target kvseq-tests test-llama-archs
 SITE = $(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("platlib"))'
 
 prerequisites:
@@ -74,7 +75,7 @@ prerequisites:
 	touch $@
 
 .venv/lint: .venv/ready
-	$(BIN)/pip install --quiet --group lint
+	$(BIN)/pip install --quiet --group lint --group bench
 	touch $@
 
 clean:

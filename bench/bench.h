@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/threads.h"
+#include "codec/geometry.h"
 #include "host/json.h"
 #include "host/settings.h"
 
@@ -26,5 +27,9 @@ template <class Body> double best_seconds(int runs, const Body &body) {
     }
     return best;
 }
+
+Json paper(const host::Settings &settings, const Path &text);
+// Rounds a state in place, and returns the bits that a token would take.
+double turboquant(const codec::Geometry &geometry, const state::Kv &kv, int bits, Pool &pool);
 
 } // namespace kvseq::bench

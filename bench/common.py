@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import json
+import os
 import subprocess
 import sys
 import sysconfig
+import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -15,6 +17,25 @@ from llama_cpp._utils import suppress_stdout_stderr
 
 ROOT = Path(__file__).parent.parent
 COMMAND = Path(sysconfig.get_path("scripts")) / "kvseq"
+PROSE = "\n".join(topics[name] for name in ("execmodel", "types", "specialnames", "compound"))
+Rows = list[dict[str, Any]]
+LIBRARIES = Path(llama_cpp.llama_cpp._lib._name).parent
+
+
+def native(*words: object) -> Rows:
+    program = ROOT / "build" / "wheel" / "bin" / "kvseq-bench"
+    environment = os.environ | {"LLAMA_CPP_LIB_PATH": str(LIBRARIES)}
+    rows: Rows = json.loads(subprocess.check_output([program, *map(str, words)], env=environment))
+    return rows
+
+
+def print_table(rows: Rows) -> None:
+    for row in (rows[0], ["---"] * len(rows[0]), *(row.values() for row in rows)):
+        print(
+            "| " + " | ".join(f"{cell:.4g}" if isinstance(cell, float) else str(cell) for cell in row) + " |",
+            flush=True,
+        )
+
 
 
 def kvseq(*words: object) -> dict[str, Any]:
@@ -33,7 +54,14 @@ def write_prose(path: Path, model: Path, n_tokens: int) -> Path:
             vocabulary = llama_cpp.Llama(str(model), vocab_only=True, verbose=False)
     except ValueError as error:
         sys.exit(str(error))
-    text = "\n".join(topics[name] for name in ("execmodel", "types", "specialnames", "compound"))
-    tokens = vocabulary.tokenize(text.encode(), add_bos=False)[:n_tokens]
+    tokens = vocabulary.tokenize(PROSE.encode(), add_bos=False)[:n_tokens]
     path.write_text(vocabulary.detokenize(tokens).decode(errors="ignore"), encoding="utf-8")
     return path
+
+
+def empty_cache(scratch: Path, calibrated: bool = True) -> Path:
+    """Make a cache folder under `scratch`, with the profiles of KVSEQ_DIR or with none."""
+    folder = Path(tempfile.mkdtemp(dir=scratch))
+    if calibrated:
+        (folder / "profiles").symlink_to(Path(kvseq("cache", "stats")["directory"]) / "profiles")
+    return folder

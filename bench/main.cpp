@@ -25,9 +25,14 @@ int main(int argc, char **argv) { // NOLINT(bugprone-exception-escape)
         host::Settings settings;
         settings.model = words[1];
         std::cout << dump(bench::ablation(settings, words[2], words[3]));
+    } else if (is("paper", 3)) {
+        host::Settings settings;
+        settings.model = words[1];
+        settings.draft = words[2];
+        std::cout << dump(Json::array({bench::paper(settings, words[3])}));
     } else {
-        std::cerr
-            << "usage: kvseq-bench entropy FILE.kvsq | kernels | lookup | eviction | ablation MODEL FIT.txt TEST.txt\n";
+        std::cerr << "usage: kvseq-bench entropy FILE.kvsq | kernels | lookup | eviction | ablation MODEL FIT.txt TEST.txt"
+                     " | paper MODEL DRAFT TEXT.txt\n";
         return 2;
     }
 }

@@ -15,21 +15,10 @@ from pathlib import Path
 from typing import Any
 
 import llama_cpp
-from common import COMMAND, ROOT, kvseq, write_prose
+from common import COMMAND, ROOT, Rows, empty_cache, kvseq, native, print_table, write_prose
 
 import pykvseq
 from pykvseq import models
-
-Rows = list[dict[str, Any]]
-LIBRARIES = Path(llama_cpp.llama_cpp._lib._name).parent
-
-
-def native(*words: object) -> Rows:
-    program = ROOT / "build" / "wheel" / "bin" / "kvseq-bench"
-    environment = os.environ | {"LLAMA_CPP_LIB_PATH": str(LIBRARIES)}
-    rows: Rows = json.loads(subprocess.check_output([program, *map(str, words)], env=environment))
-    return rows
-
 
 def ggml_rate(kind: int) -> float:
     """Return GMAC/s of ggml's own product on one thread, at the size that `kvseq-bench kernels` uses."""
@@ -61,12 +50,6 @@ class Bench:
         self.model, self.scratch = model, scratch
         self.profiles = Path(kvseq("cache", "stats")["directory"]) / "profiles"
 
-    def empty_cache(self, calibrated: bool) -> Path:
-        folder = Path(tempfile.mkdtemp(dir=self.scratch))
-        if calibrated:
-            (folder / "profiles").symlink_to(self.profiles)
-        return folder
-
     def kinds(self) -> list[tuple[str, bool]]:
         return [("no profile", False), *([("profile", True)] if list(self.profiles.glob("*.gguf")) else [])]
 
@@ -84,7 +67,7 @@ class Bench:
         for name, calibrated in self.kinds():
             trials = []
             for _ in range(3):
-                flags = "--dir", self.empty_cache(calibrated)
+                flags = "--dir", empty_cache(self.scratch, calibrated)
                 trials.append([self.run(prompt, *more)[0] for more in (["--no-cache"], flags, flags)])
             plain, miss, hit = map(min, zip(*trials, strict=True))
             rows.append(
@@ -106,7 +89,7 @@ class Bench:
         for n_tokens in (2048, 7900):
             prompt, folder = (
                 write_prose(self.scratch / "prompt.txt", self.model, n_tokens),
-                self.empty_cache(calibrated),
+                empty_cache(self.scratch, calibrated),
             )
             plain, saving, restoring = (
                 self.run(prompt, *flags)[1] for flags in (["--no-cache"], ["--dir", folder], ["--dir", folder])
@@ -132,7 +115,7 @@ class Bench:
         state, packed, rows = bytes(llm.save_state().llama_state), self.scratch / "state.kvsq", []
         for name, calibrated in self.kinds():
             for level in ("high", "compact"):
-                packed.write_bytes(pykvseq.compress(state, self.model, level, directory=self.empty_cache(calibrated)))
+                packed.write_bytes(pykvseq.compress(state, self.model, level, directory=empty_cache(self.scratch, calibrated)))
                 rows.append({"residuals": f"{level}, {name}"} | native("entropy", packed)[0])
         return rows
 
@@ -160,14 +143,6 @@ class Bench:
             inspect.getsource(json.encoder) + (ROOT / "docs" / "format.md").read_text() + inspect.getsource(tempfile)
         )
         return native("ablation", self.model, fit, test)
-
-
-def print_table(rows: Rows) -> None:
-    for row in (rows[0], ["---"] * len(rows[0]), *(row.values() for row in rows)):
-        print(
-            "| " + " | ".join(f"{cell:.4g}" if isinstance(cell, float) else str(cell) for cell in row) + " |",
-            flush=True,
-        )
 
 
 def main() -> None:

@@ -10,21 +10,26 @@ target_compile_features(kvseq_flags INTERFACE cxx_std_17)
 target_include_directories(kvseq_flags INTERFACE . include)
 target_include_directories(kvseq_flags SYSTEM INTERFACE
   ${llama}/include ${llama}/ggml/include ${llama}/vendor ${llama}/vendor/hash
-  ${KVSEQ_EIGEN_INCLUDE} ${KVSEQ_SQLITE_INCLUDE})
+  ${KVSEQ_EIGEN_INCLUDE})
 # Without contraction, every CPU rounds the codec's arithmetic alike. The other two only allow vectorizing.
 target_compile_options(kvseq_flags INTERFACE -ffp-contract=off -fno-math-errno -fno-trapping-math -Wall -Wextra
   -Wno-psabi -Wno-missing-field-initializers $<$<BOOL:${KVSEQ_DEVELOPER}>:-Werror>)
-target_link_libraries(kvseq_flags INTERFACE Threads::Threads ${KVSEQ_SQLITE_LIBRARY} ${CMAKE_DL_LIBS})
+target_link_libraries(kvseq_flags INTERFACE Threads::Threads ${CMAKE_DL_LIBS})
 if(KVSEQ_SANITIZE)
   target_compile_options(kvseq_flags INTERFACE -fsanitize=${KVSEQ_SANITIZE} -fno-sanitize-recover=all)
   target_link_options(kvseq_flags INTERFACE -fsanitize=${KVSEQ_SANITIZE})
 endif()
 
-# All that needs no llama.cpp to run.
-file(GLOB core_sources CONFIGURE_DEPENDS base/*.cpp rans/*.cpp state/*.cpp codec/*.cpp store/*.cpp)
-add_library(kvseq_core STATIC ${core_sources} ${llama}/vendor/hash/sha256/sha256.c)
+file(GLOB codec_sources CONFIGURE_DEPENDS base/*.cpp rans/*.cpp state/*.cpp codec/*.cpp)
+add_library(kvseq_codec STATIC ${codec_sources} ${llama}/vendor/hash/sha256/sha256.c)
 set_source_files_properties(${llama}/vendor/hash/sha256/sha256.c PROPERTIES COMPILE_OPTIONS -w)
-target_link_libraries(kvseq_core PUBLIC kvseq_flags)
+target_link_libraries(kvseq_codec PUBLIC kvseq_flags)
+
+# All that needs no llama.cpp to run.
+file(GLOB store_sources CONFIGURE_DEPENDS store/*.cpp)
+add_library(kvseq_core STATIC ${store_sources})
+target_include_directories(kvseq_core SYSTEM PRIVATE ${KVSEQ_SQLITE_INCLUDE})
+target_link_libraries(kvseq_core PUBLIC kvseq_codec ${KVSEQ_SQLITE_LIBRARY})
 
 file(GLOB host_sources CONFIGURE_DEPENDS host/*.cpp calibrate/*.cpp)
 add_library(kvseq_host OBJECT ${host_sources})

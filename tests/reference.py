@@ -1,4 +1,4 @@
-"""A slow, plain decoder of .kvsq files with f16 caches, written from docs/format.md to check it and the fast one."""
+"""A slow, plain decoder of .kvsq files that need no forward pass, written from docs/format.md to check it and the fast one."""
 
 import bisect
 import functools
@@ -209,12 +209,13 @@ def product(flat, g, rounded, scale):
     return (integers.astype(float) @ weights.T.astype(float)).astype(f32) * (unit * scale)
 
 
-def lossy_section(section, count, step, sizes):
+def lossy_section(section, count, step, factors, sizes):
     source = Bytes(section)
     width, codes = 16 * source.var(), np.frombuffer(source.block(), np.uint8).astype(int)
     steps = np.repeat((1 + codes % 8 / 8) * 2.0 ** (codes // 8 - 20), sizes) if len(codes) else np.full(width, step)
     rows = [source.var() for _ in range(source.var())]
     exact = dict(zip(rows, np.frombuffer(source.block(), "<f2").reshape(-1, width), strict=True))
+    assert not source.block()
     bits, means, at = Bits(source.block()), np.zeros(-(-count // 64) * width, f32), 0
     n_means, k = bits.eg(4), bits.take(3)
     for _ in range(n_means):
@@ -223,31 +224,34 @@ def lossy_section(section, count, step, sizes):
     steps = np.tile(steps.astype(f32), (count, 1))
     return (
         residuals(source.rest(), count, width),
-        steps,
-        means.reshape(-1, width).repeat(64, 0)[:count] * (steps / f32(8)),
+        steps * factors,
+        means.reshape(-1, width).repeat(64, 0)[:count] * (steps / f32(16)),
         exact,
     )
 
 
 def decode_run(chunks, tokens, tensors, profile):
-    """`chunks` are (begin, count, method, basis, step, sections)."""
+    """`chunks` are (begin, count, method, basis, (step, each row's factor), sections)."""
     begin, _, method, basis, *_ = chunks[0]
     end = chunks[-1][0] + chunks[-1][1]
     maps = {tensor.name: tensor.data for tensor in profile.tensors} if method == 2 else {}
     assert method == 1 or maps["id"].tobytes()[:16] == basis
     source = Bytes(profile.fields["kvseq.geometry"].contents() if method == 2 else basis)
-    layers, heads, head_k, head_v, slices, pairs = (source.var() for _ in range(6))
+    slices, pairs = source.var(), source.var()
     angles = np.arange(begin, end)[:, None] * source.array("<f4", pairs).astype(float)
-    cos, sin, pairing = np.cos(angles).astype(f32), np.sin(angles).astype(f32), source.take(layers)
+    cos, sin, layers, shapes = np.cos(angles).astype(f32), np.sin(angles).astype(f32), source.var(), []
+    while len(shapes) < layers:
+        shapes += source.var() * [tuple(source.var() for _ in range(4))]
+    stages = [(layer, i) for layer, shape in enumerate(shapes) for i in range(min(slices, shape[0]))]
     links = list(matches(tokens[begin:end], begin))
     later = [[18, 46, 0, 0], [12, 10, 10, 32], [8, 4, 28, 24], [6, 0, 42, 16], [4, 0, 50, 10]]
 
     summary = None
-    for stage in range(layers * slices):
-        layer, i = divmod(stage, slices)
-        first, last = heads * i // slices, heads * (i + 1) // slices
-        sizes = [head_k] * (last - first) + [head_v] * (last - first)
-        parts = [lossy_section(sections[stage], count, step, sizes) for _, count, _, _, step, sections in chunks]
+    for stage, (layer, i) in enumerate(stages):
+        heads, head_k, head_v, pairing = shapes[layer]
+        first, last = (heads * j // min(slices, heads) for j in (i, i + 1))
+        sizes = [size for size in (head_k, head_v) for _ in range(last - first) if size]
+        parts = [lossy_section(sections[stage], count, *step, sizes) for _, count, _, _, step, sections in chunks]
         integers, steps, m = (np.concatenate([part[field] for part in parts]) for field in range(3))
         own = {name.rpartition(".")[2]: data for name, data in maps.items() if name.startswith(f"stage.{stage}.")}
         taps = (
@@ -269,9 +273,9 @@ def decode_run(chunks, tokens, tensors, profile):
                     squares.array("i1", size * size), 2, (rounded[:, head], unit), own["basis_scale"][head]
                 )
 
-        for head in range(last - first if pairing[layer] else 0):
-            left = head * head_k + np.arange(pairs) * (2 if pairing[layer] == 1 else 1)
-            right = left + (1 if pairing[layer] == 1 else pairs)
+        for head in range(last - first if pairing else 0):
+            left = head * head_k + (head_k - 2 * pairs) * (pairing > 2) + np.arange(pairs) * (1 + pairing % 2)
+            right = left + (1 if pairing % 2 else pairs)
             a, b = vectors[:, left], vectors[:, right]
             vectors[:, left], vectors[:, right] = a * cos - b * sin, a * sin + b * cos
         vectors = vectors.clip(-65504, 65504).astype("<f2")
@@ -287,6 +291,7 @@ def decompress(file, profile_path=None):
     source = Bytes(file)
     magic, version, size, checksum = struct.unpack("<4sIQQ", source.take(24))
     assert (magic, version, size, checksum) == (b"KVSQ", 1, len(file) - 24, xxhash.xxh3_64_intdigest(file[24:]))
+    assert not source.block()
     source.take(18), source.var()
     trailer = opaque(source.block())
     if source.ended():
@@ -296,12 +301,18 @@ def decompress(file, profile_path=None):
     shapes = []
     while len(shapes) < 2 * layers:
         shapes += source.var() * [(source.var(), source.var())]
-    cells, tokens, stand_ins = source.tokens(), source.tokens(), source.tokens()
+    cells, extras, cell_tokens = source.tokens(), source.var(), source.tokens()
+    tokens, stand_ins = source.tokens(), source.tokens()
 
     chunks = []
     for begin in range(0, n, 256):
         payload = Bytes(source.block())
-        chunks.append((begin, min(256, n - begin), payload.var(), payload.block(), payload.array("<f4", 1)[0], []))
+        count, method, basis, step = min(256, n - begin), payload.var(), payload.block(), payload.array("<f4", 1)[0]
+        factors = np.ones((count, 1), f32)
+        for row, sixteenths in np.frombuffer(payload.block(), np.uint8).reshape(-1, 2).tolist()[::-1]:
+            factors[: row + 1] = sixteenths / 16
+        chunks.append((begin, count, method, basis, (step, factors), []))
+        assert payload.var() == 0
         while not payload.ended():
             chunks[-1][5].append(payload.block())
     tensors = [np.zeros((n, row_bytes), np.uint8) for _, row_bytes in shapes]
@@ -311,7 +322,7 @@ def decompress(file, profile_path=None):
             decode_run(run, stand_ins or tokens, tensors, profile_path and gguf.GGUFReader(profile_path))
             continue
         for begin, count, _, _, _, sections in run:
-            for tensor, section in zip(tensors, sections, strict=True):
+            for tensor, section in zip([tensor for tensor in tensors if tensor.size], sections, strict=True):
                 tensor[begin : begin + count].flat = list(lossless(section, count))
 
     positions = np.argsort(cells) if cells else np.arange(n)
@@ -323,9 +334,13 @@ def decompress(file, profile_path=None):
         bytes(4 * stream),
         struct.pack("<I", n),
     ]
-    out += [struct.pack("<III", position, 1, sequence) for position in positions]
+    for position in positions:
+        more = [position * (extras - 1)] * 2 + [cell_tokens[position]] if extras else []
+        out.append(np.array([position, 1, *more, sequence], "<u4").tobytes())
     out.append(struct.pack("<4I", element > 0, layers, hadamard_k, hadamard_v))
     for i, ((kind, row_bytes), tensor) in enumerate(zip(shapes, tensors, strict=True)):
+        if row_bytes == 0:
+            break
         if element and i >= layers:
             out += [
                 struct.pack("<III", kind, element, row_bytes // element),

@@ -58,6 +58,8 @@ def test_levels_keep_their_promise_on_other_text(request, model, text, tmp_path,
     outcome = report("measure", "-m", model, "-f", tmp_path / "text", "--tokens", 512)
     rows = by_level(outcome)
     assert (outcome["profile"] is not None, outcome["measured_texts"]) == (calibrated, 3)
+    assert 1 < outcome["floor_bits_per_token"] < outcome["floor_coded_bits_per_token"] < 1.03 * outcome["floor_bits_per_token"]
+    assert outcome["floor_coded_bits_per_token"] < rows["replay"]["bits_per_token"] < 16
     assert (rows["lossless"]["kl"], rows["lossless"]["top1"]) == (0, 1)
     for level, promise, most_bits in [
         ("high", "q5_0", 2.2 if calibrated else 5),
@@ -159,7 +161,7 @@ def test_it_resumes_after_ctrl_c_and_strands_nothing(profile, model, text, store
 
 def test_what_cannot_be_calibrated_is_refused_at_once(model, tiny, profile, tmp_path):
     (tmp_path / "empty").touch()
-    assert "not a plain attention cache" in refusal("calibrate", "-m", tiny("mamba"))
+    assert "no attention cache" in refusal("calibrate", "-m", tiny("mamba"))
     assert "another shape" in refusal("calibrate", "-m", tiny("llama"), "--profile", profile)
     assert "is empty" in refusal("calibrate", "-m", model, "--text", tmp_path / "empty")
     assert "is free" in refusal("calibrate", "-m", model, "--tokens", 16_000_000)

@@ -21,6 +21,7 @@ def state_of(model, prompt, **options):
         ("llama", "high", {}),
         ("llama", "compact", {"flash_attn": True}),
         ("mamba", "high", {}),
+        ("lfm2", "high", {}),
     ],
 )
 def test_without_a_profile(tiny, text, family, level, options):

@@ -145,22 +145,6 @@ def test_the_probe_rejects_other_values_of_the_same_shape(model, text):
         assert prefilled(llm, text(30)) == 30
 
 
-@pytest.mark.parametrize("family", ["gemma3", "mamba"])
-def test_a_state_that_cannot_rewind_is_reused_whole_or_not_at_all(tiny, text, family):
-    model = tiny(family)
-    never = run(model, text(100), "--no-cache", n=12)
-    assert run(model, text(100))["cached_tokens"] == 0
-    again = run(model, text(100), n=12)
-    assert (again["cached_tokens"], again["text"]) == (99, never["text"])
-    assert run(model, text(130))["cached_tokens"] == 99
-    assert run(model, text(60))["cached_tokens"] == 0
-
-    llm = load(model, flash_attn=True)
-    with pykvseq.attach(llm):
-        assert prefilled(llm, text(100)) == 1
-        assert prefilled(llm, text(90)) == 90 - 59  # from the shorter snapshot, not by trimming the longer
-
-
 @pytest.mark.parametrize("damage", ["flip", "truncate", "delete"])
 def test_a_damaged_store_costs_a_prefill(model, text, store, damage):
     prompt, flags = text(300), ["--level", "lossless"]

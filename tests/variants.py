@@ -38,56 +38,74 @@ def control_vector(path):
 
 
 def tiny(path, family, vocabulary_from):
-    """Write a two-layer "llama", a sliding-window "gemma3" or a recurrent "mamba"."""
+    """Write a small random model, with the real one's vocabulary and chat template.
+
+    The families: "llama"; "gemma3", whose sixth layer alone has no sliding window; the hybrid "lfm2"; the recurrent
+    "mamba"; "mtp", which has a drafting head; and "eagle3", which drafts for the "llama".
+    """
     random = np.random.default_rng(2)
     source = gguf.GGUFReader(vocabulary_from)
-    writer = gguf.GGUFWriter(path, family)
+    architecture = "hy_v3" if family == "mtp" else family
+    writer = gguf.GGUFWriter(path, architecture)
     for key, field in source.fields.items():
         if key.startswith("tokenizer."):
             writer.add_key_value(
                 key, field.contents(), field.types[0], field.types[-1] if len(field.types) > 1 else None
             )
-    width, inner = 64, 128
-    writer.add_block_count(2)
-    writer.add_context_length(1024)
+    width, inner, n_layers = 64, 128, {"gemma3": 6, "eagle3": 1, "llama": 2, "mamba": 2}.get(family, 3)
+    writer.add_block_count(n_layers)
+    writer.add_context_length(16384)
     writer.add_embedding_length(width)
     writer.add_layer_norm_rms_eps(1e-5)
-    if family == "mamba":
-        writer.add_feed_forward_length(0)
-        writer.add_head_count(0)
-        writer.add_ssm_conv_kernel(4)
-        writer.add_ssm_inner_size(inner)
-        writer.add_ssm_state_size(16)
-        writer.add_ssm_time_step_rank(4)
-        shapes = {
-            "ssm_in": (2 * inner, width),
-            "ssm_conv1d": (inner, 4),
-            "ssm_x": (36, inner),
-            "ssm_dt": (inner, 4),
-            "ssm_out": (width, inner),
-        }
-        fixed = {
-            "attn_norm.weight": np.ones(width),
-            "ssm_conv1d.bias": np.zeros(inner),
-            "ssm_dt.bias": np.full(inner, -3),
-            "ssm_a": np.full((inner, 16), -0.1),
-            "ssm_d": np.ones(inner),
-        }
-    else:
-        writer.add_feed_forward_length(inner)
-        writer.add_head_count(2)
-        writer.add_head_count_kv(2)
-        shapes = dict.fromkeys(("attn_q", "attn_k", "attn_v", "attn_output"), (width, width))
-        shapes |= {"ffn_gate": (inner, width), "ffn_up": (inner, width), "ffn_down": (width, inner)}
-        fixed = {"attn_norm.weight": np.ones(width), "ffn_norm.weight": np.ones(width)}
-    if family == "gemma3":
-        writer.add_sliding_window(16)
-        fixed |= {f"{name}.weight": np.ones(width) for name in ("post_attention_norm", "post_ffw_norm")}
-        fixed |= {f"{name}.weight": np.ones(width // 2) for name in ("attn_q_norm", "attn_k_norm")}
+    writer.add_feed_forward_length(0 if family == "mamba" else inner)
+    writer.add_head_count(0 if family == "mamba" else 2)
+    if family != "mamba":
+        writer.add_head_count_kv([0, 2, 0] if family == "lfm2" else 2)
+
+    def weights(shapes):
+        return {f"{name}.weight": random.normal(0, 0.2, shape) for name, shape in shapes.items()}
+
+    def norms(*names, size=width):
+        return {f"{name}.weight": np.ones(size) for name in names}
+
+    def block(layer):
+        if family == "mamba":
+            shapes = {"ssm_in": (2 * inner, width), "ssm_conv1d": (inner, 4), "ssm_x": (36, inner)}
+            return (weights(shapes | {"ssm_dt": (inner, 4), "ssm_out": (width, inner)}) | norms("attn_norm")) | {
+                "ssm_conv1d.bias": np.zeros(inner),
+                "ssm_dt.bias": np.full(inner, -3),
+                "ssm_a": np.full((inner, 16), -0.1),
+                "ssm_d": np.ones(inner),
+            }
+        own = weights({"ffn_gate": (inner, width), "ffn_up": (inner, width), "ffn_down": (width, inner)})
+        own |= norms("attn_norm", "ffn_norm")
+        if family == "lfm2" and layer != 1:
+            shapes = {"conv": (width, 3), "in_proj": (3 * width, width), "out_proj": (width, width)}
+            return own | weights({f"shortconv.{name}": shape for name, shape in shapes.items()})
+        own |= weights(dict.fromkeys(("attn_q", "attn_k", "attn_v"), (width, width * (2 if family == "eagle3" else 1))))
+        own |= weights({"attn_output": (width, width)})
+        if family in ("gemma3", "lfm2", "mtp"):
+            own |= norms("attn_q_norm", "attn_k_norm", size=width // 2)
+        if family == "mtp" and layer == n_layers - 1:
+            own |= weights({"nextn.eh_proj": (width, 2 * width)}) | norms("nextn.enorm", "nextn.hnorm")
+        return own | norms(*{"gemma3": ("post_attention_norm", "post_ffw_norm"), "eagle3": ("attn_norm_2",)}.get(family, ()))
+
+    numbers = {
+        "mamba": {"ssm.conv_kernel": 4, "ssm.inner_size": inner, "ssm.state_size": 16, "ssm.time_step_rank": 4},
+        "gemma3": {"attention.sliding_window": 16},
+        "lfm2": {"shortconv.l_cache": 3},
+        "mtp": {"expert_feed_forward_length": inner, "nextn_predict_layers": 1},
+        "eagle3": {"target_hidden_size": width},
+    }
+    for key, number in numbers.get(family, {}).items():
+        writer.add_uint32(f"{architecture}.{key}", number)
     n_tokens = len(source.fields["tokenizer.ggml.tokens"].data)
-    tensors = {"token_embd.weight": random.normal(0, 0.1, (n_tokens, width)), "output_norm.weight": np.ones(width)}
-    for layer in range(2):
-        tensors |= {f"blk.{layer}.{name}.weight": random.normal(0, 0.2, shape) for name, shape in shapes.items()}
-        tensors |= {f"blk.{layer}.{name}": values for name, values in fixed.items()}
+    tensors = {"token_embd.weight": random.normal(0, 0.1, (n_tokens, width))}
+    tensors |= norms("token_embd_norm" if family == "lfm2" else "output_norm")
+    if family == "eagle3":
+        writer.add_array("eagle3.target_layers", [0, 1, 1])
+        tensors |= weights({"fc": (width, 3 * width)})
+    for layer in range(n_layers):
+        tensors |= {f"blk.{layer}.{name}": values for name, values in block(layer).items()}
     _write(writer, tensors)
     return path

@@ -1,8 +1,13 @@
 #include "base/cpu.h"
 
+#include <algorithm>
 #include <atomic>
 #include <cstdlib>
 #include <string_view>
+
+#if KVSEQ_ARM && defined(__linux__)
+#include <sys/auxv.h>
+#endif
 
 namespace kvseq {
 namespace {
@@ -10,7 +15,8 @@ namespace {
 std::atomic<Isa> &chosen() {
     static std::atomic<Isa> value = [] {
         const char *name = std::getenv("KVSEQ_ISA");
-        return name && std::string_view(name) == "scalar" ? Isa::scalar : best_isa();
+        const std::string_view wanted = name ? name : "";
+        return wanted == "scalar" ? Isa::scalar : wanted == "avx2" ? std::min(Isa::avx2, best_isa()) : best_isa();
     }();
     return value;
 }
@@ -21,7 +27,13 @@ Isa best_isa() {
 #if KVSEQ_X86
     // Every CPU with these two also has F16C and LZCNT.
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2")) {
-        return Isa::avx2;
+        return __builtin_cpu_supports("avx512vnni") ? Isa::avx512 : Isa::avx2;
+    }
+#elif KVSEQ_ARM && defined(__APPLE__)
+    return Isa::neon;
+#elif KVSEQ_ARM && defined(__linux__)
+    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) {
+        return Isa::neon;
     }
 #endif
     return Isa::scalar;

@@ -11,14 +11,21 @@
 #define KVSEQ_X86 0
 #endif
 
+#if defined(__aarch64__)
+#define KVSEQ_ARM 1
+#else
+#define KVSEQ_ARM 0
+#endif
+
 #include <cstdlib>
 #include <string>
 namespace kvseq {
 inline float knob(const char *n, float d) { const char *v = getenv((std::string("KNOB_") + n).c_str()); return v ? atof(v) : d; }
 
-enum class Isa : uint8_t { scalar, avx2 };
+// `avx512` is AVX2 with VNNI's products, and `neon` includes the dot products of ARMv8.2.
+enum class Isa : uint8_t { scalar, neon, avx2, avx512 };
 
-// The best set that this CPU has, unless KVSEQ_ISA=scalar or use_isa() chose another.
+// The best set that this CPU has, unless KVSEQ_ISA (scalar or avx2) or use_isa() chose another.
 Isa isa();
 Isa best_isa();
 void use_isa(Isa choice);
@@ -30,7 +37,7 @@ template <class Body> KVSEQ_AVX2 __attribute__((flatten, noinline)) void compile
 // Runs plain loops, which the compiler vectorizes once for each instruction set.
 template <class Body> void vectorized(const Body &body) {
 #if KVSEQ_X86
-    if (isa() == Isa::avx2) {
+    if (isa() >= Isa::avx2) {
         compiled_for_avx2(body);
         return;
     }

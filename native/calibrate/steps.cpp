@@ -9,9 +9,8 @@ namespace {
 
 // Some models bear quantized caches badly, so a level also stays within this of the noise floor.
 constexpr double kMostHighKl = 0.005, kMostCompactKl = 0.015;
-// Of the KL allowed above the floor, a level aims for this much. The rest is for real text, which is
-// more sensitive than what a model writes itself.
-constexpr double kMargin = 0.7;
+// Of the KL allowed above the floor, a level aims for this much. The rest is for the measurement's own noise.
+constexpr double kMargin = 0.9;
 constexpr double kFirstGuess = 1.3, kFinestStep = 0.05, kCoarsestStep = 20;
 constexpr size_t kLadder = 3, kMostRetries = 3;
 
@@ -124,7 +123,7 @@ Json describe(const std::string &name, const Score &score) {
 Json set_steps(const std::shared_ptr<codec::Profile> &profile, double thoroughness, const host::Runner &runner,
                const std::vector<Document> &documents, Pool &pool, Progress &progress) {
     // Less text shows less of what the heads can do, so more is left in reserve.
-    const double margin = kMargin * std::pow(std::min(thoroughness, 1.0), 0.25);
+    const double margin = kMargin * std::pow(std::min(thoroughness, 1.0), 0.4);
     Search search(profile, runner, documents, pool, progress);
     Json results = Json::array();
     std::vector<Score> baselines;
@@ -153,7 +152,7 @@ Json set_steps(const std::shared_ptr<codec::Profile> &profile, double thoroughne
                 chosen = static_cast<float>(step);
                 results.push_back(describe(name_of(level), score));
             }
-            step = std::min(search.aim(floor, limit, margin), step * (tries ? 0.7 : 0.92));
+            step = std::min(search.aim(floor, limit, margin), step * (tries ? 0.8 : 0.96));
         }
         if (chosen == 0) {
             warn("no step keeps the promise of ", name_of(level), " with these settings, so it will store losslessly");

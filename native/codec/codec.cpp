@@ -1,5 +1,6 @@
 #include "codec/codec.h"
 
+#include "base/cpu.h"
 #include "codec/lossless.h"
 #include "codec/run_encoder.h"
 #include "codec/twins.h"
@@ -24,6 +25,28 @@ float step_at(uint32_t position, const Recipe &recipe) {
         return recipe.level == Level::high ? kHighStep : kCompactStep;
     }
     return recipe.step * (position < kChunkTokens ? 0.8F : position < 2 * kChunkTokens ? 0.92F : 1);
+}
+
+// What follows a prefix attends most to its last tokens: the last 8 of 2,048 carry a quarter of the KL. So steps
+// shrink towards each likely end, over a share of the tokens since the last one that keeps the cost near 1%.
+Bytes fineness_of(const Span &span, const Recipe &recipe) {
+    constexpr uint32_t kLongestReach = 128;
+    Bytes runs;
+    for (uint32_t row = 0; !knob("NF", 0) && recipe.profile && row < span.count; ++row) {
+        const auto next = std::upper_bound(recipe.ends.begin(), recipe.ends.end(), span.begin + row);
+        uint8_t sixteenths = 16;
+        if (next != recipe.ends.begin() && next != recipe.ends.end()) {
+            const uint32_t reach = std::min((*next - next[-1]) / (next[-1] ? 16 : 4), kLongestReach);
+            const uint32_t distance = *next - 1 - span.begin - row;
+            sixteenths = 16 * distance < reach ? 6 : 4 * distance < reach ? 9 : distance < reach ? 13 : 16;
+        }
+        if (runs.empty() || runs.back() != sixteenths) {
+            runs.insert(runs.end(), {0, sixteenths});
+        }
+        runs.end()[-2] = static_cast<uint8_t>(row);
+    }
+    runs.resize(runs.size() - (!runs.empty() && runs.back() == 16 ? 2 : 0));
+    return runs;
 }
 
 void check_stop(const std::atomic<bool> *stop) {
@@ -173,6 +196,7 @@ std::vector<Sections> encode_lossy(const state::Kv &kv, const Tokens &tokens, co
         const std::optional<int32_t> &shift = alignment.shifts[i];
         payloads[i] = common;
         payloads[i].step = profile ? fresh[i].step : 0;
+        payloads[i].fineness = fresh[i].fineness;
         if (shift) {
             payloads[i].base_begin = recipe.base->pieces.at(0).begin;
             payloads[i].base_end = recipe.base->tokens.size();
@@ -236,6 +260,7 @@ std::vector<Coded> encode(const state::Kv &kv, const Tokens &tokens, const std::
     for (uint32_t at = begin; at < end; at += spans.back().count) {
         const uint32_t count = std::min<size_t>(end, round_up(at + 1, kChunkTokens)) - at;
         spans.push_back({at, count, count, step_at(at, recipe)});
+        spans.back().fineness = fineness_of(spans.back(), recipe);
     }
     std::vector<Coded> lossy;
     if (recipe.is_lossy(kv)) {

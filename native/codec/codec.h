@@ -13,6 +13,8 @@ struct Recipe {
     Geometry geometry;                      // without one
     std::shared_ptr<const Base> base; // code a delta from this, where it aligns
     const Hint *hint = nullptr;       // needs a profile
+    // Rising positions: the first that this save codes, and then each from which the sequence is likely to go on.
+    std::vector<uint32_t> ends;
 
     // Lossy levels fall back on lossless where they cannot read the state.
     bool is_lossy(const state::Kv &kv) const;

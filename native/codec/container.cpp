@@ -94,7 +94,8 @@ Container Container::read(View file) {
     return container;
 }
 
-Bytes pack(View state, const state::Parsed &parsed, const Digest &weights, const Recipe &recipe, Pool &pool) {
+Bytes pack(View state, const state::Parsed &parsed, const Digest &weights, Recipe recipe, Pool &pool) {
+    recipe.ends = {0, parsed.layout.n_tokens};
     const Tokens &own = parsed.layout.head.tokens;
     const bool lacks_tokens = parsed.kv && own.size() < parsed.kv->n_tokens && recipe.is_lossy(*parsed.kv);
     const Tokens stand_ins = lacks_tokens ? stand_in_tokens(*parsed.kv) : Tokens();

@@ -23,7 +23,7 @@ struct Container {
 };
 
 // `state` is what `parsed` was made from. It is kept whole and lossless if `parsed` has no neutral form.
-Bytes pack(View state, const state::Parsed &parsed, const Digest &weights, const Recipe &recipe, Pool &pool);
+Bytes pack(View state, const state::Parsed &parsed, const Digest &weights, Recipe recipe, Pool &pool);
 // The same file, with that `forward`.
 Bytes with_forward(View file, View forward);
 

@@ -1,21 +1,15 @@
 #include "codec/kernels.h"
 
-#include "base/cpu.h"
+#include "codec/strips.h"
 
 #include <algorithm>
 #include <array>
 #include <cmath>
 
-#if KVSEQ_X86
-#include <immintrin.h>
-#endif
 
 namespace kvseq::codec {
 namespace {
 
-constexpr size_t kPanel = 16; // outputs at a time
-constexpr size_t kStrip = 6;  // rows at a time: with a panel, twelve AVX2 registers of sums
-constexpr float kLargestHalf = 65504;
 
 uint32_t bits_of(float value) { return load<uint32_t>(&value); }
 float float_of(uint32_t bits) { return load<float>(&bits); }
@@ -36,7 +30,6 @@ uint16_t float_to_half(float value) {
     return static_cast<uint16_t>((bits >> 16 & 0x8000) | (size < 113 << 23 ? subnormal : normal));
 }
 
-using Sums = std::array<std::array<int32_t, kPanel>, kStrip>;
 
 void sum_strip_scalar(Rows<const int16_t> in, size_t rows, const int16_t *panel, size_t depth, Sums &sums) {
     for (size_t r = 0; r < rows; ++r) {
@@ -83,61 +76,6 @@ template <class SumStrip> void multiply_with(const Product &product, const SumSt
     }
 }
 
-#if KVSEQ_X86
-
-// The loop below needs all 16 registers. From intrinsics GCC makes copies and a spill, which cost a tenth.
-KVSEQ_AVX2 inline void add_products(__m256i &sums, __m256i a, __m256i b) {
-    __m256i products;
-    asm("vpmaddwd %2, %3, %1\n\tvpaddd %1, %0, %0" : "+x"(sums), "=&x"(products) : "x"(a), "x"(b));
-}
-
-template <size_t N>
-KVSEQ_AVX2 __attribute__((noinline)) void sum_rows_avx2(Rows<const int16_t> in, const int16_t *panel, size_t depth,
-                                                        Sums &sums) {
-    __m256i low[N] = {}, high[N] = {};
-#pragma GCC unroll 2
-    for (size_t k = 0; k < depth; k += 2) {
-        const auto *weights = reinterpret_cast<const __m256i *>(panel + k * kPanel);
-        const __m256i first = _mm256_load_si256(weights), second = _mm256_load_si256(weights + 1);
-#pragma GCC unroll 6
-        for (size_t r = 0; r < N; ++r) {
-            const __m256i pair = _mm256_set1_epi32(load<int32_t>(in[r] + k));
-            add_products(low[r], pair, first);
-            add_products(high[r], pair, second);
-        }
-    }
-#pragma GCC unroll 6
-    for (size_t r = 0; r < N; ++r) {
-        _mm256_store_si256(reinterpret_cast<__m256i *>(sums[r].data()), low[r]);
-        _mm256_store_si256(reinterpret_cast<__m256i *>(&sums[r][8]), high[r]);
-    }
-}
-
-void sum_strip_avx2(Rows<const int16_t> in, size_t rows, const int16_t *panel, size_t depth, Sums &sums) {
-    static constexpr std::array kByRows{sum_rows_avx2<1>, sum_rows_avx2<2>, sum_rows_avx2<3>,
-                                        sum_rows_avx2<4>, sum_rows_avx2<5>, sum_rows_avx2<6>};
-    kByRows[rows - 1](in, panel, depth, sums);
-}
-
-KVSEQ_AVX2 size_t halves_to_floats_avx2(const uint16_t *from, float *to, size_t count) {
-    size_t i = 0;
-    for (; i + 8 <= count; i += 8) {
-        _mm256_storeu_ps(to + i, _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i *>(from + i))));
-    }
-    return i;
-}
-
-KVSEQ_AVX2 size_t floats_to_halves_avx2(const float *from, uint16_t *to, size_t count) {
-    size_t i = 0;
-    for (; i + 8 <= count; i += 8) {
-        const __m256 floored = _mm256_max_ps(_mm256_loadu_ps(from + i), _mm256_set1_ps(-kLargestHalf));
-        const __m256 finite = _mm256_min_ps(floored, _mm256_set1_ps(kLargestHalf));
-        _mm_storeu_si128(reinterpret_cast<__m128i *>(to + i), _mm256_cvtps_ph(finite, _MM_FROUND_TO_NEAREST_INT));
-    }
-    return i;
-}
-
-#endif
 
 using Floats = float __attribute__((vector_size(32)));
 
@@ -172,7 +110,9 @@ void add_float_strip(const float *a, size_t row_step, size_t depth_step, const f
 void halves_to_floats(const uint16_t *from, float *to, size_t count) {
     size_t i = 0;
 #if KVSEQ_X86
-    i = isa() == Isa::avx2 ? halves_to_floats_avx2(from, to, count) : 0;
+    i = isa() >= Isa::avx2 ? halves_to_floats_avx2(from, to, count) : 0;
+#elif KVSEQ_ARM
+    i = isa() == Isa::neon ? halves_to_floats_neon(from, to, count) : 0;
 #endif
     for (; i < count; ++i) {
         to[i] = half_to_float(from[i]);
@@ -182,7 +122,9 @@ void halves_to_floats(const uint16_t *from, float *to, size_t count) {
 void floats_to_halves(const float *from, uint16_t *to, size_t count) {
     size_t i = 0;
 #if KVSEQ_X86
-    i = isa() == Isa::avx2 ? floats_to_halves_avx2(from, to, count) : 0;
+    i = isa() >= Isa::avx2 ? floats_to_halves_avx2(from, to, count) : 0;
+#elif KVSEQ_ARM
+    i = isa() == Isa::neon ? floats_to_halves_neon(from, to, count) : 0;
 #endif
     for (; i < count; ++i) {
         to[i] = float_to_half(from[i]);
@@ -236,13 +178,13 @@ float fix_row(const float *from, int16_t *to, size_t count) {
 }
 
 void multiply(const Product &product) {
+    auto *sum_strip = sum_strip_scalar;
 #if KVSEQ_X86
-    if (isa() == Isa::avx2) {
-        compiled_for_avx2([&] { multiply_with(product, sum_strip_avx2); });
-        return;
-    }
+    sum_strip = isa() == Isa::avx512 ? sum_strip_avx512 : isa() == Isa::avx2 ? sum_strip_avx2 : sum_strip;
+#elif KVSEQ_ARM
+    sum_strip = isa() == Isa::neon ? sum_strip_neon : sum_strip;
 #endif
-    multiply_with(product, sum_strip_scalar);
+    vectorized([&] { multiply_with(product, sum_strip); });
 }
 
 void multiply_floats(Rows<const float> a, bool transposed, Rows<const float> b, Rows<float> c, size_t m, size_t n,

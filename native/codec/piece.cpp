@@ -28,7 +28,7 @@ std::vector<Chain> Chain::runs() const {
 std::vector<Span> Chain::spans() const {
     std::vector<Span> all(pieces.size());
     for (size_t i = 0; i < pieces.size(); ++i) {
-        all[i] = {pieces[i].begin, pieces[i].count, pieces[i].used, payloads[i].step};
+        all[i] = {pieces[i].begin, pieces[i].count, pieces[i].used, payloads[i].step, payloads[i].fineness};
     }
     return all;
 }

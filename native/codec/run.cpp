@@ -121,9 +121,10 @@ void Run::follow(size_t n_spans, size_t column, size_t count, SequenceWalker &wa
         const std::vector<float> steps = steps_of(span);
         for (size_t row = first_row(span); row < first_row(span) + spans_[span].used; ++row) {
             predict_row(span, row, column, count, walker, values.data());
-            vectorized([count, to = values.data(), step = &steps[column], integer = history()[row] + column] {
+            const float factor = spans_[span].step_factor(row - first_row(span));
+            vectorized([count, factor, to = values.data(), step = &steps[column], integer = history()[row] + column] {
                 for (size_t c = 0; c < count; ++c) {
-                    to[c] += static_cast<float>(static_cast<int16_t>(integer[c])) * step[c];
+                    to[c] += static_cast<float>(static_cast<int16_t>(integer[c])) * (step[c] * factor);
                 }
             });
             walker.push(row, values.data());

@@ -19,6 +19,16 @@ namespace kvseq::codec {
 struct Span {
     uint32_t begin = 0, count = 0, used = 0;
     float step = 0; // with a profile; without one, what a head's step is to its typical value, when encoding
+    Bytes fineness; // as in Payload
+
+    float step_factor(size_t row) const {
+        for (size_t i = 0; i + 1 < fineness.size(); i += 2) {
+            if (row <= fineness[i]) {
+                return static_cast<float>(fineness[i + 1]) / 16;
+            }
+        }
+        return 1;
+    }
 };
 
 // What one stage hands to the next, for each token: its reconstruction and the memory.

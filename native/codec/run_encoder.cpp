@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 #include <optional>
 
 namespace kvseq::codec {
@@ -14,7 +15,7 @@ constexpr float kFarthestSteps = 2000;
 // or if its error comes to this many squared steps a value. Quantizing alone gives about a fifteenth.
 constexpr float kWorstError = 1;
 constexpr size_t kLeastRowsToSort = 32;
-const float kThreshold = knob("TH", 0.55F), kTwinError = knob("TW", 1.3F);
+const float kThreshold = 0.52F, kTwinError = knob("TW", 1.3F);
 
 bool all_within(const float *values, size_t count, float limit) {
     float largest = 0;
@@ -43,19 +44,29 @@ inline int32_t round_from(float threshold, float value) {
     return value < 0 ? -size : size;
 }
 
+// One row's columns, as the quantizer walks them.
+struct Lane {
+    const float *__restrict wanted, *__restrict steps, *__restrict inverses;
+    float *__restrict values; // the prediction, which becomes the reconstruction
+    float *__restrict debts;  // of the row's token
+    float *__restrict idle;   // how often each column has lately been zero
+    int16_t *__restrict out;
+};
+
 // Attention spreads over the positions that hold one token, so the error they have in common adds up
 // and the rest averages out. Each position therefore repays part of its token's accumulated error, in
-// steps. For the same reason the dead zone is narrower than squared error alone would choose.
-void quantize_row(size_t count, float threshold, float *__restrict values, const float *__restrict wanted, float *__restrict debts,
-                  const float *__restrict steps, const float *__restrict inverses, int16_t *__restrict out) {
-    static const float kRepaid = knob("RP", 0.15F), kRemembered = knob("RM", 0.9F);
-    const float repaid = threshold > kThreshold ? 0 : kRepaid, remembered = kRemembered; // a twin has repaid its share
+// steps. For the same reason the dead zone is narrow, but in columns where anything but zero costs many bits.
+void quantize_row(size_t count, float threshold, const Lane lane) {
+    constexpr float kRepaid = 0.15F, kRemembered = 0.9F, kIdleWidening = 0.13F, kIdleRate = 1.0F / 48;
+    const bool is_twin = threshold > kThreshold; // whose debts were repaid when it was coded
+    const float repaid = is_twin ? 0 : kRepaid, widening = is_twin ? 0 : kIdleWidening;
     for (size_t c = 0; c < count; ++c) {
-        const float error = (wanted[c] - values[c]) * inverses[c];
-        const int32_t integer = round_from(threshold, error + repaid * debts[c]);
-        debts[c] = remembered * debts[c] + std::max(-1.0F, std::min(error - static_cast<float>(integer), 1.0F));
-        values[c] += static_cast<float>(integer) * steps[c];
-        out[c] = static_cast<int16_t>(integer);
+        const float error = (lane.wanted[c] - lane.values[c]) * lane.inverses[c], idle = lane.idle[c] * lane.idle[c];
+        const int32_t integer = round_from(threshold + widening * idle * idle, error + repaid * lane.debts[c]);
+        lane.debts[c] = kRemembered * lane.debts[c] + std::max(-1.0F, std::min(error - static_cast<float>(integer), 1.0F));
+        lane.idle[c] += ((integer == 0 ? 1.0F : 0.0F) - lane.idle[c]) * kIdleRate;
+        lane.values[c] += static_cast<float>(integer) * lane.steps[c];
+        lane.out[c] = static_cast<int16_t>(integer);
     }
 }
 
@@ -90,10 +101,11 @@ void RunEncoder::choose_thresholds(const Tile &tile) {
         if (twins_.empty() || !twins_[row]) {
             continue;
         }
+        const float factor = spans_[tile.span].step_factor(row - first_row(tile.span));
         halves_to_floats(history()[row], errors.data(), width_);
         halves_to_floats(twins_[row], twin.data(), width_);
         for (size_t c = 0; c < width_; ++c) {
-            errors[c] = (errors[c] - twin[c]) / steps[c];
+            errors[c] = (errors[c] - twin[c]) / (steps[c] * factor);
         }
         const auto error_at = [&](float threshold) {
             return sum_of(width_, [&](size_t c) {
@@ -170,11 +182,15 @@ void RunEncoder::choose_steps(size_t span) {
 
 void RunEncoder::quantize_columns(size_t column, size_t count, SequenceWalker &walker) {
     follow(first_wanted_, column, count, walker);
-    std::vector<float> values(count), wanted(count), inverses(count), debts(links_.n_slots * count);
+    std::vector<float> values(count), wanted(count), steps(count), inverses(count), debts(links_.n_slots * count), idle(count, 0.7F);
     for (size_t span = first_wanted_; span < spans_.size(); ++span) {
-        const std::vector<float> steps = steps_of(span);
-        std::transform(&steps[column], &steps[column] + count, inverses.begin(), [](float step) { return 1 / step; });
+        const std::vector<float> usual = steps_of(span);
+        float factor = 0;
         for (size_t row = first_row(span); row < first_row(span) + spans_[span].count; ++row) {
+            if (const float own = spans_[span].step_factor(row - first_row(span)); std::exchange(factor, own) != own) {
+                std::transform(&usual[column], &usual[column] + count, steps.begin(), [&](float step) { return step * own; });
+                std::transform(steps.begin(), steps.end(), inverses.begin(), [](float step) { return 1 / step; });
+            }
             predict_row(span, row, column, count, walker, values.data());
             halves_to_floats(history()[row] + column, wanted.data(), count);
             int16_t *out = integers(row) + column;
@@ -183,7 +199,7 @@ void RunEncoder::quantize_columns(size_t column, size_t count, SequenceWalker &w
             } else {
                 float *debt = &debts[links_.rows[row].slot * count];
                 vectorized([&] {
-                    quantize_row(count, thresholds_[row], values.data(), wanted.data(), debt, &steps[column], inverses.data(), out);
+                    quantize_row(count, thresholds_[row], {wanted.data(), steps.data(), inverses.data(), values.data(), debt, idle.data(), out});
                 });
             }
             walker.push(row, values.data());
@@ -216,7 +232,7 @@ void RunEncoder::settle(const Tile &tile) {
             }
         }
         // The fewer the tokens, the more of their mean is chance, and not worth its bits.
-        const float least = 0.5F * std::sqrt(n_coded), scale = 1 / (kMeanStep * std::max(n_coded, 1.0F));
+        const float least = 0.3F * std::sqrt(n_coded), scale = 1 / (kMeanStep * std::max(n_coded, 1.0F));
         int16_t *mean = &sections_[tile.span].tile_means[tile.index * width];
         for (size_t c = 0; c < width; ++c) {
             mean[c] = static_cast<int16_t>(std::abs(sum[c]) > least ? round_from(0.5F, sum[c] * scale) : 0);

@@ -8,7 +8,7 @@ namespace kvseq::codec {
 // Tokens are reconstructed in tiles of this many, counted from their chunk's start. An error that many
 // tokens share adds up in attention, so each tile's mean error is sent too, at this fraction of the step.
 constexpr size_t kTileTokens = 64;
-constexpr float kMeanStep = 1.0F / 8;
+constexpr float kMeanStep = 1.0F / 16;
 
 struct Section {
     size_t width = 0;

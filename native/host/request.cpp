@@ -218,6 +218,7 @@ void Request::save_track(Track &track, const Tokens &tokens) {
     const auto save = std::make_shared<Save>();
     save->tokens = first_of(tokens, memory.is_whole(sequence_) ? memory.length(sequence_) : 0);
     save->message_ends = ledger_.message_ends;
+    save->n_prompt = common_prefix(prompt_, save->tokens);
     save->can_calibrate = !track.reads_target;
     const size_t n_tokens = save->tokens.size();
     for (Checkpoint &checkpoint : std::exchange(track.checkpoints, {})) {

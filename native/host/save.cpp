@@ -46,15 +46,33 @@ public:
         for (const Checkpoint &checkpoint : save_.checkpoints) {
             append_all([&](const Digest &root) { return checkpoint_record(root, checkpoint); });
         }
-        const auto ends_message = [&](int32_t token) { return save_.message_ends.count(token) != 0; };
         if (const auto root = save_.checkpoints.empty() ? std::nullopt : shelf_.root.find(store_)) {
-            const Tokens &tokens = save_.tokens;
-            const auto first_end = std::find_if(tokens.begin(), tokens.end(), ends_message) - tokens.begin();
-            store::thin_checkpoints(store_, store_.match(*root, tokens, shelf_.level()), first_end + 1, ends_message);
+            store::thin_checkpoints(store_, store_.match(*root, save_.tokens, shelf_.level()), first_message_end(),
+                                    [&](int32_t token) { return save_.message_ends.count(token) != 0; });
         }
     }
 
 private:
+    // Past the tokens, if none ends.
+    uint32_t first_message_end() const {
+        const Tokens &tokens = save_.tokens;
+        return std::find_first_of(tokens.begin(), tokens.end(), save_.message_ends.begin(), save_.message_ends.end()) - tokens.begin() + 1;
+    }
+
+    // A new chat goes on from the system prompt, a repeat from the prompt, and the next turn from the answer.
+    std::vector<uint32_t> likely_ends(uint32_t begin) const {
+        constexpr uint32_t kLeastApart = 8;
+        const auto last = static_cast<uint32_t>(save_.tokens.size());
+        std::vector<uint32_t> ends{begin};
+        for (const uint32_t end : {first_message_end(), static_cast<uint32_t>(save_.n_prompt)}) {
+            if (end > ends.back() && end + kLeastApart <= last) {
+                ends.push_back(end);
+            }
+        }
+        ends.push_back(last);
+        return ends;
+    }
+
     // Stores what `next` makes, until that is nothing.
     void append_all(const std::function<Chain(const Digest &root)> &next) {
         for (int retries = 0; retries <= kMostRetries && !stop_;) {
@@ -125,6 +143,8 @@ private:
 
         const auto end = static_cast<uint32_t>(std::min(tokens.size(), round_up(match.length() + 1, kSaveTokens)));
         codec::Recipe recipe = shelf_.recipe();
+        begin_ = std::min(begin_, match.length());
+        recipe.ends = likely_ends(begin_);
         const Digest base = recipe.is_lossy(*kv_) ? choose_base(root, match, end, recipe) : Digest();
         if (!recipe.profile && recipe.is_lossy(*kv_) && save_.can_calibrate) {
             suggest_calibration(store_, shelf_.identity.profile_key());
@@ -166,6 +186,7 @@ private:
     Pool pool_;
     std::optional<state::Kv> kv_;
     uint64_t written_ = 0;
+    uint32_t begin_ = UINT32_MAX; // of what it codes
 };
 
 } // namespace

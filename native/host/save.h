@@ -17,6 +17,7 @@ struct Save {
     Buffer<uint8_t> attention; // holds at least the positions that were not stored; may be empty
     std::vector<Checkpoint> checkpoints;
     std::set<int32_t> message_ends; // the tokens that end one
+    size_t n_prompt = 0;            // the tokens after these are the answer
     bool can_calibrate = true;
 
     size_t bytes() const;

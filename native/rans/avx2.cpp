@@ -1,33 +1,11 @@
 #include "rans/kernels.h"
+#include "rans/shuffles.h"
 
 #if KVSEQ_X86
 #include <immintrin.h>
 
 namespace kvseq::rans {
 namespace {
-
-using Shuffle = std::array<uint8_t, 16>;
-
-// For each mask of 8 lanes, the shuffle that deals words out to those lanes or, with `collect`,
-// moves those lanes' words to the top.
-constexpr std::array<Shuffle, 256> make_shuffles(bool collect) {
-    std::array<Shuffle, 256> shuffles{};
-    for (unsigned mask = 0; mask < 256; ++mask) {
-        size_t word = collect ? 8 - __builtin_popcount(mask) : 0;
-        for (size_t lane = 0; lane < 8; ++lane) {
-            if (mask >> lane & 1) {
-                const size_t to = collect ? word : lane, from = collect ? lane : word;
-                shuffles[mask][2 * to] = static_cast<uint8_t>(2 * from);
-                shuffles[mask][2 * to + 1] = static_cast<uint8_t>(2 * from + 1);
-                ++word;
-            }
-        }
-    }
-    return shuffles;
-}
-
-alignas(16) constexpr auto kDeal = make_shuffles(false);
-alignas(16) constexpr auto kCollect = make_shuffles(true);
 
 KVSEQ_AVX2 inline __m128i load128(const void *at) { return _mm_loadu_si128(static_cast<const __m128i *>(at)); }
 KVSEQ_AVX2 inline __m256i load256(const void *at) { return _mm256_loadu_si256(static_cast<const __m256i *>(at)); }

@@ -26,6 +26,9 @@ void decode_scalar(const Model &model, size_t first, States &states, View &words
 uint16_t *encode_avx2(const Model &model, const int16_t *symbols, States &states, uint16_t *words);
 // Stops before a round that could read past the words, and returns how many groups it decoded.
 size_t decode_avx2(const Model &model, States &states, View &words, int16_t *symbols);
+#elif KVSEQ_ARM
+uint16_t *encode_neon(const Model &model, const int16_t *symbols, States &states, uint16_t *words);
+size_t decode_neon(const Model &model, States &states, View &words, int16_t *symbols);
 #endif
 
 } // namespace kvseq::rans

@@ -11,8 +11,12 @@ size_t choose_sets(size_t n_groups) { return n_groups >= 2048 ? 4 : n_groups >= 
 
 uint16_t *encode_groups(const Model &model, const int16_t *symbols, States &states, uint16_t *words) {
 #if KVSEQ_X86
-    if (isa() == Isa::avx2) {
+    if (isa() >= Isa::avx2) {
         return encode_avx2(model, symbols, states, words);
+    }
+#elif KVSEQ_ARM
+    if (isa() == Isa::neon) {
+        return encode_neon(model, symbols, states, words);
     }
 #endif
     return encode_scalar(model, symbols, states, words);
@@ -92,8 +96,12 @@ Bytes decode(const Model &model, View stream, int16_t *symbols) {
     View words = in.rest();
     size_t done = 0;
 #if KVSEQ_X86
-    if (isa() == Isa::avx2) {
+    if (isa() >= Isa::avx2) {
         done = decode_avx2(model, states, words, symbols);
+    }
+#elif KVSEQ_ARM
+    if (isa() == Isa::neon) {
+        done = decode_neon(model, states, words, symbols);
     }
 #endif
     decode_scalar(model, done, states, words, symbols);

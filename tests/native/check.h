@@ -28,7 +28,13 @@ template <class Body> kvseq_status status_of(const Body &body) {
 
 // Every instruction set that this CPU has.
 inline std::vector<Isa> all_isas() {
-    return best_isa() == Isa::scalar ? std::vector{Isa::scalar} : std::vector{Isa::scalar, best_isa()};
+    std::vector all{Isa::scalar};
+    for (const Isa other : {Isa::neon, Isa::avx2, Isa::avx512}) {
+        if (other == best_isa() || (other == Isa::avx2 && best_isa() == Isa::avx512)) {
+            all.push_back(other);
+        }
+    }
+    return all;
 }
 
 // Repeatable on every platform, which the standard distributions are not.

@@ -112,6 +112,66 @@ TEST(a_fork_survives_the_shortening_of_its_parent) {
     }
 }
 
+TEST(a_range_decodes_as_it_does_within_the_whole) {
+    const Synthetic source(900);
+    Pool pool(2);
+    for (const Mode mode : kModes) {
+        Recipe recipe = source.recipe(mode.level, mode.calibrated);
+        recipe.ends = {0, 400, 900};
+        const std::vector<Coded> chunks = encode_all(source, recipe);
+        const state::Built range = state::build(source.layout.for_range(0, {}, 512, 900));
+        decode(pieces_of(chunks), source.tokens(), range.kv, [&](const Digest &) { return recipe.profile; }, pool);
+        CHECK(distance(source.decode(pieces_of(chunks), recipe).kv, range.kv, 512, 900) == 0);
+        CHECK(!mode.calibrated || distance(source.built.kv, range.kv, 898, 900) < 0.6 * distance(source.built.kv, range.kv, 600, 700));
+    }
+}
+
+TEST(a_shifted_copy_is_a_small_delta) {
+    const Synthetic source(800);
+    Synthetic edited(790);
+    Pool pool(2);
+    Tokens &tokens = edited.layout.head.tokens;
+    std::copy(source.tokens().begin() + 40, source.tokens().end(), tokens.begin() + 30);
+    Geometry turned = source.geometry;
+    detect_pairing(turned, source.built.kv, 0, 800, pool);
+    move_positions(turned, source.built.kv, 40, edited.built.kv, 30, 760, pool);
+    for (const bool calibrated : {false, true}) {
+        Recipe recipe = source.recipe(Level::high, calibrated);
+        const std::vector<Coded> first = encode_all(source, recipe);
+        recipe.base = std::make_shared<const Base>(Base{source.tokens(), pieces_of(first), nullptr});
+        const std::vector<Coded> delta = encode_all(edited, recipe);
+        CHECK(size_of(delta) < 0.3 * size_of(first));
+        std::vector<Piece> pieces = pieces_of(delta);
+        CHECK(status_of([&] { edited.decode(pieces, recipe); }) == KVSEQ_ERR_FORMAT);
+        for (Piece &piece : pieces) {
+            piece.base = Payload::read(piece.payload).base_end ? recipe.base : nullptr;
+        }
+        CHECK(distance(edited.built.kv, edited.decode(pieces, recipe).kv, 0, 790) < kHighError);
+    }
+}
+
+TEST(every_machine_writes_the_same_bytes) {
+    Synthetic source(300);
+    Random random(3);
+    std::vector<uint16_t> row(source.layout.shape.tensors[0].width());
+    for (size_t i = 0; i < 300 * source.layout.shape.tensors.size(); ++i) { // made without sin and cos, which may vary
+        std::generate(row.begin(), row.end(), [&] { return 0x3800 + random() % 0x800; });
+        source.built.kv.write(source.built.kv.all_of(i / 300), i % 300, 1, row.data(), 0);
+    }
+    Writer all;
+    for (const Mode mode : kModes) {
+        const Recipe recipe = source.recipe(mode.level, mode.calibrated);
+        const std::vector<Coded> chunks = encode_all(source, recipe);
+        for (const Coded &chunk : chunks) {
+            all.raw(chunk.payload);
+        }
+        all.raw(source.decode(pieces_of(chunks), recipe).bytes.view());
+    }
+    if (const std::string found = digest(all.bytes).hex(); found != "DIGEST") { // as on x86-64
+        fail(KVSEQ_ERR_INTERNAL, "the digest is ", found);
+    }
+}
+
 TEST(outliers_are_never_clipped_and_nan_is_kept) {
     const Synthetic source(400);
     const state::Kv &kv = source.built.kv;
@@ -198,6 +258,8 @@ TEST(states_keep_their_layout_through_a_container) {
         layout.sequence = static_cast<int32_t>(layout.stream);
         layout.v_element = i % 2 * 2;
         layout.trailer = i % 4 ? Bytes() : Bytes{'S', 'C', 'K', 'P', 1, 2, 3};
+        layout.extras = static_cast<state::Extras>(i / 2 % 3);
+        layout.cell_tokens = layout.extras == state::Extras::none ? Tokens() : source.tokens();
         for (uint32_t t = 0; i > 5 && t < 37; ++t) {
             layout.cells.push_back(t * 5 % 37);
         }

@@ -1,0 +1,28 @@
+name: test
+
+on: [push, pull_request]
+
+permissions:
+  contents: read
+
+jobs:
+  test:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [ubuntu-latest, macos-latest]
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      # The models alone: llama-cpp-python's wheel is compiled for one runner's CPU.
+      - uses: actions/cache@v4
+        with:
+          path: ~/.cache/kvseq-build/models
+          key: models-${{ hashFiles('pykvseq/models.py') }}
+      - if: runner.os == 'Linux'
+        run: sudo apt-get update && sudo apt-get install -y libsqlite3-dev
+      - run: make test

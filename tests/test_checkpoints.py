@@ -1,0 +1,122 @@
+"""Models that cannot rewind, in each front end. Their weights are random, so they are judged by exact logits."""
+
+import contextlib
+
+import numpy as np
+import pytest
+from llama_server import serving
+from support import load, records, run
+
+import pykvseq
+
+FAMILIES = ["gemma3", "lfm2", "mamba"]
+GENERATION_PROMPT = 5
+
+
+def render(*messages):
+    roles = ["system", *["user", "assistant"] * len(messages)]
+    parts = (f"<|im_start|>{role}\n{message}<|im_end|>\n" for role, message in zip(roles, messages, strict=False))
+    return "".join(parts) + "<|im_start|>assistant\n"
+
+
+def ask(front_end, model, prompt):
+    """Answer after a restart. Return how many of the prompt's tokens were evaluated, and the answer."""
+    if front_end == "command":
+        outcome = run(model, prompt, "--level", "lossless", n=6)
+        return outcome["prompt_tokens"] - outcome["cached_tokens"], outcome["text"]
+    if front_end == "server":
+        with serving(model, "--kvseq-level", "lossless", "-np", 2) as server:
+            outcome = server.complete(prompt, 6)
+        return outcome["prompt_n"], outcome["text"]
+    with contextlib.closing(load(model)) as llm:
+        cache = pykvseq.attach(llm, level="lossless")
+        reply = llm(prompt, max_tokens=6, temperature=0)
+        return reply["usage"]["prompt_tokens"] - cache.restored_tokens, reply["choices"][0]["text"]
+
+
+@pytest.mark.parametrize("front_end", ["command", "python", "server"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_conversation_hits_however_it_goes_on(tiny, text, vocabulary, family, front_end):
+    model, system = tiny(family), text(150)
+
+    def expect_to_reuse(shared, *messages):
+        prompt = render(*messages)
+        n_new = len(vocabulary.tokenize(prompt.encode(), special=True)) - len(vocabulary.tokenize(shared.encode(), special=True))
+        evaluated, answer = ask(front_end, model, prompt)
+        assert evaluated <= max(n_new, 1) + GENERATION_PROMPT
+        return evaluated, answer
+
+    def upto(*messages):
+        return render(*messages).removesuffix("\n<|im_start|>assistant\n")
+
+    chat = [system, text(60, 1000), text(40, 2000), text(50, 3000)]
+    _, first = expect_to_reuse("", *chat)
+    assert expect_to_reuse(render(*chat), *chat) == (1, first)
+    expect_to_reuse(upto(*chat[:3]), *chat[:3], text(50, 4000))  # the last message edited
+    expect_to_reuse(upto(*chat), *chat, "An answer without its reasoning.", "Go on.")
+    expect_to_reuse(upto(system), system, text(30, 5000))  # a new chat
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_fork_inside_a_message_hits_the_third_time(tiny, text, family):
+    cached = [run(tiny(family), text(200) + ending * 20)["cached_tokens"] for ending in ("☃", " a", " b")]
+    assert cached == [0, 0, 200]
+
+
+@pytest.mark.parametrize("family", ["gemma3", "lfm2"])
+def test_front_ends_share_checkpoints_whatever_their_layout(tiny, text, family):
+    assert [ask(front_end, tiny(family), text(100))[0] for front_end in ("server", "python", "command")] == [100, 1, 1]
+    assert run(tiny(family), text(100), "-fa", "off", "--level", "lossless")["cached_tokens"] == 99
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_restored_state_is_never_trimmed_too_far(tiny, text, family):
+    def last_logits(llm, count):
+        llm.eval([next(llm.generate(llm.tokenize(text(count).encode()), temp=0))])
+        return llm.scores[count].copy()
+
+    expected = last_logits(load(tiny(family), logits_all=True), 90)
+    run(tiny(family), text(100), "--level", "lossless")
+    llm = load(tiny(family), logits_all=True)
+    with pykvseq.attach(llm, level="lossless") as cache:
+        last_logits(llm, 100)
+        assert cache.restored_tokens == 99
+        np.testing.assert_allclose(last_logits(llm, 90), expected, atol=0.02)
+
+
+def test_the_server_does_not_trim_into_a_lost_window(tiny, text):
+    flags = "--swa-full", "-np", 1, "--kvseq-level", "lossless"
+    with serving(tiny("gemma3"), *flags) as server:
+        server.complete(text(100))
+    with serving(tiny("gemma3"), *flags) as server:
+        assert [server.complete(text(count))["prompt_n"] for count in (100, 92, 80)] == [1, 92, 1]
+
+
+def test_lossless_never_takes_a_checkpoint_that_followed_a_lossy_restore(tiny, text):
+    model = tiny("lfm2")
+    run(model, text(100), "--level", "lossless")
+    assert run(model, text(60))["cached_tokens"] == 0
+    assert run(model, text(60), "--level", "lossless")["cached_tokens"] == 0
+
+
+@pytest.mark.parametrize("keeps_answers", [True, False], ids=["as generated", "reasoning dropped"])
+def test_checkpoints_stay_within_a_budget(tiny, text, store, keeps_answers):
+    llm = load(tiny("lfm2"), n_ctx=4096)
+    end, written = llm.tokenize(b"<|im_end|>\n<|im_start|>", special=True), set()
+    tokens = llm.tokenize(text(100).encode()) + end
+    for turn in range(40):
+        tokens += [100 + turn] * 10 + end
+        with pykvseq.attach(llm) as cache:
+            answer = [token for token, _ in zip(llm.generate(tokens, temp=0), range(8), strict=False)]
+        assert turn == 0 or cache.restored_tokens >= len(tokens) - 30
+        tokens += (answer if keeps_answers else [200 + turn] * 4) + end
+        written |= set(checkpoints(store))
+    assert len(checkpoints(store)) <= 9 < 80 < len(written)
+
+    with pykvseq.attach(llm) as cache:
+        next(llm.generate(tokens[:103] + [7] * 10))
+    assert cache.restored_tokens == 101
+
+
+def checkpoints(store):
+    return [path for path in records(store) if path.read_bytes()[20] == 2]  # the kind, in docs/format.md

@@ -1,0 +1,81 @@
+"""Every kind of attention, as llama.cpp's own `test-llama-archs` writes it, and every cache type."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import llama_cpp
+import pytest
+import zstandard
+from support import ROOT, kl, load, log_probabilities, report, run, sequence_buffer, set_sequence
+
+import pykvseq
+
+WRITER = ROOT / "build" / "sanitized" / "bin" / "test-llama-archs"
+# One for each way of keeping state: what is special about it, its verdict, and whether it can rewind.
+FAMILIES = {
+    "llama": ("grouped attention, normal RoPE", "predictive", True),
+    "qwen3": ("NeoX RoPE", "predictive", True),
+    "stablelm": ("partial RoPE", "predictive", True),
+    "qwen2vl": ("M-RoPE", "predictive", True),
+    "smollm3": ("RoPE in some layers", "predictive", True),
+    "gpt2": ("no RoPE", "predictive", True),
+    "deepseek2": ("MLA", "predictive", True),
+    "gemma2": ("sliding window", "predictive", False),
+    "jamba": ("hybrid", "predictive", False),
+    "qwen35": ("hybrid with M-RoPE", "predictive", False),
+    "kimi-linear": ("hybrid with MLA", "predictive", False),
+    "mamba2": ("recurrent", "lossless only", False),
+}
+
+
+def write_models(folder, pattern):
+    subprocess.run([WRITER, "-a", pattern, "-s", "1", "-o", folder], check=True, capture_output=True)
+    return sorted(folder.glob("*.gguf"))
+
+
+def judge(model, folder):
+    script = Path(__file__).with_name("architectures.py")
+    done = subprocess.run([sys.executable, script, model, folder / model.stem], capture_output=True, text=True, errors="replace")
+    assert done.returncode == 0, (model.name, done.stderr[-1500:])
+    return json.loads(done.stdout)
+
+
+@pytest.mark.parametrize("architecture", FAMILIES)
+def test_a_restore_is_exact_and_a_misplaced_one_is_not(tmp_path, architecture):
+    verdict = judge(write_models(tmp_path, f"^{architecture}$")[0], tmp_path)
+    assert (verdict["verdict"], verdict["rewinds"]) == FAMILIES[architecture][1:]
+
+
+@pytest.mark.full
+def test_the_table_of_architectures(tmp_path):
+    found = {}
+    for model in write_models(tmp_path, ".*"):
+        found.setdefault(model.stem.rpartition("-")[0], set()).add(judge(model, tmp_path)["verdict"])
+    rows = [line for line in (ROOT / "docs" / "models.md").read_text().splitlines() if line.startswith("| ")]
+    for architecture, verdicts in found.items():
+        assert any(f"`{architecture}`" in row and row.lower()[2:].startswith(tuple(verdicts)) for row in rows), architecture
+
+
+@pytest.mark.parametrize("family", ["gemma3", "lfm2"])
+def test_attention_beside_other_state_can_be_calibrated(tiny, text, family):
+    outcome = report("calibrate", "-m", tiny(family), "-c", 512, "--tokens", 512)
+    assert outcome["profile_bytes"] > 0
+    assert [run(tiny(family), text(200))["cached_tokens"] for _ in range(2)] == [0, 199]
+
+
+@pytest.mark.parametrize("kind", ["f32", "bf16", "q8_0", "q5_0", "q5_1", "q4_0", "q4_1", "iq4_nl"])
+def test_every_cache_type(model, text, kind):
+    number = {"bf16": 30}.get(kind) or getattr(llama_cpp, f"GGML_TYPE_{kind.upper()}")
+    llm = load(model, n_ctx=512, flash_attn=True, type_k=number, type_v=number, logits_all=True)
+    tokens = llm.tokenize(text(330).encode())
+    llm.eval(tokens[:300])
+    state = sequence_buffer(llm)
+    exact, lossy = (pykvseq.compress(state, model, level) for level in ("lossless", "high"))
+    assert pykvseq.decompress(exact, model) == state
+    assert len(lossy) <= len(exact) < len(zstandard.compress(state, 3))
+
+    reference = log_probabilities(llm, tokens[300:])
+    set_sequence(llm, pykvseq.decompress(lossy, model), tokens[:300])
+    assert kl(reference, log_probabilities(llm, tokens[300:])) < 0.008

@@ -1,0 +1,128 @@
+"""The paper's own mechanisms: replay, the draft and top-k predictors, the floor, and drafting from the trie."""
+
+import ctypes
+import lzma
+
+import llama_cpp
+import pytest
+from support import PROSE, kl, kvseq, load, log_probabilities, refusal, report, run
+
+import pykvseq
+
+
+@pytest.fixture
+def saved(model, text, tmp_path):
+    """A sequence file of 200 tokens, and a function that gives another file's KL from it."""
+    llm, path = load(model, n_ctx=512, logits_all=True), tmp_path / "state"
+    tokens = llm.tokenize(text(280).encode())
+    llm.eval(tokens[:200])
+    array = (llama_cpp.llama_token * 200)(*tokens[:200])
+    llama_cpp.llama_state_seq_save_file(llm.ctx, bytes(path), 0, array, 200)
+    reference = log_probabilities(llm, tokens[200:])
+
+    def error(other):
+        assert llama_cpp.llama_state_seq_load_file(llm.ctx, bytes(other), 0, array, 200, ctypes.byref(ctypes.c_size_t()))
+        llm.n_tokens = 200
+        return kl(reference, log_probabilities(llm, tokens[200:]))
+
+    return path, error
+
+
+def round_trip(state, model, *flags, again=(), env=None):
+    """Return the .kvsq file's size, the state that it gives back, and what decompress said."""
+    packed, restored = state.with_suffix(".kvsq"), state.with_suffix(".back")
+    kvseq("compress", state, "-m", model, "-o", packed, *flags)
+    said = kvseq("decompress", packed, "-m", model, "-o", restored, *again, env=env).stderr
+    return packed.stat().st_size, restored, said
+
+
+def test_replay_keeps_the_tokens_alone(saved, model):
+    state, error = saved
+    size, restored, _ = round_trip(state, model, "--level", "replay")
+    assert size < 500
+    assert error(restored) < 0.005
+    assert "RoPE flags" in refusal("decompress", state.with_suffix(".kvsq"), "-m", model, "-o", restored, "--rope-freq-base", 7)
+
+
+def test_replay_beats_xz(tiny, tmp_path):
+    llm = load(tiny("llama"), n_ctx=8192)
+    text = PROSE[:30000].encode()
+    tokens = llm.tokenize(text)
+    llm.eval(tokens)
+    llama_cpp.llama_state_seq_save_file(llm.ctx, bytes(tmp_path / "state"), 0, (llama_cpp.llama_token * len(tokens))(*tokens), len(tokens))
+    size, restored, _ = round_trip(tmp_path / "state", tiny("llama"), "--level", "replay")
+    assert size < len(lzma.compress(text, preset=9))
+    assert restored.read_bytes()[: 12 + 4 * len(tokens)] == (tmp_path / "state").read_bytes()[: 12 + 4 * len(tokens)]
+    with pytest.raises(pykvseq.FormatError, match="lacks its tokens"):
+        pykvseq.compress(llm.save_state().llama_state, tiny("llama"), "replay")
+
+
+def test_a_replay_cache_prefills_but_takes_better_entries(model, text):
+    assert [run(model, text(100), "--level", "replay")["cached_tokens"] for _ in range(2)] == [0, 0]
+    assert [(entry["level"], entry["tokens"]) for entry in report("cache", "list")["entries"]] == [("replay", 100)]
+    assert run(model, text(60))["cached_tokens"] == 0
+    assert run(model, text(100), "--level", "replay")["cached_tokens"] == 60
+
+
+def test_topk(profile, saved, model, requantized):
+    state, error = saved
+    linear = round_trip(state, model)[0]
+    size, restored, said = round_trip(state, model, "--predictor", "topk", "-k", 2)
+    assert (said, report("inspect", state.with_suffix(".kvsq"))["predictor"]) == ("", "topk")
+    assert size < 0.9 * linear
+    assert error(restored) < 0.008
+
+    size, restored, said = round_trip(state, model, "--predictor", "topk", "-k", 1, "-md", requantized, again=["-md", requantized])
+    assert (size < linear, said) == (True, "")
+    assert "slower than prefill" in kvseq("compress", "--help").stdout
+
+
+def test_a_draft_predicts_and_drift_is_noticed(saved, model, requantized, tiny):
+    state, error = saved
+    flags = "--predictor", "draft", "-md", requantized
+    assert "calibrate -m MODEL -md DRAFT" in refusal("compress", state, "-m", model, "-o", state.with_suffix(".x"), *flags)
+    report("calibrate", "-m", model, "-md", requantized, "-c", 512, "--tokens", 2048)
+    size, restored, said = round_trip(state, model, *flags, again=flags[2:])
+    assert (8 * size / 200 / 11520 < 1.5, said) == (True, "")
+    assert error(restored) < 0.008
+
+    # Flash attention rounds differently throughout, as another back end would.
+    _, restored, said = round_trip(state, model, *flags, "-fa", "on", again=[*flags[2:], "-fa", "off"])
+    assert "rebuilt from its tokens" in said
+    assert error(restored) < 0.005
+
+    command = "decompress", state.with_suffix(".kvsq"), "-m", model, "-o", restored
+    assert "give it with -md" in refusal(*command)
+    assert "another draft model" in refusal(*command, "-md", tiny("llama"))
+
+
+def test_the_trie_gives_probabilities(model, text):
+    for ending in (" one", " one", " one", " two"):
+        run(model, text(40) + ending * 30, "--level", "replay")
+    shared, rare = (report("cache", "why", "-m", model, "-p", text(40) + ending) for ending in ("☃", " two" * 30))
+    assert (shared["probability"], shared["prefix_bits"]) == (1, 0)
+    assert rare["probability"] < 0.5 < 1 < rare["prefix_bits"]
+    assert sum(entry["probability"] for entry in report("cache", "list")["entries"]) == pytest.approx(1)
+
+
+PROMPT = "Here is a story about a lighthouse keeper and a storm.\n\n"
+
+
+def test_the_command_drafts_from_the_trie_and_from_a_model(model, requantized):
+    first, again = (run(model, PROMPT, "--spec-type", "kvseq-trie", "--level", "lossless", n=40) for _ in range(2))
+    assert (first["accepted_tokens"], again["text"][:30]) == (0, first["text"][:30])
+    assert again["accepted_tokens"] >= 8
+    drafted = run(model, PROMPT, "-md", requantized, "--level", "lossless", n=40)
+    assert drafted["accepted_tokens"] > 0
+    assert drafted["text"][:30] == first["text"][:30]
+    assert run(requantized, PROMPT)["evaluated_tokens"] == 1
+
+
+def test_python_drafts_from_the_trie(model):
+    expected = run(model, PROMPT, "--level", "lossless", n=40)["text"]
+    llm = load(model, draft_model=pykvseq.TrieDraftModel(), logits_all=True)
+    with pykvseq.attach(llm, level="lossless"):
+        assert llm(PROMPT, max_tokens=40, temperature=0)["choices"][0]["text"][:30] == expected[:30]
+    assert max(llm.evaluated) > 4
+    with pytest.raises(pykvseq.ArgumentError, match="logits_all"):
+        pykvseq.attach(load(model, draft_model=pykvseq.TrieDraftModel()))
