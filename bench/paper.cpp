@@ -1,6 +1,7 @@
 // The paper's claims, on one stretch of text: see docs/paper.md.
 #include "bench.h"
 #include "calibrate/floor.h"
+#include "calibrate/matrix.h"
 #include "calibrate/methods.h"
 #include "codec/container.h"
 #include "codec/token_trie.h"

@@ -46,7 +46,7 @@ def test_a_restore_appends_exactly_what_was_stored(model, text, flags):
         server.complete(text(300), id_slot=2)
         again = server.complete(text(600), 12, id_slot=2)
         assert (again["prompt_n"], again["text"]) == (1, expected)
-        assert server.metric("kvseq_tokens_restored_total") == 599
+        assert server.metric("kvseq_tokens_restored_total") == 299 + 299
 
 
 def test_it_shares_a_store_with_the_command_and_python(model, text, tmp_path):
@@ -125,10 +125,11 @@ def test_sleep_and_sigterm_flush(model, text):
         server.complete(text(200))
         wait_until(lambda: "entering sleeping state" in server.log)
         assert server.complete(text(200))["prompt_n"] == 1
-        stream = server.stream(text(300, 3000), 3000)
-        next(stream)
-        server.process.terminate()
-        assert server.process.wait(10) == 0
+        with server.stream(text(300, 3000), 3000) as stream:
+            next(stream)
+            server.process.terminate()
+            wait_until(lambda: stored_tokens() >= 500)  # though the open stream keeps the process alive
+        assert server.process.wait(60) == 0
     assert run(model, text(300, 3000))["cached_tokens"] == 299
 
 

@@ -167,7 +167,7 @@ TEST(every_machine_writes_the_same_bytes) {
         }
         all.raw(source.decode(pieces_of(chunks), recipe).bytes.view());
     }
-    if (const std::string found = digest(all.bytes).hex(); found != "DIGEST") { // as on x86-64
+    if (const std::string found = digest(all.bytes).hex(); found != "48f02dc5ee8663bed14a33895b659383") { // as on x86-64
         fail(KVSEQ_ERR_INTERNAL, "the digest is ", found);
     }
 }
