@@ -37,7 +37,6 @@ def print_table(rows: Rows) -> None:
         )
 
 
-
 def kvseq(*words: object) -> dict[str, Any]:
     """Run the command with --json, and exit if it fails. Its progress and errors go to stderr."""
     done = subprocess.run([COMMAND, *map(str, words), "--json"], stdout=subprocess.PIPE, check=False)

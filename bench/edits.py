@@ -22,8 +22,20 @@ from pykvseq import models
 TIME, ASK_TIME = "The current time is {} EST.", "What is the current time?"
 # The line before and after, a later line, the question, and how the answer starts.
 CASES = {
-    "timestamp": (TIME.format("2024-05-15 15:00:00"), TIME.format("2025-11-03 09:41:27"), "", ASK_TIME, "The current time is"),
-    "longer timestamp": (TIME.format("2024-05-15 15:00"), TIME.format("2025-11-03 09:41:27"), "", ASK_TIME, "The current time is"),
+    "timestamp": (
+        TIME.format("2024-05-15 15:00:00"),
+        TIME.format("2025-11-03 09:41:27"),
+        "",
+        ASK_TIME,
+        "The current time is",
+    ),
+    "longer timestamp": (
+        TIME.format("2024-05-15 15:00"),
+        TIME.format("2025-11-03 09:41:27"),
+        "",
+        ASK_TIME,
+        "The current time is",
+    ),
     "name": ("The user's name is Maria.", "The user's name is Bartholomew.", "", "What is my name?", "Your name is"),
     "negation": ("Always answer in French.", "Never answer in French.", "", "Hello! Who are you?", ""),
     "fact used later": (
@@ -95,9 +107,15 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=CASES)
     flags = parser.parse_args()
     llm = llama_cpp.Llama(
-        str(flags.model or models.fetch()), n_ctx=2304, logits_all=True, flash_attn=True, n_threads=os.cpu_count(), verbose=False
+        str(flags.model or models.fetch()),
+        n_ctx=2304,
+        logits_all=True,
+        flash_attn=True,
+        n_threads=os.cpu_count(),
+        verbose=False,
     )
-    body, rows = (flags.text.read_text() if flags.text else PROSE)[:6000], []
+    lines = (flags.text.read_text() if flags.text else PROSE)[:6000].splitlines(keepends=True)
+    body, rows = "".join(line for line in lines if "current time" not in line and "<|" not in line), []
     with tempfile.TemporaryDirectory() as scratch:
         for name in flags.only or CASES:
             before, after, *rest = CASES[name]

@@ -38,7 +38,9 @@ class Server:
 
     def complete(self, prompt: str | list[int], n: int = 1, **fields: object) -> dict[str, Any]:
         """Return the timings of a greedy completion, with its `text`."""
-        reply = self.client.completions.create(model="any", prompt=prompt, max_tokens=n, temperature=0, extra_body=fields)
+        reply = self.client.completions.create(
+            model="any", prompt=prompt, max_tokens=n, temperature=0, extra_body=fields
+        )
         return dict((reply.model_extra or {})["timings"], text=reply.choices[0].text)
 
     def chat(self, messages: Any, n: int = 1, **fields: object) -> dict[str, Any]:
@@ -49,7 +51,12 @@ class Server:
 
     def stream(self, prompt: str | list[int], n: int, **fields: object) -> openai.Stream[openai.types.Completion]:
         return self.client.completions.create(
-            model="any", prompt=prompt, max_tokens=n, temperature=0, stream=True, extra_body={"ignore_eos": True} | fields
+            model="any",
+            prompt=prompt,
+            max_tokens=n,
+            temperature=0,
+            stream=True,
+            extra_body={"ignore_eos": True} | fields,
         )
 
     def metric(self, name: str) -> float:
@@ -72,7 +79,19 @@ def serving(model: Path, *flags: object, program: Path = PROGRAM, kvseq: bool = 
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
-    command: list[object] = [program, "-m", model, "--host", "127.0.0.1", "--port", port, "-c", 4096, "--metrics", "--no-warmup"]
+    command: list[object] = [
+        program,
+        "-m",
+        model,
+        "--host",
+        "127.0.0.1",
+        "--port",
+        port,
+        "-c",
+        4096,
+        "--metrics",
+        "--no-warmup",
+    ]
     command += ["-t", os.cpu_count(), *(["--kvseq"] if kvseq else []), *flags]
     with (
         tempfile.NamedTemporaryFile() as log,

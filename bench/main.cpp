@@ -31,8 +31,9 @@ int main(int argc, char **argv) { // NOLINT(bugprone-exception-escape)
         settings.draft = words[2];
         std::cout << dump(Json::array({bench::paper(settings, words[3])}));
     } else {
-        std::cerr << "usage: kvseq-bench entropy FILE.kvsq | kernels | lookup | eviction | ablation MODEL FIT.txt TEST.txt"
-                     " | paper MODEL DRAFT TEXT.txt\n";
+        std::cerr
+            << "usage: kvseq-bench entropy FILE.kvsq | kernels | lookup | eviction | ablation MODEL FIT.txt TEST.txt"
+               " | paper MODEL DRAFT TEXT.txt\n";
         return 2;
     }
 }

@@ -19,7 +19,8 @@ using namespace calibrate;
 constexpr size_t kPrefix = 1024, kLongest = 7680;
 
 Json row_of(const std::string &name, const Score &score) {
-    return {{"method", name}, {"bits per token", score.token_bits}, {"KL", score.kl}, {"restore s", score.restore_seconds}};
+    return {
+        {"method", name}, {"bits per token", score.token_bits}, {"KL", score.kl}, {"restore s", score.restore_seconds}};
 }
 
 std::vector<double> surprisals(const host::Runner &runner, const Tokens &tokens) {
@@ -29,7 +30,8 @@ std::vector<double> surprisals(const host::Runner &runner, const Tokens &tokens)
     for (size_t first = 0; first < kPrefix; first += host::Runner::kBatch) {
         runner.evaluate(tokens, first, first + host::Runner::kBatch, first);
         for (int32_t i = 0; i < static_cast<int32_t>(host::Runner::kBatch); ++i) {
-            const float *logits = host::api().llama_get_logits_ith(runner.get(), i), own = logits[tokens[first + i + 1]];
+            const float *logits = host::api().llama_get_logits_ith(runner.get(), i),
+                        own = logits[tokens[first + i + 1]];
             bits.push_back(std::log2(std::accumulate(logits, logits + size, 0.0, [&](double sum, float logit) {
                 return sum + std::exp(static_cast<double>(logit - own));
             })));
@@ -39,11 +41,13 @@ std::vector<double> surprisals(const host::Runner &runner, const Tokens &tokens)
 }
 
 // By the token's surprisal: the weighed energy that each predictor leaves, as a share of all there is.
-Json residuals(const codec::Profile &profile, const state::Kv &kv, const state::Kv &expected, const std::vector<double> &bits,
-               const std::vector<codec::Coded> &chunks, Pool &pool) {
+Json residuals(const codec::Profile &profile, const state::Kv &kv, const state::Kv &expected,
+               const std::vector<double> &bits, const std::vector<codec::Coded> &chunks, Pool &pool) {
     constexpr std::array kEdges{0.5, 2.0, 6.0, 1e9};
     std::array<std::array<double, 4>, kEdges.size()> sums{}; // tokens, energy, top-k's, default's
-    const auto bin = [&](size_t t) -> auto & { return sums[std::lower_bound(kEdges.begin(), kEdges.end(), bits[t]) - kEdges.begin()]; };
+    const auto bin = [&](size_t t) -> auto & {
+        return sums[std::lower_bound(kEdges.begin(), kEdges.end(), bits[t]) - kEdges.begin()];
+    };
     const codec::Rope rope(profile.geometry.frequencies, 0, kPrefix, pool);
     for (size_t stage = 0; stage < profile.stages.size(); ++stage) {
         const codec::Slice slice = profile.geometry.slice(stage);
@@ -59,21 +63,25 @@ Json residuals(const codec::Profile &profile, const state::Kv &kv, const state::
         for (const codec::Coded &chunk : chunks) {
             const codec::Payload payload = codec::Payload::read(chunk.payload);
             std::vector<int16_t> integers(chunk.count * width);
-            codec::decode_residuals(codec::Section::read(payload.sections[stage], chunk.count).residuals, {chunk.count, width}, integers.data());
+            codec::decode_residuals(codec::Section::read(payload.sections[stage], chunk.count).residuals,
+                                    {chunk.count, width}, integers.data());
             for (size_t t = std::max<size_t>(chunk.begin, codec::kSinkTokens); t < chunk.begin + chunk.count; ++t) {
                 bin(t)[0] += stage == 0;
                 for (size_t c = 0; c < width; ++c) {
                     bin(t)[1] += std::pow(actual[t][c], 2);
                     bin(t)[2] += std::pow(actual[t][c] - guessed[t][c], 2);
-                    bin(t)[3] += std::pow(payload.step * static_cast<float>(integers[(t - chunk.begin) * width + c]), 2);
+                    bin(t)[3] +=
+                        std::pow(payload.step * static_cast<float>(integers[(t - chunk.begin) * width + c]), 2);
                 }
             }
         }
     }
     Json rows = Json::array();
     for (size_t i = 0; i < sums.size(); ++i) {
-        rows.push_back({{"surprisal from", i ? kEdges[i - 1] : 0}, {"tokens", sums[i][0]},
-                        {"topk 4 leaves %", 100 * sums[i][2] / sums[i][1]}, {"default leaves %", 100 * sums[i][3] / sums[i][1]}});
+        rows.push_back({{"surprisal from", i ? kEdges[i - 1] : 0},
+                        {"tokens", sums[i][0]},
+                        {"topk 4 leaves %", 100 * sums[i][2] / sums[i][1]},
+                        {"default leaves %", 100 * sums[i][3] / sums[i][1]}});
     }
     return rows;
 }
@@ -126,7 +134,8 @@ Json paper(const host::Settings &settings, const Path &path) {
         chosen.draft = top_k ? Path() : settings.draft;
         const Methods methods(chosen, model, geometry);
         for (const Method &method : methods.all) {
-            if (method.name.rfind("high,", 0) == 0 || (top_k == 0 && (method.name == "high" || method.name == "q5_0"))) {
+            if (method.name.rfind("high,", 0) == 0 ||
+                (top_k == 0 && (method.name == "high" || method.name == "q5_0"))) {
                 curve.push_back(row_of(method.name, method.score(trial)));
             }
         }
@@ -141,7 +150,8 @@ Json paper(const host::Settings &settings, const Path &path) {
         Score alone = trial.score(rounded.view()), size;
         alone.token_bits = token_bits;
         curve.push_back(row_of(join("TurboQuant ", bits), alone));
-        Score both = trial.score(Trial(runner, rounded.view(), facts.has_values, text, pool).round_trip(recipe, size).view());
+        Score both =
+            trial.score(Trial(runner, rounded.view(), facts.has_values, text, pool).round_trip(recipe, size).view());
         both.add(size, 1);
         curve.push_back(row_of(join("TurboQuant ", bits, ", then high"), both));
     }

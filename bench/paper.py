@@ -19,9 +19,13 @@ def plot(curve: Rows, path: Path) -> None:
         name = {"high": "default"}.get(row["method"], row["method"].removeprefix("high, "))
         point = row["restore s"], row["bits per token"]
         axes.plot(*point, "o", color="tab:orange" if "Turbo" in name else "tab:blue")
-        offset = (8, 5 if name.endswith("4") else -12) if "Turbo" in name else (0, 8 if i % 2 or name == "replay" else -24)
+        offset = (
+            (8, 5 if name.endswith("4") else -12) if "Turbo" in name else (0, 8 if i % 2 or name == "replay" else -24)
+        )
         label = f"{name}{', ' if 'Turbo' in name else chr(10)}KL {row['KL']:.4f}"
-        axes.annotate(label, point, xytext=offset, textcoords="offset points", ha="left" if "Turbo" in name else "center", size=8)
+        axes.annotate(
+            label, point, xytext=offset, textcoords="offset points", ha="left" if "Turbo" in name else "center", size=8
+        )
     axes.set(xscale="log", yscale="log", xlabel="Seconds to restore 1,024 tokens", ylabel="Bits per token")
     axes.margins(0.1)
     axes.grid(alpha=0.3)

@@ -12,13 +12,13 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
 
 import llama_cpp
 from common import COMMAND, ROOT, Rows, empty_cache, kvseq, native, print_table, write_prose
 
 import pykvseq
 from pykvseq import models
+
 
 def ggml_rate(kind: int) -> float:
     """Return GMAC/s of ggml's own product on one thread, at the size that `kvseq-bench kernels` uses."""
@@ -115,7 +115,9 @@ class Bench:
         state, packed, rows = bytes(llm.save_state().llama_state), self.scratch / "state.kvsq", []
         for name, calibrated in self.kinds():
             for level in ("high", "compact"):
-                packed.write_bytes(pykvseq.compress(state, self.model, level, directory=empty_cache(self.scratch, calibrated)))
+                packed.write_bytes(
+                    pykvseq.compress(state, self.model, level, directory=empty_cache(self.scratch, calibrated))
+                )
                 rows.append({"residuals": f"{level}, {name}"} | native("entropy", packed)[0])
         return rows
 

@@ -64,7 +64,9 @@ class Bench:
         folders = [empty_cache(self.scratch) for _ in range(3)]
         trials = [[seconds(s) for s in (self.plain(), self.patched(f), self.patched(f))] for f in folders]
         plain, miss, hit = map(min, zip(*trials, strict=True))
-        return [{"unpatched s": plain, "miss s": miss, "hit s": hit, "miss ratio": miss / plain, "speed-up": plain / hit}]
+        return [
+            {"unpatched s": plain, "miss s": miss, "hit s": hit, "miss ratio": miss / plain, "speed-up": plain / hit}
+        ]
 
     def stalls(self) -> Rows:
         """Another slot's gaps between tokens, while 2,048 tokens are handled"""
@@ -105,9 +107,13 @@ class Bench:
                     blocked = time.perf_counter() - began
                     while (after := store.stats())["tokens"] < count:
                         time.sleep(0.01)
-                    trials.append((1000 * blocked, 1000 * (time.perf_counter() - began), (after["bytes"] - before) / 1000))
+                    trials.append(
+                        (1000 * blocked, 1000 * (time.perf_counter() - began), (after["bytes"] - before) / 1000)
+                    )
             names = "server blocked ms", "on disk after ms", "kB written"
-            rows.append({"tokens": end} | dict(zip(names, map(statistics.median, zip(*trials[1:], strict=True)), strict=True)))
+            rows.append(
+                {"tokens": end} | dict(zip(names, map(statistics.median, zip(*trials[1:], strict=True)), strict=True))
+            )
         return rows
 
     def drafter(self) -> Rows:
@@ -125,7 +131,15 @@ class Bench:
                 server.complete(server.tokenize(PROSE)[:1000])  # other text to draft from, wrongly
             trials.append([rate(s) for s in (self.plain(), self.patched(folder, *flags), self.patched(folder, *flags))])
         plain, novel, seen = map(max, zip(*trials, strict=True))
-        return [{"unpatched": plain, "novel": novel, "seen before": seen, "novel ratio": novel / plain, "speed-up": seen / plain}]
+        return [
+            {
+                "unpatched": plain,
+                "novel": novel,
+                "seen before": seen,
+                "novel ratio": novel / plain,
+                "speed-up": seen / plain,
+            }
+        ]
 
 
 def main() -> None:

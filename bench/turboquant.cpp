@@ -20,7 +20,8 @@ std::vector<float> lloyd_max(int bits) {
         for (size_t i = 0; i < count; ++i) {
             const double low = i ? (old[i - 1] + old[i]) / 2 : -9, high = i + 1 < count ? (old[i] + old[i + 1]) / 2 : 9;
             const double mass = (std::erf(high / M_SQRT2) - std::erf(low / M_SQRT2)) / 2;
-            levels[i] = static_cast<float>((std::exp(-low * low / 2) - std::exp(-high * high / 2)) / std::sqrt(2 * M_PI) / mass);
+            levels[i] = static_cast<float>((std::exp(-low * low / 2) - std::exp(-high * high / 2)) /
+                                           std::sqrt(2 * M_PI) / mass);
         }
     }
     return levels;
@@ -28,7 +29,9 @@ std::vector<float> lloyd_max(int bits) {
 
 // Two rounds of random signs and a Hadamard transform stand in for a dense random rotation.
 void round_head(float *head, size_t size, const std::vector<float> &levels, const std::vector<float> &signs) {
-    const auto flip = [&](size_t round) { std::transform(head, head + size, &signs[round * size], head, std::multiplies<>()); };
+    const auto flip = [&](size_t round) {
+        std::transform(head, head + size, &signs[round * size], head, std::multiplies<>());
+    };
     const size_t block = size & (0 - size);
     for (const size_t round : {0, 1}) {
         flip(round);

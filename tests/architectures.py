@@ -1,6 +1,6 @@
 """Tries one of llama.cpp's architectures through kvseq.h, in a process of its own, and prints the verdict.
 
-    python tests/architectures.py MODEL.gguf FOLDER
+python tests/architectures.py MODEL.gguf FOLDER
 """
 
 import ctypes
@@ -76,7 +76,9 @@ def judge(path, folder):
     n_warm, coded = Host(path, model, folder, "high").read(prompt)
     assert n_warm == 1
     assert np.linalg.norm(coded - unstored) <= 0.1 * np.linalg.norm(unstored)
-    is_coded = store.list()["entries"][0]["level"] == "high" and store.stats()["bytes_saved_by_coding"] > exact_bytes / 2
+    is_coded = (
+        store.list()["entries"][0]["level"] == "high" and store.stats()["bytes_saved_by_coding"] > exact_bytes / 2
+    )
     return {"verdict": "predictive" if is_coded else "lossless only", "rewinds": bool(lib.kvseq_can_rewind(host.cache))}
 
 

@@ -147,9 +147,14 @@ def opaque(data):
 
 def lossless(section, count):
     source = Bytes(section)
-    row_bytes, halves = divmod(source.var(), 2)
-    if not halves:
-        return coded_bytes(source, count * row_bytes)
+    row_bytes, block = source.var(), source.var()
+    if block:
+        lead, n_blocks = source.var(), count * row_bytes // block
+        parts = [(Bytes(source.block()), lead), (source, block - lead)]
+        columns = [
+            np.frombuffer(coded_bytes(part, n_blocks * size), np.uint8).reshape(n_blocks, size) for part, size in parts
+        ]
+        return np.hstack(columns).tobytes()
     width, grid, side = row_bytes // 2, source.var(), source.block()
     bits = Bits(side)
     mean, lean = np.array([(bits.seg(1), bits.take(3)) if side else (0, 0) for _ in range(width)]).T

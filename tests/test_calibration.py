@@ -58,7 +58,12 @@ def test_levels_keep_their_promise_on_other_text(request, model, text, tmp_path,
     outcome = report("measure", "-m", model, "-f", tmp_path / "text", "--tokens", 512)
     rows = by_level(outcome)
     assert (outcome["profile"] is not None, outcome["measured_texts"]) == (calibrated, 3)
-    assert 1 < outcome["floor_bits_per_token"] < outcome["floor_coded_bits_per_token"] < 1.03 * outcome["floor_bits_per_token"]
+    assert (
+        1
+        < outcome["floor_bits_per_token"]
+        < outcome["floor_coded_bits_per_token"]
+        < 1.03 * outcome["floor_bits_per_token"]
+    )
     assert outcome["floor_coded_bits_per_token"] < rows["replay"]["bits_per_token"] < 16
     assert (rows["lossless"]["kl"], rows["lossless"]["top1"]) == (0, 1)
     for level, promise, most_bits in [

@@ -41,7 +41,9 @@ def test_a_conversation_hits_however_it_goes_on(tiny, text, vocabulary, family, 
 
     def expect_to_reuse(shared, *messages):
         prompt = render(*messages)
-        n_new = len(vocabulary.tokenize(prompt.encode(), special=True)) - len(vocabulary.tokenize(shared.encode(), special=True))
+        n_new = len(vocabulary.tokenize(prompt.encode(), special=True)) - len(
+            vocabulary.tokenize(shared.encode(), special=True)
+        )
         evaluated, answer = ask(front_end, model, prompt)
         assert evaluated <= max(n_new, 1) + GENERATION_PROMPT
         return evaluated, answer

@@ -88,7 +88,9 @@ def test_reuse_is_only_for_who_asks(model, prompt):
     assert run(model, prompt(LATER), "--reuse-edits")["evaluated_tokens"] < 92
     assert report("cache", "why", "-m", model, "-p", prompt(LATER))["stored_tokens"] < 92
     assert run(model, prompt(LATER), "--reuse-edits", "--namespace", "other")["cached_tokens"] == 0
-    assert run(model, prompt(LATER), "--reuse-edits", "--namespace", "exact", "--level", "lossless")["cached_tokens"] < 20
+    assert (
+        run(model, prompt(LATER), "--reuse-edits", "--namespace", "exact", "--level", "lossless")["cached_tokens"] < 20
+    )
 
     with serving(model, "-np", 1) as server:
         assert server.complete(prompt(LONGER), reuse_edits=True)["prompt_n"] < 92

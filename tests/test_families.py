@@ -1,5 +1,6 @@
 """Every kind of attention, as llama.cpp's own `test-llama-archs` writes it, and every cache type."""
 
+import ctypes
 import json
 import subprocess
 import sys
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import llama_cpp
 import pytest
+import variants
 import zstandard
 from support import ROOT, kl, load, log_probabilities, report, run, sequence_buffer, set_sequence
 
@@ -37,7 +39,9 @@ def write_models(folder, pattern):
 
 def judge(model, folder):
     script = Path(__file__).with_name("architectures.py")
-    done = subprocess.run([sys.executable, script, model, folder / model.stem], capture_output=True, text=True, errors="replace")
+    done = subprocess.run(
+        [sys.executable, script, model, folder / model.stem], capture_output=True, text=True, errors="replace"
+    )
     assert done.returncode == 0, (model.name, done.stderr[-1500:])
     return json.loads(done.stdout)
 
@@ -55,7 +59,9 @@ def test_the_table_of_architectures(tmp_path):
         found.setdefault(model.stem.rpartition("-")[0], set()).add(judge(model, tmp_path)["verdict"])
     rows = [line for line in (ROOT / "docs" / "models.md").read_text().splitlines() if line.startswith("| ")]
     for architecture, verdicts in found.items():
-        assert any(f"`{architecture}`" in row and row.lower()[2:].startswith(tuple(verdicts)) for row in rows), architecture
+        assert any(f"`{architecture}`" in row and row.lower()[2:].startswith(tuple(verdicts)) for row in rows), (
+            architecture
+        )
 
 
 @pytest.mark.parametrize("family", ["gemma3", "lfm2"])
@@ -79,3 +85,30 @@ def test_every_cache_type(model, text, kind):
     reference = log_probabilities(llm, tokens[300:])
     set_sequence(llm, pykvseq.decompress(lossy, model), tokens[:300])
     assert kl(reference, log_probabilities(llm, tokens[300:])) < 0.008
+
+
+def test_a_split_model_is_known_by_all_its_files(model, text, tmp_path):
+    variants.tiny(tmp_path / "split.gguf", "llama", model, split_max_tensors=8)
+    first, *_, last = sorted(tmp_path.glob("split-*.gguf"))
+    assert [run(first, text(50))["cached_tokens"] for _ in range(2)] == [0, 49]
+    last.write_bytes(last.read_bytes()[:-4] + bytes(4))
+    assert run(first, text(50))["cached_tokens"] == 0
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("weights", ["gpt2", "Q4_K_M"])
+def test_other_real_weights(model, text, tmp_path, weights):
+    path = tmp_path / "model.gguf"
+    if weights == "gpt2":
+        variants.gpt2(path)
+    else:
+        params = llama_cpp.llama_model_quantize_default_params()
+        params.ftype, params.allow_requantize = llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_K_M, True
+        assert llama_cpp.llama_model_quantize(bytes(model), bytes(path), ctypes.byref(params)) == 0
+    (tmp_path / "text").write_text(text(4000))
+    report("calibrate", "-m", path, "-c", 1024, "--tokens", 6144, timeout=3600)
+    rows = {row["level"]: row for row in report("measure", "-m", path, "-f", tmp_path / "text", "-c", 1024)["results"]}
+    print(rows)
+    assert rows["high"]["kl"] <= rows["q5_0"]["kl"]
+    assert rows["compact"]["kl"] <= rows["q4_0"]["kl"]
+    assert [run(path, text(500))["evaluated_tokens"] == 1 for _ in range(2)] == [False, True]

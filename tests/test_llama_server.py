@@ -37,7 +37,9 @@ def test_a_restart_forgets_nothing(model, text):
         assert "restored 2047 tokens, hits = 1, store size = " in server.log
 
 
-@pytest.mark.parametrize("flags", [["-np", 1], ["-np", 3], ["-np", 3, "-kvu"], ["-fa", "off"], ["-ctk", "q8_0"]], ids=str)
+@pytest.mark.parametrize(
+    "flags", [["-np", 1], ["-np", 3], ["-np", 3, "-kvu"], ["-fa", "off"], ["-ctk", "q8_0"]], ids=str
+)
 def test_a_restore_appends_exactly_what_was_stored(model, text, flags):
     with serving(model, *flags, *LOSSLESS) as server:
         server.complete(text(600), id_slot=0)
@@ -110,7 +112,14 @@ def test_shifted_cells_are_never_stored(model, text):
     with serving(model, *flags) as server:
         shifted = server.http.post(
             "/completion",
-            json={"prompt": text(240), "n_predict": 30, "n_keep": 20, "n_discard": 100, "ignore_eos": True, "return_tokens": True},
+            json={
+                "prompt": text(240),
+                "n_predict": 30,
+                "n_keep": 20,
+                "n_discard": 100,
+                "ignore_eos": True,
+                "return_tokens": True,
+            },
         ).json()
         assert shifted["truncated"]
         prompt = server.tokenize(text(240))
@@ -207,7 +216,10 @@ def conversations(text):
     dice = random.Random(0)
     return [
         [{"role": "system", "content": text(1400)}]
-        + [{"role": role, "content": text(dice.randrange(10, 80), dice.randrange(9000))} for role in ["user", "assistant"] * 10]
+        + [
+            {"role": role, "content": text(dice.randrange(10, 80), dice.randrange(9000))}
+            for role in ["user", "assistant"] * 10
+        ]
         for _ in range(12)
     ]
 

@@ -21,7 +21,9 @@ def saved(model, text, tmp_path):
     reference = log_probabilities(llm, tokens[200:])
 
     def error(other):
-        assert llama_cpp.llama_state_seq_load_file(llm.ctx, bytes(other), 0, array, 200, ctypes.byref(ctypes.c_size_t()))
+        assert llama_cpp.llama_state_seq_load_file(
+            llm.ctx, bytes(other), 0, array, 200, ctypes.byref(ctypes.c_size_t())
+        )
         llm.n_tokens = 200
         return kl(reference, log_probabilities(llm, tokens[200:]))
 
@@ -41,7 +43,9 @@ def test_replay_keeps_the_tokens_alone(saved, model):
     size, restored, _ = round_trip(state, model, "--level", "replay")
     assert size < 500
     assert error(restored) < 0.005
-    assert "RoPE flags" in refusal("decompress", state.with_suffix(".kvsq"), "-m", model, "-o", restored, "--rope-freq-base", 7)
+    assert "RoPE flags" in refusal(
+        "decompress", state.with_suffix(".kvsq"), "-m", model, "-o", restored, "--rope-freq-base", 7
+    )
 
 
 def test_replay_beats_xz(tiny, tmp_path):
@@ -49,7 +53,9 @@ def test_replay_beats_xz(tiny, tmp_path):
     text = PROSE[:30000].encode()
     tokens = llm.tokenize(text)
     llm.eval(tokens)
-    llama_cpp.llama_state_seq_save_file(llm.ctx, bytes(tmp_path / "state"), 0, (llama_cpp.llama_token * len(tokens))(*tokens), len(tokens))
+    llama_cpp.llama_state_seq_save_file(
+        llm.ctx, bytes(tmp_path / "state"), 0, (llama_cpp.llama_token * len(tokens))(*tokens), len(tokens)
+    )
     size, restored, _ = round_trip(tmp_path / "state", tiny("llama"), "--level", "replay")
     assert size < len(lzma.compress(text, preset=9))
     assert restored.read_bytes()[: 12 + 4 * len(tokens)] == (tmp_path / "state").read_bytes()[: 12 + 4 * len(tokens)]
@@ -72,15 +78,34 @@ def test_topk(profile, saved, model, requantized):
     assert size < 0.9 * linear
     assert error(restored) < 0.008
 
-    size, restored, said = round_trip(state, model, "--predictor", "topk", "-k", 1, "-md", requantized, again=["-md", requantized])
+    size, restored, said = round_trip(
+        state, model, "--predictor", "topk", "-k", 1, "-md", requantized, again=["-md", requantized]
+    )
     assert (size < linear, said) == (True, "")
     assert "slower than prefill" in kvseq("compress", "--help").stdout
 
 
+def test_a_model_is_its_own_best_draft(tiny, text, tmp_path):
+    model, state = tiny("llama"), tmp_path / "state"
+    llm = load(model, flash_attn=True)
+    tokens = llm.tokenize(text(300).encode())
+    llm.eval(tokens)
+    llama_cpp.llama_state_seq_save_file(llm.ctx, bytes(state), 0, (llama_cpp.llama_token * 300)(*tokens), 300)
+    sizes = []
+    for draft in ([], ["-md", model]):
+        report("calibrate", "-m", model, "-c", 512, "--tokens", 2048, *draft)
+        size, _, said = round_trip(state, model, *draft, "--predictor", "draft" if draft else "linear", again=draft)
+        sizes.append(size)
+    assert (sizes[1] < 0.8 * sizes[0], said) == (True, "")
+
+
+@pytest.mark.full
 def test_a_draft_predicts_and_drift_is_noticed(saved, model, requantized, tiny):
     state, error = saved
     flags = "--predictor", "draft", "-md", requantized
-    assert "calibrate -m MODEL -md DRAFT" in refusal("compress", state, "-m", model, "-o", state.with_suffix(".x"), *flags)
+    assert "calibrate -m MODEL -md DRAFT" in refusal(
+        "compress", state, "-m", model, "-o", state.with_suffix(".x"), *flags
+    )
     report("calibrate", "-m", model, "-md", requantized, "-c", 512, "--tokens", 2048)
     size, restored, said = round_trip(state, model, *flags, again=flags[2:])
     assert (8 * size / 200 / 11520 < 1.5, said) == (True, "")

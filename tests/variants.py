@@ -1,7 +1,12 @@
 """GGUF files that the tests write: adapters for the real model, and tiny random models of other families."""
 
+import json
+from pathlib import Path
+
 import gguf
 import numpy as np
+from huggingface_hub import hf_hub_download
+from safetensors.numpy import load_file
 
 WIDTH, LAYERS = 576, 30  # of SmolLM2-135M
 
@@ -37,7 +42,39 @@ def control_vector(path):
     return path
 
 
-def tiny(path, family, vocabulary_from):
+def gpt2(path):
+    """Convert the real GPT-2, which has no RoPE, with its matrices at Q8_0."""
+    tokenizer = json.loads(Path(hf_hub_download("openai-community/gpt2", "tokenizer.json")).read_bytes())["model"]
+    writer = gguf.GGUFWriter(path, "gpt2")
+    for key, number in {
+        "block_count": 12,
+        "context_length": 1024,
+        "embedding_length": 768,
+        "feed_forward_length": 3072,
+    }.items():
+        writer.add_uint32(f"gpt2.{key}", number)
+    writer.add_head_count(12)
+    writer.add_layer_norm_eps(1e-5)
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    writer.add_token_list(sorted(tokenizer["vocab"], key=tokenizer["vocab"].get))
+    writer.add_token_merges([merge if isinstance(merge, str) else " ".join(merge) for merge in tokenizer["merges"]])
+    writer.add_bos_token_id(50256)
+    writer.add_eos_token_id(50256)
+    names, q8, others = gguf.get_tensor_name_map(gguf.MODEL_ARCH.GPT2, 12), gguf.GGMLQuantizationType.Q8_0, {}
+    for source, values in load_file(hf_hub_download("openai-community/gpt2", "model.safetensors")).items():
+        name = names.get_name(f"transformer.{source}", try_suffixes=(".weight", ".bias"))
+        if values.ndim == 2 and source != "wpe.weight":
+            writer.add_tensor(
+                name, gguf.quants.quantize(values.T.copy() if ".c_" in source else values, q8), raw_dtype=q8
+            )
+        elif values.ndim <= 2:  # the rest are attention masks
+            others[name] = values
+    _write(writer, others)
+    return path
+
+
+def tiny(path, family, vocabulary_from, **options):
     """Write a small random model, with the real one's vocabulary and chat template.
 
     The families: "llama"; "gemma3", whose sixth layer alone has no sliding window; the hybrid "lfm2"; the recurrent
@@ -46,7 +83,7 @@ def tiny(path, family, vocabulary_from):
     random = np.random.default_rng(2)
     source = gguf.GGUFReader(vocabulary_from)
     architecture = "hy_v3" if family == "mtp" else family
-    writer = gguf.GGUFWriter(path, architecture)
+    writer = gguf.GGUFWriter(path, architecture, **options)
     for key, field in source.fields.items():
         if key.startswith("tokenizer."):
             writer.add_key_value(
@@ -88,7 +125,9 @@ def tiny(path, family, vocabulary_from):
             own |= norms("attn_q_norm", "attn_k_norm", size=width // 2)
         if family == "mtp" and layer == n_layers - 1:
             own |= weights({"nextn.eh_proj": (width, 2 * width)}) | norms("nextn.enorm", "nextn.hnorm")
-        return own | norms(*{"gemma3": ("post_attention_norm", "post_ffw_norm"), "eagle3": ("attn_norm_2",)}.get(family, ()))
+        return own | norms(
+            *{"gemma3": ("post_attention_norm", "post_ffw_norm"), "eagle3": ("attn_norm_2",)}.get(family, ())
+        )
 
     numbers = {
         "mamba": {"ssm.conv_kernel": 4, "ssm.inner_size": inner, "ssm.state_size": 16, "ssm.time_step_rank": 4},

@@ -48,7 +48,8 @@ std::vector<Matrix> output_metrics(const std::vector<host::GgufFile> &files, siz
                                    const codec::Heads &heads, Pool &pool) {
     const Matrix projection = read_matrix(files, join("blk.", layer, ".attn_output.weight"));
     const Matrix expansion = heads.head_v ? Matrix() : read_matrix(files, join("blk.", layer, ".attn_v_b.weight"));
-    const size_t size = heads.head_v ? heads.head_v : heads.head_k, head = heads.head_v ? size : expansion.n_rows / n_heads;
+    const size_t size = heads.head_v ? heads.head_v : heads.head_k,
+                 head = heads.head_v ? size : expansion.n_rows / n_heads;
     const bool is_known = head > 0 && projection.n_columns == n_heads * head && expansion.n_columns <= size;
     std::vector<Matrix> metrics(n_heads, Matrix(size, size));
     pool.each(n_heads, [&](size_t h) {
@@ -146,7 +147,8 @@ std::vector<Matrix> AttentionReader::read_layer(const state::Kv &kv, size_t n_pr
     std::vector<Matrix> if_awake = metrics; // for each unit of squared attention weight
     double mean_squared_weights = 0;
     for (size_t h = 0; h < n_query_heads; ++h) {
-        const size_t key_part = h * slice.n_heads / n_query_heads, value_part = (slice.head_v ? slice.n_heads : 0) + key_part;
+        const size_t key_part = h * slice.n_heads / n_query_heads,
+                     value_part = (slice.head_v ? slice.n_heads : 0) + key_part;
         const Matrix &output = outputs_[layer][h];
         const Matrix values = columns_of(cache, slice.part_offset(value_part), slice.part_size(value_part)),
                      projected = product(values, output);
@@ -181,7 +183,8 @@ std::vector<Matrix> AttentionReader::read_layer(const state::Kv &kv, size_t n_pr
 
         float variance = 0; // of the values, as the projection sees them
         for (size_t j = kSinkTokens + 1; j < n_prefix; ++j) {
-            const float shared = std::inner_product(projected[j], projected[j] + slice.part_size(value_part), values[j - 1], 0.0F);
+            const float shared =
+                std::inner_product(projected[j], projected[j] + slice.part_size(value_part), values[j - 1], 0.0F);
             variance += (value_norms[j] - shared) / static_cast<float>(n_prefix);
         }
         if_awake[key_part].add(at_random, std::max(variance, 0.0F) * queries.scale * queries.scale);
@@ -212,7 +215,8 @@ Metrics AttentionReader::read(const state::Kv &kv, size_t n_prefix, std::vector<
                    tapped.heads[0].n_rows == kv.n_tokens - n_prefix;
         });
         if (found == queries.end()) {
-            fail(KVSEQ_ERR_MODEL, "cannot calibrate this model: its graph does not show what reads layer ", layer, " of its cache");
+            fail(KVSEQ_ERR_MODEL, "cannot calibrate this model: its graph does not show what reads layer ", layer,
+                 " of its cache");
         }
         readers.push_back(std::exchange(*found, {}));
         if (n_read_ == 0) {

@@ -5,8 +5,8 @@
 
 #include "calibrate/query_tap.h"
 #include "codec/rope.h"
-#include "host/model.h"
 #include "host/gguf_file.h"
+#include "host/model.h"
 
 namespace kvseq::calibrate {
 

@@ -1,5 +1,6 @@
 #include "calibrate/calibrate.h"
 
+#include "base/cpu.h"
 #include "base/log.h"
 #include "calibrate/corpus.h"
 #include "calibrate/fit.h"
@@ -25,7 +26,8 @@ constexpr size_t kWidestDraft = 512;
 constexpr uint64_t kSamplingBytes = 1'600'000'000;
 
 // The profile to adopt: the one named or, for a first calibration with nothing to fit on, one of the same model.
-host::ProfilePointer find_relative(const host::Settings &settings, const host::ModelFacts &facts, const codec::Geometry &geometry, const Digest &key) {
+host::ProfilePointer find_relative(const host::Settings &settings, const host::ModelFacts &facts,
+                                   const codec::Geometry &geometry, const Digest &key) {
     if (!settings.profile.empty()) {
         host::ProfilePointer named = host::read_profile(settings.profile);
         if (!named->geometry.resembles(geometry) || !named->draft.layers.empty()) {
@@ -102,7 +104,8 @@ class Calibration {
             }
             host::require_draft_for(model_, draft_.emplace(settings.of_draft(), false));
             draft_geometry_ = probe_geometry(*draft_, draft_->context_params(n_prefix_));
-            while (draft_geometry_.widest() > kWidestDraft && draft_geometry_.n_slices < draft_geometry_.layers[0].n_heads) {
+            while (draft_geometry_.widest() > kWidestDraft &&
+                   draft_geometry_.n_slices < draft_geometry_.layers[0].n_heads) {
                 ++draft_geometry_.n_slices;
             }
             key_ = identity.profile_key(host::gguf_digest(settings.store(), settings.draft));
@@ -118,10 +121,11 @@ class Calibration {
 
         host::Profiles profiles(settings_);
         const std::string job =
-            join(KVSEQ_VERSION, job_key_.hex(), digest(own).hex(), " ", plan.n_held, " ", plan.n_fit, " ", n_prefix_, " ",
-                 checking_.flash_attn_type, " ", settings_.n_gpu_layers.value_or(-1));
+            join(KVSEQ_VERSION, job_key_.hex(), digest(own).hex(), " ", plan.n_held, " ", plan.n_fit, " ", n_prefix_,
+                 " ", checking_.flash_attn_type, " ", settings_.n_gpu_layers.value_or(-1));
         const Workspace workspace(profiles.folder(), digest(job));
-        const uint64_t disk = plan.n_documents() * n_prefix_ * token_bytes_ * (draft_ ? 2 : 1) + 2 * design.profile_bytes(geometry_);
+        const uint64_t disk =
+            plan.n_documents() * n_prefix_ * token_bytes_ * (draft_ ? 2 : 1) + 2 * design.profile_bytes(geometry_);
         require_free(memory_needed(plan, design), disk - std::min(disk, workspace.bytes()), workspace.folder());
 
         const double writing = kSamplingCost * static_cast<double>(plan.n_documents() * plan.n_tokens);
@@ -139,7 +143,9 @@ class Calibration {
         const std::vector<Document> fit = prefill_all(texts, plan.n_held, texts.size(), fitting_, workspace);
 
         auto profile = std::make_shared<codec::Profile>(relative ? *relative : codec::Profile());
-        if (!relative) {
+        if (knob("REUSE", 0)) {
+            *profile = *profiles.current(key_);
+        } else if (!relative) {
             codec::detect_pairing(geometry_, fit[0].kv, 0, n_prefix_, pool_);
             if (draft_) {
                 codec::detect_pairing(draft_geometry_, fit[0].draft->kv, 0, n_prefix_, pool_);
@@ -204,7 +210,8 @@ class Calibration {
                     workspace.put(drafted, host::prefill(*draft_, first_of(texts[i], n_prefix_)).bytes.view());
                 }
                 document.draft_state = workspace.open(drafted);
-                document.draft = {codec::Hint::Kind::draft, kv_of(document.draft_state->view(), draft_geometry_.layers[0].head_v != 0)};
+                document.draft = {codec::Hint::Kind::draft,
+                                  kv_of(document.draft_state->view(), draft_geometry_.layers[0].head_v != 0)};
             }
         }
         return documents;

@@ -36,7 +36,8 @@ void append_weights(const Matrix &m, std::vector<int8_t> &packed, std::vector<fl
 }
 
 // The part of a map that takes inputs [first, last), if there are any.
-void append_rows(const Matrix &map, size_t first, size_t last, std::vector<int8_t> &packed, std::vector<float> &scales) {
+void append_rows(const Matrix &map, size_t first, size_t last, std::vector<int8_t> &packed,
+                 std::vector<float> &scales) {
     if (first < last) {
         Matrix part(last - first, map.n_columns);
         std::copy_n(map[first], part.values.size(), part.values.begin());
@@ -144,7 +145,8 @@ class Fitter {
         Matrix values(n_rows(), slice.width());
         pool_.each(documents_.size(), [&](size_t i) {
             const Document &document = documents_[i];
-            codec::read_values(of_draft ? document.draft->kv : document.kv, slice, 0, length_, values.rows().at(i * length_));
+            codec::read_values(of_draft ? document.draft->kv : document.kv, slice, 0, length_,
+                               values.rows().at(i * length_));
             rope.undo(slice, 0, length_, values.rows().at(i * length_));
             (of_draft ? document.draft_state : document.state)->release();
         });
@@ -301,8 +303,9 @@ double fitting_cost(const Design &design, const codec::Geometry &geometry, uint6
     return 8 * static_cast<double>(design.profile_bytes(geometry)) / static_cast<double>(n_weights);
 }
 
-codec::Profile fit_profile(codec::Geometry geometry, const codec::Geometry &draft, const Design &design, const Sensitivity &sensitivity,
-                           const std::vector<Document> &documents, double token_cost, Pool &pool, Progress &progress) {
+codec::Profile fit_profile(codec::Geometry geometry, const codec::Geometry &draft, const Design &design,
+                           const Sensitivity &sensitivity, const std::vector<Document> &documents, double token_cost,
+                           Pool &pool, Progress &progress) {
     codec::Profile profile;
     profile.geometry = std::move(geometry);
     profile.geometry.n_slices = design.n_slices;

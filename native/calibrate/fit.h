@@ -13,7 +13,8 @@ double fitting_cost(const Design &design, const codec::Geometry &geometry, uint6
 
 // `token_cost` is fitting_cost(). The result lacks its names and its fidelity.
 // `draft` is the geometry of the documents' drafts, if they have any.
-codec::Profile fit_profile(codec::Geometry geometry, const codec::Geometry &draft, const Design &design, const Sensitivity &sensitivity,
-                           const std::vector<Document> &documents, double token_cost, Pool &pool, Progress &progress);
+codec::Profile fit_profile(codec::Geometry geometry, const codec::Geometry &draft, const Design &design,
+                           const Sensitivity &sensitivity, const std::vector<Document> &documents, double token_cost,
+                           Pool &pool, Progress &progress);
 
 } // namespace kvseq::calibrate

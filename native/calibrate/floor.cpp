@@ -12,8 +12,9 @@ constexpr double kSlots = 2e9; // under 2^31, with room for one more for each to
 
 // The model's next-token distribution, as slots. Both sides evaluate one token at a time, so they round alike.
 class Odds {
-public:
-    explicit Odds(const host::Runner &runner) : runner_(runner), weights_(host::vocabulary_size(runner.get())), starts_(weights_.size() + 1) {
+  public:
+    explicit Odds(const host::Runner &runner)
+        : runner_(runner), weights_(host::vocabulary_size(runner.get())), starts_(weights_.size() + 1) {
         runner.clear();
     }
 
@@ -39,7 +40,7 @@ public:
         return static_cast<int32_t>(std::upper_bound(starts_.begin(), starts_.end(), slot) - starts_.begin() - 1);
     }
 
-private:
+  private:
     const host::Runner &runner_;
     std::vector<float> weights_;
     std::vector<uint32_t> starts_;
@@ -68,7 +69,8 @@ Floor measure_floor(const host::Runner &runner, const Tokens &tokens, Progress &
         decoding.after(decoded, decoded.size());
         decoded.push_back(decoding.owner(stream.peek(decoding.total())));
         if (decoded.back() != tokens[decoded.size() - 1]) {
-            fail(KVSEQ_ERR_LLAMA, "this back end does not repeat its own arithmetic, so the floor cannot be reached on it");
+            fail(KVSEQ_ERR_LLAMA,
+                 "this back end does not repeat its own arithmetic, so the floor cannot be reached on it");
         }
         stream.take(decoding.share(decoded.back()));
     }

@@ -12,7 +12,7 @@ namespace kvseq::calibrate {
 namespace {
 
 constexpr size_t kDefaultPrefix = 2048, kShortestPrefix = 144; // the quotation must fit in it
-constexpr size_t kFloorTokens = 1024; // they are evaluated one at a time, twice
+constexpr size_t kFloorTokens = 1024;                          // they are evaluated one at a time, twice
 constexpr size_t kMostWindows = 3;                             // of one text
 
 // Stretches of the texts, each a prefix of `n_prefix` tokens, which this may lower, and what follows.

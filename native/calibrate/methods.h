@@ -15,7 +15,7 @@ struct Method {
 };
 
 class Methods {
-public:
+  public:
     // llama.cpp's quantized caches, each level, and each lossy level with the settings' predictor.
     Methods(const host::Settings &settings, const host::Model &model, codec::Geometry geometry);
     Methods(const Methods &) = delete;
@@ -24,7 +24,7 @@ public:
     host::ProfilePointer profile;
     std::vector<Method> all;
 
-private:
+  private:
     using Coder = std::function<Score(const Trial &, const codec::Recipe &)>;
 
     void add_levels(const std::string &suffix, const host::ProfilePointer &with, const Coder &coder, double cost);

@@ -1,5 +1,6 @@
 #include "calibrate/steps.h"
 
+#include "base/cpu.h"
 #include "base/log.h"
 
 #include <cmath>
@@ -9,8 +10,9 @@ namespace {
 
 // Some models bear quantized caches badly, so a level also stays within this of the noise floor.
 constexpr double kMostHighKl = 0.005, kMostCompactKl = 0.015;
-// Of the KL allowed above the floor, a level aims for this much. The rest is for the measurement's own noise.
-constexpr double kMargin = 0.9;
+// Of the KL allowed above the floor, a level aims for this much. The rest is for the measurement's own noise,
+// which weighs more at `high`, and for prefixes that are cut where no likely end was refined.
+constexpr std::array kMargins{0.72, 0.8};
 constexpr double kFirstGuess = 1.3, kFinestStep = 0.05, kCoarsestStep = 20;
 constexpr size_t kLadder = 3, kMostRetries = 3;
 
@@ -65,7 +67,10 @@ class Search {
     Score mean(const std::function<Score(const Trial &, const Document &)> &score) const {
         Score total;
         for (size_t i = 0; i < trials_.size(); ++i) {
-            total.add(score(trials_[i], documents_[i]), 1 / static_cast<double>(trials_.size()));
+            const Score one = score(trials_[i], documents_[i]);
+            if (knob("SHOW", 0))
+                fprintf(stderr, "(%.2f %.2f)%c", 1e3 * one.kl, 1e3 * one.kl_quote, i + 1 == trials_.size() ? 10 : 32);
+            total.add(one, 1 / static_cast<double>(trials_.size()));
             documents_[i].state->release();
             progress_.advance(steps_cost(1, trials_[i].tokens().size()) / (kLadder + 6));
         }
@@ -77,7 +82,12 @@ class Search {
 
     Score measure(double step) {
         const auto score = [&](const Trial &trial, const Document &document) {
-            return trial.score_coded({Level::high, profile_, static_cast<float>(step), {}, nullptr, document.draft ? &*document.draft : nullptr});
+            return trial.score_coded({Level::high,
+                                      profile_,
+                                      static_cast<float>(step),
+                                      {},
+                                      nullptr,
+                                      document.draft ? &*document.draft : nullptr});
         };
         points.push_back({step, mean(score)});
         return points.back().score;
@@ -114,21 +124,25 @@ double steps_cost(size_t n_documents, size_t n_prefix) {
 }
 
 Json describe(const std::string &name, const Score &score) {
-    return {
-        {"level", name},      {"bits_per_value", score.bits},
-        {"bits_per_token", std::round(10 * score.token_bits) / 10}, {"kl", score.kl},     {"kl_quote", score.kl_quote},
-        {"top1", score.top1}, {"restore_seconds", score.restore_seconds > 0 ? Json(score.restore_seconds) : Json()}};
+    return {{"level", name},
+            {"bits_per_value", score.bits},
+            {"bits_per_token", std::round(10 * score.token_bits) / 10},
+            {"kl", score.kl},
+            {"kl_quote", score.kl_quote},
+            {"top1", score.top1},
+            {"restore_seconds", score.restore_seconds > 0 ? Json(score.restore_seconds) : Json()}};
 }
 
 Json set_steps(const std::shared_ptr<codec::Profile> &profile, double thoroughness, const host::Runner &runner,
                const std::vector<Document> &documents, Pool &pool, Progress &progress) {
     // Less text shows less of what the heads can do, so more is left in reserve.
-    const double margin = kMargin * std::pow(std::min(thoroughness, 1.0), 0.4);
+    const auto margin = [&](size_t level) { return kMargins[level] * std::pow(std::min(thoroughness, 1.0), 0.25); };
     Search search(profile, runner, documents, pool, progress);
     Json results = Json::array();
     std::vector<Score> baselines;
     for (const ggml_type type : kBaselines) {
-        baselines.push_back(search.mean([&](const Trial &trial, const Document &) { return trial.score_requantized(type); }));
+        baselines.push_back(
+            search.mean([&](const Trial &trial, const Document &) { return trial.score_requantized(type); }));
         results.push_back(describe(host::cache_type_name(type), baselines.back()));
     }
     const Score &floor = baselines[0];
@@ -137,7 +151,7 @@ Json set_steps(const std::shared_ptr<codec::Profile> &profile, double thoroughne
 
     search.measure(kFirstGuess);
     for (size_t rung = 1; rung < kLadder; ++rung) { // at high, and at compact
-        search.measure(std::max(search.aim(floor, allowed[rung - 1], margin), kFinestStep));
+        search.measure(std::max(search.aim(floor, allowed[rung - 1], margin(rung - 1)), kFinestStep));
     }
 
     codec::Fidelity &fidelity = profile->fidelity;
@@ -145,14 +159,15 @@ Json set_steps(const std::shared_ptr<codec::Profile> &profile, double thoroughne
         const Score &limit = allowed[level == Level::compact];
         float &chosen = level == Level::high ? fidelity.high_step : fidelity.compact_step;
         chosen = 0;
-        double step = search.aim(floor, limit, margin);
+        const auto aim = [&] { return search.aim(floor, limit, margin(level == Level::compact)); };
+        double step = aim();
         for (size_t tries = 0; chosen == 0 && tries <= kMostRetries && step >= kFinestStep; ++tries) {
             const Score score = search.measure(step);
             if (score.kl <= limit.kl && score.kl_quote <= limit.kl_quote) {
                 chosen = static_cast<float>(step);
                 results.push_back(describe(name_of(level), score));
             }
-            step = std::min(search.aim(floor, limit, margin), step * (tries ? 0.8 : 0.96));
+            step = std::min(aim(), step * (tries ? 0.8 : 0.96));
         }
         if (chosen == 0) {
             warn("no step keeps the promise of ", name_of(level), " with these settings, so it will store losslessly");

@@ -56,7 +56,8 @@ void requantize(const state::Kv &kv, size_t tensor, ggml_type type) {
 } // namespace
 
 void Score::add(const Score &other, double share) {
-    for (double Score::*field : {&Score::kl, &Score::kl_quote, &Score::top1, &Score::bits, &Score::token_bits, &Score::restore_seconds}) {
+    for (double Score::*field :
+         {&Score::kl, &Score::kl_quote, &Score::top1, &Score::bits, &Score::token_bits, &Score::restore_seconds}) {
         this->*field += share * other.*field;
     }
 }
@@ -80,16 +81,17 @@ void prefill(const host::Runner &runner, const Tokens &text, size_t n_prefix, Pr
 state::Kv kv_of(View state, bool has_values) {
     state::Parsed parsed = state::parse(state, has_values);
     if (!parsed.kv) {
-        fail(KVSEQ_ERR_MODEL, "this model's state has no attention cache that kvseq can read, so it is kept losslessly and whole");
+        fail(KVSEQ_ERR_MODEL,
+             "this model's state has no attention cache that kvseq can read, so it is kept losslessly and whole");
     }
     host::add_converter(*parsed.kv);
     return *parsed.kv;
 }
 
 Trial::Trial(const host::Runner &runner, View state, bool has_values, const Tokens &text, Pool &pool)
-    : runner_(runner), pool_(pool), state_(state), has_values_(has_values), n_prefix_(kv_of(state, has_values).n_tokens),
-      n_vocabulary_(host::vocabulary_size(runner.get())), tokens_(with_tail(text, n_prefix_)),
-      probabilities_(kTailTokens * n_vocabulary_), entropies_(kTailTokens) {
+    : runner_(runner), pool_(pool), state_(state), has_values_(has_values),
+      n_prefix_(kv_of(state, has_values).n_tokens), n_vocabulary_(host::vocabulary_size(runner.get())),
+      tokens_(with_tail(text, n_prefix_)), probabilities_(kTailTokens * n_vocabulary_), entropies_(kTailTokens) {
     const std::vector<const float *> logits = logits_after(state, nullptr);
     pool.each(logits.size(), [&](size_t t) {
         const auto shift = static_cast<float>(log_sum_exp(logits[t], n_vocabulary_));

@@ -43,10 +43,10 @@ class Trial {
     // After a round trip through the codec. The restore time covers decoding and loading into llama.cpp.
     Score score_coded(const codec::Recipe &recipe) const;
 
-      // After any other change.
+    // After any other change.
     Score score(View changed) const;
 
-private:
+  private:
     std::vector<const float *> logits_after(View state, double *load_seconds) const;
 
     const host::Runner &runner_;

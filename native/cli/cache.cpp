@@ -36,8 +36,8 @@ void print_why(const Json &report) {
                   << " match a stored prompt, but this model's state cannot be cut there.\n";
     }
     if (report.contains("probability")) {
-        std::cout << "The shared prefix has probability " << field(report, "probability") << " in the trie: "
-                  << field(report, "prefix_bits") << " bits.\n";
+        std::cout << "The shared prefix has probability " << field(report, "probability")
+                  << " in the trie: " << field(report, "prefix_bits") << " bits.\n";
     }
     if (report.contains("fork")) {
         const Json &fork = report.at("fork");

@@ -32,7 +32,8 @@ llama_sampler *make_sampler(const Arguments &arguments) {
 } // namespace
 
 Engine::Engine(const Arguments &arguments)
-    : arguments_(arguments), sampler_(make_sampler(arguments)), model_(arguments.options, false), speculation_(arguments, model_) {}
+    : arguments_(arguments), sampler_(make_sampler(arguments)), model_(arguments.options, false),
+      speculation_(arguments, model_) {}
 
 void Engine::reserve(size_t n_prompt, int64_t most) {
     const size_t chosen = arguments_.options.n_ctx, limit = chosen ? chosen : model_.trained_context();
@@ -93,7 +94,8 @@ void Engine::read_prompt(const Tokens &prompt, Outcome &outcome) {
             speculation_.assume(prompt, step.n_ready);
         }
         const Stopwatch prefilling;
-        const size_t last = std::min({step.stop, held_.size() + host::Runner::kBatch, std::max(prompt.size() - 1, held_.size() + 1)});
+        const size_t last =
+            std::min({step.stop, held_.size() + host::Runner::kBatch, std::max(prompt.size() - 1, held_.size() + 1)});
         n_evaluated += last - held_.size();
         evaluate(prompt, last, prompt.size() - 1);
         speculation_.follow(prompt, last);

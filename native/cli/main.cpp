@@ -23,8 +23,8 @@ constexpr Command kCommands[] = {
      "@model @context @variant @predictor model-draft file tokens kl profile json", measure},
     {"compress", "STATE -m MODEL -o OUT.kvsq [flags]", "Compress a state that llama.cpp saved.",
      "@model @variant @predictor model-draft n-gpu-layers flash-attn output level kl profile", compress},
-    {"decompress", "IN.kvsq -m MODEL -o STATE [flags]", "Turn a .kvsq file back into a state.", "@model @variant model-draft n-gpu-layers flash-attn output profile",
-     decompress},
+    {"decompress", "IN.kvsq -m MODEL -o STATE [flags]", "Turn a .kvsq file back into a state.",
+     "@model @variant model-draft n-gpu-layers flash-attn output profile", decompress},
     {"inspect", "IN.kvsq [--json]", "Check and describe a .kvsq file.", "json", inspect},
     {"cache",
      "stats|list|verify|purge [flags]\n"

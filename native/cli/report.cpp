@@ -44,7 +44,8 @@ std::string format_field(const std::string &key, const Json &value) {
         return localtime_r(&seconds, &local) ? join(std::put_time(&local, "%Y-%m-%d %H:%M")) : "-";
     }
     if (value.is_number_float()) {
-        const bool fine = key.find("kl") != std::string::npos, coarse = key == "visits" || key == "speedup" || key == "bits_per_token";
+        const bool fine = key.find("kl") != std::string::npos,
+                   coarse = key == "visits" || key == "speedup" || key == "bits_per_token";
         return join(std::fixed, std::setprecision(fine ? 4 : coarse ? 1 : 3), value.get<double>());
     }
     return printable(value.is_string() ? value.get<std::string>() : dump(value));

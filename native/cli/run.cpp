@@ -22,8 +22,8 @@ int run(const Arguments &arguments) {
                            {"evaluated_tokens", outcome.evaluated},
                            {"generated_tokens", outcome.generated},
                            {"drafted_tokens", outcome.drafted},
-{"accepted_tokens", outcome.accepted},
-{"first_token_seconds", outcome.first_token_seconds}});
+                           {"accepted_tokens", outcome.accepted},
+                           {"first_token_seconds", outcome.first_token_seconds}});
     }
     std::cout << '\n' << std::flush;
     return interrupted() ? kInterrupted : 0;

@@ -31,11 +31,13 @@ Speculation::Speculation(const Arguments &arguments, const host::Model &target) 
         arguments.require("model-draft");
         static_cast<host::Settings &>(options_) = arguments.options.of_draft();
         host::require_draft_for(target, model_.emplace(options_, false));
-        n_vocabulary_ = std::min(api().llama_vocab_n_tokens(target.vocabulary()), api().llama_vocab_n_tokens(model_->vocabulary()));
+        n_vocabulary_ =
+            std::min(api().llama_vocab_n_tokens(target.vocabulary()), api().llama_vocab_n_tokens(model_->vocabulary()));
     }
     for (const host::Model *model : {&target, model_ ? &*model_ : &target}) {
         if (is_on() && (api().llama_model_is_recurrent(model->get()) || api().llama_model_is_hybrid(model->get()))) {
-            fail(KVSEQ_ERR_MODEL, model->settings().model.string(), " has recurrent state, which cannot take back a wrong draft");
+            fail(KVSEQ_ERR_MODEL, model->settings().model.string(),
+                 " has recurrent state, which cannot take back a wrong draft");
         }
     }
 }
@@ -68,7 +70,8 @@ void Speculation::follow(const Tokens &tokens, size_t count) {
 
 Tokens Speculation::guess(kvseq_cache *cache, const Tokens &tokens, size_t most) {
     Tokens guessed(uses_trie_ && cache ? std::min(most, kMostTokens) : 0);
-    guessed.resize(guessed.empty() ? 0 : kvseq_draft(cache, 0, tokens.data(), tokens.size(), guessed.data(), guessed.size()));
+    guessed.resize(
+        guessed.empty() ? 0 : kvseq_draft(cache, 0, tokens.data(), tokens.size(), guessed.data(), guessed.size()));
     if (!guessed.empty() || !runner_) {
         return guessed;
     }

@@ -7,7 +7,7 @@
 namespace kvseq::cli {
 
 class Speculation {
-public:
+  public:
     static constexpr size_t kMostTokens = 48;
 
     // Loads the draft model, if there is one.
@@ -21,7 +21,7 @@ public:
     void assume(const Tokens &tokens, size_t count) { held_ = first_of(tokens, count); }
     Tokens guess(kvseq_cache *cache, const Tokens &tokens, size_t most);
 
-private:
+  private:
     void evaluate(const Tokens &tokens, size_t count, bool wants_logits);
 
     bool uses_trie_ = false;

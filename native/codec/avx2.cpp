@@ -34,11 +34,10 @@ KVSEQ_AVX2 __attribute__((noinline)) void sum_rows_avx2(Rows<const int16_t> in, 
     }
 }
 
-
 // Four products of 127 by 63 fit in 16 bits, so two byte multiplies share one widening. As assembly,
 // because the loop needs every register and GCC would spill the sums.
 KVSEQ_AVX2 inline void add_byte_products(__m256i &sums, __m256i a0, const __m256i &w0, __m256i a1, const __m256i &w1,
-                                    __m256i ones) {
+                                         __m256i ones) {
     __m256i first, second;
     asm("vpmaddubsw %4, %3, %1\n\tvpmaddubsw %6, %5, %2\n\tvpaddw %2, %1, %1\n\tvpmaddwd %7, %1, %1\n\tvpaddd %1, %0, "
         "%0"
@@ -72,8 +71,7 @@ KVSEQ_AVX2 size_t floats_to_halves_avx2(const float *from, uint16_t *to, size_t 
     return i;
 }
 
-KVSEQ_AVX2 void sum_coarse_avx2(const CoarseRows &strip, const int8_t *panel, size_t depth,
-                                                         CoarseSums &sums) {
+KVSEQ_AVX2 void sum_coarse_avx2(const CoarseRows &strip, const int8_t *panel, size_t depth, CoarseSums &sums) {
     const CoarseRows rows = strip;
     const __m256i ones = _mm256_set1_epi16(1);
     __m256i low[kCoarseStrip] = {}, high[kCoarseStrip] = {};
@@ -95,7 +93,6 @@ KVSEQ_AVX2 void sum_coarse_avx2(const CoarseRows &strip, const int8_t *panel, si
         _mm256_storeu_si256(reinterpret_cast<__m256i *>(&sums[r][8]), high[r]);
     }
 }
-
 
 } // namespace kvseq::codec
 #endif

@@ -8,18 +8,24 @@
 
 namespace kvseq::codec {
 
-KVSEQ_AVX512 void sum_strip_avx512(Rows<const int16_t> in, size_t rows, const int16_t *panel, size_t depth, Sums &sums) {
+KVSEQ_AVX512 void sum_strip_avx512(Rows<const int16_t> in, size_t rows, const int16_t *panel, size_t depth,
+                                   Sums &sums) {
     __m512i even[kStrip] = {}, odd[kStrip] = {};
     std::array<const int16_t *, kStrip> from{};
     for (size_t r = 0; r < kStrip; ++r) {
         from[r] = in[std::min(r, rows - 1)];
     }
     for (size_t k = 0; k < depth; k += 4) {
-        const __m512i first = _mm512_loadu_si512(panel + k * kPanel), second = _mm512_loadu_si512(panel + (k + 2) * kPanel);
+        const __m512i first = _mm512_loadu_si512(panel + k * kPanel),
+                      second = _mm512_loadu_si512(panel + (k + 2) * kPanel);
 #pragma GCC unroll 6
         for (size_t r = 0; r < kStrip; ++r) {
-            asm("vpdpwssd %2%{1to16%}, %1, %0" : "+v"(even[r]) : "v"(first), "m"(*reinterpret_cast<const int16_t(*)[2]>(from[r] + k)));
-            asm("vpdpwssd %2%{1to16%}, %1, %0" : "+v"(odd[r]) : "v"(second), "m"(*reinterpret_cast<const int16_t(*)[2]>(from[r] + k + 2)));
+            asm("vpdpwssd %2%{1to16%}, %1, %0"
+                : "+v"(even[r])
+                : "v"(first), "m"(*reinterpret_cast<const int16_t (*)[2]>(from[r] + k)));
+            asm("vpdpwssd %2%{1to16%}, %1, %0"
+                : "+v"(odd[r])
+                : "v"(second), "m"(*reinterpret_cast<const int16_t (*)[2]>(from[r] + k + 2)));
         }
     }
 #pragma GCC unroll 6
@@ -32,11 +38,14 @@ KVSEQ_AVX512 void sum_coarse_avx512(const CoarseRows &strip, const int8_t *panel
     const CoarseRows rows = strip;
     __m512i even[kCoarseStrip] = {}, odd[kCoarseStrip] = {};
     for (size_t k = 0; k < depth; k += 8) {
-        const __m512i first = _mm512_loadu_si512(panel + k * kPanel), second = _mm512_loadu_si512(panel + (k + 4) * kPanel);
+        const __m512i first = _mm512_loadu_si512(panel + k * kPanel),
+                      second = _mm512_loadu_si512(panel + (k + 4) * kPanel);
 #pragma GCC unroll 4
         for (size_t r = 0; r < kCoarseStrip; ++r) { // as assembly, because GCC would copy the sums around
             asm("vpdpbusd %2, %1, %0" : "+v"(even[r]) : "v"(_mm512_set1_epi32(load<int32_t>(rows[r] + k))), "v"(first));
-            asm("vpdpbusd %2, %1, %0" : "+v"(odd[r]) : "v"(_mm512_set1_epi32(load<int32_t>(rows[r] + k + 4))), "v"(second));
+            asm("vpdpbusd %2, %1, %0"
+                : "+v"(odd[r])
+                : "v"(_mm512_set1_epi32(load<int32_t>(rows[r] + k + 4))), "v"(second));
         }
     }
 #pragma GCC unroll 4

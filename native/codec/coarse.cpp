@@ -5,10 +5,8 @@
 #include <array>
 #include <cmath>
 
-
 namespace kvseq::codec {
 namespace {
-
 
 void sum_strip_scalar(const CoarseRows &rows, const int8_t *panel, size_t depth, CoarseSums &sums) {
     sums = {};
@@ -22,7 +20,6 @@ void sum_strip_scalar(const CoarseRows &rows, const int8_t *panel, size_t depth,
         }
     }
 }
-
 
 } // namespace
 

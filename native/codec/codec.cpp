@@ -1,6 +1,7 @@
 #include "codec/codec.h"
 
 #include "base/cpu.h"
+#include "codec/exact_rows.h"
 #include "codec/lossless.h"
 #include "codec/run_encoder.h"
 #include "codec/twins.h"
@@ -55,31 +56,6 @@ void check_stop(const std::atomic<bool> *stop) {
     }
 }
 
-// A lossless section is its row size, doubled and plus 1 if the rows are f16, and then the rows.
-Bytes encode_rows(const uint16_t *rows, size_t count, size_t row_bytes, bool halves, size_t period) {
-    Writer out;
-    out.varint(2 * row_bytes + halves);
-    out.raw(halves ? encode_halves(rows, count, row_bytes / 2) : encode_bytes({rows, count * row_bytes}, period));
-    return std::move(out.bytes);
-}
-
-struct DecodedRows {
-    std::vector<uint16_t> rows;
-    size_t row_bytes;
-    bool halves;
-
-    DecodedRows(View section, size_t count) {
-        Reader in(section);
-        const size_t code = in.varint(1 << 20);
-        row_bytes = code / 2;
-        halves = code % 2;
-        require_sound(row_bytes > 0 && !(halves && row_bytes % 2), "an impossible row size");
-        rows.resize(count_of(count * row_bytes, 2));
-        halves ? decode_halves(in.rest(), count, row_bytes / 2, rows.data())
-               : decode_bytes(in.rest(), reinterpret_cast<uint8_t *>(rows.data()), count * row_bytes);
-    }
-};
-
 size_t tensors_in(const state::Shape &shape) { return shape.has_values() ? shape.tensors.size() : shape.n_layers(); }
 
 std::vector<Sections> encode_lossless(const state::Kv &kv, const std::vector<Span> &spans, Pool &pool,
@@ -89,16 +65,8 @@ std::vector<Sections> encode_lossless(const state::Kv &kv, const std::vector<Spa
     pool.each(spans.size() * n_tensors, [&](size_t task) {
         check_stop(stop);
         const Span &span = spans[task / n_tensors];
-        const size_t i = task % n_tensors, row_bytes = kv.shape.tensors[i].row_bytes;
-        const int32_t type = kv.shape.tensors[i].type;
-        std::vector<uint16_t> rows(count_of(span.count * row_bytes, 2));
-        kv.read(kv.all_of(i), span.begin, span.count, rows.data(), row_bytes);
-        const bool halves = type == state::kTypeF16 && row_bytes % 2 == 0;
-        size_t period = 0; // one element, or one block
-        for (const size_t count : {1, 32}) {
-            period = period || !kv.converter || halves ? period : kv.converter->bytes_for(type, count);
-        }
-        sections[task / n_tensors][i] = encode_rows(rows.data(), span.count, row_bytes, halves, period ? period : 2);
+        const size_t i = task % n_tensors;
+        sections[task / n_tensors][i] = ExactRows::from(kv, i, span.begin, span.count).encode(span.count);
     });
     return sections;
 }
@@ -113,7 +81,7 @@ void decode_lossless(const Chain &run, const state::Kv &kv, Pool &pool) {
         const size_t i = task / count;
         const std::vector<View> &sections = run.payloads[task % count].sections;
         require_sound(sections.size() == n_tensors, "a chunk is of another shape");
-        const DecodedRows decoded(sections[i], piece.count);
+        const ExactRows decoded = ExactRows::decode(sections[i], piece.count);
         require_sound(decoded.row_bytes == kv.shape.tensors[i].row_bytes, "a chunk is of another shape");
         kv.write(kv.all_of(i), piece.begin, piece.used, decoded.rows.data(), decoded.row_bytes);
     });
@@ -297,8 +265,7 @@ Bytes shorten(const Piece &piece) {
     Sections sections;
     for (const View &section : payload.sections) {
         if (payload.method == Method::lossless) {
-            const DecodedRows decoded(section, piece.count);
-            sections.push_back(encode_rows(decoded.rows.data(), piece.used, decoded.row_bytes, decoded.halves, 2));
+            sections.push_back(ExactRows::decode(section, piece.count).encode(piece.used));
         } else {
             sections.push_back(Section::shorten(section, piece.count, piece.used));
         }

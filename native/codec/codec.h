@@ -11,8 +11,8 @@ struct Recipe {
     std::shared_ptr<const Profile> profile; // may be null
     float step = 0;                         // with a profile
     Geometry geometry;                      // without one
-    std::shared_ptr<const Base> base; // code a delta from this, where it aligns
-    const Hint *hint = nullptr;       // needs a profile
+    std::shared_ptr<const Base> base;       // code a delta from this, where it aligns
+    const Hint *hint = nullptr;             // needs a profile
     // Rising positions: the first that this save codes, and then each from which the sequence is likely to go on.
     std::vector<uint32_t> ends;
 

@@ -12,7 +12,8 @@ uint64_t Design::profile_bytes(Geometry geometry) const {
         const Slice slice = geometry.slice(stage);
         const size_t width = slice.width(),
                      mixed = stage ? (width + memory) * (geometry.slice(stage - 1).width() + memory) : 0;
-        const size_t small_parts = 36 * width + 4 * memory + 512 + (draft_width ? (width + 8) * draft_width + 4 * width + 256 : 0);
+        const size_t small_parts =
+            36 * width + 4 * memory + 512 + (draft_width ? (width + 8) * draft_width + 4 * width + 256 : 0);
         bytes += mixed + width * width + width * std::max(slice.head_k, slice.head_v) + small_parts;
     }
     return bytes;

@@ -13,7 +13,8 @@ double relative_error(const state::Kv &exact, const state::Kv &other, size_t fir
     state::Built coded = state::build(layout.for_range(0, {}, first, last));
     coded.kv.converter = exact.converter;
     for (size_t at = first; at < last;) {
-        for (const Coded &chunk : encode(exact, {}, {}, at, std::min(last, round_up(at + 1, kChunkTokens)), recipe, pool)) {
+        for (const Coded &chunk :
+             encode(exact, {}, {}, at, std::min(last, round_up(at + 1, kChunkTokens)), recipe, pool)) {
             decode({chunk.piece()}, {}, coded.kv, [&](const Digest &) { return recipe.profile; }, pool);
             at += chunk.count;
         }
@@ -25,7 +26,8 @@ double relative_error(const state::Kv &exact, const state::Kv &other, size_t fir
     std::vector<double> ratios(geometry.n_stages());
     pool.each(ratios.size(), [&](size_t stage) {
         const Slice slice = geometry.slice(stage);
-        const auto weighing = recipe.profile ? std::optional(Weighing(recipe.profile->stages[stage], slice)) : std::nullopt;
+        const auto weighing =
+            recipe.profile ? std::optional(Weighing(recipe.profile->stages[stage], slice)) : std::nullopt;
         const auto weighed = [&](const state::Kv &kv) {
             std::vector<float> values(count * slice.width()), out = values;
             read_values(kv, slice, first, count, {values.data(), slice.width()});

@@ -6,10 +6,8 @@
 #include <array>
 #include <cmath>
 
-
 namespace kvseq::codec {
 namespace {
-
 
 uint32_t bits_of(float value) { return load<uint32_t>(&value); }
 float float_of(uint32_t bits) { return load<float>(&bits); }
@@ -29,7 +27,6 @@ uint16_t float_to_half(float value) {
     const uint32_t normal = (size - (112 << 23) + 0xfff + (size >> 13 & 1)) >> 13;
     return static_cast<uint16_t>((bits >> 16 & 0x8000) | (size < 113 << 23 ? subnormal : normal));
 }
-
 
 void sum_strip_scalar(Rows<const int16_t> in, size_t rows, const int16_t *panel, size_t depth, Sums &sums) {
     for (size_t r = 0; r < rows; ++r) {
@@ -75,7 +72,6 @@ template <class SumStrip> void multiply_with(const Product &product, const SumSt
         }
     }
 }
-
 
 using Floats = float __attribute__((vector_size(32)));
 

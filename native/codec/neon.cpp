@@ -43,7 +43,8 @@ KVSEQ_DOT void sum_coarse_neon(const CoarseRows &strip, const int8_t *panel, siz
         }
 #pragma GCC unroll 4
         for (size_t n = 0; n < 4; ++n) {
-            const int8x16_t first = vld1q_s8(panel + k * kPanel + 16 * n), second = vld1q_s8(panel + (k + 4) * kPanel + 16 * n);
+            const int8x16_t first = vld1q_s8(panel + k * kPanel + 16 * n),
+                            second = vld1q_s8(panel + (k + 4) * kPanel + 16 * n);
 #pragma GCC unroll 4
             for (size_t r = 0; r < kCoarseStrip; ++r) {
                 total[r][n] = vdotq_lane_s32(vdotq_lane_s32(total[r][n], first, inputs[r], 0), second, inputs[r], 1);

@@ -32,7 +32,7 @@ struct Base {
 
 // Pieces that follow one another, with their payloads read. Throws KVSEQ_ERR_FORMAT.
 class Chain {
-public:
+  public:
     explicit Chain(std::vector<Piece> all);
 
     std::vector<Piece> pieces;

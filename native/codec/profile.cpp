@@ -45,9 +45,17 @@ void Profile::check() const {
         const size_t width = slice.width(), outputs = stage.mix_weights().outputs;
         const size_t heads = size_t{slice.n_heads} * (slice.head_k * slice.head_k + slice.head_v * slice.head_v);
         const size_t drafted = draft.layers.empty() ? 0 : draft_slice(geometry, draft, s).width();
-        const std::array<size_t, StageModel::n_parts> sizes{
-            4 * width,   heads,         4 * width, outputs * handed,
-            4 * outputs, width * width, 4 * width, kMatchKinds * kTaps * width, 8 * drafted, drafted * width, drafted ? 4 * width : 0};
+        const std::array<size_t, StageModel::n_parts> sizes{4 * width,
+                                                            heads,
+                                                            4 * width,
+                                                            outputs * handed,
+                                                            4 * outputs,
+                                                            width * width,
+                                                            4 * width,
+                                                            kMatchKinds * kTaps * width,
+                                                            8 * drafted,
+                                                            drafted * width,
+                                                            drafted ? 4 * width : 0};
         for (size_t part = 0; part < sizes.size(); ++part) {
             sound &= stage.parts[part].size == sizes[part];
         }

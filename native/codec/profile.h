@@ -29,8 +29,9 @@ struct StageModel {
         draft_scale, // f32[D], by output
         n_parts
     };
-    static constexpr std::array<const char *, n_parts> kNames{"mean",      "basis", "basis_scale", "mix",
-                                                              "mix_scale", "axes",  "axis_scale",  "taps", "draft_norm", "draft_mix", "draft_scale"};
+    static constexpr std::array<const char *, n_parts> kNames{"mean",       "basis",     "basis_scale", "mix",
+                                                              "mix_scale",  "axes",      "axis_scale",  "taps",
+                                                              "draft_norm", "draft_mix", "draft_scale"};
     static constexpr bool is_float(size_t part) {
         return part != basis && part != mix && part != axes && part != taps && part != draft_mix;
     }
@@ -59,7 +60,7 @@ struct Profile {
     Digest key; // the weights and settings that `fidelity` was measured with
     std::string model_name;
     Geometry geometry;
-    Geometry draft; // no layers, unless it predicts from a draft model
+    Geometry draft;       // no layers, unless it predicts from a draft model
     uint32_t n_exact = 0; // leading positions that are kept as they are
     Fidelity fidelity;
     std::vector<StageModel> stages;

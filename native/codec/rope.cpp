@@ -104,7 +104,8 @@ void detect_pairing(Geometry &geometry, const state::Kv &kv, size_t first, size_
 void move_positions(const Geometry &geometry, const state::Kv &from, size_t from_first, const state::Kv &to,
                     size_t to_first, size_t count, Pool &pool) {
     constexpr size_t kRows = 64;
-    const Rope before(geometry.frequencies, from_first, count, pool), after(geometry.frequencies, to_first, count, pool);
+    const Rope before(geometry.frequencies, from_first, count, pool),
+        after(geometry.frequencies, to_first, count, pool);
     pool.each(geometry.layers.size(), [&](size_t layer) {
         const Slice slice = geometry.whole(layer);
         std::vector<float> values(kRows * slice.width());

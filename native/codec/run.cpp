@@ -29,7 +29,8 @@ Run::Run(const Geometry &geometry, size_t summary_width, const state::Kv &kv, co
          std::vector<Span> spans, size_t first_wanted, Pool &pool)
     : geometry_(geometry), kv_(kv), pool_(pool), spans_(std::move(spans)), first_wanted_(first_wanted),
       begin_(spans_.front().begin), n_rows_(spans_.back().begin + spans_.back().used - begin_),
-      wanted_row_(first_wanted < spans_.size() ? first_row(first_wanted) : n_rows_), links_(tokens, begin_, begin_ + n_rows_),
+      wanted_row_(first_wanted < spans_.size() ? first_row(first_wanted) : n_rows_),
+      links_(tokens, begin_, begin_ + n_rows_),
       rope_(geometry.frequencies, begin_ + wanted_row_, n_rows_ - wanted_row_, pool),
       summary_{Buffer<uint8_t>((n_rows_ - wanted_row_) * summary_width), std::vector<float>(n_rows_ - wanted_row_),
                summary_width},
@@ -72,7 +73,8 @@ size_t Run::read_span(size_t span, View coded) {
     const Span &at = spans_[span];
     const Section &section = sections_[span] = Section::read(coded, at.count);
     require_sound(section.width == width_ && section.head_steps.size() == (model_ ? 0 : slice_.n_parts()) &&
-                      section.blends.empty() == !expected_ && section.exact.size() == section.exact_rows.size() * exact_size(kv_, slice_),
+                      section.blends.empty() == !expected_ &&
+                      section.exact.size() == section.exact_rows.size() * exact_size(kv_, slice_),
                   "a chunk is of another shape");
     auto *integers = reinterpret_cast<int16_t *>(history()[first_row(span)]);
     if (at.used == at.count) {

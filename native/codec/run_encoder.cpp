@@ -4,8 +4,8 @@
 
 #include <algorithm>
 #include <cmath>
-#include <utility>
 #include <optional>
+#include <utility>
 
 namespace kvseq::codec {
 namespace {
@@ -63,7 +63,8 @@ void quantize_row(size_t count, float threshold, const Lane lane) {
     for (size_t c = 0; c < count; ++c) {
         const float error = (lane.wanted[c] - lane.values[c]) * lane.inverses[c], idle = lane.idle[c] * lane.idle[c];
         const int32_t integer = round_from(threshold + widening * idle * idle, error + repaid * lane.debts[c]);
-        lane.debts[c] = kRemembered * lane.debts[c] + std::max(-1.0F, std::min(error - static_cast<float>(integer), 1.0F));
+        lane.debts[c] =
+            kRemembered * lane.debts[c] + std::max(-1.0F, std::min(error - static_cast<float>(integer), 1.0F));
         lane.idle[c] += ((integer == 0 ? 1.0F : 0.0F) - lane.idle[c]) * kIdleRate;
         lane.values[c] += static_cast<float>(integer) * lane.steps[c];
         lane.out[c] = static_cast<int16_t>(integer);
@@ -182,13 +183,15 @@ void RunEncoder::choose_steps(size_t span) {
 
 void RunEncoder::quantize_columns(size_t column, size_t count, SequenceWalker &walker) {
     follow(first_wanted_, column, count, walker);
-    std::vector<float> values(count), wanted(count), steps(count), inverses(count), debts(links_.n_slots * count), idle(count, 0.7F);
+    std::vector<float> values(count), wanted(count), steps(count), inverses(count), debts(links_.n_slots * count),
+        idle(count, 0.7F);
     for (size_t span = first_wanted_; span < spans_.size(); ++span) {
         const std::vector<float> usual = steps_of(span);
         float factor = 0;
         for (size_t row = first_row(span); row < first_row(span) + spans_[span].count; ++row) {
             if (const float own = spans_[span].step_factor(row - first_row(span)); std::exchange(factor, own) != own) {
-                std::transform(&usual[column], &usual[column] + count, steps.begin(), [&](float step) { return step * own; });
+                std::transform(&usual[column], &usual[column] + count, steps.begin(),
+                               [&](float step) { return step * own; });
                 std::transform(steps.begin(), steps.end(), inverses.begin(), [](float step) { return 1 / step; });
             }
             predict_row(span, row, column, count, walker, values.data());
@@ -199,7 +202,8 @@ void RunEncoder::quantize_columns(size_t column, size_t count, SequenceWalker &w
             } else {
                 float *debt = &debts[links_.rows[row].slot * count];
                 vectorized([&] {
-                    quantize_row(count, thresholds_[row], {wanted.data(), steps.data(), inverses.data(), values.data(), debt, idle.data(), out});
+                    quantize_row(count, thresholds_[row],
+                                 {wanted.data(), steps.data(), inverses.data(), values.data(), debt, idle.data(), out});
                 });
             }
             walker.push(row, values.data());

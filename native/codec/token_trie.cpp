@@ -18,7 +18,7 @@ constexpr int kOverflowOrder = 11;
 constexpr int32_t kMostToken = 1 << 22;
 
 class Trie {
-public:
+  public:
     // Makes one token's choices, each through choose(weights, index): it gets the right index if `wanted` is
     // known, and returns the one that was coded. Gives -1 if the token is new.
     template <class Choose> int32_t code(const Tokens &past, size_t length, int32_t wanted, const Choose &choose) {
@@ -64,7 +64,7 @@ public:
         }
     }
 
-private:
+  private:
     using Counts = std::vector<std::pair<int32_t, uint32_t>>; // in order of first sight
     using Tally = std::array<uint32_t, 2>;                    // hits, escapes
     struct Context {

@@ -21,7 +21,7 @@ Alignment align(const Tokens &tokens, size_t begin, size_t end, const Tokens &ba
 
 // Decodes the bases of a run as far as prediction needs, in step with it.
 class Twins {
-public:
+  public:
     // Only chunks that were coded as `run` is can serve.
     Twins(const Geometry &geometry, const state::Kv &kv, const Payload &run, Pool &pool)
         : geometry_(geometry), kv_(kv), run_(run), pool_(pool) {}
@@ -31,7 +31,7 @@ public:
     // Each row's twin at the next stage, or null; no rows if there is no base.
     std::vector<const uint16_t *> decode(size_t stage, const StageModel *model);
 
-private:
+  private:
     struct Source {
         const Base *base;
         Chain chain;

@@ -120,8 +120,9 @@ kvseq_status kvseq_attach(const kvseq_options *options, llama_context *context, 
 
 kvseq_status kvseq_attach_draft(kvseq_cache *cache, const kvseq_options *options, llama_context *context,
                                 const llama_context_params *params, int reads_target) {
-    return guarded(
-        [&] { required(cache)->attach_draft(*required(options), required(context), *required(params), reads_target != 0); });
+    return guarded([&] {
+        required(cache)->attach_draft(*required(options), required(context), *required(params), reads_target != 0);
+    });
 }
 
 int kvseq_can_rewind(const kvseq_cache *cache) { return cache && cache->can_rewind(); }

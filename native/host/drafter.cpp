@@ -5,13 +5,15 @@
 namespace kvseq::host {
 namespace {
 
-constexpr size_t kMostTokens = 200'000;  // about 30 MB of votes
-constexpr double kRefreshSeconds = 120;  // takes up other processes' entries, and forgets removed ones
+constexpr size_t kMostTokens = 200'000; // about 30 MB of votes
+constexpr double kRefreshSeconds = 120; // takes up other processes' entries, and forgets removed ones
 constexpr std::chrono::milliseconds kFirstWait{50};
 constexpr std::array<size_t, 2> kOrders{12, 5};
 constexpr size_t kLongestPause = 64;
 
-uint64_t hash_step(uint64_t hash, int32_t token) { return (hash + static_cast<uint32_t>(token) + 1) * 0x9e3779b97f4a7c15U ^ hash >> 29; }
+uint64_t hash_step(uint64_t hash, int32_t token) {
+    return (hash + static_cast<uint32_t>(token) + 1) * 0x9e3779b97f4a7c15U ^ hash >> 29;
+}
 
 uint64_t hash_of(const Tokens &tokens, size_t first, size_t last, uint64_t hash) {
     for (size_t i = first; i < last; ++i) {
@@ -70,9 +72,10 @@ void Drafter::refresh(const std::shared_ptr<const Shelf> &shelf) {
         reading_ = std::async(std::launch::async, [shelf] {
             Votes votes;
             if (const auto root = shelf->root.find(shelf->library.store)) {
-                store::each_passage(shelf->library.store, *root, kMostTokens, [&](const Tokens &tokens, size_t begin, double visits) {
-                    count(votes, tokens, begin, static_cast<float>(std::clamp(visits, 1e-3, 1e6)));
-                });
+                store::each_passage(shelf->library.store, *root, kMostTokens,
+                                    [&](const Tokens &tokens, size_t begin, double visits) {
+                                        count(votes, tokens, begin, static_cast<float>(std::clamp(visits, 1e-3, 1e6)));
+                                    });
             }
             return votes;
         });

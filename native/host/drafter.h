@@ -19,13 +19,13 @@ struct Pace {
 };
 
 class Drafter {
-public:
+  public:
     // The first call, and one now and then, reads the shelf again on another thread.
     Tokens propose(const std::shared_ptr<const Shelf> &shelf, const Tokens &tokens, size_t most, Pace &pace);
     // Counts tokens from `begin` on at once, ahead of their save.
     void learn(const Tokens &tokens, size_t begin);
 
-private:
+  private:
     // The token that most often followed a context, by a running majority vote.
     struct Vote {
         int32_t token = -1;

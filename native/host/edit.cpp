@@ -1,7 +1,7 @@
 #include "host/edit.h"
 
-#include "base/log.h"
 #include "base/cpu.h"
+#include "base/log.h"
 #include "codec/distance.h"
 #include "host/values.h"
 #include "store/branches.h"
@@ -31,7 +31,8 @@ std::optional<Edit> Edit::find(const Shelf &shelf, const Tokens &prompt, size_t 
     }
     std::optional<Edit> best;
     const store::Match match = shelf.match(*root, prompt, shelf.level());
-    for (const store::Match &other : store::neighbours(store, *root, match, shelf.level(), prompt.size() + kLongestEdit)) {
+    for (const store::Match &other :
+         store::neighbours(store, *root, match, shelf.level(), prompt.size() + kLongestEdit)) {
         const Tokens base = store::tokens_of(store, other.path);
         const size_t fork = common_prefix(prompt, base);
         for (size_t at = fork; at <= std::min(fork + kLongestEdit, prompt.size()); ++at) {
@@ -71,7 +72,9 @@ size_t Edit::splice(const Shelf &shelf, Memory &memory, int32_t sequence, const 
 
     // The tokens right after any edit change; it matters if the margin's second half still does.
     const double change = codec::relative_error(*fresh, whole.kv, margin + kMargin / 2, margin + kMargin, recipe, pool);
-    if (knob("SHOW", 0)) { note("change ", change); }
+    if (knob("SHOW", 0)) {
+        note("change ", change);
+    }
     if (!(change <= kMostChange)) {
         return stop;
     }

@@ -99,7 +99,8 @@ Computed expected_kv(const Model &model, const Model &proposer, const Tokens &to
     if (probe.rest != Rest::none) {
         fail(KVSEQ_ERR_MODEL, "the topk predictor needs a model that can rewind");
     }
-    const int32_t n_vocabulary = std::min(vocabulary_size(runner.get()), api().llama_vocab_n_tokens(proposer.vocabulary()));
+    const int32_t n_vocabulary =
+        std::min(vocabulary_size(runner.get()), api().llama_vocab_n_tokens(proposer.vocabulary()));
     std::vector<Candidate> candidates = propose(runner, tokens, &proposer == &model ? top_k : 0, n_vocabulary);
     if (&proposer != &model) {
         candidates = propose(Runner(proposer, proposer.context_params(tokens.size())), tokens, top_k, n_vocabulary);
@@ -120,7 +121,8 @@ Computed expected_kv(const Model &model, const Model &proposer, const Tokens &to
         for (int32_t id = 1; id <= count; ++id) {
             const Candidate &candidate = candidates[first + id - 1];
             api().llama_memory_seq_rm(memory, id, 0, static_cast<llama_pos>(candidate.position));
-            add_row(sum.kv, parsed(copy_state(runner.get(), id), facts.has_values).kv, candidate.position, candidate.weight);
+            add_row(sum.kv, parsed(copy_state(runner.get(), id), facts.has_values).kv, candidate.position,
+                    candidate.weight);
             api().llama_memory_seq_rm(memory, id, -1, -1);
         }
     }

@@ -45,7 +45,8 @@ struct LlamaApi {
     KVSEQ_LLAMA_FUNCTIONS(KVSEQ_DECLARE)
 #undef KVSEQ_DECLARE
     // From patches/; null in a llama.cpp without them.
-    size_t (*llama_state_seq_get_range)(llama_context *, uint8_t *, size_t, llama_seq_id, llama_pos, llama_pos) = nullptr;
+    size_t (*llama_state_seq_get_range)(llama_context *, uint8_t *, size_t, llama_seq_id, llama_pos,
+                                        llama_pos) = nullptr;
     size_t (*llama_state_seq_append_range)(llama_context *, const uint8_t *, size_t, llama_seq_id) = nullptr;
 };
 

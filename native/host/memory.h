@@ -8,7 +8,7 @@
 namespace kvseq::host {
 
 class Memory {
-public:
+  public:
     Memory(llama_context *owner, Probe found) : context(owner), probe(std::move(found)) {}
 
     llama_context *const context;
@@ -33,7 +33,7 @@ public:
     bool set_rest(int32_t sequence, View rest) const;
     bool replace(int32_t sequence, View state);
 
-private:
+  private:
     std::map<int32_t, size_t> floors_; // what was restored in a layout that kvseq does not know
 };
 

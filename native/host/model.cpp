@@ -161,8 +161,7 @@ ModelFacts ModelFacts::read(const Path &path, float rope_base, float rope_scale)
                   count(".attention.sliding_window") == 0 &&
                   file.array(facts.architecture + ".attention.head_count_kv", GGUF_TYPE_INT32, 4).size == 0 &&
                   file.array(facts.architecture + ".attention.head_count_kv", GGUF_TYPE_UINT32, 4).size == 0 &&
-                  count(".nextn_predict_layers") == 0 &&
-                  head != 0;
+                  count(".nextn_predict_layers") == 0 && head != 0;
     return facts;
 }
 

@@ -55,7 +55,8 @@ Computed run_predictor(const Settings &settings, const Forward &forward, const T
 }
 
 codec::Hint hint_of(const Forward &forward, const Computed &computed) {
-    return {forward.predictor == Predictor::draft ? codec::Hint::Kind::draft : codec::Hint::Kind::expected, computed.kv};
+    return {forward.predictor == Predictor::draft ? codec::Hint::Kind::draft : codec::Hint::Kind::expected,
+            computed.kv};
 }
 
 state::Kv attention_of(View state, const state::Shape &shape) {
@@ -70,9 +71,11 @@ Bytes pack_with_predictor(const Settings &settings, View state, const state::Par
     Forward forward{settings.predictor, settings.top_k, identity.profile_key(),
                     drafts ? gguf_digest(settings.store(), settings.of_draft().model, "draft model") : Digest()};
     const bool is_mapped = forward.predictor == Predictor::draft;
-    use_profile(recipe, Profiles(settings).current(identity.profile_key(is_mapped ? forward.draft : Digest())), settings.kl);
+    use_profile(recipe, Profiles(settings).current(identity.profile_key(is_mapped ? forward.draft : Digest())),
+                settings.kl);
     if (!recipe.profile) {
-        fail(KVSEQ_ERR_PROFILE, "this predictor needs a profile: run `kvseq calibrate -m MODEL", is_mapped ? " -md DRAFT" : "", "` first");
+        fail(KVSEQ_ERR_PROFILE, "this predictor needs a profile: run `kvseq calibrate -m MODEL",
+             is_mapped ? " -md DRAFT" : "", "` first");
     }
     const Computed computed = run_predictor(settings, forward, tokens_of(parsed.layout));
     const codec::Hint hint = hint_of(forward, computed);
@@ -91,14 +94,17 @@ Buffer<uint8_t> unpack_with_forward(const Settings &given, const codec::Containe
     const ModelFacts facts = ModelFacts::read(settings.model, settings.rope_freq_base, settings.rope_freq_scale);
     const Forward forward = Forward::read(container.forward);
     if (forward.key != Identity::of(settings, facts).profile_key()) {
-        fail(KVSEQ_ERR_MODEL, "decoding this file runs the model, with the adapters and RoPE flags that `compress` had");
+        fail(KVSEQ_ERR_MODEL,
+             "decoding this file runs the model, with the adapters and RoPE flags that `compress` had");
     }
     const Tokens tokens = tokens_of(layout);
     if (container.level != Level::replay) {
         if (forward.draft && forward.draft != gguf_digest(settings.store(), settings.of_draft().model, "draft model")) {
-            fail(KVSEQ_ERR_MODEL, "the .kvsq file was predicted from another draft model: its weights are ", forward.draft.hex());
+            fail(KVSEQ_ERR_MODEL, "the .kvsq file was predicted from another draft model: its weights are ",
+                 forward.draft.hex());
         }
-        require_sound(forward.predictor == Predictor::draft ? bool(forward.draft) : forward.top_k > 0, "an impossible predictor");
+        require_sound(forward.predictor == Predictor::draft ? bool(forward.draft) : forward.top_k > 0,
+                      "an impossible predictor");
         Profiles profiles(settings);
         const Computed computed = run_predictor(settings, forward, tokens);
         const codec::Hint hint = hint_of(forward, computed);
@@ -117,7 +123,8 @@ Buffer<uint8_t> unpack_with_forward(const Settings &given, const codec::Containe
     }
     codec::Container bare = container;
     bare.pieces.clear();
-    return codec::unpack(bare, nullptr, [&](const state::Kv &kv) { kv.copy_from(computed.kv, 0, tokens.size()); }, pool);
+    return codec::unpack(
+        bare, nullptr, [&](const state::Kv &kv) { kv.copy_from(computed.kv, 0, tokens.size()); }, pool);
 }
 
 } // namespace
@@ -149,7 +156,7 @@ Bytes compress(const Settings &settings, View state) {
     }
     use_profile(recipe, Profiles(settings).current(identity.profile_key()), settings.kl);
     Bytes packed = codec::pack(state, parsed, weights, recipe, pool);
-    if (!recipe.profile && recipe.geometry.is_workable()) {
+    if (!recipe.profile && recipe.geometry.fits(*parsed.kv)) {
         suggest_calibration(settings.store(), identity.profile_key());
     }
     return packed;
@@ -181,7 +188,8 @@ Json inspect(View packed) {
                 {"raw_bytes", container.raw_bytes}};
     if (!container.is_opaque()) {
         const Digest profile = container.pieces.empty() ? Digest() : codec::profile_of(container.pieces[0].payload);
-        const Predictor predictor = container.forward.size ? Forward::read(container.forward).predictor : Predictor::linear;
+        const Predictor predictor =
+            container.forward.size ? Forward::read(container.forward).predictor : Predictor::linear;
         const double n_values = static_cast<double>(values_per_token(layout.shape)) * layout.n_tokens;
         report.update({{"tokens", layout.n_tokens},
                        {"layers", layout.shape.n_layers()},
@@ -190,7 +198,7 @@ Json inspect(View packed) {
                        {"v_transposed", layout.v_element != 0},
                        {"chunks", container.pieces.size()},
                        {"predictor", std::array{"linear", "draft", "topk"}.at(static_cast<size_t>(predictor))},
- {"profile", profile ? Json(profile.hex()) : Json()},
+                       {"profile", profile ? Json(profile.hex()) : Json()},
                        {"bits_per_value", 8 * static_cast<double>(packed.size) / n_values}});
     }
     return report;

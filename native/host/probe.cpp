@@ -78,7 +78,8 @@ Probe::Probe(llama_context *context, const ModelFacts &facts, int32_t sequence, 
         }
         batch.evaluate();
     }
-    fingerprint["logits"] = sample_logits(reads_target ? nullptr : api().llama_get_logits_ith(context, -1), n_vocabulary);
+    fingerprint["logits"] =
+        sample_logits(reads_target ? nullptr : api().llama_get_logits_ith(context, -1), n_vocabulary);
     const Buffer<uint8_t> bytes = copy_state(context, sequence);
     const Buffer<uint8_t> partial = copy_state(context, sequence, LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY);
     const Buffer<uint8_t> range =
@@ -104,7 +105,8 @@ Probe::Probe(llama_context *context, const ModelFacts &facts, int32_t sequence, 
     Writer shape;
     layout->shape.write(shape);
     const bool has_window = rest == Rest::partial && api().llama_model_n_swa(model) != 0;
-    if (const state::Parsed recent = has_window ? state::parse(partial.view(), facts.has_values) : state::Parsed(); recent.kv) {
+    if (const state::Parsed recent = has_window ? state::parse(partial.view(), facts.has_values) : state::Parsed();
+        recent.kv) {
         window = recent.layout.for_range(0, {}, 0, 0);
         window->shape.write(shape);
         shape.varint(recent.layout.trailer.size());

@@ -78,7 +78,8 @@ Bytes write_profile(const codec::Profile &profile) {
     if (!profile.draft.layers.empty()) {
         Writer draft;
         profile.draft.write(draft);
-        api().gguf_set_arr_data(gguf.get(), "kvseq.draft_geometry", GGUF_TYPE_UINT8, draft.bytes.data(), draft.bytes.size());
+        api().gguf_set_arr_data(gguf.get(), "kvseq.draft_geometry", GGUF_TYPE_UINT8, draft.bytes.data(),
+                                draft.bytes.size());
     }
     api().gguf_set_val_u32(gguf.get(), "kvseq.exact_tokens", profile.n_exact);
     api().gguf_set_arr_data(gguf.get(), "kvseq.fidelity", GGUF_TYPE_FLOAT32, &profile.fidelity,

@@ -15,7 +15,8 @@ constexpr size_t kCatchUpTokens = 128;
 Request::Request(Ledger &ledger, std::vector<Track> tracks, int32_t sequence, Tokens prompt, size_t n_held,
                  size_t n_exact, bool reuse_edits)
     : ledger_(ledger), tracks_(std::move(tracks)), sequence_(sequence), prompt_(std::move(prompt)),
-      reuse_edits_(reuse_edits), n_ready_(tracks_[0].memory->keep(sequence, reuse_edits ? n_held : std::min(n_held, n_exact))),
+      reuse_edits_(reuse_edits),
+      n_ready_(tracks_[0].memory->keep(sequence, reuse_edits ? n_held : std::min(n_held, n_exact))),
       n_exact_(n_ready_ > n_exact ? n_exact : SIZE_MAX), n_first_held_(n_ready_) {
     if (tracks_.size() > 1) {
         tracks_[1].memory->keep(sequence, n_ready_);
@@ -124,7 +125,8 @@ bool Request::catch_up(double seconds) {
     }
     while (first < n_ready_) {
         Batch batch(draft.context);
-        const size_t last = std::min(n_ready_, first + std::min<size_t>(kCatchUpTokens, api().llama_n_batch(draft.context)));
+        const size_t last =
+            std::min(n_ready_, first + std::min<size_t>(kCatchUpTokens, api().llama_n_batch(draft.context)));
         for (; first < last; ++first) {
             batch.add(sequence_, prompt_[first], static_cast<int32_t>(first), false);
         }
@@ -201,7 +203,8 @@ kvseq_step Request::advance(size_t n_held, double seconds) {
         } catch (const std::exception &error) {
             warn("not restored: ", error.what());
             n_ready_ = tracks_[0].memory->keep(sequence_, restore_ ? 0 : n_ready_);
-            if (tracks_.size() > 1 && tracks_[1].memory->keep(sequence_, n_ready_) + tracks_[1].reads_target < n_ready_) {
+            if (tracks_.size() > 1 &&
+                tracks_[1].memory->keep(sequence_, n_ready_) + tracks_[1].reads_target < n_ready_) {
                 tracks_[1].memory->keep(sequence_, 0);
             }
             restore_.reset();

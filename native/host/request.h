@@ -31,7 +31,7 @@ struct Track {
 constexpr size_t kLeastTimedTokens = 128; // fewer are mostly overhead
 
 class Request {
-public:
+  public:
     // `tracks` are the target's and perhaps a draft's. Of the `n_held` tokens, the first `n_exact` are exact.
     Request(Ledger &ledger, std::vector<Track> tracks, int32_t sequence, Tokens prompt, size_t n_held, size_t n_exact,
             bool reuse_edits);
@@ -47,7 +47,7 @@ public:
 
     Pace pace;
 
-private:
+  private:
     enum class Phase : uint8_t { waiting, target, draft, catching_up, prefill };
 
     // Each of these returns false if it must be called again.

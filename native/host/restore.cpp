@@ -55,7 +55,8 @@ void Restore::produce() {
 
 Buffer<uint8_t> Restore::read_checkpoint(Pool &pool) const {
     const auto record = shelf_->library.store.read(found_.checkpoint->id);
-    return record ? memory_.adapt_rest(codec::decode_opaque(record->payload, pool), sequence_, tokens_) : Buffer<uint8_t>();
+    return record ? memory_.adapt_rest(codec::decode_opaque(record->payload, pool), sequence_, tokens_)
+                  : Buffer<uint8_t>();
 }
 
 void Restore::decode_all(Pool &pool) {
@@ -143,7 +144,8 @@ Restore::State Restore::step(double seconds) {
         if (!apply(seconds)) {
             // Only a full context leaves the sequence as it was, and only a host that polls has others to free.
             // The attention of a model with checkpoints cannot be counted apart, so such a model is not retried.
-            const bool intact = !memory_.probe.is_ranged || (!found_.checkpoint && memory_.length(sequence_) == n_ready_);
+            const bool intact =
+                !memory_.probe.is_ranged || (!found_.checkpoint && memory_.length(sequence_) == n_ready_);
             if (intact && seconds >= 0 && !std::exchange(was_full_, true)) {
                 return State::needs_room;
             }

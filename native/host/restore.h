@@ -12,7 +12,7 @@
 namespace kvseq::host {
 
 class Restore {
-public:
+  public:
     // The sequence holds the first `n_held` of `tokens`, and `found` has more.
     Restore(std::shared_ptr<const Shelf> shelf, Memory &memory, int32_t sequence, const Tokens &tokens, Found found,
             size_t n_held);
@@ -30,7 +30,7 @@ public:
     // The work of restoring, in tokens decoded.
     static double cost(const Memory &memory, size_t n_stored, size_t n_held);
 
-private:
+  private:
     struct Part {
         state::Built attention;
         Buffer<uint8_t> rest;

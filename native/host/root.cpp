@@ -19,7 +19,7 @@ Root::Root(const Identity &identity, const ModelFacts &facts, const Path &model,
                            {"name", facts.name},
                            {"path", std::filesystem::absolute(model).string()},
                            {"checkpoints", probe_.rest != Rest::none},
- {"probe", probe_.fingerprint}};
+                           {"probe", probe_.fingerprint}};
     record_.payload = View(dump(description)).copy();
     record_.header.kind = store::Kind::root;
     record_.header.id = secure_digest(dump(parts_));

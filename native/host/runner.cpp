@@ -55,7 +55,8 @@ std::string Model::back_end() const {
     std::string gpus, cpu;
     for (size_t i = 0; i < api().ggml_backend_dev_count(); ++i) {
         ggml_backend_dev_t device = api().ggml_backend_dev_get(i);
-        const std::string name = join(api().ggml_backend_dev_name(device), " (", api().ggml_backend_dev_description(device), ")");
+        const std::string name =
+            join(api().ggml_backend_dev_name(device), " (", api().ggml_backend_dev_description(device), ")");
         const auto type = api().ggml_backend_dev_type(device);
         if (type == GGML_BACKEND_DEVICE_TYPE_CPU) {
             cpu = name;
@@ -138,10 +139,11 @@ Runner::Runner(const Model &model, const llama_context_params &params)
         scales.push_back(lora.scale);
     }
     const std::vector<float> &steering = model.control_vector_;
-    const auto [first, last] = model.settings_.control_vector_layers.value_or(std::pair(1, api().llama_model_n_layer(model.get())));
+    const auto [first, last] =
+        model.settings_.control_vector_layers.value_or(std::pair(1, api().llama_model_n_layer(model.get())));
     if (api().llama_set_adapters_lora(get(), loras.data(), loras.size(), scales.data()) != 0 ||
-        (!steering.empty() &&
-         api().llama_set_adapter_cvec(get(), steering.data(), steering.size(), api().llama_model_n_embd(model.get()), first, last) != 0)) {
+        (!steering.empty() && api().llama_set_adapter_cvec(get(), steering.data(), steering.size(),
+                                                           api().llama_model_n_embd(model.get()), first, last) != 0)) {
         fail(KVSEQ_ERR_MODEL, "llama.cpp refuses the adapters", llama_complaint());
     }
 }

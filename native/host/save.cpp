@@ -29,9 +29,10 @@ void extend(Chain &chain, const Digest &root, const Match &match, const Tokens &
 }
 
 class Saver {
-public:
+  public:
     Saver(const Shelf &shelf, const Save &save, const std::atomic<bool> &stop)
-        : shelf_(shelf), store_(shelf.library.store), save_(save), stop_(stop), pool_(shelf.library.settings.n_threads) {
+        : shelf_(shelf), store_(shelf.library.store), save_(save), stop_(stop),
+          pool_(shelf.library.settings.n_threads) {
         if (save.attention.size()) {
             kv_ = state::parse(save.attention.view(), shelf.probe().layout->shape.has_values()).kv;
             if (!kv_ || kv_->shape != shelf.probe().layout->shape || kv_->end() < save.tokens.size()) {
@@ -42,7 +43,8 @@ public:
     }
 
     void run() {
-        append_all([&](const Digest &root) { return shelf_.level() == Level::replay ? bare_edge(root) : next_chunks(root); });
+        append_all(
+            [&](const Digest &root) { return shelf_.level() == Level::replay ? bare_edge(root) : next_chunks(root); });
         for (const Checkpoint &checkpoint : save_.checkpoints) {
             append_all([&](const Digest &root) { return checkpoint_record(root, checkpoint); });
         }
@@ -52,11 +54,12 @@ public:
         }
     }
 
-private:
+  private:
     // Past the tokens, if none ends.
     uint32_t first_message_end() const {
         const Tokens &tokens = save_.tokens;
-        return std::find_first_of(tokens.begin(), tokens.end(), save_.message_ends.begin(), save_.message_ends.end()) - tokens.begin() + 1;
+        return std::find_first_of(tokens.begin(), tokens.end(), save_.message_ends.begin(), save_.message_ends.end()) -
+               tokens.begin() + 1;
     }
 
     // A new chat goes on from the system prompt, a repeat from the prompt, and the next turn from the answer.
@@ -130,7 +133,8 @@ private:
         const Tokens &tokens = save_.tokens;
         Match match;
         Excerpt earlier;
-        for (int tries = 0; tries == 0 || std::max(earlier.end(), codec::segment_of(match.length())) < match.length(); ++tries) {
+        for (int tries = 0; tries == 0 || std::max(earlier.end(), codec::segment_of(match.length())) < match.length();
+             ++tries) {
             if (tries > kMostRetries) {
                 fail(KVSEQ_ERR_IO, "the entries that it continues cannot be read");
             }
@@ -150,7 +154,8 @@ private:
             suggest_calibration(store_, shelf_.identity.profile_key());
         }
         Chain chain;
-        for (codec::Coded &coded : codec::encode(*kv_, tokens, earlier.pieces, match.length(), end, recipe, pool_, &stop_)) {
+        for (codec::Coded &coded :
+             codec::encode(*kv_, tokens, earlier.pieces, match.length(), end, recipe, pool_, &stop_)) {
             Record record;
             // However it is coded, it may have been computed on whatever this session restored.
             record.header.level = shelf_.level();

@@ -18,7 +18,8 @@ void SaveQueue::make_room(size_t bytes, const void *shelf, const Tokens &tokens)
     std::unique_lock lock(mutex_);
     const auto fits = [&] { return bytes_ == 0 || bytes_ + bytes <= most_bytes_; };
     for (auto &[job, stop] : entries_) {
-        if (!fits() && job.is_replaceable && job.shelf == shelf && common_prefix(job.tokens, tokens) == job.tokens.size()) {
+        if (!fits() && job.is_replaceable && job.shelf == shelf &&
+            common_prefix(job.tokens, tokens) == job.tokens.size()) {
             stop = true;
         }
     }

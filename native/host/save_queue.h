@@ -14,7 +14,7 @@
 namespace kvseq::host {
 
 class SaveQueue {
-public:
+  public:
     struct Job {
         std::function<void(const std::atomic<bool> &stop)> work;
         const void *shelf = nullptr;
@@ -41,7 +41,7 @@ public:
     // Stops the jobs that are left after `seconds`.
     void flush(double seconds = -1);
 
-private:
+  private:
     struct Entry {
         Job job;
         std::atomic<bool> stop{false};

@@ -101,7 +101,8 @@ std::shared_ptr<Session::Scope> Session::scope_for(const Settings &request, int3
         if (draft_->reads_target) {
             own.parts["target"] = scope->adapters.hex();
         }
-        scope->draft = std::make_shared<const Shelf>(library_, own, draft_->facts, drafting.model, draft_->memory.probe);
+        scope->draft =
+            std::make_shared<const Shelf>(library_, own, draft_->facts, drafting.model, draft_->memory.probe);
     }
     scopes_.push_front(scope);
     scopes_.resize(std::min(scopes_.size(), kMostScopes));
@@ -137,7 +138,8 @@ void Session::begin(int32_t sequence, const Settings *request, Tokens prompt, si
     if (draft_) {
         tracks.push_back({&draft_->memory, slot.scope->draft, draft_->reads_target});
     }
-    slot.request.emplace(ledger_, std::move(tracks), sequence, std::move(prompt), n_held, n_exact, settings.reuse_edits);
+    slot.request.emplace(ledger_, std::move(tracks), sequence, std::move(prompt), n_held, n_exact,
+                         settings.reuse_edits);
     if (ledger_.visits.size() >= kMostPendingVisits) {
         queue_visits();
     }

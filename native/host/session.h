@@ -8,7 +8,7 @@
 namespace kvseq::host {
 
 class Session {
-public:
+  public:
     Session(const Settings &settings, llama_context *context, const llama_context_params &params);
     ~Session();
     Session(const Session &) = delete;
@@ -27,7 +27,7 @@ public:
     void flush(double seconds);
     void confirm(const Tokens &tokens, bool pin);
 
-private:
+  private:
     // A context, and all that its KV depends on but the request.
     struct Host {
         Settings settings;
@@ -59,7 +59,7 @@ private:
     Host target_;
     std::optional<Host> draft_;
     const Identity identity_;
-    Ledger ledger_; // its queue stops before the library goes
+    Ledger ledger_;                            // its queue stops before the library goes
     std::list<std::shared_ptr<Scope>> scopes_; // the last used first
     std::map<int32_t, Slot> slots_;
 };

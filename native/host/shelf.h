@@ -32,7 +32,7 @@ struct Excerpt {
 };
 
 class Shelf {
-public:
+  public:
     Shelf(Library &owner, const Identity &whose, const ModelFacts &facts, const Path &model, const Probe &probe);
 
     Library &library;

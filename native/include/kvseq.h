@@ -143,10 +143,10 @@ KVSEQ_API kvseq_status kvseq_begin(kvseq_cache *cache, int32_t sequence, const k
                                    const int32_t *tokens, size_t n_tokens, size_t n_held);
 
 typedef struct kvseq_step {
-    size_t n_ready; /* The sequence holds this many of the prompt's tokens. It is never restored to the last one,
-                     * whose logits the host needs. Less than `n_held` if the model could not be rewound. */
-    size_t n_exact; /* The KV after this many is approximate; `n_ready` unless edits were reused. */
-    size_t stop;    /* Evaluate no further than this before the next call. */
+    size_t n_ready;   /* The sequence holds this many of the prompt's tokens. It is never restored to the last one,
+                       * whose logits the host needs. Less than `n_held` if the model could not be rewound. */
+    size_t n_exact;   /* The KV after this many is approximate; `n_ready` unless edits were reused. */
+    size_t stop;      /* Evaluate no further than this before the next call. */
     int is_restoring; /* Not finished: leave the sequence alone, and call again. */
     int needs_room;   /* The context is full. Free other sequences first, or the restore ends where it is. */
 } kvseq_step;

@@ -17,7 +17,9 @@ inline uint16x8_t look_up(const std::array<uint16_t, 8> &entries, uint16x8_t ind
 }
 
 // One bit for each lane.
-inline unsigned bits_of(uint16x8_t mask) { return vaddvq_u16(vandq_u16(mask, uint16x8_t{1, 2, 4, 8, 16, 32, 64, 128})); }
+inline unsigned bits_of(uint16x8_t mask) {
+    return vaddvq_u16(vandq_u16(mask, uint16x8_t{1, 2, 4, 8, 16, 32, 64, 128}));
+}
 
 // 8 states, as their high and low halves.
 struct Lanes {
@@ -40,7 +42,8 @@ struct Range {
 
 // `pair` holds i as a byte shuffle, 0x0100 + 0x0202 i, for the symbols (2i, 2i + 1).
 inline Range range_of(const Table &table, uint16x8_t pair, uint16x8_t is_odd) {
-    const uint16x8_t middle = look_up(table.bound[1], pair), start = vbslq_u16(is_odd, middle, look_up(table.bound[0], pair));
+    const uint16x8_t middle = look_up(table.bound[1], pair),
+                     start = vbslq_u16(is_odd, middle, look_up(table.bound[0], pair));
     return {start, vsubq_u16(vbslq_u16(is_odd, look_up(table.bound[2], pair), middle), start)};
 }
 

@@ -14,14 +14,14 @@ Bytes encode_wide(const std::vector<Share> &symbols);
 
 // Any stream is safe to pass; damage may throw KVSEQ_ERR_FORMAT.
 class WideDecoder {
-public:
+  public:
     explicit WideDecoder(View stream);
     // The slot that the next symbol owns.
     uint32_t peek(uint32_t total) const;
     void take(Share symbol);
     void finish() const;
 
-private:
+  private:
     Reader in_;
     uint64_t state_ = 0;
 };

@@ -282,7 +282,8 @@ Built build(const Layout &layout) {
     const size_t size = head.lead.size() + 4 * head.tokens.size() + head.bridge.size() + 4 +
                         size_t{4} * layout.n_streams + n * (cell_bytes + shape.token_bytes()) + 16 +
                         kTensorHeaderBytes * n_tensors + layout.trailer.size();
-    Built built{Buffer<uint8_t>(size), {shape, layout.n_tokens, {}, layout.v_element, layout.cells, nullptr, layout.begin}};
+    Built built{Buffer<uint8_t>(size),
+                {shape, layout.n_tokens, {}, layout.v_element, layout.cells, nullptr, layout.begin}};
 
     Cursor out(built.bytes.data());
     out.raw(head.lead);

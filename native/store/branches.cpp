@@ -23,7 +23,9 @@ double probability(const Store &store, const Digest &root, const std::vector<Lin
     double chance = 1;
     store.query([&](Index &index) {
         chance = 1;
-        const auto visits = [&](const Row &row) { return std::exp2(row.heat - store.config().heat()); };
+        const auto visits = [now = store.config().heat()](const Row &row) {
+            return std::exp2(std::max(row.heat - now, -200.0));
+        };
         for (size_t i = 0; i <= path.size(); ++i) {
             const Link link = i ? path[i - 1] : Link{root};
             const Row own = index.find(link.id).value_or(Row());

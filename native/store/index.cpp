@@ -162,7 +162,8 @@ void Index::check() {
     }
     Statement total(db_, "SELECT total((bytes + ?1 - 1) / ?1 * ?1) FROM records", kBlockBytes);
     Statement miscounted(db_, "SELECT count(*) FROM records AS r "
-                              "WHERE children != " + needing("r.id"));
+                              "WHERE children != " +
+                                  needing("r.id"));
     if (total.first_value() != number(kDiskBytes) || miscounted.first_value() != 0) {
         throw IndexDamaged("its totals are wrong");
     }
@@ -178,9 +179,9 @@ template <class... Values> std::vector<Row> Index::select(const char *clauses, c
             query.integer(4) > static_cast<uint64_t>(Level::replay)) {
             throw IndexDamaged("a row is of an unknown kind");
         }
-        rows.push_back({query.name(0), query.name(1), query.name(2), query.name(12), query.integer<Kind>(3), query.integer<Level>(4),
-                        query.integer<uint32_t>(5), query.integer<uint32_t>(6), query.integer(7), query.integer(8),
-                        query.real(9), query.real(10), query.integer<bool>(11)});
+        rows.push_back({query.name(0), query.name(1), query.name(2), query.name(12), query.integer<Kind>(3),
+                        query.integer<Level>(4), query.integer<uint32_t>(5), query.integer<uint32_t>(6),
+                        query.integer(7), query.integer(8), query.real(9), query.real(10), query.integer<bool>(11)});
     }
     return rows;
 }
@@ -192,7 +193,9 @@ std::optional<Row> first_of(const std::vector<Row> &rows) {
 } // namespace
 
 std::optional<Row> Index::find(const Digest &id) { return first_of(select("WHERE id = ?", id)); }
-bool Index::is_leaf(const Digest &id) { return select("WHERE parent = ? AND kind = ? LIMIT 1", id, Kind::chunk).empty(); }
+bool Index::is_leaf(const Digest &id) {
+    return select("WHERE parent = ? AND kind = ? LIMIT 1", id, Kind::chunk).empty();
+}
 std::vector<Row> Index::on_edge(const Digest &edge) { return select("WHERE edge = ? ORDER BY level", edge); }
 std::vector<Row> Index::of_kind(Kind kind) { return select("WHERE parent = ? AND kind = ?", Digest{}, kind); }
 std::vector<Row> Index::all() { return select(""); }
@@ -217,7 +220,8 @@ std::vector<Row> Index::orphans() {
 
 std::optional<Row> Index::victim(const Spared &spared) {
     return first_of(
-        select("INDEXED BY by_worth WHERE children = 0 AND pinned = 0 AND id NOT IN (?, ?) ORDER BY worth LIMIT 1", spared[0], spared[1]));
+        select("INDEXED BY by_worth WHERE children = 0 AND pinned = 0 AND id NOT IN (?, ?) ORDER BY worth LIMIT 1",
+               spared[0], spared[1]));
 }
 
 uint64_t Index::disk_bytes() { return static_cast<uint64_t>(std::clamp(number(kDiskBytes), 0.0, 1e18)); }
@@ -228,12 +232,13 @@ uint64_t Index::own_bytes() {
 }
 
 void Index::insert(const Row &row, const Digest &edge) {
-    Statement(db_,
-              "INSERT INTO records VALUES (?1, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, " + needing("?1") + ", ?)",
+    Statement(db_, "INSERT INTO records VALUES (?1, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, " + needing("?1") + ", ?)",
               row.id, row.parent, row.profile, row.kind, row.level, row.begin, row.end, row.bytes, row.raw_bytes,
               row.heat, row.last_used, row.pinned, edge, worth(row), row.base)
         .step();
-    Statement(db_, "UPDATE records SET children = children + (id = ?1) + (id = ?2) WHERE id IN (?1, ?2)", row.parent, row.base).step();
+    Statement(db_, "UPDATE records SET children = children + (id = ?1) + (id = ?2) WHERE id IN (?1, ?2)", row.parent,
+              row.base)
+        .step();
     set_number(kDiskBytes, number(kDiskBytes) + blocks(row.bytes));
 }
 
@@ -251,7 +256,9 @@ void Index::update(const Row &row) {
 void Index::erase(const Digest &id) {
     if (const auto row = find(id)) {
         Statement(db_, "DELETE FROM records WHERE id = ?", id).step();
-        Statement(db_, "UPDATE records SET children = children - (id = ?1) - (id = ?2) WHERE id IN (?1, ?2)", row->parent, row->base).step();
+        Statement(db_, "UPDATE records SET children = children - (id = ?1) - (id = ?2) WHERE id IN (?1, ?2)",
+                  row->parent, row->base)
+            .step();
         set_number(kDiskBytes, number(kDiskBytes) - blocks(row->bytes));
     }
 }

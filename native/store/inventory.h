@@ -37,7 +37,8 @@ void pin(const Store &store, const Digest &id, bool pinned);
 using Shorten = std::function<Bytes(const Record &record, uint32_t count)>;
 
 // Removes all that continues record `id` from position `from` on, and then every earlier token that
-// no other entry uses. Deltas from those tokens go too, since they hold nearly the same. Returns how many records were erased or shortened.
+// no other entry uses. Deltas from those tokens go too, since they hold nearly the same. Returns how many records were
+// erased or shortened.
 size_t remove(const Store &store, const Digest &id, uint32_t from, const Shorten &shorten);
 
 // Removes every record, and the statistics. Returns how many records there were.

@@ -136,8 +136,9 @@ void Transaction::reconcile() {
 }
 
 void Transaction::enter(const Header &header) {
-    Row row{header.id,       header.parent, header.profile, header.base, header.kind,
-            header.level,    header.begin,  header.end(),   size_of(config_.record(header.id)),
+    Row row{header.id,       header.parent, header.profile,
+            header.base,     header.kind,   header.level,
+            header.begin,    header.end(),  size_of(config_.record(header.id)),
             header.raw_bytes};
     const auto old = index_->find(header.id);
     row.heat = old ? old->heat : config_.heat();

@@ -122,7 +122,8 @@ TEST(a_range_decodes_as_it_does_within_the_whole) {
         const state::Built range = state::build(source.layout.for_range(0, {}, 512, 900));
         decode(pieces_of(chunks), source.tokens(), range.kv, [&](const Digest &) { return recipe.profile; }, pool);
         CHECK(distance(source.decode(pieces_of(chunks), recipe).kv, range.kv, 512, 900) == 0);
-        CHECK(!mode.calibrated || distance(source.built.kv, range.kv, 898, 900) < 0.6 * distance(source.built.kv, range.kv, 600, 700));
+        CHECK(!mode.calibrated ||
+              distance(source.built.kv, range.kv, 898, 900) < 0.6 * distance(source.built.kv, range.kv, 600, 700));
     }
 }
 
@@ -167,7 +168,8 @@ TEST(every_machine_writes_the_same_bytes) {
         }
         all.raw(source.decode(pieces_of(chunks), recipe).bytes.view());
     }
-    if (const std::string found = digest(all.bytes).hex(); found != "48f02dc5ee8663bed14a33895b659383") { // as on x86-64
+    if (const std::string found = digest(all.bytes).hex();
+        found != "48f02dc5ee8663bed14a33895b659383") { // as on x86-64
         fail(KVSEQ_ERR_INTERNAL, "the digest is ", found);
     }
 }
@@ -211,9 +213,9 @@ TEST(a_profile_fits_its_budget) {
         Geometry geometry;
         uint64_t n_weights, most_bytes;
     };
-    for (const Case &model :
-         {Case{{std::vector(30, Heads{3, 64, 64})}, 134'500'000, 14'400'000}, Case{{std::vector(32, Heads{5, 64, 64})}, 361'800'000, 38'600'000},
-          Case{{std::vector(32, Heads{8, 128, 128})}, 8'030'000'000, 150'000'000}}) {
+    for (const Case &model : {Case{{std::vector(30, Heads{3, 64, 64})}, 134'500'000, 14'400'000},
+                              Case{{std::vector(32, Heads{5, 64, 64})}, 361'800'000, 38'600'000},
+                              Case{{std::vector(32, Heads{8, 128, 128})}, 8'030'000'000, 150'000'000}}) {
         const Design design = Design::for_model(model.geometry, model.n_weights);
         CHECK(design.memory >= 128 && design.profile_bytes(model.geometry) <= model.most_bytes);
     }

@@ -54,7 +54,9 @@ std::shared_ptr<codec::Profile> make_profile(codec::Geometry geometry) {
 } // namespace
 
 Synthetic::Synthetic(uint32_t n_tokens, bool transposed, uint32_t n_layers, uint32_t n_heads)
-    : geometry{std::vector(n_layers, codec::Heads{n_heads, kHead, kHead}), 1, {1, 0.3F, 0.1F, 0.03F, 0.01F, 1e-3F, 1e-4F, 1e-5F}} {
+    : geometry{std::vector(n_layers, codec::Heads{n_heads, kHead, kHead}),
+               1,
+               {1, 0.3F, 0.1F, 0.03F, 0.01F, 1e-3F, 1e-4F, 1e-5F}} {
     Random random(n_layers);
     const size_t width = size_t{n_heads} * kHead;
     std::vector<float> by_token((kVocabulary + 1) * 2 * n_layers * width);
