@@ -60,7 +60,7 @@ class Session:
         _native.check(lib.kvseq_begin(self._handle, _SEQUENCE, ffi.NULL, tokens, len(prompt), n_held))
 
     def advance(self, n_held: int) -> Step:
-        step = ffi.new("kvseq_step *")
+        step: Any = ffi.new("kvseq_step *")
         _native.check(lib.kvseq_advance(self._handle, _SEQUENCE, n_held, -1, step))
         return Step(step.n_ready, step.n_exact, step.stop)
 

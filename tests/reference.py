@@ -1,4 +1,4 @@
-"""A slow, plain decoder of .kvsq files that need no forward pass, written from docs/format.md to check it and the fast one."""
+"""A slow, plain decoder of .kvsq files that run no model, written from docs/format.md to check it and the fast one."""
 
 import bisect
 import functools

@@ -17,13 +17,7 @@
 #define KVSEQ_ARM 0
 #endif
 
-#include <cstdlib>
-#include <string>
 namespace kvseq {
-inline float knob(const char *n, float d) {
-    const char *v = getenv((std::string("KNOB_") + n).c_str());
-    return v ? atof(v) : d;
-}
 
 // `avx512` is AVX2 with VNNI's products, and `neon` includes the dot products of ARMv8.2.
 enum class Isa : uint8_t { scalar, neon, avx2, avx512 };

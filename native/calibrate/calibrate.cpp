@@ -1,6 +1,5 @@
 #include "calibrate/calibrate.h"
 
-#include "base/cpu.h"
 #include "base/log.h"
 #include "calibrate/corpus.h"
 #include "calibrate/fit.h"
@@ -143,9 +142,7 @@ class Calibration {
         const std::vector<Document> fit = prefill_all(texts, plan.n_held, texts.size(), fitting_, workspace);
 
         auto profile = std::make_shared<codec::Profile>(relative ? *relative : codec::Profile());
-        if (knob("REUSE", 0)) {
-            *profile = *profiles.current(key_);
-        } else if (!relative) {
+        if (!relative) {
             codec::detect_pairing(geometry_, fit[0].kv, 0, n_prefix_, pool_);
             if (draft_) {
                 codec::detect_pairing(draft_geometry_, fit[0].draft->kv, 0, n_prefix_, pool_);

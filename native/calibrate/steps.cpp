@@ -68,8 +68,6 @@ class Search {
         Score total;
         for (size_t i = 0; i < trials_.size(); ++i) {
             const Score one = score(trials_[i], documents_[i]);
-            if (knob("SHOW", 0))
-                fprintf(stderr, "(%.2f %.2f)%c", 1e3 * one.kl, 1e3 * one.kl_quote, i + 1 == trials_.size() ? 10 : 32);
             total.add(one, 1 / static_cast<double>(trials_.size()));
             documents_[i].state->release();
             progress_.advance(steps_cost(1, trials_[i].tokens().size()) / (kLadder + 6));
@@ -80,9 +78,9 @@ class Search {
         return total;
     }
 
-    Score measure(double step) {
+    Score measure(double step, Level level = Level::high) {
         const auto score = [&](const Trial &trial, const Document &document) {
-            return trial.score_coded({Level::high,
+            return trial.score_coded({level,
                                       profile_,
                                       static_cast<float>(step),
                                       {},
@@ -146,12 +144,14 @@ Json set_steps(const std::shared_ptr<codec::Profile> &profile, double thoroughne
         results.push_back(describe(host::cache_type_name(type), baselines.back()));
     }
     const Score &floor = baselines[0];
-    const std::array<Score, 2> allowed{capped(baselines[1], floor, kMostHighKl),
-                                       capped(baselines[2], floor, kMostCompactKl)};
+    // q4_0's step is twice q5_0's. Where it costs over four times the KL, one text has had bad luck.
+    const double most_compact = std::min(kMostCompactKl, 4 * std::max(baselines[1].kl - floor.kl, floor.kl / 2));
+    std::array<Score, 2> allowed{capped(baselines[1], floor, kMostHighKl), capped(baselines[2], floor, kMostCompactKl)};
+    allowed[1].kl = std::min(allowed[1].kl, floor.kl + most_compact);
 
     search.measure(kFirstGuess);
     for (size_t rung = 1; rung < kLadder; ++rung) { // at high, and at compact
-        search.measure(std::max(search.aim(floor, allowed[rung - 1], margin(rung - 1)), kFinestStep));
+        search.measure(std::max(search.aim(floor, allowed[rung - 1], margin(rung - 1)), kFinestStep), static_cast<Level>(rung));
     }
 
     codec::Fidelity &fidelity = profile->fidelity;
@@ -162,7 +162,7 @@ Json set_steps(const std::shared_ptr<codec::Profile> &profile, double thoroughne
         const auto aim = [&] { return search.aim(floor, limit, margin(level == Level::compact)); };
         double step = aim();
         for (size_t tries = 0; chosen == 0 && tries <= kMostRetries && step >= kFinestStep; ++tries) {
-            const Score score = search.measure(step);
+            const Score score = search.measure(step, level);
             if (score.kl <= limit.kl && score.kl_quote <= limit.kl_quote) {
                 chosen = static_cast<float>(step);
                 results.push_back(describe(name_of(level), score));

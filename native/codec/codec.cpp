@@ -25,7 +25,8 @@ float step_at(uint32_t position, const Recipe &recipe) {
     if (!recipe.profile) {
         return recipe.level == Level::high ? kHighStep : kCompactStep;
     }
-    return recipe.step * (position < kChunkTokens ? 0.8F : position < 2 * kChunkTokens ? 0.92F : 1);
+    const float first = recipe.level == Level::compact ? 0.8F : 0.66F;
+    return recipe.step * (position < kChunkTokens ? first : position < 2 * kChunkTokens ? 0.92F : 1);
 }
 
 // What follows a prefix attends most to its last tokens: the last 8 of 2,048 carry a quarter of the KL. So steps
@@ -33,7 +34,7 @@ float step_at(uint32_t position, const Recipe &recipe) {
 Bytes fineness_of(const Span &span, const Recipe &recipe) {
     constexpr uint32_t kLongestReach = 128;
     Bytes runs;
-    for (uint32_t row = 0; !knob("NF", 0) && recipe.profile && row < span.count; ++row) {
+    for (uint32_t row = 0; recipe.profile && row < span.count; ++row) {
         const auto next = std::upper_bound(recipe.ends.begin(), recipe.ends.end(), span.begin + row);
         uint8_t sixteenths = 16;
         if (next != recipe.ends.begin() && next != recipe.ends.end()) {

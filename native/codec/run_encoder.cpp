@@ -15,7 +15,9 @@ constexpr float kFarthestSteps = 2000;
 // or if its error comes to this many squared steps a value. Quantizing alone gives about a fifteenth.
 constexpr float kWorstError = 1;
 constexpr size_t kLeastRowsToSort = 32;
-const float kThreshold = 0.52F, kTwinError = knob("TW", 1.3F);
+constexpr float kThreshold = 0.52F;
+// A twin's row is taken as it is if its error is within this many times a coded row's.
+constexpr float kTwinError = 1.5F;
 
 bool all_within(const float *values, size_t count, float limit) {
     float largest = 0;

@@ -1,7 +1,5 @@
 #include "host/edit.h"
 
-#include "base/cpu.h"
-#include "base/log.h"
 #include "codec/distance.h"
 #include "host/values.h"
 #include "store/branches.h"
@@ -15,7 +13,7 @@ constexpr size_t kMargin = 32;
 constexpr size_t kTail = 16; // the prompt's last tokens are always evaluated, so that they read the edit
 constexpr size_t kLeastGain = 128;
 // The margin's KV may be this many times as far from the base's as coding it would move it.
-const double kMostChange = knob("MC", 1.6);
+constexpr double kMostChange = 4;
 
 size_t equal_run(const Tokens &a, size_t i, const Tokens &b, size_t j) {
     return std::mismatch(a.data() + i, a.data() + a.size(), b.data() + j, b.data() + b.size()).first - a.data() - i;
@@ -72,9 +70,6 @@ size_t Edit::splice(const Shelf &shelf, Memory &memory, int32_t sequence, const 
 
     // The tokens right after any edit change; it matters if the margin's second half still does.
     const double change = codec::relative_error(*fresh, whole.kv, margin + kMargin / 2, margin + kMargin, recipe, pool);
-    if (knob("SHOW", 0)) {
-        note("change ", change);
-    }
     if (!(change <= kMostChange)) {
         return stop;
     }
