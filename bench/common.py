@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import argparse
 import json
 import os
 import subprocess
 import sys
 import sysconfig
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
 import llama_cpp
 from llama_cpp._utils import suppress_stdout_stderr
+
+from pykvseq import models
 
 ROOT = Path(__file__).parent.parent
 COMMAND = Path(sysconfig.get_path("scripts")) / "kvseq"
@@ -30,6 +34,8 @@ def native(*words: object) -> Rows:
 
 
 def print_table(rows: Rows) -> None:
+    if not rows:
+        return
     for row in (rows[0], ["---"] * len(rows[0]), *(row.values() for row in rows)):
         print(
             "| " + " | ".join(f"{cell:.4g}" if isinstance(cell, float) else str(cell) for cell in row) + " |",
@@ -64,3 +70,16 @@ def empty_cache(scratch: Path, calibrated: bool = True) -> Path:
     if calibrated:
         (folder / "profiles").symlink_to(Path(kvseq("cache", "stats")["directory"]) / "profiles")
     return folder
+
+
+def print_tables(description: str | None, start: Callable[[Path, Path], object], names: list[str]) -> None:
+    """Be a command that prints the tables which the named methods of `start(model, scratch)` return."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--model", type=Path)
+    parser.add_argument("--only", nargs="+", choices=names, default=names)
+    flags = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        bench = start(flags.model or models.fetch(), Path(scratch))
+        for name in flags.only:
+            print(f"\n{getattr(bench, name).__doc__}:\n", flush=True)
+            print_table(getattr(bench, name)())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import ctypes
 import inspect
 import json
@@ -14,10 +13,9 @@ import time
 from pathlib import Path
 
 import llama_cpp
-from common import COMMAND, ROOT, Rows, empty_cache, kvseq, native, print_table, write_prose
+from common import COMMAND, ROOT, Rows, empty_cache, kvseq, native, print_tables, write_prose
 
 import pykvseq
-from pykvseq import models
 
 
 def ggml_rate(kind: int) -> float:
@@ -140,6 +138,9 @@ class Bench:
 
     def ablation(self) -> Rows:
         """What each step of the codec buys, at the `high` step: fitted on code and prose, measured on other prose"""
+        if len(self.kinds()) == 1:
+            print("This needs a profile.")
+            return []
         fit, test = self.scratch / "fit.txt", write_prose(self.scratch / "test.txt", self.model, 4500)
         fit.write_text(
             inspect.getsource(json.encoder) + (ROOT / "docs" / "format.md").read_text() + inspect.getsource(tempfile)
@@ -147,18 +148,5 @@ class Bench:
         return native("ablation", self.model, fit, test)
 
 
-def main() -> None:
-    names = ["first_token", "memory", "entropy", "kernels", "lookup", "eviction", "ablation"]
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", type=Path)
-    parser.add_argument("--only", nargs="+", choices=names)
-    flags = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        bench = Bench(flags.model or models.fetch(), Path(scratch))
-        for name in flags.only or names[: None if len(bench.kinds()) > 1 else -1]:
-            print(f"\n{getattr(bench, name).__doc__}:\n", flush=True)
-            print_table(getattr(bench, name)())
-
-
 if __name__ == "__main__":
-    main()
+    print_tables(__doc__, Bench, ["first_token", "memory", "entropy", "kernels", "lookup", "eviction", "ablation"])

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 import itertools
 import statistics
-import tempfile
 import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
 
-from common import PROSE, ROOT, Rows, empty_cache, print_table
+from common import PROSE, ROOT, Rows, empty_cache, print_tables
 from llama_server import Server, serving, wait_until
 
 import pykvseq
-from pykvseq import models
 
 PLAIN = ROOT / "build" / "plain-server" / "bin" / "llama-server"
 TOPICS = ["a lighthouse keeper", "how bread rises", "the causes of inflation", "sorting a list in Python"]
@@ -142,18 +139,5 @@ class Bench:
         ]
 
 
-def main() -> None:
-    names = ["miss", "stalls", "turns", "drafter"]
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", type=Path)
-    parser.add_argument("--only", nargs="+", choices=names)
-    flags = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        bench = Bench(flags.model or models.fetch(), Path(scratch))
-        for name in flags.only or names:
-            print(f"\n{getattr(bench, name).__doc__}:\n", flush=True)
-            print_table(getattr(bench, name)())
-
-
 if __name__ == "__main__":
-    main()
+    print_tables(__doc__, Bench, ["miss", "stalls", "turns", "drafter"])

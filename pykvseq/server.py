@@ -25,7 +25,7 @@ def main() -> None:
         allow_abbrev=False,
     )
     parser.add_argument("--kvseq-dir", metavar="DIR", help="the cache's folder (default: $KVSEQ_DIR)")
-    parser.add_argument("--kvseq-level", metavar="LEVEL", default="high", help="lossless, high (default) or compact")
+    parser.add_argument("--kvseq-level", metavar="LEVEL", default="high", help="as for kvseq run (default: high)")
     parser.add_argument("--kvseq-max-size", metavar="SIZE", help="the cache's cap (default: $KVSEQ_MAX_SIZE)")
     flags, sys.argv[1:] = parser.parse_known_args()
     settings = {"directory": flags.kvseq_dir, "level": flags.kvseq_level, "max_size": flags.kvseq_max_size}

@@ -80,12 +80,8 @@ class Search {
 
     Score measure(double step, Level level = Level::high) {
         const auto score = [&](const Trial &trial, const Document &document) {
-            return trial.score_coded({level,
-                                      profile_,
-                                      static_cast<float>(step),
-                                      {},
-                                      nullptr,
-                                      document.draft ? &*document.draft : nullptr});
+            return trial.score_coded(
+                {level, profile_, static_cast<float>(step), {}, nullptr, document.draft ? &*document.draft : nullptr});
         };
         points.push_back({step, mean(score)});
         return points.back().score;
@@ -151,7 +147,8 @@ Json set_steps(const std::shared_ptr<codec::Profile> &profile, double thoroughne
 
     search.measure(kFirstGuess);
     for (size_t rung = 1; rung < kLadder; ++rung) { // at high, and at compact
-        search.measure(std::max(search.aim(floor, allowed[rung - 1], margin(rung - 1)), kFinestStep), static_cast<Level>(rung));
+        search.measure(std::max(search.aim(floor, allowed[rung - 1], margin(rung - 1)), kFinestStep),
+                       static_cast<Level>(rung));
     }
 
     codec::Fidelity &fidelity = profile->fidelity;
