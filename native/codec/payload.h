@@ -55,7 +55,8 @@ struct Payload {
         payload.step = in.get<float>();
         require_sound(payload.step >= 0 && payload.step < 1e6F, "an impossible step");
         payload.fineness = in.block().copy();
-        if ((payload.base_end = in.varint(INT32_MAX))) {
+        payload.base_end = in.varint(INT32_MAX);
+        if (payload.base_end) {
             payload.base_begin = in.varint(payload.base_end - 1);
             payload.shift = unzigzag(in.varint(UINT32_MAX));
         }

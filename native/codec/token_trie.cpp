@@ -74,7 +74,8 @@ class Trie {
     // Walks down from the root, by the latest token first.
     void find_contexts(const Tokens &past, size_t length) {
         contexts_.clear();
-        for (size_t order = kOrders.size(), node = 0, depth = 0; order-- > 0 && kOrders[order] <= length;) {
+        for (size_t order = kOrders.size(), node = 0, depth = 0; order > 0 && kOrders[order - 1] <= length;) {
+            --order;
             for (; depth < kOrders[order]; ++depth) {
                 const uint64_t edge = uint64_t{node} << 24 | static_cast<uint32_t>(past[length - 1 - depth]);
                 node = edges_.try_emplace(edge, edges_.size() + 1).first->second;

@@ -65,7 +65,8 @@ Probe::Probe(llama_context *context, const ModelFacts &facts, int32_t sequence, 
     const int32_t n_vocabulary = vocabulary_size(context);
     const auto most = static_cast<int32_t>(api().llama_n_batch(context));
     api().llama_memory_seq_rm(memory, sequence, -1, -1);
-    if ((is_empty = copy_state(context, sequence).size() == state::kBufferHeadBytes)) {
+    is_empty = copy_state(context, sequence).size() == state::kBufferHeadBytes;
+    if (is_empty) {
         return;
     }
     for (int32_t first = 0; first < kTokens; first += most) {

@@ -157,8 +157,11 @@ void Request::plan_stops() {
         stops_.insert({prompt_.size() - 1, found_.n_known >= found_.length() + kLeastFork ? found_.n_known : 0});
         stops_.erase(stops_.begin(), stops_.lower_bound(std::max(n_ready_, found_.length() + 1)));
     } else if (reuse_edits_ && n_exact_ == SIZE_MAX && (level == Level::high || level == Level::compact) &&
-               !tracks_.back().reads_target && (edit_ = Edit::find(*shelf(), prompt_, n_ready_))) {
-        stops_ = {edit_->stop};
+               !tracks_.back().reads_target) {
+        edit_ = Edit::find(*shelf(), prompt_, n_ready_);
+        if (edit_) {
+            stops_ = {edit_->stop};
+        }
     }
 }
 

@@ -103,8 +103,11 @@ bool Restore::apply(double seconds) {
         if (!has_rest_) {
             return false;
         }
-    } else if (kv.n_tokens == 0 && !(has_rest_ = memory_.set_rest(sequence_, current_->rest.view()))) {
-        return false;
+    } else if (kv.n_tokens == 0) {
+        has_rest_ = memory_.set_rest(sequence_, current_->rest.view());
+        if (!has_rest_) {
+            return false;
+        }
     }
     for (const Stopwatch appending; n_ready_ < kv.end();) {
         const size_t last = std::min<size_t>(kv.end(), round_up(n_ready_ + 1, codec::kChunkTokens));

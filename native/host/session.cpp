@@ -10,7 +10,7 @@ constexpr size_t kMostPendingVisits = 64, kMostScopes = 16;
 // Of copies that wait to be saved. A host with ranged access serves others, and had better spend memory than stall.
 constexpr size_t kWholeQueueBytes = size_t{16} << 20, kRangedQueueBytes = size_t{1} << 30;
 
-const Settings &checked(const Settings &settings) {
+Settings checked(const Settings &settings) {
     if (settings.kl || settings.predictor != Predictor::linear) {
         fail(KVSEQ_ERR_ARGUMENT, "a cache takes a level, not a KL or a predictor");
     }

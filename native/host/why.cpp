@@ -43,7 +43,8 @@ PromptSearch::PromptSearch(const Settings &settings, const std::string &prompt)
         const Json description = describe_root(store_, root.id), parts = description.value("identity", Json::object());
         Candidate candidate{root.id, differences(parts, identity.parts), store_.match(root.id, tokens_, level_),
                             store_.match(root.id, tokens_, Level::replay)};
-        if ((candidate.needs_checkpoint = description.value("checkpoints", false))) {
+        candidate.needs_checkpoint = description.value("checkpoints", false);
+        if (candidate.needs_checkpoint) {
             const auto snapshot = store_.snapshot(candidate.at_any, level_);
             candidate.at_level = candidate.at_any;
             candidate.at_level.cut(snapshot ? snapshot->begin : 0);
