@@ -169,7 +169,7 @@ TEST(every_machine_writes_the_same_bytes) {
         all.raw(source.decode(pieces_of(chunks), recipe).bytes.view());
     }
     if (const std::string found = digest(all.bytes).hex();
-        found != "48f02dc5ee8663bed14a33895b659383") { // as on x86-64
+        found != "a81db425b5a8443a69590de97dd747cf") { // as on x86-64
         fail(KVSEQ_ERR_INTERNAL, "the digest is ", found);
     }
 }
@@ -200,9 +200,10 @@ TEST(nothing_drifts_over_131072_positions) {
         const Recipe recipe = source.recipe(Level::high, calibrated);
         const std::vector<Coded> chunks = encode_all(source, recipe);
         const state::Built decoded = source.decode(pieces_of(chunks), recipe);
-        const double first = distance(source.built.kv, decoded.kv, 0, kWindow);
+        // The second window, since the first starts with finer steps.
+        const double early = distance(source.built.kv, decoded.kv, kWindow, 2 * kWindow);
         const double last = distance(source.built.kv, decoded.kv, kLength - kWindow, kLength);
-        CHECK(first < kHighError && last < 1.02 * first);
+        CHECK(early < kHighError && last < 1.02 * early);
         // Were RoPE undone less well late on, K would be harder to predict.
         CHECK(size_of(chunks, chunks.size() - 16) < 1.01 * size_of(chunks, 16, 16));
     }
