@@ -121,22 +121,18 @@ class Bench:
                 answers = [server.chat([{"role": "user", "content": f"Write about {topic}."}], 200) for topic in TOPICS]
             return float(1000 * sum(a["predicted_n"] for a in answers) / sum(a["predicted_ms"] for a in answers))
 
-        trials = []
-        for _ in range(3):
-            folder, flags = empty_cache(self.scratch), ("--spec-type", "kvseq-trie")
+        def trial(level: str) -> list[float]:
+            folder, flags = empty_cache(self.scratch), ("--spec-type", "kvseq-trie", "--kvseq-level", level)
             with self.patched(folder, "--kvseq-level", "replay") as server:
                 server.complete(server.tokenize(PROSE)[:1000])  # other text to draft from, wrongly
-            trials.append([rate(s) for s in (self.plain(), self.patched(folder, *flags), self.patched(folder, *flags))])
-        plain, novel, seen = map(max, zip(*trials, strict=True))
-        return [
-            {
-                "unpatched": plain,
-                "novel": novel,
-                "seen before": seen,
-                "novel ratio": novel / plain,
-                "speed-up": seen / plain,
-            }
-        ]
+            return [rate(s) for s in (self.plain(), self.patched(folder, *flags), self.patched(folder, *flags))]
+
+        rows: Rows = []
+        for level in ("lossless", "high"):  # after a lossy restore, a greedy answer may not be the one seen before
+            plain, novel, again = map(max, zip(*(trial(level) for _ in range(3)), strict=True))
+            rates = {"level": level, "unpatched": plain, "novel": novel, "asked again": again}
+            rows.append(rates | {"novel ratio": novel / plain, "speed-up": again / plain})
+        return rows
 
 
 if __name__ == "__main__":

@@ -80,14 +80,16 @@ def test_llama_cpp_predicts_much_the_same_from_a_lossy_state(prefill, model):
     assert high < compact < 0.012
 
 
-@pytest.mark.parametrize("family", ["gemma3", "mamba"])
-def test_an_unknown_layout_is_kept_whole_at_any_level(tiny, family):
+@pytest.mark.parametrize(("family", "opaque"), [("gemma3", False), ("mamba", True)])
+def test_a_state_with_no_whole_attention_cache_is_kept_whole_at_any_level(tiny, family, opaque):
     llm = load(tiny(family))
     llm.eval(list(range(100, 150)))
     state = sequence_buffer(llm)
+    assert pykvseq.decompress(pykvseq.compress(state, tiny(family), "lossless"), tiny(family)) == state
     packed = pykvseq.compress(state, tiny(family), "compact")
-    assert pykvseq.decompress(packed, tiny(family)) == state
-    assert pykvseq.inspect(packed).items() >= {"opaque": True, "level": "lossless"}.items()
+    restored = pykvseq.decompress(packed, tiny(family))
+    assert (len(restored), restored == state) == (len(state), opaque)
+    assert pykvseq.inspect(packed).items() >= {"opaque": opaque, "level": "lossless" if opaque else "compact"}.items()
 
 
 def test_the_commands_round_trip(state, model, tmp_path):

@@ -13,7 +13,7 @@ constexpr size_t kMargin = 32;
 constexpr size_t kTail = 16; // the prompt's last tokens are always evaluated, so that they read the edit
 constexpr size_t kLeastGain = 128;
 // The margin's KV may be this many times as far from the base's as coding it would move it.
-constexpr double kMostChange = 4;
+constexpr double kMostChange = 8;
 
 size_t equal_run(const Tokens &a, size_t i, const Tokens &b, size_t j) {
     return std::mismatch(a.data() + i, a.data() + a.size(), b.data() + j, b.data() + b.size()).first - a.data() - i;

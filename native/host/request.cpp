@@ -40,7 +40,8 @@ bool Request::worth_restoring(size_t n_stored) {
 }
 
 void Request::visit(const Found &found, std::map<std::string, double> add) {
-    store::Visit &noted = ledger_.visits.emplace_back(store::Visit{found.match.path, std::move(add), {}});
+    const std::vector<store::Link> &path = found.replayed.empty() ? found.match.path : found.replayed;
+    store::Visit &noted = ledger_.visits.emplace_back(store::Visit{path, std::move(add), {}});
     if (const auto &row = found.checkpoint) {
         noted.path.push_back({row->id, {}, {}, row->level, row->begin, row->begin});
     }

@@ -30,6 +30,11 @@ Found Shelf::lookup(const Tokens &tokens) const {
     if (const auto top = root.find(library.store)) {
         found.match = match(*top, tokens, probe().layout ? checkpoint_level() : Level::replay);
         found.n_known = found.length();
+        if (level() == Level::replay) {
+            if (store::Match own = match(*top, tokens, Level::replay); own.length() > found.length()) {
+                found.replayed = std::move(own.path);
+            }
+        }
     }
     if (probe().rest != Rest::none) {
         found.checkpoint = library.store.snapshot(found.match, checkpoint_level());

@@ -19,6 +19,7 @@ struct Found {
     store::Match match;                   // as far as it can be restored
     std::optional<store::Row> checkpoint; // at its end, for a model that needs one
     size_t n_known = 0;                   // tokens that are in the trie, restorable or not
+    std::vector<store::Link> replayed;    // a `replay` cache's own path, which is visited but cannot be restored
 
     size_t length() const { return match.length(); }
 };
