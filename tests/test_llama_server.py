@@ -224,15 +224,18 @@ def conversations(text):
     ]
 
 
-def test_four_clients_across_a_restart(model, text):
-    everything = conversations(text)
+@pytest.mark.parametrize("weights", ["tiny", pytest.param("real", marks=pytest.mark.full)])
+def test_four_clients_across_a_restart(model, tiny, text, weights):
+    model, everything = model if weights == "real" else tiny("llama"), conversations(text)
+    # The longest conversation is longer than the model was trained for.
+    flags = "-np", 4, "-c", 4 * 16384, "--override-kv", "llama.context_length=int:16384"
     queues = [
         [chat[: i + 1] for chat in everything[client::4] for i in range(len(chat)) if chat[i]["role"] == "user"]
         for client in range(4)
     ]
     seen, reusable, reused = set(), 0, 0
     for half in (0, 1):
-        with serving(model, "-np", 4, "-c", 32768) as server, ThreadPoolExecutor(4) as pool:
+        with serving(model, *flags) as server, ThreadPoolExecutor(4) as pool:
             parts = [queue[len(queue) // 2 :] if half else queue[: len(queue) // 2] for queue in queues]
             reused += sum(pool.map(lambda part: sum(server.chat(asked)["cache_n"] for asked in part), parts))
             for asked in (asked for part in parts for asked in part):
