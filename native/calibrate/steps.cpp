@@ -1,6 +1,5 @@
 #include "calibrate/steps.h"
 
-#include "base/cpu.h"
 #include "base/log.h"
 
 #include <cmath>
@@ -141,7 +140,7 @@ Json set_steps(const std::shared_ptr<codec::Profile> &profile, double thoroughne
     }
     const Score &floor = baselines[0];
     // q4_0's step is twice q5_0's. Where it costs over four times the KL, one text has had bad luck.
-    const double most_compact = std::min(kMostCompactKl, 4 * std::max(baselines[1].kl - floor.kl, floor.kl / 2));
+    const double most_compact = 4 * std::max(baselines[1].kl - floor.kl, floor.kl / 2);
     std::array<Score, 2> allowed{capped(baselines[1], floor, kMostHighKl), capped(baselines[2], floor, kMostCompactKl)};
     allowed[1].kl = std::min(allowed[1].kl, floor.kl + most_compact);
 

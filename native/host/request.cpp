@@ -229,7 +229,7 @@ void Request::save_track(Track &track, const Tokens &tokens) {
     save->can_calibrate = !track.reads_target;
     const size_t n_tokens = save->tokens.size();
     for (Checkpoint &checkpoint : std::exchange(track.checkpoints, {})) {
-        if (checkpoint.position <= common_prefix(prompt_, save->tokens)) {
+        if (checkpoint.position <= save->n_prompt) {
             save->checkpoints.push_back(std::move(checkpoint));
         }
     }
