@@ -146,8 +146,17 @@ def opaque(data):
 
 
 def lossless(section, count):
-    source = Bytes(section)
-    row_bytes, block = source.var(), source.var()
+    source, sources = Bytes(section), []
+    row_bytes, block, repeats = source.var(), source.var(), source.block()
+    bits, fresh = Bits(repeats), itertools.count()
+    for _ in range(count):
+        distance = bits.eg(0) if repeats else 0
+        sources.append(sources[-distance] if distance else next(fresh))
+    rows = distinct_rows(source, next(fresh), row_bytes, block)
+    return b"".join(rows[i * row_bytes :][:row_bytes] for i in sources)
+
+
+def distinct_rows(source, count, row_bytes, block):
     if block:
         lead, n_blocks = source.var(), count * row_bytes // block
         parts = [(Bytes(source.block()), lead), (source, block - lead)]

@@ -72,7 +72,7 @@ def test_attention_beside_other_state_can_be_calibrated(tiny, text, family):
 
 
 @pytest.mark.parametrize("kind", ["f32", "bf16", "q8_0", "q5_0", "q5_1", "q4_0", "q4_1", "iq4_nl"])
-def test_every_cache_type(request, model, text, kind):
+def test_every_cache_type(model, text, kind):
     number = {"bf16": 30}.get(kind) or getattr(llama_cpp, f"GGML_TYPE_{kind.upper()}")
     llm = load(model, n_ctx=512, flash_attn=True, type_k=number, type_v=number, logits_all=True)
     tokens = llm.tokenize(text(330).encode())
@@ -80,14 +80,11 @@ def test_every_cache_type(request, model, text, kind):
     state = sequence_buffer(llm)
     exact, lossy = (pykvseq.compress(state, model, level) for level in ("lossless", "high"))
     assert pykvseq.decompress(exact, model) == state
-    assert len(lossy) <= len(exact)
+    assert len(lossy) <= len(exact) < len(zstandard.compress(state, 3))
 
     reference = log_probabilities(llm, tokens[300:])
     set_sequence(llm, pykvseq.decompress(lossy, model), tokens[:300])
     assert kl(reference, log_probabilities(llm, tokens[300:])) < 0.008
-
-    request.applymarker(pytest.mark.xfail(kind == "q8_0", reason="zstd is 0.6% smaller", strict=True))
-    assert len(exact) < len(zstandard.compress(state, 3))
 
 
 def test_a_split_model_is_known_by_all_its_files(model, text, tmp_path):

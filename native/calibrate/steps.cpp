@@ -11,7 +11,7 @@ namespace {
 constexpr double kMostHighKl = 0.005, kMostCompactKl = 0.015;
 // Of the KL allowed above the floor, a level aims for this much. The rest is for the measurement's own noise,
 // which weighs more at `high`, and for prefixes that are cut where no likely end was refined.
-constexpr std::array kMargins{0.72, 0.8};
+constexpr std::array kMargins{0.6, 0.8};
 constexpr double kFirstGuess = 1.3, kFinestStep = 0.05, kCoarsestStep = 20;
 constexpr size_t kLadder = 3, kMostRetries = 3;
 
@@ -128,8 +128,6 @@ Json describe(const std::string &name, const Score &score) {
 
 Json set_steps(const std::shared_ptr<codec::Profile> &profile, double thoroughness, const host::Runner &runner,
                const std::vector<Document> &documents, Pool &pool, Progress &progress) {
-    // Less text shows less of what the heads can do, so more is left in reserve.
-    const auto margin = [&](size_t level) { return kMargins[level] * std::pow(std::min(thoroughness, 1.0), 0.25); };
     Search search(profile, runner, documents, pool, progress);
     Json results = Json::array();
     std::vector<Score> baselines;
@@ -145,9 +143,13 @@ Json set_steps(const std::shared_ptr<codec::Profile> &profile, double thoroughne
     allowed[1].kl = std::min(allowed[1].kl, floor.kl + most_compact);
 
     search.measure(kFirstGuess);
-    for (size_t rung = 1; rung < kLadder; ++rung) { // at high, and at compact
-        search.measure(std::max(search.aim(floor, allowed[rung - 1], margin(rung - 1)), kFinestStep),
-                       static_cast<Level>(rung));
+    const auto aim = [&](Level level) {
+        // Less text shows less of what the heads can do, so more is left in reserve.
+        const double margin = kMargins[level == Level::compact] * std::pow(std::min(thoroughness, 1.0), 0.25);
+        return search.aim(floor, allowed[level == Level::compact], margin);
+    };
+    for (const Level level : {Level::high, Level::compact}) {
+        search.measure(std::max(aim(level), kFinestStep), level);
     }
 
     codec::Fidelity &fidelity = profile->fidelity;
@@ -155,15 +157,14 @@ Json set_steps(const std::shared_ptr<codec::Profile> &profile, double thoroughne
         const Score &limit = allowed[level == Level::compact];
         float &chosen = level == Level::high ? fidelity.high_step : fidelity.compact_step;
         chosen = 0;
-        const auto aim = [&] { return search.aim(floor, limit, margin(level == Level::compact)); };
-        double step = aim();
+        double step = aim(level);
         for (size_t tries = 0; chosen == 0 && tries <= kMostRetries && step >= kFinestStep; ++tries) {
             const Score score = search.measure(step, level);
             if (score.kl <= limit.kl && score.kl_quote <= limit.kl_quote) {
                 chosen = static_cast<float>(step);
                 results.push_back(describe(name_of(level), score));
             }
-            step = std::min(aim(), step * (tries ? 0.8 : 0.96));
+            step = std::min(aim(level), step * (tries ? 0.8 : 0.96));
         }
         if (chosen == 0) {
             warn("no step keeps the promise of ", name_of(level), " with these settings, so it will store losslessly");

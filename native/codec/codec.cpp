@@ -7,6 +7,7 @@
 #include "codec/twins.h"
 
 #include <algorithm>
+#include <unordered_map>
 
 namespace kvseq::codec {
 namespace {
@@ -27,6 +28,20 @@ float step_at(uint32_t position, const Recipe &recipe) {
     }
     const float first = recipe.level == Level::compact ? 0.8F : 0.66F;
     return recipe.step * (position < kChunkTokens ? first : position < 2 * kChunkTokens ? 0.92F : 1);
+}
+
+// The positions of one token err alike, and attention adds that up. So the step shrinks with the chance that two
+// of a chunk's positions hold the same token, which only counts in text like a long run of one.
+float variety_of(const Tokens &tokens, size_t begin, size_t count) {
+    if (tokens.size() < begin + count || count < 2) {
+        return 1;
+    }
+    std::unordered_map<int32_t, size_t> seen;
+    size_t n_pairs = 0;
+    for (size_t at = begin; at < begin + count; ++at) {
+        n_pairs += seen[tokens[at]]++;
+    }
+    return 1 - static_cast<float>(n_pairs) / static_cast<float>(count * (count - 1));
 }
 
 // What follows a prefix attends most to its last tokens: the last 8 of 2,048 carry a quarter of the KL. So steps
@@ -228,7 +243,7 @@ std::vector<Coded> encode(const state::Kv &kv, const Tokens &tokens, const std::
     std::vector<Span> spans;
     for (uint32_t at = begin; at < end; at += spans.back().count) {
         const uint32_t count = std::min<size_t>(end, round_up(at + 1, kChunkTokens)) - at;
-        spans.push_back({at, count, count, step_at(at, recipe)});
+        spans.push_back({at, count, count, step_at(at, recipe) * variety_of(tokens, at, count)});
         spans.back().fineness = fineness_of(spans.back(), recipe);
     }
     std::vector<Coded> lossy;

@@ -3,12 +3,53 @@
 #include "codec/lossless.h"
 
 #include <algorithm>
+#include <string_view>
+#include <unordered_map>
 
 namespace kvseq::codec {
 namespace {
 
 constexpr int32_t kTypeQ4_1 = 3, kTypeQ5_1 = 7; // ggml's numbers; these have a minimum beside the scale
 constexpr size_t kMostRowBytes = 1 << 18, kMostLead = 4;
+
+Bytes encode_blocks(View blocks, size_t block, size_t lead) {
+    Writer leads, rest, out;
+    for (size_t at = 0; at < blocks.size; at += block) {
+        leads.raw({blocks.data + at, lead});
+        rest.raw({blocks.data + at + lead, block - lead});
+    }
+    out.varint(lead);
+    out.block(encode_bytes(leads.bytes, lead));
+    out.raw(encode_bytes(rest.bytes, 1));
+    return std::move(out.bytes);
+}
+
+// Returns the lead.
+size_t decode_blocks(View coded, size_t block, uint8_t *out, size_t n_blocks) {
+    Reader in(coded);
+    const size_t lead = in.varint(std::min(block, kMostLead));
+    require_sound(lead > 0, "blocks with no lead");
+    Bytes leads(n_blocks * lead), rest(n_blocks * (block - lead));
+    decode_bytes(in.block(), leads.data(), leads.size());
+    decode_bytes(in.rest(), rest.data(), rest.size());
+    for (size_t i = 0; i < n_blocks; ++i) {
+        out = std::copy_n(rest.data() + i * (block - lead), block - lead, std::copy_n(&leads[i * lead], lead, out));
+    }
+    return lead;
+}
+
+// For each row, which of the coded ones it is.
+std::vector<size_t> read_sources(View coded, size_t count) {
+    BitReader distances(coded);
+    std::vector<size_t> sources(count);
+    for (size_t row = 0, n_distinct = 0; row < count; ++row) {
+        const size_t distance = coded.size ? distances.golomb(0) : 0;
+        require_sound(distance <= row, "a row repeats one before the first");
+        sources[row] = distance ? sources[row - distance] : n_distinct++;
+    }
+    distances.finish();
+    return sources;
+}
 
 } // namespace
 
@@ -27,22 +68,25 @@ ExactRows ExactRows::from(const state::Kv &kv, size_t tensor, size_t first, size
 }
 
 Bytes ExactRows::encode(size_t count) const {
+    // The first layer's V depends on the token alone, so its rows recur.
+    std::unordered_map<std::string_view, size_t> latest;
+    BitWriter distances;
+    std::vector<uint16_t> distinct(rows.size());
+    size_t n_distinct = 0;
+    for (size_t row = 0; row < count; ++row) {
+        const std::string_view bytes(reinterpret_cast<const char *>(rows.data()) + row * row_bytes, row_bytes);
+        const auto [entry, is_new] = latest.try_emplace(bytes, row);
+        distances.golomb(row - std::exchange(entry->second, row), 0);
+        if (is_new) {
+            bytes.copy(reinterpret_cast<char *>(distinct.data()) + n_distinct++ * row_bytes, row_bytes);
+        }
+    }
     Writer out;
     out.varint(row_bytes);
     out.varint(block);
-    if (block == 0) {
-        out.raw(encode_halves(rows.data(), count, row_bytes / 2));
-        return std::move(out.bytes);
-    }
-    Writer leads, rest;
-    const auto *at = reinterpret_cast<const uint8_t *>(rows.data());
-    for (const uint8_t *end = at + count * row_bytes; at < end; at += block) {
-        leads.raw({at, lead});
-        rest.raw({at + lead, block - lead});
-    }
-    out.varint(lead);
-    out.block(encode_bytes(leads.bytes, lead));
-    out.raw(encode_bytes(rest.bytes, 1));
+    out.block(n_distinct < count ? distances.finish() : Bytes());
+    out.raw(block ? encode_blocks({distinct.data(), n_distinct * row_bytes}, block, lead)
+                  : encode_halves(distinct.data(), n_distinct, row_bytes / 2));
     return std::move(out.bytes);
 }
 
@@ -51,19 +95,17 @@ ExactRows ExactRows::decode(View section, size_t count) {
     ExactRows exact;
     const size_t row_bytes = exact.row_bytes = in.varint(kMostRowBytes), block = exact.block = in.varint(row_bytes);
     require_sound(row_bytes > 0 && row_bytes % (block ? block : 2) == 0, "an impossible row size");
+    const std::vector<size_t> sources = read_sources(in.block(), count);
+    const size_t n_distinct = *std::max_element(sources.begin(), sources.end()) + 1;
     exact.rows.resize(count_of(count * row_bytes, 2));
-    if (block == 0) {
-        decode_halves(in.rest(), count, row_bytes / 2, exact.rows.data());
-        return exact;
+    auto *bytes = reinterpret_cast<uint8_t *>(exact.rows.data());
+    if (block) {
+        exact.lead = decode_blocks(in.rest(), block, bytes, n_distinct * row_bytes / block);
+    } else {
+        decode_halves(in.rest(), n_distinct, row_bytes / 2, exact.rows.data());
     }
-    const size_t lead = exact.lead = in.varint(std::min(block, kMostLead)), n_blocks = count * row_bytes / block;
-    require_sound(lead > 0, "blocks with no lead");
-    Bytes leads(n_blocks * lead), rest(n_blocks * (block - lead));
-    decode_bytes(in.block(), leads.data(), leads.size());
-    decode_bytes(in.rest(), rest.data(), rest.size());
-    auto *at = reinterpret_cast<uint8_t *>(exact.rows.data());
-    for (size_t i = 0; i < n_blocks; ++i) {
-        at = std::copy_n(rest.data() + i * (block - lead), block - lead, std::copy_n(&leads[i * lead], lead, at));
+    for (size_t row = count; row-- > 0 && sources[row] != row;) { // no row's source lies after it
+        std::copy_n(bytes + sources[row] * row_bytes, row_bytes, bytes + row * row_bytes);
     }
     return exact;
 }

@@ -32,6 +32,7 @@ Found Shelf::lookup(const Tokens &tokens) const {
         found.n_known = found.length();
         if (level() == Level::replay) {
             if (store::Match own = match(*top, tokens, Level::replay); own.length() > found.length()) {
+                found.n_known = own.length();
                 found.replayed = std::move(own.path);
             }
         }

@@ -4,6 +4,7 @@
 #include "check.h"
 #include "codec/coarse.h"
 
+#include <array>
 #include <cmath>
 
 namespace kvseq::test {
