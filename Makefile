@@ -2,13 +2,14 @@
 # wheel are kept in $(CACHE), so a new checkout does not compile llama.cpp again.
 PYTHON ?= python3
 MODEL ?=
+TEXT ?=
 CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kvseq-build
 PIN := $(shell sed -n 's/.*"llama-cpp-python==\([0-9.]*\)".*/\1/p' pyproject.toml)
 BIN := .venv/bin
-NATIVE = $(shell find native tests/native bench -name '*.cpp' -o -name '*.h')
+NATIVE = $(shell find native tests/native tests/fuzz bench -name '*.cpp' -o -name '*.h')
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test test-full bench lint format install sanitized server plain-server prerequisites clean
+.PHONY: demo test test-full compare bench lint format install sanitized fuzz server plain-server s3-server pin prerequisites clean
 
 demo: install
 	$(BIN)/python bench/demo.py $(if $(MODEL),"$(MODEL)")
@@ -16,12 +17,16 @@ demo: install
 test: install sanitized server
 	$(BIN)/pytest
 
-test-full: install sanitized server
+test-full: install sanitized server fuzz s3-server build/vulkan-sdk
 	$(BIN)/pytest -m "full or not full"
 
+INPUTS = $(if $(MODEL),--model "$(MODEL)") $(if $(TEXT),--text "$(TEXT)")
+compare: install .venv/lint
+	$(BIN)/python bench/compare.py $(INPUTS)
+
 bench: install server plain-server .venv/lint
-	$(BIN)/python bench/run.py $(if $(MODEL),--model "$(MODEL)")
-	$(BIN)/python bench/server.py $(if $(MODEL),--model "$(MODEL)")
+	$(BIN)/python bench/run.py $(INPUTS)
+	$(BIN)/python bench/server.py $(INPUTS)
 
 lint: install .venv/lint
 	$(BIN)/ruff check .
@@ -38,7 +43,7 @@ format: .venv/lint
 install: .venv/ready
 	@echo "Building kvseq (a few minutes, the first time)"
 	$(BIN)/pip install --quiet --no-build-isolation -Cbuild-dir=build/wheel -Ccmake.define.KVSEQ_DEVELOPER=ON \
-		-Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON ".[server,models]"
+		-Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON ".[pinned,server,shared,models]"
 
 # CI, and `make server QUICK=1`, build in about half the time: see cmake/server.cmake.
 QUICK ?= $(CI)
@@ -52,12 +57,33 @@ plain-server: .venv/ready
 	$(BUILD_SERVER) -DBUILD="$(CURDIR)/build/plain-server" -DPLAIN=ON -P cmake/server.cmake
 
 # The native tests again, through plain CMake, under AddressSanitizer and UndefinedBehaviorSanitizer.
-sanitized: .venv/ready
-	$(BIN)/cmake -S . -B build/sanitized -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS=-O1 \
-		-DKVSEQ_DEVELOPER=ON -DKVSEQ_SANITIZE=address,undefined -DCMAKE_PREFIX_PATH="$$($(SITE))" \
-		-DKVSEQ_LLAMA_LIB_DIR="$$($(SITE))/llama_cpp/lib" -DKVSEQ_WHEEL_LIB_DIR="$$($(SITE))/lib"
-	$(BIN)/cmake --build build/sanitized --target kvseq-tests test-llama-archs
 SITE = $(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("platlib"))'
+CONFIGURE = $(BIN)/cmake -S . -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS=-O1 -DKVSEQ_DEVELOPER=ON \
+	-DCMAKE_PREFIX_PATH="$$($(SITE))" -DKVSEQ_LLAMA_LIB_DIR="$$($(SITE))/llama_cpp/lib"
+sanitized: .venv/ready
+	$(CONFIGURE) -B build/sanitized -DKVSEQ_SANITIZE=address,undefined -DKVSEQ_WHEEL_LIB_DIR="$$($(SITE))/lib"
+	$(BIN)/cmake --build build/sanitized --target kvseq-tests test-llama-archs
+
+# It needs clang with libFuzzer. A short run from the seeds alone; FUZZ=-max_total_time=600 is a long one.
+FUZZ ?= -runs=20000
+fuzz: .venv/ready
+	CC=clang CXX=clang++ $(CONFIGURE) -B build/fuzz -DKVSEQ_SANITIZE=address,undefined,fuzzer-no-link
+	$(BIN)/cmake --build build/fuzz --target fuzzers
+	cd build/fuzz && rm -rf corpus && printf '%s\n' state chunk profile rans | xargs -P 2 -I NAME sh -c \
+		'mkdir -p corpus/NAME && bin/fuzz-NAME -seed=1 -timeout=20 $(FUZZ) corpus/NAME 2>NAME.log && tail -n 1 NAME.log || \
+		{ tail -n 40 NAME.log; exit 1; }'
+
+# Programs for the tests, from conda-forge. Without the S3 server, its tests are skipped.
+CONDA = micromamba create --quiet --yes --channel conda-forge --prefix
+s3-server: build/tools
+build/tools:
+	$(CONDA) "$(CURDIR)/$@" seaweedfs=4.18 actionlint
+build/vulkan-sdk:
+	$(CONDA) "$(CURDIR)/$@" shaderc libvulkan-headers spirv-headers
+
+pin:
+	sh cmake/pin.sh "$(PYTHON)" "$(VERSION)" "$(CACHE)"
+	$(MAKE) test
 
 prerequisites:
 	@sh cmake/prerequisites.sh "$(PYTHON)" "$(MODEL)"

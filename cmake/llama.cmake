@@ -40,6 +40,7 @@ if(NOT KVSEQ_LLAMA_SOURCE)
   endif()
   file(LOCK "${cache}" DIRECTORY RELEASE)
 endif()
+set(KVSEQ_LLAMA_TREE "${KVSEQ_LLAMA_SOURCE}" CACHE INTERNAL "The one in use, for the tests")
 
 file(STRINGS "${KVSEQ_LLAMA_SOURCE}/CMakeLists.txt" version_lines REGEX "^set\\(LLAMA_VERSION_(MAJOR|MINOR|PATCH) ")
 string(REGEX MATCHALL "[0-9]+" version_parts "${version_lines}")

@@ -42,13 +42,14 @@ if(SKBUILD)
   execute_process(OUTPUT_VARIABLE site_packages OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND ${Python_EXECUTABLE} -c
     "import os, sysconfig as s; print(os.path.relpath(s.get_path('platlib'), os.path.dirname(s.get_path('scripts'))))")
 endif()
-set_property(SOURCE host/llama_api.cpp PROPERTY COMPILE_DEFINITIONS
-  KVSEQ_LLAMA_PIN="${KVSEQ_LLAMA_PIN}" KVSEQ_LLAMA_VERSION="${KVSEQ_LLAMA_VERSION}"
+set(definitions KVSEQ_LLAMA_PIN="${KVSEQ_LLAMA_PIN}" KVSEQ_LLAMA_VERSION="${KVSEQ_LLAMA_VERSION}"
   KVSEQ_LLAMA_LIB_DIR="${KVSEQ_LLAMA_LIB_DIR}" KVSEQ_SITE_PACKAGES="${site_packages}")
+set_property(SOURCE host/llama_api.cpp PROPERTY COMPILE_DEFINITIONS ${definitions})
+set(KVSEQ_LLAMA_DEFINITIONS ${definitions} PARENT_SCOPE)
 
 add_library(kvseq SHARED)
 target_link_libraries(kvseq PRIVATE kvseq_host)
-target_include_directories(kvseq PUBLIC include)
+target_include_directories(kvseq PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
 
 # llama.cpp's template engine, which its C API does not offer. It runs once for each chat message.
 set(jinja_sources json.cpp unicode.cpp jinja/lexer.cpp jinja/parser.cpp jinja/runtime.cpp jinja/string.cpp jinja/value.cpp)
@@ -70,10 +71,13 @@ set_property(SOURCE ${cold_sources} APPEND PROPERTY COMPILE_OPTIONS $<$<CONFIG:R
 
 if(SKBUILD)
   install(TARGETS kvseq LIBRARY DESTINATION pykvseq COMPONENT python)
-  install(FILES include/kvseq.h DESTINATION pykvseq COMPONENT python)
+  file(WRITE ${CMAKE_BINARY_DIR}/llama-pin.txt "${KVSEQ_LLAMA_PIN}\n")
+  install(FILES include/kvseq.h ${CMAKE_BINARY_DIR}/llama-pin.txt DESTINATION pykvseq COMPONENT python)
   install(TARGETS kvseq_cli RUNTIME DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT python)
 else()
   include(GNUInstallDirs)
-  install(TARGETS kvseq kvseq_cli)
+  install(TARGETS kvseq EXPORT kvseqConfig)
+  install(EXPORT kvseqConfig NAMESPACE kvseq:: DESTINATION ${CMAKE_INSTALL_LIBDIR}/cmake/kvseq)
+  install(TARGETS kvseq_cli)
   install(FILES include/kvseq.h TYPE INCLUDE)
 endif()

@@ -15,7 +15,7 @@ import numpy as np
 from pykvseq._draft import TrieDraftModel
 from pykvseq._errors import ArgumentError, LlamaError
 from pykvseq._hooks import Hook, Method
-from pykvseq._native import Level, PathLike, log
+from pykvseq._native import Level, PathLike, log, use_llama
 from pykvseq._session import Session, Tokens, common_prefix
 
 if TYPE_CHECKING:
@@ -35,6 +35,8 @@ def attach(
     *,
     namespace: str | None = None,
     reuse_edits: bool = False,
+    shared: PathLike | None = None,
+    shared_timeout: float | None = None,
 ) -> Cache:
     """Make `llm` restore the prompts that it, or any other process, has seen before, and store new ones.
 
@@ -48,20 +50,24 @@ def attach(
         max_size: Bytes, or text such as "20G". Default: KVSEQ_MAX_SIZE, or else a quarter of the disk's room.
         namespace: Entries are shared within one namespace only.
         reuse_edits: After a short edit to a stored prompt, reuse the KV that follows it. This is approximate.
+        shared: A folder or an fsspec URL to restore from, behind the local store. Nothing is published to it.
+        shared_timeout: The seconds that one prompt may wait for it. Default: 10.
 
     Raises:
         ArgumentError: The level or the size makes no sense, or a `TrieDraftModel` lacks `logits_all`.
         ModelError: The model's file has gone, or the model keeps no state.
     """
-    if isinstance(llm.draft_model, TrieDraftModel) and len(llm.scores) < len(llm.input_ids):
-        raise ArgumentError("a Llama with a draft model must be made with logits_all=True")
-    for cache in list(_open):
-        if cache._llm() is llm:
-            cache.close()
-    llm.n_tokens = 0
     settings = {"directory": directory, "level": level, "max_size": max_size, "namespace": namespace}
+    sharing = {"shared": shared, "shared_timeout": shared_timeout}
     try:
-        return Cache(llm, Session(llm, reuse_edits="on" if reuse_edits else "off", **settings))
+        use_llama()  # first: another version's Llama may lack what is read below
+        if isinstance(llm.draft_model, TrieDraftModel) and len(llm.scores) < len(llm.input_ids):
+            raise ArgumentError("a Llama with a draft model must be made with logits_all=True")
+        for cache in list(_open):
+            if cache._llm() is llm:
+                cache.close()
+        llm.n_tokens = 0
+        return Cache(llm, Session(llm, reuse_edits="on" if reuse_edits else "off", **settings, **sharing))
     except LlamaError as error:
         log.warning("kvseq: running without the cache: %s", error)
         return Cache(llm, None)

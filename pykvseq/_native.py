@@ -16,6 +16,7 @@ from typing import Any, Literal
 import cffi
 
 from pykvseq import _errors
+from pykvseq._remote import Remote
 
 Level = Literal["lossless", "high", "compact", "replay"]
 PathLike = str | bytes | os.PathLike[str] | os.PathLike[bytes]
@@ -49,6 +50,7 @@ def _text(pointer: Any) -> str:
 
 
 VERSION = _text(lib.kvseq_version())
+LLAMA_PIN = _installed("llama-pin.txt").read_text().strip()
 
 _ERRORS: dict[int, type[Exception]] = {
     lib.KVSEQ_ERR_ARGUMENT: _errors.ArgumentError,
@@ -79,9 +81,12 @@ lib.kvseq_set_log(_log_handler, ffi.NULL)
 @functools.cache
 def use_llama() -> None:
     """Bind to the libllama that llama-cpp-python loaded, so that the process has only one."""
-    from llama_cpp import llama_cpp
+    import llama_cpp
 
-    check(lib.kvseq_use_llama(os.fsencode(llama_cpp._lib._name)))
+    # kvseq reads its ctypes structures and hooks its private methods, which no other version has been checked for.
+    if llama_cpp.__version__ != LLAMA_PIN:
+        raise _errors.LlamaError(f"llama-cpp-python is {llama_cpp.__version__}, but kvseq was built for {LLAMA_PIN}")
+    check(lib.kvseq_use_llama(os.fsencode(llama_cpp.llama_cpp._lib._name)))
 
 
 def c_string(value: object) -> bytes:
@@ -91,10 +96,29 @@ def c_string(value: object) -> bytes:
     return encoded
 
 
+def _transfer(name: Any, data: Any, size: int, seconds: float, result: Any, user: Any) -> int:
+    status: int = lib.KVSEQ_OK
+    try:
+        answer = ffi.from_handle(user).transfer(_text(name), ffi.buffer(data, size)[:] if data else None, seconds)
+    except Exception as error:
+        status, answer = lib.KVSEQ_ERR_IO, (str(error) or type(error).__name__).encode(errors="replace")
+    return status if answer is None else lib.kvseq_buffer_new(answer, len(answer), result) or status
+
+
+_transfer_handler = ffi.callback("kvseq_transfer_fn", _transfer, lib.KVSEQ_ERR_INTERNAL)
+
+
 def options(**values: object) -> Any:
-    """Make a kvseq_options. Underscores stand for hyphens, a list repeats an option, and None leaves it out."""
+    """Make a kvseq_options. Underscores stand for hyphens, a list repeats an option, and None leaves it out.
+
+    If `shared` is a URL, the result must outlive whatever it is given to.
+    """
     use_llama()
-    handle = ffi.gc(lib.kvseq_options_new(), lib.kvseq_options_free)
+    is_url = isinstance(values.get("shared"), str) and "://" in str(values["shared"])
+    remote = ffi.new_handle(Remote(str(values.pop("shared")))) if is_url else None
+    handle = ffi.gc(lib.kvseq_options_new(), lambda made, _kept=remote: lib.kvseq_options_free(made))
+    if remote is not None:
+        check(lib.kvseq_options_set_shared(handle, _transfer_handler, remote))
     for name, value in values.items():
         for item in value if isinstance(value, list) else [value]:
             if item is not None:

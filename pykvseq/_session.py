@@ -41,17 +41,18 @@ class Session:
     def __init__(self, llm: Llama, **settings: object) -> None:
         if not llm._ctx.ctx or llm.model_params.vocab_only:
             raise ArgumentError("this Llama is closed, or has no weights")
-        options = _native.options(
+        self._options = _native.options(
             model=llm.model_path,
             lora_scaled=f"{os.fspath(llm.lora_path)}:{llm.lora_scale!r}" if llm.lora_path else None,
             override=[repr(item) for item in sorted((llm.kv_overrides or {}).items())],
             threads=llm.n_threads_batch,
+            n_gpu_layers=max(llm.model_params.n_gpu_layers, -1),
             **settings,
         )
         context = ffi.cast("struct llama_context *", llm._ctx.ctx)
         params = ffi.cast("struct llama_context_params *", ctypes.addressof(llm.context_params))
         handle = ffi.new("kvseq_cache **")
-        _native.check(lib.kvseq_attach(options, context, params, handle))
+        _native.check(lib.kvseq_attach(self._options, context, params, handle))
         self._handle: Any = handle[0]
         self.can_rewind = bool(lib.kvseq_can_rewind(self._handle))
 

@@ -52,6 +52,14 @@ class Store:
         """Remove everything but the profiles."""
         return self._manage("purge")
 
+    def push(self, shared: PathLike, entry: str | None = None, *, prompt: str | None = None, **flags: object) -> Report:
+        """Publish an entry to a shared store: a folder or an fsspec URL. Whoever can read that can read the prompt."""
+        return self._manage("push", entry, prompt, shared=shared, **flags)
+
+    def pull(self, shared: PathLike, model: PathLike, prompt: str | None = None, **flags: object) -> Report:
+        """Copy here whatever a shared store has of a prompt."""
+        return self._manage("pull", None, prompt, shared=shared, model=model, **flags)
+
     def _manage(self, action: str, entry: str | None = None, prompt: str | None = None, /, **flags: object) -> Report:
         text = b"" if prompt is None else prompt.encode(errors="surrogatepass")
         return _native.report(

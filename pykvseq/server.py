@@ -27,12 +27,20 @@ def main() -> None:
     parser.add_argument("--kvseq-dir", metavar="DIR", help="the cache's folder (default: $KVSEQ_DIR)")
     parser.add_argument("--kvseq-level", metavar="LEVEL", default="high", help="as for kvseq run (default: high)")
     parser.add_argument("--kvseq-max-size", metavar="SIZE", help="the cache's cap (default: $KVSEQ_MAX_SIZE)")
+    parser.add_argument("--kvseq-shared", metavar="URL", help="a shared store to restore from: a folder or a URL")
     flags, sys.argv[1:] = parser.parse_known_args()
-    settings = {"directory": flags.kvseq_dir, "level": flags.kvseq_level, "max_size": flags.kvseq_max_size}
+    settings = {
+        "directory": flags.kvseq_dir,
+        "level": flags.kvseq_level,
+        "max_size": flags.kvseq_max_size,
+        "shared": flags.kvseq_shared,
+    }
     try:
         _native.options(**settings)
     except pykvseq.ArgumentError as error:
         parser.error(str(error))
+    except pykvseq.LlamaError:
+        pass  # attach warns of it, and the server runs uncached
     if {"-h", "--help"} & set(sys.argv):
         print(parser.format_help())
 

@@ -4,6 +4,7 @@ import bisect
 import functools
 import itertools
 import struct
+from types import SimpleNamespace
 
 import gguf
 import numpy as np
@@ -244,13 +245,15 @@ def lossy_section(section, count, step, factors, sizes):
     )
 
 
-def decode_run(chunks, tokens, tensors, profile):
+def decode_run(chunks, tokens, tensors, profile, prefix):
     """`chunks` are (begin, count, method, basis, (step, each row's factor), sections)."""
     begin, _, method, basis, *_ = chunks[0]
     end = chunks[-1][0] + chunks[-1][1]
     maps = {tensor.name: tensor.data for tensor in profile.tensors} if method == 2 else {}
     assert method == 1 or maps["id"].tobytes()[:16] == basis
-    source = Bytes(profile.fields["kvseq.geometry"].contents() if method == 2 else basis)
+    source = Bytes(
+        profile.fields[f"kvseq.{prefix}_geometry" if prefix else "kvseq.geometry"].contents() if method == 2 else basis
+    )
     slices, pairs = source.var(), source.var()
     angles = np.arange(begin, end)[:, None] * source.array("<f4", pairs).astype(float)
     cos, sin, layers, shapes = np.cos(angles).astype(f32), np.sin(angles).astype(f32), source.var(), []
@@ -267,7 +270,8 @@ def decode_run(chunks, tokens, tensors, profile):
         sizes = [size for size in (head_k, head_v) for _ in range(last - first) if size]
         parts = [lossy_section(sections[stage], count, *step, sizes) for _, count, _, _, step, sections in chunks]
         integers, steps, m = (np.concatenate([part[field] for part in parts]) for field in range(3))
-        own = {name.rpartition(".")[2]: data for name, data in maps.items() if name.startswith(f"stage.{stage}.")}
+        start = f"{prefix}.stage.{stage}.".removeprefix(".")
+        own = {name.removeprefix(start): data for name, data in maps.items() if name.startswith(start)}
         taps = (
             own["taps"].reshape(5, 4, -1)
             if own
@@ -301,58 +305,57 @@ def decode_run(chunks, tokens, tensors, profile):
         tensors[layers + layer].view("<f2")[begin:end, first * head_v : last * head_v] = v
 
 
-def decompress(file, profile_path=None):
-    source = Bytes(file)
-    magic, version, size, checksum = struct.unpack("<4sIQQ", source.take(24))
-    assert (magic, version, size, checksum) == (b"KVSQ", 1, len(file) - 24, xxhash.xxh3_64_intdigest(file[24:]))
-    assert not source.block()
-    source.take(18), source.var()
-    trailer = opaque(source.block())
-    if source.ended():
-        return trailer
-    lead, bridge = source.block(), source.block()
-    streams, stream, sequence, n, element, hadamard_k, hadamard_v, layers = (source.var() for _ in range(8))
-    shapes = []
-    while len(shapes) < 2 * layers:
-        shapes += source.var() * [(source.var(), source.var())]
-    cells, extras, cell_tokens = source.tokens(), source.var(), source.tokens()
-    tokens, stand_ins = source.tokens(), source.tokens()
+def read_layout(source):
+    layout = SimpleNamespace(lead=source.block(), bridge=source.block(), shapes=[])
+    layout.numbers = [source.var() for _ in range(8)]
+    layout.n = layout.numbers[3]
+    while len(layout.shapes) < 2 * layout.numbers[-1]:
+        layout.shapes += source.var() * [(source.var(), source.var())]
+    layout.cells, layout.extras, layout.cell_tokens = source.tokens(), source.var(), source.tokens()
+    return layout
 
-    chunks = []
-    for begin in range(0, n, 256):
-        payload = Bytes(source.block())
-        count, method, basis, step = min(256, n - begin), payload.var(), payload.block(), payload.array("<f4", 1)[0]
-        factors = np.ones((count, 1), f32)
-        for row, sixteenths in np.frombuffer(payload.block(), np.uint8).reshape(-1, 2).tolist()[::-1]:
-            factors[: row + 1] = sixteenths / 16
-        chunks.append((begin, count, method, basis, (step, factors), []))
-        assert payload.var() == 0
-        while not payload.ended():
-            chunks[-1][5].append(payload.block())
-    tensors = [np.zeros((n, row_bytes), np.uint8) for _, row_bytes in shapes]
-    for (_, method, _), group in itertools.groupby(chunks, lambda chunk: (chunk[0] // 4096, chunk[2], chunk[3])):
-        run = list(group)
-        if method:
-            decode_run(run, stand_ins or tokens, tensors, profile_path and gguf.GGUFReader(profile_path))
+
+def read_chunk(data, begin, count):
+    payload = Bytes(data)
+    method, basis, step = payload.var(), payload.block(), payload.array("<f4", 1)[0]
+    factors, sections = np.ones((count, 1), f32), []
+    for row, sixteenths in np.frombuffer(payload.block(), np.uint8).reshape(-1, 2).tolist()[::-1]:
+        factors[: row + 1] = sixteenths / 16
+    assert payload.var() == 0
+    while not payload.ended():
+        sections.append(payload.block())
+    return begin, count, method, basis, (step, factors), sections
+
+
+def decode_runs(runs, layout, first, tokens, profile, prefix=""):
+    """Return each tensor's rows, from position `first` on."""
+    tensors = [np.zeros((first + layout.n, row_bytes), np.uint8) for _, row_bytes in layout.shapes]
+    for run in runs:
+        if run[0][2]:
+            decode_run(run, tokens, tensors, profile, prefix)
             continue
         for begin, count, _, _, _, sections in run:
             for tensor, section in zip([tensor for tensor in tensors if tensor.size], sections, strict=True):
                 tensor[begin : begin + count].flat = list(lossless(section, count))
+    return [tensor[first:] for tensor in tensors]
 
-    positions = np.argsort(cells) if cells else np.arange(n)
+
+def build(layout, first, tokens, tensors, trailer):
+    streams, stream, sequence, n, element, hadamard_k, hadamard_v, layers = layout.numbers
+    positions = np.argsort(layout.cells) if layout.cells else np.arange(n)
     out = [
-        lead,
+        layout.lead,
         np.array(tokens, "<u4").tobytes(),
-        bridge,
+        layout.bridge,
         struct.pack("<I", streams),
         bytes(4 * stream),
         struct.pack("<I", n),
     ]
     for position in positions:
-        more = [position * (extras - 1)] * 2 + [cell_tokens[position]] if extras else []
-        out.append(np.array([position, 1, *more, sequence], "<u4").tobytes())
+        more = [(first + position) * (layout.extras - 1)] * 2 + [layout.cell_tokens[position]] if layout.extras else []
+        out.append(np.array([first + position, 1, *more, sequence], "<u4").tobytes())
     out.append(struct.pack("<4I", element > 0, layers, hadamard_k, hadamard_v))
-    for i, ((kind, row_bytes), tensor) in enumerate(zip(shapes, tensors, strict=True)):
+    for i, ((kind, row_bytes), tensor) in enumerate(zip(layout.shapes, tensors, strict=True)):
         if row_bytes == 0:
             break
         if element and i >= layers:
@@ -363,3 +366,33 @@ def decompress(file, profile_path=None):
         else:
             out += [struct.pack("<IQ", kind, row_bytes), tensor[positions].tobytes()]
     return b"".join([*out, bytes(4 * (streams - stream - 1)), trailer])
+
+
+def rest(data, tokens, profile):
+    source = Bytes(data)
+    kept = opaque(source.block())
+    if source.ended():
+        return kept
+    layout, first = read_layout(source), source.var()
+    at, runs = first - source.var(), []
+    while not source.ended():
+        count = source.var()
+        runs.append([read_chunk(source.block(), at, count)])
+        at += count
+    return build(layout, first, [], decode_runs(runs, layout, first, tokens, profile, "window"), kept)
+
+
+def decompress(file, profile_path=None):
+    source = Bytes(file)
+    magic, version, size, checksum = struct.unpack("<4sIQQ", source.take(24))
+    assert (magic, version, size, checksum) == (b"KVSQ", 1, len(file) - 24, xxhash.xxh3_64_intdigest(file[24:]))
+    assert not source.block()
+    source.take(18), source.var()
+    profile, coded_rest = profile_path and gguf.GGUFReader(profile_path), source.block()
+    if source.ended():
+        return rest(coded_rest, [], profile)
+    layout, tokens, stand_ins = read_layout(source), source.tokens(), source.tokens()
+    chunks = [read_chunk(source.block(), begin, min(256, layout.n - begin)) for begin in range(0, layout.n, 256)]
+    runs = [list(run) for _, run in itertools.groupby(chunks, lambda chunk: (chunk[0] // 4096, chunk[2], chunk[3]))]
+    tensors = decode_runs(runs, layout, 0, stand_ins or tokens, profile)
+    return build(layout, 0, tokens, tensors, rest(coded_rest, stand_ins or tokens, profile))

@@ -3,6 +3,7 @@
 import ctypes
 import json
 import os
+import re
 import subprocess
 import sysconfig
 from pathlib import Path
@@ -16,6 +17,12 @@ COMMAND = Path(os.environ.get("KVSEQ_COMMAND") or Path(sysconfig.get_path("scrip
 
 # Python's reference manual, which every installation has.
 PROSE = "\n".join(topics[name] for name in ("execmodel", "types", "specialnames", "compound"))
+
+
+def build_setting(name):
+    """Return what `make sanitized` found for KVSEQ_NAME."""
+    cache = (ROOT / "build" / "sanitized" / "CMakeCache.txt").read_text()
+    return re.findall(rf"^KVSEQ_{name.upper()}:\w+=(.*)", cache, re.MULTILINE)[0]
 
 
 def kvseq(*words, status=0, stdin=None, env=None, timeout=900):

@@ -102,18 +102,23 @@ def test_lossless_never_takes_a_checkpoint_that_followed_a_lossy_restore(tiny, t
 
 
 @pytest.mark.parametrize("keeps_answers", [True, False], ids=["as generated", "reasoning dropped"])
-def test_checkpoints_stay_within_a_budget(tiny, text, store, keeps_answers):
-    llm = load(tiny("lfm2"), n_ctx=4096)
-    end, written = llm.tokenize(b"<|im_end|>\n<|im_start|>", special=True), set()
+@pytest.mark.parametrize(
+    ("family", "n_turns"), [("lfm2", 40), *(pytest.param(f, 200, marks=pytest.mark.full) for f in FAMILIES)]
+)
+def test_checkpoints_stay_within_a_budget(tiny, text, store, keeps_answers, family, n_turns):
+    llm = load(tiny(family), n_ctx=8192)
+    end, written = llm.tokenize(b"<|im_end|>\n<|im_start|>", special=True), {}
     tokens = llm.tokenize(text(100).encode()) + end
-    for turn in range(40):
+    for turn in range(n_turns):
         tokens += [100 + turn] * 10 + end
         with pykvseq.attach(llm) as cache:
             answer = [token for token, _ in zip(llm.generate(tokens, temp=0), range(8), strict=False)]
         assert turn == 0 or cache.restored_tokens >= len(tokens) - 30
         tokens += (answer if keeps_answers else [200 + turn] * 4) + end
-        written |= set(checkpoints(store))
-    assert len(checkpoints(store)) <= 9 < 80 < len(written)
+        written |= {path: path.stat().st_size for path in checkpoints(store)}
+    assert len(checkpoints(store)) <= 9 < 2 * n_turns < len(written)
+    kept, everything = (sum(path.stat().st_size for path in paths) for paths in (checkpoints(store), records(store)))
+    print(f"{family}: wrote {len(written)}, {sum(written.values())} B; kept {kept} B, beside {everything - kept} B")
 
     with pykvseq.attach(llm) as cache:
         next(llm.generate(tokens[:103] + [7] * 10))

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import gguf
 import llama_cpp
 import pytest
 import variants
@@ -69,6 +70,22 @@ def test_attention_beside_other_state_can_be_calibrated(tiny, text, family):
     outcome = report("calibrate", "-m", tiny(family), "-c", 512, "--tokens", 512)
     assert outcome["profile_bytes"] > 0
     assert [run(tiny(family), text(200))["cached_tokens"] for _ in range(2)] == [0, 199]
+
+
+def test_a_window_is_coded_and_calibrated(tiny, text):
+    model, llm = tiny("gemma3"), load(tiny("gemma3"), logits_all=True)
+    tokens = llm.tokenize(text(40).encode())
+    llm.eval(tokens[:16])  # all of it is in the window, which five of the six layers have
+    state = sequence_buffer(llm)
+    reference = log_probabilities(llm, tokens[16:])
+    uncalibrated = pykvseq.compress(state, model)
+    assert len(uncalibrated) < 0.7 * len(pykvseq.compress(state, model, "lossless"))
+
+    profile = report("calibrate", "-m", model, "-c", 512, "--tokens", 2048)["profile"]
+    assert "kvseq.window_geometry" in gguf.GGUFReader(profile).fields
+    for packed in (uncalibrated, pykvseq.compress(state, model)):
+        set_sequence(llm, pykvseq.decompress(packed, model), tokens[:16])
+        assert 0 < kl(reference, log_probabilities(llm, tokens[16:])) < 0.005
 
 
 @pytest.mark.parametrize("kind", ["f32", "bf16", "q8_0", "q5_0", "q5_1", "q4_0", "q4_1", "iq4_nl"])

@@ -22,6 +22,7 @@ def state_of(model, prompt, **options):
         ("llama", "compact", {"flash_attn": True}),
         ("mamba", "high", {}),
         ("lfm2", "high", {}),
+        ("gemma3", "high", {}),
     ],
 )
 def test_without_a_profile(tiny, text, family, level, options):

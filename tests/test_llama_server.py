@@ -1,5 +1,6 @@
 """The patched llama-server, over HTTP. Each `serving` is a restart."""
 
+import base64
 import json
 import random
 import shutil
@@ -276,3 +277,21 @@ def test_a_patch_that_does_not_fit_changes_nothing(tmp_path):
     assert done.returncode == 1
     assert "0003-server.patch does not fit" in done.stderr
     assert "get_range" not in (tmp_path / "include" / "llama.h").read_text()
+
+
+def test_the_text_before_an_image_is_cached_and_nothing_after_it(tiny, text, tmp_path):
+    def ask(shade):
+        image = base64.b64encode(b"P6 32 32 255\n" + bytes([shade]) * 3072).decode()
+        parts = [{"type": "image_url", "image_url": {"url": f"data:image/x-portable-pixmap;base64,{image}"}}]
+        messages = [
+            {"role": "system", "content": text(200)},
+            {"role": "user", "content": [*parts, {"type": "text", "text": text(50)}]},
+        ]
+        with serving(
+            tiny("llama"), "--mmproj", variants.projector(tmp_path / "mmproj.gguf"), "--kvseq-level", "lossless"
+        ) as server:
+            return server.chat(messages, 6)
+
+    first, same, other = ask(0), ask(0), ask(255)
+    assert (first["cache_n"], same["text"]) == (0, first["text"])
+    assert 200 < same["cache_n"] == other["cache_n"] == pykvseq.Store().stats()["tokens"] - 1 < 220

@@ -74,21 +74,55 @@ def gpt2(path):
     return path
 
 
-def tiny(path, family, vocabulary_from, **options):
-    """Write a small random model, with the real one's vocabulary and chat template.
+def projector(path, text_width=64):
+    """Write a random vision projector for the tiny models, which turns an image into a few tokens."""
+    random, width = np.random.default_rng(3), 32
+    writer = gguf.GGUFWriter(path, "clip")
+    writer.add_clip_has_vision_encoder(True)
+    writer.add_clip_projector_type("gemma3")
+    numbers = {"image_size": 32, "patch_size": 8, "projector.scale_factor": 2}
+    numbers |= {"embedding_length": width, "feed_forward_length": 2 * width, "projection_dim": text_width}
+    for key, number in (numbers | {"block_count": 1, "attention.head_count": 1}).items():
+        writer.add_uint32(f"clip.vision.{key}", number)
+    writer.add_vision_attention_layernorm_eps(1e-5)
+    writer.add_vision_image_mean([0.5] * 3)
+    writer.add_vision_image_std([0.5] * 3)
+    shapes = {f"v.blk.0.attn_{name}": (width, width) for name in ("q", "k", "v", "out")}
+    shapes |= {"v.blk.0.ffn_up": (2 * width, width), "v.blk.0.ffn_down": (width, 2 * width)}
+    shapes |= {
+        "v.patch_embd": (width, 3, 8, 8),
+        "v.position_embd": (16, width),
+        "mm.input_projection": (width, text_width),
+    }
+    shapes |= dict.fromkeys(("v.blk.0.ln1", "v.blk.0.ln2", "v.post_ln", "mm.soft_emb_norm"), (width,))
+    _write(writer, {f"{name}.weight": random.normal(0, 0.3, shape) for name, shape in shapes.items()})
+    return path
+
+
+def _add_vocabulary(writer, source):
+    """Return its size."""
+    if source is None:
+        writer.add_tokenizer_model("llama")
+        writer.add_token_list(["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))])
+        writer.add_token_types([gguf.TokenType.UNKNOWN, *[gguf.TokenType.CONTROL] * 2, *[gguf.TokenType.BYTE] * 256])
+        return 259
+    fields = gguf.GGUFReader(source).fields
+    for key, field in fields.items():
+        if key.startswith("tokenizer."):
+            writer.add_key_value(key, field.contents(), field.types[0], field.types[-1] if field.types[1:] else None)
+    return len(fields["tokenizer.ggml.tokens"].data)
+
+
+def tiny(path, family, vocabulary_from=None, **options):
+    """Write a small random model, with the real one's vocabulary and chat template, or else with bytes for tokens.
 
     The families: "llama"; "gemma3", whose sixth layer alone has no sliding window; the hybrid "lfm2"; the recurrent
     "mamba"; "mtp", which has a drafting head; and "eagle3", which drafts for the "llama".
     """
-    random = np.random.default_rng(2)
-    source = gguf.GGUFReader(vocabulary_from)
+    random = np.random.RandomState(2)  # its stream never changes, and tests/golden depends on that
     architecture = "hy_v3" if family == "mtp" else family
     writer = gguf.GGUFWriter(path, architecture, **options)
-    for key, field in source.fields.items():
-        if key.startswith("tokenizer."):
-            writer.add_key_value(
-                key, field.contents(), field.types[0], field.types[-1] if len(field.types) > 1 else None
-            )
+    n_tokens = _add_vocabulary(writer, vocabulary_from)
     width, inner, n_layers = 64, 128, {"gemma3": 6, "eagle3": 1, "llama": 2, "mamba": 2}.get(family, 3)
     writer.add_block_count(n_layers)
     writer.add_context_length(16384)
@@ -138,7 +172,6 @@ def tiny(path, family, vocabulary_from, **options):
     }
     for key, number in numbers.get(family, {}).items():
         writer.add_uint32(f"{architecture}.{key}", number)
-    n_tokens = len(source.fields["tokenizer.ggml.tokens"].data)
     tensors = {"token_embd.weight": random.normal(0, 0.1, (n_tokens, width))}
     tensors |= norms("token_embd_norm" if family == "lfm2" else "output_norm")
     if family == "eagle3":

@@ -4,6 +4,7 @@
 
 #include <cerrno>
 #include <fcntl.h>
+#include <random>
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -18,8 +19,8 @@ constexpr size_t kMostPerCall = size_t{1} << 30; // macOS refuses transfers of 2
     fail(KVSEQ_ERR_IO, "cannot ", action, " ", path.string(), ": ", std::generic_category().message(error));
 }
 
-int open_or_fail(const Path &path, int flags, const char *action) {
-    const int descriptor = open(path.c_str(), flags | O_CLOEXEC, 0600);
+int open_or_fail(const Path &path, int flags, const char *action, unsigned mode = 0600) {
+    const int descriptor = open(path.c_str(), flags | O_CLOEXEC, mode);
     if (descriptor < 0) {
         fail_on(action, path);
     }
@@ -40,13 +41,13 @@ template <class Call> ssize_t uninterrupted(const Call &call) {
 void Files::make_folder(const Path &path) {
     std::error_code ignored; // mkdir reports what matters
     std::filesystem::create_directories(path.parent_path(), ignored);
-    if (mkdir(path.c_str(), 0700) != 0 && errno != EEXIST) {
+    if (mkdir(path.c_str(), mode_) != 0 && errno != EEXIST) {
         fail_on("create", path);
     }
 }
 
 void Files::write(const Path &path, const std::vector<View> &parts) {
-    const int descriptor = open_or_fail(path, O_WRONLY | O_CREAT | O_TRUNC, "write");
+    const int descriptor = open_or_fail(path, O_WRONLY | O_CREAT | O_TRUNC, "write", mode_ & 0666);
     for (const View &part : parts) {
         for (size_t at = 0; at < part.size;) {
             const ssize_t done = uninterrupted(
@@ -91,7 +92,7 @@ void Files::remove(const Path &path) {
 }
 
 void Files::replace(const Path &path, const std::vector<View> &parts, bool durable) {
-    static std::atomic<unsigned> counter{0};
+    static std::atomic<unsigned> counter{std::random_device()()}; // machines that share a folder share pids too
     const std::string suffix = join(kUnfinished, getpid(), "-", counter++);
     const Path unfinished = path.string() + suffix;
     try {

@@ -13,11 +13,13 @@ using Path = std::filesystem::path;
 // All methods throw KVSEQ_ERR_IO, with the path and the system's reason.
 class Files {
   public:
+    // What it makes is private to its owner, or else as open as the umask allows.
+    explicit Files(bool is_private = true) : mode_(is_private ? 0700 : 0777) {}
     virtual ~Files() = default;
 
-    // Makes the folder and its parents; the last one is private to its owner.
+    // Makes the folder and its parents; only the last one is private.
     virtual void make_folder(const Path &path);
-    // Creates or empties a file that is private to its owner, and writes `parts` to it.
+    // Creates or empties a file, and writes `parts` to it.
     virtual void write(const Path &path, const std::vector<View> &parts);
     // Makes a file's content, or a folder's entries, survive a power cut.
     virtual void sync(const Path &path);
@@ -28,6 +30,9 @@ class Files {
     // Readers see the old file or the new one, and a failure leaves the old. With `durable` the
     // content is synced first; the caller syncs the folder.
     void replace(const Path &path, const std::vector<View> &parts, bool durable);
+
+  private:
+    unsigned mode_;
 };
 
 Files &real_files();

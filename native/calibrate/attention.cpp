@@ -71,14 +71,15 @@ std::vector<Matrix> output_metrics(const std::vector<host::GgufFile> &files, siz
 }
 
 // Query i is at position `first` + i.
-void causal_softmax(Matrix &scores, size_t first, float scale) {
+void causal_softmax(Matrix &scores, size_t first, size_t window, float scale) {
     for (size_t i = 0; i < scores.n_rows; ++i) {
-        float *row = scores[i], *end = row + first + i + 1;
+        float *end = scores[i] + first + i + 1, *row = window && window <= first + i ? end - window : scores[i];
+        std::fill(scores[i], row, 0.0F);
         const float top = *std::max_element(row, end);
         std::transform(row, end, row, [&](float score) { return std::exp(std::max((score - top) * scale, -20.0F)); });
         const float inverse = 1 / std::accumulate(row, end, 0.0F);
         std::transform(row, end, row, [&](float weight) { return weight * inverse; });
-        std::fill(end, row + scores.n_columns, 0.0F);
+        std::fill(end, scores[i] + scores.n_columns, 0.0F);
     }
 }
 
@@ -98,8 +99,8 @@ std::vector<float> row_products(const Matrix &a, const Matrix &b) {
 
 } // namespace
 
-AttentionReader::AttentionReader(const Path &model, const codec::Geometry &geometry, Pool &pool)
-    : geometry_(geometry), pool_(pool), back_(geometry.frequencies, 0, kFarthest, pool),
+AttentionReader::AttentionReader(const Path &model, const codec::Geometry &geometry, size_t window, Pool &pool)
+    : geometry_(geometry), window_(window), pool_(pool), back_(geometry.frequencies, 0, kFarthest, pool),
       forward_(negated(geometry.frequencies), 0, kFarthest, pool), early_(geometry.layers.size()) {
     for (const Path &path : host::model_files(model)) {
         files_.emplace_back(path, KVSEQ_ERR_MODEL);
@@ -113,7 +114,8 @@ Matrix AttentionReader::seen_at_random(const Matrix &queries, size_t n_prefix, c
         const size_t i = pair % queries.n_rows;
         std::copy_n(queries[i], queries.n_columns, seen[pair]);
         back_.undo(heads, n_prefix + i, seen[pair]);
-        forward_.undo(heads, random() % (pair % 3 ? n_prefix : kFarthest), seen[pair]);
+        const size_t reach = pair % 3 ? n_prefix : kFarthest;
+        forward_.undo(heads, random() % (window_ ? std::min(window_, reach) : reach), seen[pair]);
     }
     return mean_outer_product(seen);
 }
@@ -154,7 +156,7 @@ std::vector<Matrix> AttentionReader::read_layer(const state::Kv &kv, size_t n_pr
                      projected = product(values, output);
         Matrix weights =
             product(queries.heads[h], columns_of(cache, slice.part_offset(key_part), slice.head_k).transposed());
-        causal_softmax(weights, n_prefix, queries.scale);
+        causal_softmax(weights, n_prefix, window_, queries.scale);
 
         // A score moves the output towards its value: by weight * (value - output).
         const Matrix results = product(weights, values);
@@ -203,7 +205,7 @@ std::vector<Matrix> AttentionReader::read_layer(const state::Kv &kv, size_t n_pr
 }
 
 Metrics AttentionReader::read(const state::Kv &kv, size_t n_prefix, std::vector<QueryTap::Layer> &queries) {
-    // Layers with a sliding window read another cache, and of those that share one, the first stands for all.
+    // Some layers read another cache, and of those that share one, the first stands for all.
     std::vector<QueryTap::Layer> readers;
     for (size_t layer = 0; layer < geometry_.layers.size(); ++layer) {
         const codec::Heads &heads = geometry_.layers[layer];

@@ -15,7 +15,10 @@ using Metrics = std::vector<std::vector<Matrix>>;
 
 class AttentionReader {
   public:
-    AttentionReader(const Path &model, const codec::Geometry &geometry, Pool &pool);
+    // `window` is how far back these layers see, or 0 for all the way.
+    AttentionReader(const Path &model, const codec::Geometry &geometry, size_t window, Pool &pool);
+
+    bool has_window() const { return window_ != 0; }
 
     // The metrics of the first `n_prefix` tokens of `kv`, as the rest, whose `queries` these are, read them.
     // It leaves in `queries` one layer for each of the cache's.
@@ -31,6 +34,7 @@ class AttentionReader {
     Matrix seen_by_effect(const Matrix &queries, const Matrix &effects, double total, const codec::Heads &heads) const;
 
     const codec::Geometry &geometry_;
+    const size_t window_;
     Pool &pool_;
     std::vector<host::GgufFile> files_;
     const codec::Rope back_, forward_;

@@ -77,6 +77,16 @@ codec::Geometry probe_geometry(const host::Model &model, const llama_context_par
     return geometry;
 }
 
+// No layers, unless the model has a sliding window that the codec can read, and no other state beside it.
+codec::Geometry probe_window(const host::Model &model, const llama_context_params &params) {
+    const host::ModelFacts facts = model.facts();
+    const auto layout = host::Probe(host::Runner(model, params).get(), facts).window;
+    const codec::Geometry geometry = layout ? host::window_geometry(facts)(layout->shape) : codec::Geometry();
+    const bool is_plain = layout && !api().llama_model_is_hybrid(model.get()) &&
+                          geometry.fits({layout->shape, 0, {}, layout->v_element, {}});
+    return is_plain ? geometry : codec::Geometry();
+}
+
 class Calibration {
   public:
     Calibration(const host::Settings &settings, Progress &progress)
@@ -94,9 +104,10 @@ class Calibration {
         const host::Identity identity = host::Identity::of(settings, facts_);
         job_key_ = key_ = identity.profile_key();
         geometry_ = probe_geometry(model_, fitting_);
-        for (const codec::Heads &layer : geometry_.layers) {
-            token_bytes_ += 2 * layer.width();
-        }
+        fitting_.swa_full = true;
+        window_ =
+            api().llama_model_n_swa(model_.get()) && settings.draft.empty() ? probe_window(model_, fitting_) : window_;
+        token_bytes_ = 2 * (geometry_.n_values() + window_.n_values());
         if (!settings.draft.empty()) {
             if (!settings.profile.empty()) {
                 fail(KVSEQ_ERR_ARGUMENT, "a profile for a draft model cannot be adopted: leave out --profile");
@@ -115,49 +126,51 @@ class Calibration {
         const host::ProfilePointer relative = find_relative(settings_, facts_, geometry_, key_);
         const Tokens own = read_own_text(settings_, model_);
         const CorpusPlan plan = plan_corpus(relative != nullptr);
-        const uint64_t n_weights = api().llama_model_n_params(model_.get());
-        const Design design = Design::for_model(geometry_, n_weights, draft_geometry_.widest());
 
         host::Profiles profiles(settings_);
         const std::string job =
             join(KVSEQ_VERSION, job_key_.hex(), digest(own).hex(), " ", plan.n_held, " ", plan.n_fit, " ", n_prefix_,
                  " ", checking_.flash_attn_type, " ", settings_.n_gpu_layers.value_or(-1));
         const Workspace workspace(profiles.folder(), digest(job));
-        const uint64_t disk =
-            plan.n_documents() * n_prefix_ * token_bytes_ * (draft_ ? 2 : 1) + 2 * design.profile_bytes(geometry_);
-        require_free(memory_needed(plan, design), disk - std::min(disk, workspace.bytes()), workspace.folder());
+        const uint64_t disk = plan.n_documents() * n_prefix_ * token_bytes_ * (draft_ ? 2 : 1) + 2 * profile_bytes();
+        require_free(memory_needed(plan), disk - std::min(disk, workspace.bytes()), workspace.folder());
 
         const double writing = kSamplingCost * static_cast<double>(plan.n_documents() * plan.n_tokens);
         const auto reading = static_cast<double>(plan.n_documents() * n_prefix_);
-        const double weighing = kWeighingCost * static_cast<double>(plan.n_fit);
-        const double token_cost = fitting_cost(design, geometry_, n_weights),
-                     fitting = token_cost * static_cast<double>(plan.n_fit * n_prefix_);
+        double fitting = 0;
+        for (const codec::Geometry *cache : {&geometry_, &window_}) {
+            const double each = kWeighingCost + token_cost(*cache) * static_cast<double>(n_prefix_);
+            fitting += cache->layers.empty() ? 0 : each * static_cast<double>(plan.n_fit);
+        }
         const double checking = steps_cost(plan.n_held, n_prefix_);
-        progress_.plan(writing + reading + weighing + fitting + checking);
+        progress_.plan(writing + reading + fitting + checking);
 
         progress_.begin("writing sample text", writing);
         const std::vector<Tokens> texts = write_corpus(model_, plan, own, workspace, progress_);
         progress_.begin("reading it", reading);
-        const std::vector<Document> held = prefill_all(texts, 0, plan.n_held, checking_, workspace);
-        const std::vector<Document> fit = prefill_all(texts, plan.n_held, texts.size(), fitting_, workspace);
+        const std::vector<Document> held = prefill_all(texts, 0, plan.n_held, false, workspace);
+        std::vector<Document> fit = prefill_all(texts, plan.n_held, texts.size(), true, workspace);
 
         auto profile = std::make_shared<codec::Profile>(relative ? *relative : codec::Profile());
         if (!relative) {
-            codec::detect_pairing(geometry_, fit[0].kv, 0, n_prefix_, pool_);
             if (draft_) {
                 codec::detect_pairing(draft_geometry_, fit[0].draft->kv, 0, n_prefix_, pool_);
             }
-            progress_.begin("weighing heads", weighing);
-            const Sensitivity sensitivity =
-                Sensitivity::read(workspace.get("sensitivity", [&] { return weigh(fit); }), geometry_);
-            progress_.begin("fitting", fitting);
-            *profile = fit_profile(geometry_, draft_geometry_, design, sensitivity, fit, token_cost, pool_, progress_);
+            *profile = fit_maps(geometry_, 0, fit, workspace);
+        }
+        if (!relative && !window_.layers.empty()) {
+            for (Document &document : fit) {
+                document.kv = window_of(document.state->view(), facts_.has_values).value();
+            }
+            profile->window = std::make_shared<const codec::Profile>(
+                fit_maps(window_, api().llama_model_n_swa(model_.get()), fit, workspace));
         }
         profile->key = key_;
         profile->model_name = facts_.name;
         progress_.begin("measuring fidelity", checking);
         const double thoroughness = relative ? 1 : static_cast<double>(plan.n_fit * n_prefix_) / kDefaultTokens;
-        const Json results = set_steps(profile, thoroughness, host::Runner(model_, checking_), held, pool_, progress_);
+        const Json results =
+            set_steps(profile, thoroughness, host::Runner(model_, checking_), facts_, held, pool_, progress_);
 
         const Path path = profiles.install(*profile);
         workspace.discard();
@@ -177,27 +190,44 @@ class Calibration {
         return plan;
     }
 
+    Design design_for(const codec::Geometry &cache) const {
+        const double share = 2 * static_cast<double>(cache.n_values()) / static_cast<double>(token_bytes_);
+        return Design::for_model(cache, api().llama_model_n_params(model_.get()), draft_geometry_.widest(), share);
+    }
+
+    double token_cost(const codec::Geometry &cache) const {
+        return fitting_cost(design_for(cache), cache, api().llama_model_n_params(model_.get()));
+    }
+
+    uint64_t profile_bytes() const {
+        return design_for(geometry_).profile_bytes(geometry_) + design_for(window_).profile_bytes(window_);
+    }
+
     // Beyond the model: the largest of the phases.
-    uint64_t memory_needed(const CorpusPlan &plan, const Design &design) const {
+    uint64_t memory_needed(const CorpusPlan &plan) const {
+        const Design design = design_for(geometry_);
         const uint64_t state = n_prefix_ * token_bytes_, vocabulary = api().llama_vocab_n_tokens(model_.vocabulary());
         const uint64_t logits = sizeof(float) * vocabulary * kTailTokens;
         const uint64_t sampling = plan.n_streams * token_bytes_ * round_up(plan.n_tokens / 4 + 2, 256);
         const uint64_t summary = geometry_.widest() / design.n_slices + design.memory;
         const uint64_t fitting = plan.n_fit * n_prefix_ * summary * sizeof(float) * 16;
-        return std::max({sampling, fitting, 4 * state + (plan.n_held + 2) * logits}) + design.profile_bytes(geometry_);
+        return std::max({sampling, fitting, 4 * state + (plan.n_held + 2) * logits}) + profile_bytes();
     }
 
-    std::vector<Document> prefill_all(const std::vector<Tokens> &texts, size_t first, size_t last,
-                                      const llama_context_params &params, const Workspace &workspace) {
-        const host::Runner runner(model_, params);
+    std::vector<Document> prefill_all(const std::vector<Tokens> &texts, size_t first, size_t last, bool to_fit,
+                                      const Workspace &workspace) {
+        const host::Runner runner(model_, to_fit ? fitting_ : checking_);
+        const bool every_cell = to_fit && !window_.layers.empty();
         std::vector<Document> documents;
         for (size_t i = first; i < last; ++i) {
-            const std::string name = join("state-", i, "-", digest(texts[i]).hex());
+            const std::string name = join(every_cell ? "cells-" : "state-", i, "-", digest(texts[i]).hex());
             if (workspace.has(name)) {
                 progress_.skip(static_cast<double>(n_prefix_));
             } else {
                 prefill(runner, texts[i], n_prefix_, progress_);
-                workspace.put(name, host::copy_state(runner.get(), 0).view());
+                workspace.put(
+                    name,
+                    (every_cell ? host::copy_every_cell(runner.get()) : host::copy_state(runner.get(), 0)).view());
             }
             Document &document = documents.emplace_back(Document{texts[i], workspace.open(name)});
             document.kv = kv_of(document.state->view(), facts_.has_values);
@@ -214,9 +244,19 @@ class Calibration {
         return documents;
     }
 
-    Bytes weigh(const std::vector<Document> &documents) {
-        AttentionReader reader(settings_.model, geometry_, pool_);
-        return measure_sensitivity(model_, fitting_, reader, geometry_, documents, progress_).write();
+    // `window` is as AttentionReader takes it.
+    codec::Profile fit_maps(codec::Geometry geometry, size_t window, const std::vector<Document> &documents,
+                            const Workspace &workspace) {
+        progress_.begin("weighing heads", kWeighingCost * static_cast<double>(documents.size()));
+        codec::detect_pairing(geometry, documents[0].kv, documents[0].kv.begin, n_prefix_, pool_);
+        const Bytes weighed = workspace.get(window ? "window-sensitivity" : "sensitivity", [&] {
+            AttentionReader reader(settings_.model, geometry, window, pool_);
+            return measure_sensitivity(model_, fitting_, reader, token_bytes_ / 2, documents, progress_).write();
+        });
+        const double cost = token_cost(geometry);
+        progress_.begin("fitting", cost * static_cast<double>(documents.size() * n_prefix_));
+        return fit_profile(geometry, draft_geometry_, design_for(geometry), Sensitivity::read(weighed, geometry),
+                           documents, cost, pool_, progress_);
     }
 
     const host::Settings &settings_;
@@ -224,7 +264,7 @@ class Calibration {
     const host::Model model_;
     const host::ModelFacts facts_;
     std::optional<host::Model> draft_;
-    codec::Geometry geometry_, draft_geometry_;
+    codec::Geometry geometry_, draft_geometry_, window_;
     Pool pool_;
     size_t n_prefix_ = 0;
     uint64_t token_bytes_ = 0;

@@ -80,7 +80,7 @@ Json measure(const host::Settings &settings, Progress progress) {
         const double bits = 8 * static_cast<double>(codec::encode_tokens(first_of(window, n_prefix)).size()) / length;
         replay.add({0, 0, 1, bits / static_cast<double>(host::values_per_token(layout->shape)), bits, seconds}, share);
         const Buffer<uint8_t> state = host::copy_state(runner.get(), 0);
-        const Trial trial(runner, state.view(), facts.has_values, window, pool);
+        const Trial trial(runner, state.view(), facts, window, pool);
         for (size_t i = 0; i < scores.size(); ++i) {
             scores[i].add(methods.all[i].score(trial), share);
             progress.advance(kTailCost * kTailTokens + methods.all[i].cost * length);
@@ -88,6 +88,7 @@ Json measure(const host::Settings &settings, Progress progress) {
     }
     const Floor floor = measure_floor(runner, opening, progress);
 
+    const auto &device = methods.profiles.device();
     Json results = Json::array();
     scores.push_back(replay); // the prefill that all others are compared with
     for (size_t i = 0; i < scores.size(); ++i) {
@@ -102,6 +103,7 @@ Json measure(const host::Settings &settings, Progress progress) {
             {"floor_bits_per_token", floor.surprisal},
             {"floor_coded_bits_per_token", floor.coded},
             {"back_end", model.back_end()},
+            {"codec_back_end", device && device->is_in_use() ? device->name() : "its own CPU kernels"},
             {"profile", methods.profile ? Json(methods.profile->id.hex()) : Json()}};
 }
 

@@ -21,6 +21,7 @@ class Methods {
     Methods(const Methods &) = delete;
     Methods &operator=(const Methods &) = delete;
 
+    host::Profiles profiles;
     host::ProfilePointer profile;
     std::vector<Method> all;
 

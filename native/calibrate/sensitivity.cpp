@@ -17,13 +17,12 @@ Matrix basis_of(Matrix metric) {
 }
 
 Sensitivity measure_sensitivity(const host::Model &model, const llama_context_params &params, AttentionReader &reader,
-                                const codec::Geometry &geometry, const std::vector<Document> &documents,
-                                Progress &progress) {
+                                size_t n_values, const std::vector<Document> &documents, Progress &progress) {
     QueryTap tap;
     const host::Runner runner(model, tap.params_for(params));
     Sensitivity result;
     bool is_first = true; // whether the cache's first layer is the model's
-    std::vector<float> spreads(geometry.layers.size());
+    std::vector<float> spreads(documents[0].kv.shape.n_layers());
     for (const Document &document : documents) {
         const size_t n_prefix = document.kv.n_tokens;
         runner.clear();
@@ -32,8 +31,15 @@ Sensitivity measure_sensitivity(const host::Model &model, const llama_context_pa
         }
         document.state->release();
         auto tapped = tap.evaluate(runner, with_tail(document.tokens, n_prefix), n_prefix);
-        const Buffer<uint8_t> continued = host::copy_state(runner.get(), 0);
-        const Metrics metrics = reader.read(kv_of(continued.view(), document.kv.shape.has_values()), n_prefix, tapped);
+        const bool windowed = reader.has_window(), has_values = document.kv.shape.has_values();
+        const Buffer<uint8_t> continued =
+            windowed ? host::copy_every_cell(runner.get()) : host::copy_state(runner.get(), 0);
+        const state::Kv kv =
+            windowed ? window_of(continued.view(), has_values).value() : kv_of(continued.view(), has_values);
+        if (kv.begin != 0) {
+            fail(KVSEQ_ERR_MODEL, "cannot calibrate this model: llama.cpp drops the cells behind its window");
+        }
+        const Metrics metrics = reader.read(kv, n_prefix, tapped);
         for (size_t layer = 0; layer < metrics.size(); ++layer) {
             spreads[layer] += tapped[layer].spread;
             for (size_t part = 0; !result.metrics.empty() && part < metrics[layer].size(); ++part) {
@@ -47,13 +53,10 @@ Sensitivity measure_sensitivity(const host::Model &model, const llama_context_pa
         progress.advance(kWeighingCost);
     }
 
-    float n_values = 0;
-    for (const codec::Heads &layer : geometry.layers) {
-        n_values += static_cast<float>(layer.width());
-    }
     for (size_t layer = 0; layer < spreads.size(); ++layer) {
         for (Matrix &metric : result.metrics[layer]) {
-            metric.scale(kUnit * n_values * (layer == 0 && is_first ? kFirstLayerBonus : 1) / spreads[layer]);
+            metric.scale(kUnit * static_cast<float>(n_values) * (layer == 0 && is_first ? kFirstLayerBonus : 1) /
+                         spreads[layer]);
         }
     }
     result.n_exact = reader.count_sinks();

@@ -33,9 +33,9 @@ struct Sensitivity {
 // Of one document, in units of prefilled tokens.
 constexpr double kWeighingCost = 1400;
 
+// `n_values` are a token's, in all of the model's caches.
 Sensitivity measure_sensitivity(const host::Model &model, const llama_context_params &params, AttentionReader &reader,
-                                const codec::Geometry &geometry, const std::vector<Document> &documents,
-                                Progress &progress);
+                                size_t n_values, const std::vector<Document> &documents, Progress &progress);
 
 // The basis in which a metric, with a little added to its diagonal, is the identity.
 Matrix basis_of(Matrix metric);

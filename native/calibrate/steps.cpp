@@ -52,12 +52,12 @@ struct Curve {
 
 class Search {
   public:
-    Search(std::shared_ptr<const codec::Profile> profile, const host::Runner &runner,
+    Search(std::shared_ptr<const codec::Profile> profile, const host::Runner &runner, const host::ModelFacts &facts,
            const std::vector<Document> &documents, Pool &pool, Progress &progress)
         : profile_(std::move(profile)), documents_(documents), progress_(progress) {
         trials_.reserve(documents.size());
         for (const Document &document : documents) {
-            trials_.emplace_back(runner, document.state->view(), document.kv.shape.has_values(), document.tokens, pool);
+            trials_.emplace_back(runner, document.state->view(), facts, document.tokens, pool);
             document.state->release();
             progress.advance(kTailCost * kTailTokens);
         }
@@ -127,8 +127,8 @@ Json describe(const std::string &name, const Score &score) {
 }
 
 Json set_steps(const std::shared_ptr<codec::Profile> &profile, double thoroughness, const host::Runner &runner,
-               const std::vector<Document> &documents, Pool &pool, Progress &progress) {
-    Search search(profile, runner, documents, pool, progress);
+               const host::ModelFacts &facts, const std::vector<Document> &documents, Pool &pool, Progress &progress) {
+    Search search(profile, runner, facts, documents, pool, progress);
     Json results = Json::array();
     std::vector<Score> baselines;
     for (const ggml_type type : kBaselines) {

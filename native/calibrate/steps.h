@@ -12,7 +12,7 @@ double steps_cost(size_t n_documents, size_t n_prefix);
 // Sets the profile's fidelity from documents that it was not fitted on, and returns what was measured.
 // `thoroughness` is the text that it was fitted on, as a share of the default.
 Json set_steps(const std::shared_ptr<codec::Profile> &profile, double thoroughness, const host::Runner &runner,
-               const std::vector<Document> &documents, Pool &pool, Progress &progress);
+               const host::ModelFacts &facts, const std::vector<Document> &documents, Pool &pool, Progress &progress);
 
 // A row of a report.
 Json describe(const std::string &name, const Score &score);

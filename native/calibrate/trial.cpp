@@ -41,7 +41,7 @@ void requantize(const state::Kv &kv, size_t tensor, ggml_type type) {
     }
     Bytes row(shape.row_bytes), rounded(converter.bytes_for(type, width));
     std::vector<float> values(width);
-    for (size_t t = 0; t < kv.n_tokens; ++t) {
+    for (size_t t = kv.begin; t < kv.end(); ++t) {
         kv.read(kv.all_of(tensor), t, 1, row.data(), 0);
         converter.to_floats(shape.type, row.data(), values.data(), width);
         codec::hadamard(values.data(), width, block);
@@ -88,10 +88,16 @@ state::Kv kv_of(View state, bool has_values) {
     return *parsed.kv;
 }
 
-Trial::Trial(const host::Runner &runner, View state, bool has_values, const Tokens &text, Pool &pool)
-    : runner_(runner), pool_(pool), state_(state), has_values_(has_values),
-      n_prefix_(kv_of(state, has_values).n_tokens), n_vocabulary_(host::vocabulary_size(runner.get())),
-      tokens_(with_tail(text, n_prefix_)), probabilities_(kTailTokens * n_vocabulary_), entropies_(kTailTokens) {
+std::optional<state::Kv> window_of(View state, bool has_values) {
+    state::Parsed parsed = state::parse(state, has_values);
+    parsed.kv = kv_of(state, has_values);
+    return state::parse_window(state, parsed).kv;
+}
+
+Trial::Trial(const host::Runner &runner, View state, const host::ModelFacts &facts, const Tokens &text, Pool &pool)
+    : runner_(runner), pool_(pool), state_(state), facts_(facts), n_prefix_(kv_of(state, facts.has_values).n_tokens),
+      n_vocabulary_(host::vocabulary_size(runner.get())), tokens_(with_tail(text, n_prefix_)),
+      probabilities_(kTailTokens * n_vocabulary_), entropies_(kTailTokens) {
     const std::vector<const float *> logits = logits_after(state, nullptr);
     pool.each(logits.size(), [&](size_t t) {
         const auto shift = static_cast<float>(log_sum_exp(logits[t], n_vocabulary_));
@@ -136,8 +142,11 @@ Score Trial::score(View changed) const {
 Score Trial::score_requantized(ggml_type type) const {
     const Buffer<uint8_t> copy(state_.size);
     std::copy_n(state_.data, state_.size, copy.data());
-    const state::Kv kv = kv_of(copy.view(), has_values_);
-    pool_.each(kv.shape.n_layers() * (has_values_ ? 2 : 1), [&](size_t tensor) { requantize(kv, tensor, type); });
+    const state::Kv kv = kv_of(copy.view(), facts_.has_values);
+    for (const auto &cache : {std::optional(kv), window_of(copy.view(), facts_.has_values)}) {
+        pool_.each(cache ? cache->shape.n_layers() * (facts_.has_values ? 2 : 1) : 0,
+                   [&](size_t tensor) { requantize(*cache, tensor, type); });
+    }
     Score result = score(copy.view());
     result.bits = static_cast<double>(host::converter().bytes_for(type, 32)) / 4;
     result.token_bits = result.bits * static_cast<double>(host::values_per_token(kv.shape));
@@ -145,16 +154,17 @@ Score Trial::score_requantized(ggml_type type) const {
     return result;
 }
 
-Buffer<uint8_t> Trial::round_trip(const codec::Recipe &recipe, Score &score) const {
-    state::Parsed parsed = state::parse(state_, has_values_);
-    parsed.kv = kv_of(state_, has_values_);
+Buffer<uint8_t> Trial::round_trip(codec::Recipe recipe, Score &score) const {
+    recipe.window_geometry = host::window_geometry(facts_);
+    state::Parsed parsed = state::parse(state_, facts_.has_values);
+    parsed.kv = kv_of(state_, facts_.has_values);
     const Bytes packed = codec::pack(state_, parsed, {}, recipe, pool_);
     const Stopwatch decoding;
     const codec::Container container = codec::Container::read(packed);
     Buffer<uint8_t> restored = codec::unpack(
-        container, [&](const Digest &) { return recipe.profile; }, host::add_converter, pool_, recipe.hint);
+        container, [&](const Digest &) { return recipe.profile; }, &host::converter(), pool_, recipe.hint);
     score.restore_seconds = decoding.seconds();
-    score.token_bits = 8 * static_cast<double>(packed.size() - container.opaque.size) / static_cast<double>(n_prefix_);
+    score.token_bits = 8 * static_cast<double>(packed.size() - container.rest.size) / static_cast<double>(n_prefix_);
     score.bits = score.token_bits / static_cast<double>(host::values_per_token(parsed.layout.shape));
     return restored;
 }

@@ -28,15 +28,18 @@ void prefill(const host::Runner &runner, const Tokens &text, size_t n_prefix, Pr
 // Throws KVSEQ_ERR_MODEL unless the state has a neutral form. The result points into `state`.
 state::Kv kv_of(View state, bool has_values);
 
+// Its sliding window, if it has one.
+std::optional<state::Kv> window_of(View state, bool has_values);
+
 class Trial {
   public:
     // `state` holds the prefix of `text`, and must outlive the trial.
-    Trial(const host::Runner &runner, View state, bool has_values, const Tokens &text, Pool &pool);
+    Trial(const host::Runner &runner, View state, const host::ModelFacts &facts, const Tokens &text, Pool &pool);
 
     const Tokens &tokens() const { return tokens_; }
     Tokens prefix() const { return first_of(tokens_, n_prefix_); }
     // The state as it comes back from the codec, and in `score` its size and decoding time.
-    Buffer<uint8_t> round_trip(const codec::Recipe &recipe, Score &score) const;
+    Buffer<uint8_t> round_trip(codec::Recipe recipe, Score &score) const;
 
     // After rounding as llama.cpp's quantized caches do.
     Score score_requantized(ggml_type type) const;
@@ -52,7 +55,7 @@ class Trial {
     const host::Runner &runner_;
     Pool &pool_;
     View state_;
-    bool has_values_;
+    host::ModelFacts facts_;
     size_t n_prefix_, n_vocabulary_;
     Tokens tokens_;
     Buffer<float> probabilities_;

@@ -26,8 +26,10 @@ constexpr Flag kFlags[] = {
     {"@prompt", "file", "-f", "FILE", false, "a file that holds the text; - for standard input"},
     {"@cache", "level", "", "LEVEL", true, "lossless, high (default), compact or replay"},
     {"@cache", "namespace", "", "NAME", true, "share entries only within this namespace"},
+    {"@cache", "shared", "", "DIR", true, "a shared store to restore from; only warm and cache push publish to it"},
+    {"@cache", "shared-timeout", "", "SECONDS", true, "how long to wait for it (default: 10, or 3600 to push or pull)"},
     {"@context", "ctx-size", "-c", "N", true, "context size (default: as much as is needed)"},
-    {"@context", "n-gpu-layers", "-ngl", "N", true, "layers to put on the GPU"},
+    {"@context", "n-gpu-layers", "-ngl", "N", true, "layers to put on the GPU; unless 0, the codec runs there too"},
     {"@context", "flash-attn", "-fa", "on|off|auto", true, "flash attention (default: auto)"},
     {"@context", "cache-type-k", "-ctk", "TYPE", true, "K cache type (default: f16)"},
     {"@context", "cache-type-v", "-ctv", "TYPE", true, "V cache type (default: f16)"},
@@ -54,6 +56,7 @@ constexpr Flag kFlags[] = {
     {"", "system-prompt", "-sys", "TEXT", false, "the system prompt of a new conversation"},
     {"", "no-cache", "", "", false, "neither restore nor store"},
     {"", "pin", "", "", false, "keep the entry from eviction"},
+    {"", "no-deltas", "", "", false, "store it so that it needs no other prompt, and can be pushed"},
     {"", "json", "", "", false, "print one JSON object"},
 };
 // clang-format on
@@ -146,7 +149,8 @@ void Arguments::require(const std::string &flag) const {
     if (!has(flag)) {
         const Flag *known =
             std::find_if(std::begin(kFlags), std::end(kFlags), [&](const Flag &f) { return flag == f.name; });
-        throw UsageError(join("missing ", known->letter, " ", known->value, " (--", flag, ")"));
+        throw UsageError(*known->letter ? join("missing ", known->letter, " ", known->value, " (--", flag, ")")
+                                        : join("missing --", flag, " ", known->value));
     }
 }
 

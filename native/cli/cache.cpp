@@ -61,22 +61,27 @@ void print_verdict(const Json &report) {
 int cache(const Arguments &arguments) {
     static const std::map<std::string, void (*)(const Json &)> printers{
         {"stats", print_fields}, {"list", print_list},    {"why", print_why},       {"verify", print_verdict},
-        {"pin", print_fields},   {"unpin", print_fields}, {"remove", print_fields}, {"purge", print_fields}};
+        {"pin", print_fields},   {"unpin", print_fields}, {"remove", print_fields}, {"purge", print_fields},
+        {"push", print_fields},  {"pull", print_fields}};
     const std::string action = arguments.words.empty() ? "" : arguments.words[0];
     if (!printers.count(action)) {
         throw UsageError(action.empty() ? "missing the action" : "unknown action '" + action + "'");
     }
-    const bool names_entry = action == "pin" || action == "unpin" || action == "remove";
-    const bool by_prompt = action == "why" || arguments.has("prompt") || arguments.has("file");
+    const bool names_entry = action == "pin" || action == "unpin" || action == "remove" || action == "push";
+    const bool needs_prompt = action == "why" || action == "pull";
+    const bool by_prompt = needs_prompt || arguments.has("prompt") || arguments.has("file");
     const bool by_id = names_entry && !by_prompt;
     arguments.require_words(1 + by_id, "an entry's id, or a model and a prompt");
     // A purge that ignored -m would remove far more than was meant.
-    if (!names_entry && action != "why" &&
+    if (!names_entry && !needs_prompt &&
         (by_prompt || (action == "purge" && (arguments.has("model") || arguments.has("namespace"))))) {
         throw UsageError("`cache " + action + "` covers the whole cache");
     }
     if (by_prompt) {
         arguments.require("model");
+    }
+    if (action == "push" || action == "pull") {
+        arguments.require("shared");
     }
     const std::string prompt = by_prompt ? arguments.prompt() : "";
     if (by_prompt || action == "list" || action == "verify") {

@@ -14,8 +14,9 @@ constexpr Command kCommands[] = {
      "@model @prompt @cache @context @variant @sampling @drafting reuse-edits no-cache json", run},
     {"chat", "-m MODEL [--name NAME] [flags]", "Chat, in conversations that resume at once.",
      "@model @cache @context @variant @sampling @drafting reuse-edits name system-prompt", chat},
-    {"warm", "-m MODEL (-p TEXT | -f FILE) [--pin] [flags]", "Prefill a prompt and store it.",
-     "@model @prompt @cache @context @variant model-draft pin json", warm},
+    {"warm", "-m MODEL (-p TEXT | -f FILE) [--pin] [flags]",
+     "Prefill a prompt and store it; with --shared, publish it too.",
+     "@model @prompt @cache @context @variant model-draft pin no-deltas json", warm},
     {"calibrate", "-m MODEL [--text FILE...] [flags]",
      "Fit the codec to a model, for entries about four times smaller.",
      "@model @context @variant model-draft text tokens profile json", calibrate},
@@ -28,9 +29,9 @@ constexpr Command kCommands[] = {
     {"inspect", "IN.kvsq [--json]", "Check and describe a .kvsq file.", "json", inspect},
     {"cache",
      "stats|list|verify|purge [flags]\n"
-     "       kvseq cache why -m MODEL (-p TEXT | -f FILE) [flags]\n"
-     "       kvseq cache pin|unpin|remove (ID | -m MODEL (-p TEXT | -f FILE)) [flags]",
-     "See and tidy what is stored.", "@model @prompt @cache @context @variant json", cache},
+     "       kvseq cache why|pull -m MODEL (-p TEXT | -f FILE) [flags]\n"
+     "       kvseq cache pin|unpin|remove|push (ID | -m MODEL (-p TEXT | -f FILE)) [flags]",
+     "See, tidy and share what is stored.", "@model @prompt @cache @context @variant json", cache},
 };
 
 volatile std::sig_atomic_t caught_signal = 0;

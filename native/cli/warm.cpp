@@ -4,7 +4,10 @@
 
 namespace kvseq::cli {
 
-int warm(const Arguments &arguments) {
+int warm(const Arguments &given) {
+    Arguments arguments = given;
+    const bool publishes = arguments.has("shared");
+    arguments.options.uses_deltas = !publishes && !arguments.has("no-deltas");
     arguments.require("model");
     arguments.require_words(0, "");
     const std::string text = arguments.prompt();
@@ -18,11 +21,19 @@ int warm(const Arguments &arguments) {
     }
     const bool pinned = arguments.has("pin");
     engine.confirm_stored(prompt, pinned);
+    if (publishes) {
+        Result report;
+        check(kvseq_manage(&arguments.options, "push", nullptr, text.data(), text.size(), report.out()));
+    }
     if (arguments.has("json")) {
-        std::cout << dump({{"prompt_tokens", prompt.size()}, {"cached_tokens", cached}, {"pinned", pinned}}) << '\n';
+        std::cout << dump({{"prompt_tokens", prompt.size()},
+                           {"cached_tokens", cached},
+                           {"pinned", pinned},
+                           {"published", publishes}})
+                  << '\n';
     } else {
-        std::cout << prompt.size() << " tokens stored" << (pinned ? " and pinned" : "") << "; " << cached
-                  << " were already\n";
+        std::cout << prompt.size() << " tokens stored" << (pinned ? " and pinned" : "")
+                  << (publishes ? " and published" : "") << "; " << cached << " were already\n";
     }
     return 0;
 }

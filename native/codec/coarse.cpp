@@ -1,5 +1,6 @@
 #include "codec/coarse.h"
 
+#include "codec/device.h"
 #include "codec/strips.h"
 
 #include <array>
@@ -42,6 +43,9 @@ float coarsen_row(const float *from, uint8_t *to, size_t count) {
 
 void multiply_coarse(Rows<const uint8_t> in, const float *units, size_t rows, const CoarseWeights &weights,
                      const float *scales, Rows<float> out) {
+    if (multiply_coarse_on_device(in, units, rows, weights, scales, out)) {
+        return;
+    }
     auto *sum_strip = sum_strip_scalar;
 #if KVSEQ_X86
     sum_strip = isa() == Isa::avx512 ? sum_coarse_avx512 : isa() == Isa::avx2 ? sum_coarse_avx2 : sum_strip;

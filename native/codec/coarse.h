@@ -14,6 +14,7 @@ constexpr int kCoarseLimit = 63;
 struct CoarseWeights {
     const int8_t *packed = nullptr;
     size_t inputs = 0, outputs = 0;
+    Device *device = nullptr;
 
     // The order in which the kernel reads them: 16 outputs by 4 inputs at a time.
     static size_t place(size_t inputs, size_t output, size_t input) {

@@ -2,7 +2,6 @@
 
 #include "base/cpu.h"
 #include "codec/exact_rows.h"
-#include "codec/lossless.h"
 #include "codec/run_encoder.h"
 #include "codec/twins.h"
 
@@ -16,7 +15,6 @@ namespace {
 // these are two thirds of the steps of q5_0 and q4_0 themselves, and the sinks are exact besides.
 constexpr float kHighStep = 0.09F, kCompactStep = 0.18F;
 constexpr uint32_t kLeastToInherit = 32; // tokens; a pairing detected from fewer is a guess
-constexpr size_t kOpaqueBlock = size_t{1} << 20;
 
 using Sections = std::vector<Bytes>;
 
@@ -296,33 +294,5 @@ Digest profile_of(View coded) {
 }
 
 bool is_lossless(View payload) { return Payload::read(payload).method == Method::lossless; }
-
-Bytes encode_opaque(View data, Pool &pool) {
-    Sections blocks(count_of(data.size, kOpaqueBlock));
-    pool.each(blocks.size(), [&](size_t i) {
-        blocks[i] =
-            encode_bytes({data.data + i * kOpaqueBlock, std::min(kOpaqueBlock, data.size - i * kOpaqueBlock)}, 4);
-    });
-    Writer out;
-    out.varint(data.size);
-    for (Bytes &block : blocks) {
-        out.block(std::exchange(block, {}));
-    }
-    return std::move(out.bytes);
-}
-
-Buffer<uint8_t> decode_opaque(View coded, Pool &pool) {
-    Reader in(coded);
-    const size_t size = in.varint(uint64_t{1} << 44);
-    std::vector<View> blocks;
-    while (blocks.size() < count_of(size, kOpaqueBlock)) {
-        blocks.push_back(in.block());
-    }
-    Buffer<uint8_t> data(size);
-    pool.each(blocks.size(), [&](size_t i) {
-        decode_bytes(blocks[i], &data[i * kOpaqueBlock], std::min(kOpaqueBlock, size - i * kOpaqueBlock));
-    });
-    return data;
-}
 
 } // namespace kvseq::codec

@@ -15,6 +15,7 @@ struct Recipe {
     const Hint *hint = nullptr;             // needs a profile
     // Rising positions: the first that this save codes, and then each from which the sequence is likely to go on.
     std::vector<uint32_t> ends;
+    std::function<Geometry(const state::Shape &)> window_geometry; // if a sliding window is to be coded too
 
     // Lossy levels fall back on lossless where they cannot read the state.
     bool is_lossy(const state::Kv &kv) const;
@@ -47,9 +48,5 @@ Bytes shorten(const Piece &piece);
 // The profile that a payload needs, or zero.
 Digest profile_of(View payload);
 bool is_lossless(View payload);
-
-// For states with no neutral form.
-Bytes encode_opaque(View data, Pool &pool);
-Buffer<uint8_t> decode_opaque(View coded, Pool &pool);
 
 } // namespace kvseq::codec

@@ -1,5 +1,6 @@
 #include "codec/container.h"
 
+#include "codec/rest.h"
 #include "codec/token_trie.h"
 
 #include <unordered_map>
@@ -72,8 +73,8 @@ Container Container::read(View file) {
     container.level = static_cast<Level>(in.varint(static_cast<uint64_t>(Level::kl)));
     const auto form = static_cast<state::Form>(in.varint(static_cast<uint64_t>(state::Form::context_file)));
     container.weights = in.get<Digest>();
-    container.raw_bytes = in.varint();
-    container.opaque = in.block();
+    container.raw_bytes = in.varint(state::kMostStateBytes);
+    container.rest = in.block();
     if (in.left()) {
         container.layout = state::Layout::read(in);
         const bool replay = container.level == Level::replay;
@@ -110,14 +111,17 @@ Bytes pack(View state, const state::Parsed &parsed, const Digest &weights, Recip
         }
     }
 
+    const Bytes rest = encode_rest(parsed.kv ? parsed.layout.trailer : state, state::parse_window(state, parsed),
+                                   lacks_tokens ? stand_ins : own, recipe, {}, pool);
+
     Writer out;
     out.bytes.resize(kPreambleBytes);
     out.block({});
-    out.put(lossless ? Level::lossless : recipe.level);
+    out.put(lossless && is_lossless_rest(rest) ? Level::lossless : recipe.level);
     out.put(parsed.layout.head.form);
     out.put(weights);
     out.varint(state.size);
-    out.block(encode_opaque(parsed.kv ? parsed.layout.trailer : state, pool));
+    out.block(rest);
     if (parsed.kv) {
         parsed.layout.write(out);
         replay ? out.block(encode_tokens(own)) : write_tokens(out, own);
@@ -139,14 +143,14 @@ Bytes with_forward(View file, View forward) {
     return sealed(std::move(out.bytes));
 }
 
-Buffer<uint8_t> unpack(const Container &container, const ProfileSource &profiles,
-                       const std::function<void(state::Kv &)> &prepare, Pool &pool, const Hint *hint) {
-    Buffer<uint8_t> bytes = decode_opaque(container.opaque, pool);
+Buffer<uint8_t> unpack(const Container &container, const ProfileSource &profiles, const state::Converter *converter,
+                       Pool &pool, const Hint *hint) {
+    Buffer<uint8_t> bytes = decode_rest(container.rest, container.tokens, profiles, converter, pool);
     if (!container.is_opaque()) {
         state::Layout layout = container.layout;
         layout.trailer = bytes.view().copy();
         state::Built built = state::build(layout);
-        prepare(built.kv);
+        built.kv.converter = converter;
         decode(container.pieces, container.tokens, built.kv, profiles, pool, hint);
         bytes = std::move(built.bytes);
     }

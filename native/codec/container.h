@@ -13,7 +13,7 @@ struct Container {
     state::Layout layout;      // for an opaque state, only the head's form
     std::vector<Piece> pieces; // none for an opaque state, or at `replay`
     Tokens tokens;             // what prediction matches on: the state's own, or stand-ins
-    View opaque;               // the whole state if there are no pieces, and otherwise its trailer
+    View rest;                 // the whole state if it is opaque, and otherwise its trailer
 
     View forward; // for a file that takes a forward pass to decode: what the host must know of that
     bool is_opaque() const { return layout.n_tokens == 0; }
@@ -27,8 +27,8 @@ Bytes pack(View state, const state::Parsed &parsed, const Digest &weights, Recip
 // The same file, with that `forward`.
 Bytes with_forward(View file, View forward);
 
-// `prepare` sees the empty state before it is filled.
-Buffer<uint8_t> unpack(const Container &container, const ProfileSource &profiles,
-                       const std::function<void(state::Kv &)> &prepare, Pool &pool, const Hint *hint = nullptr);
+// Without pieces, the attention cache is left as zeros. `converter` is for the types other than f16.
+Buffer<uint8_t> unpack(const Container &container, const ProfileSource &profiles, const state::Converter *converter,
+                       Pool &pool, const Hint *hint = nullptr);
 
 } // namespace kvseq::codec

@@ -19,11 +19,12 @@ uint64_t Design::profile_bytes(Geometry geometry) const {
     return bytes;
 }
 
-Design Design::for_model(Geometry geometry, uint64_t n_weights, size_t draft_width) {
+Design Design::for_model(Geometry geometry, uint64_t n_weights, size_t draft_width, double share) {
     // A tenth of the model at Q8_0, but no more than 150 MB until that is a very small part of it.
     // Decoding takes about one multiply-add for each byte, so this bounds its time too.
     const double model_bytes = 1.0625 * static_cast<double>(n_weights);
-    const auto budget = static_cast<uint64_t>(std::min(0.099 * model_bytes, std::max(148e6, 0.015 * model_bytes)));
+    const auto budget =
+        static_cast<uint64_t>(share * std::min(0.099 * model_bytes, std::max(148e6, 0.015 * model_bytes)));
     Design design;
     design.draft_width = draft_width;
     const auto too_wide = [&] {

@@ -13,8 +13,8 @@ struct Design {
     // The ablation benchmark turns these off.
     bool across_layers = true, rotate = true, along_sequence = true;
 
-    // The most that fits in a profile for a model of that many weights.
-    static Design for_model(Geometry geometry, uint64_t n_weights, size_t draft_width = 0);
+    // The most that fits in a profile for a model of that many weights, or in a `share` of one.
+    static Design for_model(Geometry geometry, uint64_t n_weights, size_t draft_width = 0, double share = 1);
     // No less than the file's size.
     uint64_t profile_bytes(Geometry geometry) const;
 };

@@ -44,6 +44,14 @@ size_t Geometry::widest() const {
     return most;
 }
 
+size_t Geometry::n_values() const {
+    size_t sum = 0;
+    for (const Heads &layer : layers) {
+        sum += layer.width();
+    }
+    return sum;
+}
+
 bool Geometry::is_workable() const {
     const auto workable = [&](const Heads &layer) {
         return layer.n_heads > 0 && layer.n_heads <= kMostHeads && layer.head_k > 0 &&

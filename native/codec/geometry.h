@@ -41,6 +41,7 @@ struct Geometry {
     Slice slice(size_t stage) const;
     Slice whole(size_t layer) const { return {layers[layer], static_cast<uint32_t>(layer), 0}; }
     size_t widest() const;
+    size_t n_values() const; // of one token
     // Whether the kernels can take heads of this size, and `kv` has this shape.
     bool is_workable() const;
     bool fits(const state::Kv &kv) const;

@@ -18,7 +18,7 @@ struct Hint {
 // The part of the draft that a stage reads: the one at the same relative depth.
 Slice draft_slice(const Geometry &geometry, const Geometry &draft, size_t stage);
 
-// Reads at most a tile of the draft's positions, with RoPE undone, as the stage's map takes them.
+// Reads some of the draft's positions, with RoPE undone, as the stage's map takes them.
 void coarsen_draft(const state::Kv &draft, const Slice &slice, const Rope &rope, const StageModel &model, size_t first,
                    size_t count, Rows<uint8_t> out, float *units);
 

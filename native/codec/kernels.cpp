@@ -1,5 +1,6 @@
 #include "codec/kernels.h"
 
+#include "codec/device.h"
 #include "codec/strips.h"
 
 #include <algorithm>
@@ -174,6 +175,9 @@ float fix_row(const float *from, int16_t *to, size_t count) {
 }
 
 void multiply(const Product &product) {
+    if (multiply_on_device(product)) {
+        return;
+    }
     auto *sum_strip = sum_strip_scalar;
 #if KVSEQ_X86
     sum_strip = isa() == Isa::avx512 ? sum_strip_avx512 : isa() == Isa::avx2 ? sum_strip_avx2 : sum_strip;

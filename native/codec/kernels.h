@@ -29,10 +29,13 @@ template <class T> struct Rows {
     operator Rows<const T>() const { return {data, stride}; }
 };
 
+class Device;
+
 // An 8-bit matrix that maps `inputs` values to `outputs`, both multiples of 16.
 struct Weights {
     const int8_t *packed = nullptr;
     size_t inputs = 0, outputs = 0;
+    Device *device = nullptr; // where large products with it go, if not to the CPU
 
     // The order in which the kernel reads them: 16 outputs by 2 inputs at a time.
     static size_t place(size_t inputs, size_t output, size_t input) {

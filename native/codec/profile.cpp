@@ -10,12 +10,13 @@ namespace kvseq::codec {
 
 CoarseWeights StageModel::mix_weights() const {
     const size_t outputs = parts[mix_scale].size / sizeof(float);
-    return {bytes(mix), outputs ? parts[mix].size / outputs : 0, outputs};
+    return {bytes(mix), outputs ? parts[mix].size / outputs : 0, outputs, device};
 }
 
 Weights StageModel::basis_weights(const Slice &slice, size_t part) const {
     const size_t n_k = std::min<size_t>(part, slice.n_heads), size = slice.part_size(part);
-    return {bytes(basis) + n_k * slice.head_k * slice.head_k + (part - n_k) * slice.head_v * slice.head_v, size, size};
+    return {bytes(basis) + n_k * slice.head_k * slice.head_k + (part - n_k) * slice.head_v * slice.head_v, size, size,
+            device};
 }
 
 float Fidelity::step_for(double kl) const {

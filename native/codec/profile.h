@@ -37,12 +37,13 @@ struct StageModel {
     }
 
     std::array<View, n_parts> parts;
+    Device *device = nullptr; // one of the profile's `storage`
 
     const float *floats(Part part) const { return reinterpret_cast<const float *>(parts[part].data); }
     const int8_t *bytes(Part part) const { return reinterpret_cast<const int8_t *>(parts[part].data); }
 
     CoarseWeights mix_weights() const;
-    Weights axis_weights(const Slice &slice) const { return {bytes(axes), slice.width(), slice.width()}; }
+    Weights axis_weights(const Slice &slice) const { return {bytes(axes), slice.width(), slice.width(), device}; }
     Weights basis_weights(const Slice &slice, size_t part) const;
 };
 
@@ -64,6 +65,7 @@ struct Profile {
     uint32_t n_exact = 0; // leading positions that are kept as they are
     Fidelity fidelity;
     std::vector<StageModel> stages;
+    std::shared_ptr<const Profile> window;            // the maps of a sliding window's own layers; valid while this is
     std::vector<std::shared_ptr<const void>> storage; // what the stages point into
 
     template <class T> View keep(std::vector<T> values) {

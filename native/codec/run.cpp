@@ -1,6 +1,7 @@
 #include "codec/run.h"
 
 #include "base/cpu.h"
+#include "codec/device.h"
 
 #include <algorithm>
 
@@ -53,7 +54,22 @@ void Run::use_hint(const Hint &hint, const Geometry &draft) {
     draft_rope_.emplace(draft.frequencies, begin_, n_rows_, pool_);
 }
 
+void Run::group_tiles(size_t most_rows) {
+    if (std::exchange(band_rows_, most_rows) == most_rows) {
+        return;
+    }
+    bands_.clear();
+    for (const Tile &tile : tiles_) {
+        if (bands_.empty() || bands_.back().count + tile.count > most_rows) {
+            bands_.push_back({tile.row, 0, {}});
+        }
+        bands_.back().count += tile.count;
+        bands_.back().tiles.push_back(tile);
+    }
+}
+
 void Run::begin_stage(size_t stage, const StageModel *model) {
+    group_tiles(model && model->device && model->device->is_usable() ? kDeviceRows : kTileTokens);
     stage_ = stage;
     weighing_.reset();
     slice_ = geometry_.slice(stage);
@@ -136,49 +152,50 @@ void Run::follow(size_t n_spans, size_t column, size_t count, SequenceWalker &wa
 
 Rows<float> Run::scratch(size_t which) const {
     thread_local std::array<std::vector<float>, 3> buffers;
-    buffers[which].resize(std::max(buffers[which].size(), kTileTokens * tile_stride()));
+    buffers[which].resize(std::max(buffers[which].size(), band_rows_ * tile_stride()));
     return {buffers[which].data(), tile_stride()};
 }
 
-FixedTile &Run::fixed_scratch() const {
-    thread_local FixedTile tile;
-    tile.values.resize(kTileTokens * width_);
-    tile.stride = width_;
-    return tile;
+FixedRows &Run::fixed_scratch() const {
+    thread_local FixedRows fixed;
+    fixed.values.resize(band_rows_ * width_);
+    fixed.units.resize(band_rows_);
+    fixed.stride = width_;
+    return fixed;
 }
 
-void Run::predict(const Tile &tile, Rows<float> out) const {
+void Run::predict(const Band &band, Rows<float> out) const {
     const CoarseWeights mix = model_ ? model_->mix_weights() : CoarseWeights();
-    const size_t at = tile.row - wanted_row_;
+    const size_t at = band.row - wanted_row_;
     if (mix.outputs) {
-        multiply_coarse(summary_.rows().at(at), &summary_.units[at], tile.count, mix,
+        multiply_coarse(summary_.rows().at(at), &summary_.units[at], band.count, mix,
                         model_->floats(StageModel::mix_scale), out);
     }
-    for (size_t t = 0; mix.outputs == 0 && t < tile.count; ++t) {
+    for (size_t t = 0; mix.outputs == 0 && t < band.count; ++t) {
         std::fill_n(out[t], width_, 0.0F);
     }
     if (draft_) {
         const Slice slice = draft_slice(geometry_, *draft_geometry_, stage_);
-        Bytes rounded(tile.count * slice.width());
-        std::array<float, kTileTokens> units{};
-        coarsen_draft(*draft_, slice, *draft_rope_, *model_, begin_ + tile.row, tile.count,
+        Bytes rounded(band.count * slice.width());
+        std::vector<float> units(band.count);
+        coarsen_draft(*draft_, slice, *draft_rope_, *model_, begin_ + band.row, band.count,
                       {rounded.data(), slice.width()}, units.data());
         const Rows<float> more = scratch(1);
-        multiply_coarse({rounded.data(), slice.width()}, units.data(), tile.count,
+        multiply_coarse({rounded.data(), slice.width()}, units.data(), band.count,
                         {model_->bytes(StageModel::draft_mix), slice.width(), width_},
                         model_->floats(StageModel::draft_scale), more);
-        for (size_t t = 0; t < tile.count; ++t) {
+        for (size_t t = 0; t < band.count; ++t) {
             std::transform(out[t], out[t] + width_, more[t], out[t], std::plus<>());
         }
     }
 }
 
-void Run::read_weighed(const state::Kv &kv, const Tile &tile, Rows<float> out) const {
+void Run::read_weighed(const state::Kv &kv, const Band &band, Rows<float> out) const {
     const Rows<float> work = weighing_ ? scratch(0) : out;
-    read_values(kv, slice_, begin_ + tile.row, tile.count, work);
-    rope_.undo(slice_, begin_ + tile.row, tile.count, work);
+    read_values(kv, slice_, begin_ + band.row, band.count, work);
+    rope_.undo(slice_, begin_ + band.row, band.count, work);
     if (weighing_) {
-        weighing_->apply(work, tile.count, out);
+        weighing_->apply(work, band.count, out);
     }
 }
 
@@ -191,21 +208,21 @@ void Run::blend(const Tile &tile, Rows<const float> expected, Rows<float> out) c
     }
 }
 
-void Run::add_residuals(const Tile &tile, Rows<float> out) const {
-    const Rows<uint16_t> residuals = history().at(tile.row);
+void Run::add_residuals(const Band &band, Rows<float> out) const {
+    const Rows<uint16_t> residuals = history().at(band.row);
     if (!model_) {
-        for (size_t t = 0; t < tile.count; ++t) {
+        for (size_t t = 0; t < band.count; ++t) {
             halves_to_floats(residuals[t], out[t], width_); // nothing else is predicted
         }
         return;
     }
     size_t live = width_; // the last axes are often all zero, and then cost no arithmetic
-    while (live > 0 && is_zero(residuals, tile.count, live - rans::kGroup)) {
+    while (live > 0 && is_zero(residuals, band.count, live - rans::kGroup)) {
         live -= rans::kGroup;
     }
-    FixedTile &fixed = fixed_scratch();
+    FixedRows &fixed = fixed_scratch();
     float *row = scratch(1).data;
-    for (size_t t = 0; t < tile.count; ++t) {
+    for (size_t t = 0; t < band.count; ++t) {
         halves_to_floats(residuals[t], row, live);
         vectorized([=, scale = model_->floats(StageModel::axis_scale)] {
             for (size_t c = 0; c < live; ++c) {
@@ -214,7 +231,7 @@ void Run::add_residuals(const Tile &tile, Rows<float> out) const {
         });
         fixed.set(t, row, live);
     }
-    multiply({fixed.rows(), fixed.units.data(), tile.count, live, model_->axis_weights(slice_), nullptr, out, true});
+    multiply({fixed.rows(), fixed.units.data(), band.count, live, model_->axis_weights(slice_), nullptr, out, true});
 }
 
 void Run::add_mean_and_summarize(const Tile &tile, Rows<float> out) {
@@ -235,20 +252,21 @@ void Run::add_mean_and_summarize(const Tile &tile, Rows<float> out) {
     }
 }
 
-void Run::write_tile(const Tile &tile, Rows<float> values) const {
-    if (model_) {
-        FixedTile &fixed = fixed_scratch();
-        for (size_t t = 0; t < tile.count; ++t) {
-            fixed.set(t, values[t], width_);
-            std::copy_n(model_->floats(StageModel::mean), width_, values[t]);
-        }
-        for (size_t part = 0; part < slice_.n_parts(); ++part) {
-            const size_t offset = slice_.part_offset(part);
-            multiply({fixed.rows().at(0, offset), fixed.units.data(), tile.count, slice_.part_size(part),
-                      model_->basis_weights(slice_, part), model_->floats(StageModel::basis_scale) + offset,
-                      values.at(0, offset), true});
-        }
+void Run::unweigh(const Band &band, Rows<float> values) const {
+    FixedRows &fixed = fixed_scratch();
+    for (size_t t = 0; t < band.count; ++t) {
+        fixed.set(t, values[t], width_);
+        std::copy_n(model_->floats(StageModel::mean), width_, values[t]);
     }
+    for (size_t part = 0; part < slice_.n_parts(); ++part) {
+        const size_t offset = slice_.part_offset(part);
+        multiply({fixed.rows().at(0, offset), fixed.units.data(), band.count, slice_.part_size(part),
+                  model_->basis_weights(slice_, part), model_->floats(StageModel::basis_scale) + offset,
+                  values.at(0, offset), true});
+    }
+}
+
+void Run::write_tile(const Tile &tile, Rows<float> values) const {
     const size_t position = begin_ + tile.row;
     rope_.apply(slice_, position, tile.count, values);
     write_values(kv_, slice_, position, tile.count, values);
@@ -273,18 +291,28 @@ void Run::decode(size_t stage, const StageModel *model, const std::vector<View> 
     if (expected_) {
         weighing_.emplace(*model, slice_);
     }
-    pool_.each(tiles_.size(), [&](size_t i) {
+    pool_.each(bands_.size(), [&](size_t i) {
+        const Band &band = bands_[i];
         const Rows<float> values = scratch(0);
         if (expected_) {
-            read_weighed(*expected_, tiles_[i], scratch(2));
+            read_weighed(*expected_, band, scratch(2));
         }
-        predict(tiles_[i], values);
-        if (expected_) {
-            blend(tiles_[i], scratch(2), values);
+        predict(band, values);
+        for (const Tile &tile : band.tiles) {
+            if (expected_) {
+                blend(tile, scratch(2).at(tile.row - band.row), values.at(tile.row - band.row));
+            }
         }
-        add_residuals(tiles_[i], values);
-        add_mean_and_summarize(tiles_[i], values);
-        write_tile(tiles_[i], values);
+        add_residuals(band, values);
+        for (const Tile &tile : band.tiles) {
+            add_mean_and_summarize(tile, values.at(tile.row - band.row));
+        }
+        if (model) {
+            unweigh(band, values);
+        }
+        for (const Tile &tile : band.tiles) {
+            write_tile(tile, values.at(tile.row - band.row));
+        }
     });
 }
 

@@ -40,10 +40,10 @@ struct Summary {
     Rows<uint8_t> rows() const { return {values.data(), stride}; }
 };
 
-// A tile's rows as 16-bit integers, for multiply().
-struct FixedTile {
+// Rows as 16-bit integers, for multiply().
+struct FixedRows {
     std::vector<int16_t> values;
-    std::array<float, kTileTokens> units{};
+    std::vector<float> units;
     size_t stride = 0;
 
     Rows<int16_t> rows() { return {values.data(), stride}; }
@@ -73,6 +73,11 @@ class Run {
         size_t span, index; // the index counts from the span's start
         size_t row, count;
     };
+    // Tiles that are multiplied together: one, which fits a CPU's cache, or enough to occupy a device.
+    struct Band {
+        size_t row, count;
+        std::vector<Tile> tiles;
+    };
 
     void begin_stage(size_t stage, const StageModel *model);
     size_t first_row(size_t span) const { return spans_[span].begin - begin_; }
@@ -85,19 +90,19 @@ class Run {
     // Turns the integers of the first `n_spans` spans into reconstructions, in place.
     void follow(size_t n_spans, size_t column, size_t count, SequenceWalker &walker) const;
 
-    // Rows of `out` have room for a summary. These are the steps that reconstruct a tile.
-    void predict(const Tile &tile, Rows<float> out) const;
-    // Reads the tile of a state of this shape into the space that is coded. It may overwrite scratch(0).
-    void read_weighed(const state::Kv &kv, const Tile &tile, Rows<float> out) const;
+    // Rows of `out` have room for a summary. These are the steps that reconstruct a band, in order.
+    void predict(const Band &band, Rows<float> out) const;
+    // Reads the band of a state of this shape into the space that is coded. It may overwrite scratch(0).
+    void read_weighed(const state::Kv &kv, const Band &band, Rows<float> out) const;
     void blend(const Tile &tile, Rows<const float> expected, Rows<float> out) const;
-    void add_residuals(const Tile &tile, Rows<float> out) const;
+    void add_residuals(const Band &band, Rows<float> out) const;
     void add_mean_and_summarize(const Tile &tile, Rows<float> out);
 
     Rows<const float> taps() const { return {taps_.data(), width_}; }
     size_t tile_stride() const { return std::max(summary_.stride, width_); }
-    // Buffers of a tile's size, which belong to this thread. There are three of floats.
+    // Buffers of a band's size, which belong to this thread. There are three of floats.
     Rows<float> scratch(size_t which) const;
-    FixedTile &fixed_scratch() const;
+    FixedRows &fixed_scratch() const;
 
     const Geometry &geometry_;
     const state::Kv &kv_;
@@ -108,6 +113,7 @@ class Run {
     const Links links_;
     const Rope rope_;
     std::vector<Tile> tiles_; // of the wanted spans
+    std::vector<Band> bands_; // the same
     Summary summary_;         // of the wanted rows
 
     Slice slice_;
@@ -119,6 +125,8 @@ class Run {
     std::vector<const uint16_t *> twins_;
 
   private:
+    void group_tiles(size_t most_rows);
+    void unweigh(const Band &band, Rows<float> values) const;
     void write_tile(const Tile &tile, Rows<float> values) const;
 
     Buffer<uint16_t> history_;
@@ -127,7 +135,7 @@ class Run {
     const state::Kv *draft_ = nullptr;
     const Geometry *draft_geometry_ = nullptr;
     std::optional<Rope> draft_rope_;
-    size_t stage_ = 0;
+    size_t stage_ = 0, band_rows_ = 0;
 };
 
 } // namespace kvseq::codec

@@ -123,30 +123,36 @@ void RunEncoder::choose_thresholds(const Tile &tile) {
     }
 }
 
-void RunEncoder::analyse(const Tile &tile, const Weights &to_axes) {
-    const size_t position = begin_ + tile.row;
-    const bool weighing = weighing_.has_value();
-    const Rows<float> target = targets(tile.row), predicted = predictions(tile.row),
-                      work = weighing ? scratch(0) : target;
-    read_weighed(kv_, tile, target);
-    predict(tile, predicted);
-    if (expected_) {
-        read_weighed(*expected_, tile, scratch(2));
-        choose_blends(tile, scratch(2));
-        blend(tile, scratch(2), predicted);
-    }
-
-    const float limit = weighing ? kFarthestSteps * spans_[tile.span].step : 65504;
-    for (size_t t = 0; t < tile.count; ++t) {
-        is_exact_[tile.row + t] = position + t < n_exact_ || !all_within(target[t], width_, limit);
-        if (is_exact_[tile.row + t]) {
-            std::copy_n(predicted[t], width_, target[t]);
+void RunEncoder::find_exact_rows(const Tile &tile) {
+    const float limit = weighing_ ? kFarthestSteps * spans_[tile.span].step : 65504;
+    for (size_t row = tile.row; row < tile.row + tile.count; ++row) {
+        is_exact_[row] = begin_ + row < n_exact_ || !all_within(targets(row).data, width_, limit);
+        if (is_exact_[row]) {
+            std::copy_n(predictions(row).data, width_, targets(row).data);
         }
+    }
+}
+
+void RunEncoder::analyse(const Band &band, const Weights &to_axes) {
+    const bool weighing = weighing_.has_value();
+    const Rows<float> target = targets(band.row), predicted = predictions(band.row),
+                      work = weighing ? scratch(0) : target;
+    read_weighed(kv_, band, target);
+    predict(band, predicted);
+    if (expected_) {
+        read_weighed(*expected_, band, scratch(2));
+    }
+    for (const Tile &tile : band.tiles) {
+        if (expected_) {
+            choose_blends(tile, scratch(2).at(tile.row - band.row));
+            blend(tile, scratch(2).at(tile.row - band.row), predictions(tile.row));
+        }
+        find_exact_rows(tile);
     }
 
     if (weighing) {
-        FixedTile &fixed = fixed_scratch();
-        for (size_t t = 0; t < tile.count; ++t) {
+        FixedRows &fixed = fixed_scratch();
+        for (size_t t = 0; t < band.count; ++t) {
             vectorized([to = work[t], from = target[t], less = predicted[t], width = width_] {
                 for (size_t c = 0; c < width; ++c) {
                     to[c] = from[c] - less[c];
@@ -154,11 +160,11 @@ void RunEncoder::analyse(const Tile &tile, const Weights &to_axes) {
             });
             fixed.set(t, work[t], width_);
         }
-        multiply({fixed.rows(), fixed.units.data(), tile.count, width_, to_axes, model_->floats(StageModel::axis_scale),
+        multiply({fixed.rows(), fixed.units.data(), band.count, width_, to_axes, model_->floats(StageModel::axis_scale),
                   work});
     }
-    for (size_t t = 0; t < tile.count; ++t) {
-        floats_to_halves(work[t], history()[tile.row + t], width_);
+    for (size_t t = 0; t < band.count; ++t) {
+        floats_to_halves(work[t], history()[band.row + t], width_);
     }
 }
 
@@ -215,8 +221,6 @@ void RunEncoder::quantize_columns(size_t column, size_t count, SequenceWalker &w
 
 void RunEncoder::settle(const Tile &tile) {
     const Rows<float> target = targets(tile.row), values = predictions(tile.row);
-    add_residuals(tile, values);
-
     std::vector<float> inverses = steps_of(tile.span), total(width_);
     vectorized([&, width = width_] {
         float *inverse = inverses.data(), *sum = total.data(), *error = scratch(1).data;
@@ -265,14 +269,20 @@ void RunEncoder::quantize(size_t stage, const StageModel *model, const std::vect
         sections_[span].tile_means.resize(count_of(spans_[span].count, kTileTokens) * width_);
         sections_[span].blends.resize(expected_ ? count_of(spans_[span].count, 2) : 0);
     }
-    pool_.each(tiles_.size(), [&](size_t i) { analyse(tiles_[i], {transposed.data(), width_, width_}); });
+    const Weights to_axes{transposed.data(), width_, width_, model ? model->device : nullptr};
+    pool_.each(bands_.size(), [&](size_t i) { analyse(bands_[i], to_axes); });
     if (!model) {
         pool_.each(spans_.size() - first_wanted_, [&](size_t i) { choose_steps(first_wanted_ + i); });
     }
     pool_.each(twins_.empty() ? 0 : tiles_.size(), [&](size_t i) { choose_thresholds(tiles_[i]); });
     each_share(width_,
                [&](size_t column, size_t count, SequenceWalker &walker) { quantize_columns(column, count, walker); });
-    pool_.each(tiles_.size(), [&](size_t i) { settle(tiles_[i]); });
+    pool_.each(bands_.size(), [&](size_t i) {
+        add_residuals(bands_[i], predictions(bands_[i].row));
+        for (const Tile &tile : bands_[i].tiles) {
+            settle(tile);
+        }
+    });
 }
 
 std::vector<Bytes> RunEncoder::write_sections() {

@@ -20,8 +20,9 @@ class RunEncoder : public Run {
     Summary &summary() { return summary_; }
 
   private:
-    // Leaves the tile's targets and predictions in their buffers, and its unquantized residuals in the history.
-    void analyse(const Tile &tile, const Weights &to_axes);
+    // Leaves the band's targets and predictions in their buffers, and its unquantized residuals in the history.
+    void analyse(const Band &band, const Weights &to_axes);
+    void find_exact_rows(const Tile &tile);
     void choose_blends(const Tile &tile, Rows<const float> expected);
     void choose_thresholds(const Tile &tile);
     void choose_steps(size_t span);

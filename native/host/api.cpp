@@ -65,6 +65,28 @@ Tokens tokens_of(const int32_t *tokens, size_t count) {
     return count ? Tokens(required(tokens), tokens + count) : Tokens();
 }
 
+class CallbackRemote : public store::Remote {
+  public:
+    CallbackRemote(kvseq_transfer_fn transfer, void *user) : transfer_(transfer), user_(user) {}
+
+    std::optional<Bytes> get(const std::string &name, double seconds) const override { return call(name, {}, seconds); }
+    void put(const std::string &name, Bytes content, double seconds) const override { call(name, content, seconds); }
+
+  private:
+    std::optional<Bytes> call(const std::string &name, View content, double seconds) const {
+        kvseq_buffer *given = nullptr;
+        const kvseq_status status = transfer_(name.c_str(), content.data, content.size, seconds, &given, user_);
+        const std::unique_ptr<kvseq_buffer> result(given);
+        if (status != KVSEQ_OK) {
+            fail(KVSEQ_ERR_IO, result ? result->view().text() : "a transfer failed");
+        }
+        return result ? std::optional(result->view().copy()) : std::nullopt;
+    }
+
+    kvseq_transfer_fn transfer_;
+    void *user_;
+};
+
 // Runs `make` and hands its bytes, or its report, to the caller.
 template <class Make> kvseq_status deliver(kvseq_buffer **out, const Make &make) {
     return guarded([&] {
@@ -87,6 +109,10 @@ kvseq_status kvseq_use_llama(const char *library_path) {
     return guarded([&] { host::use_llama(required(library_path)); });
 }
 
+kvseq_status kvseq_buffer_new(const void *data, size_t size, kvseq_buffer **buffer) {
+    return deliver(buffer, [&] { return view_of(data, size).copy(); });
+}
+
 const void *kvseq_buffer_data(const kvseq_buffer *buffer) { return buffer ? buffer->view().data : nullptr; }
 size_t kvseq_buffer_size(const kvseq_buffer *buffer) { return buffer ? buffer->view().size : 0; }
 void kvseq_buffer_free(kvseq_buffer *buffer) { delete buffer; }
@@ -96,6 +122,11 @@ void kvseq_options_free(kvseq_options *options) { delete options; }
 
 kvseq_status kvseq_options_set(kvseq_options *options, const char *name, const char *value) {
     return guarded([&] { required(options)->set(required(name), required(value)); });
+}
+
+kvseq_status kvseq_options_set_shared(kvseq_options *options, kvseq_transfer_fn transfer, void *user) {
+    return guarded(
+        [&] { required(options)->shared = std::make_shared<const CallbackRemote>(required(transfer), user); });
 }
 
 kvseq_status kvseq_compress(const kvseq_options *options, const void *state, size_t size, kvseq_buffer **packed) {

@@ -1,5 +1,7 @@
 #include "host/context.h"
 
+#include "state/state.h"
+
 namespace kvseq::host {
 
 Batch::Batch(llama_context *context) : context_(context), batch_(api().llama_batch_ext_init(context)) {
@@ -34,6 +36,17 @@ Buffer<uint8_t> copy_state(llama_context *context, int32_t sequence, llama_state
         api().llama_state_seq_get_data_ext(context, state.data(), state.size(), sequence, flags) != state.size()) {
         fail(KVSEQ_ERR_LLAMA, "llama.cpp could not save its state", llama_complaint());
     }
+    return state;
+}
+
+Buffer<uint8_t> copy_every_cell(llama_context *context) {
+    const Buffer<uint8_t> whole(api().llama_state_get_size(context));
+    Reader in({whole.data(), api().llama_state_get_data(context, whole.data(), whole.size())});
+    in.take(in.get<uint32_t>()); // the architecture's name
+    const View body = in.rest();
+    const Bytes head = state::Head::sequence_buffer(0).bridge;
+    Buffer<uint8_t> state(head.size() + body.size);
+    std::copy_n(body.data, body.size, std::copy(head.begin(), head.end(), state.data()));
     return state;
 }
 

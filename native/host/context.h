@@ -23,6 +23,8 @@ class Batch {
 };
 
 Buffer<uint8_t> copy_state(llama_context *context, int32_t sequence, llama_state_seq_flags flags = 0);
+// Of a context with one sequence, as that sequence's buffer, with the cells that a sliding window has left behind.
+Buffer<uint8_t> copy_every_cell(llama_context *context);
 // Needs the patches.
 Buffer<uint8_t> copy_range(llama_context *context, int32_t sequence, size_t first, size_t last);
 

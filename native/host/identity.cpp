@@ -79,6 +79,8 @@ Identity::Identity(const Settings &settings, const ModelFacts &facts, const llam
     }
 }
 
+Digest Identity::name_of(const Json &parts) { return secure_digest(dump(parts)); }
+
 Digest Identity::profile_key(const Digest &draft) const {
     Json shared = parts;
     shared.erase("namespace");

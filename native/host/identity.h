@@ -22,6 +22,7 @@ struct Identity {
     // For a context made from the settings alone.
     static Identity of(const Settings &settings, const ModelFacts &facts, FileDigests files = {});
 
+    static Digest name_of(const Json &parts);
     // Names the profile that was checked for it, or the one that also reads a draft. Namespaces share one.
     Digest profile_key(const Digest &draft = {}) const;
 };

@@ -4,6 +4,7 @@
 
 #include "base/files.h"
 
+#include <ggml-alloc.h>
 #include <gguf.h>
 #include <llama.h>
 
@@ -31,6 +32,10 @@
     F(ggml_backend_dev_count) F(ggml_backend_dev_get) F(ggml_backend_dev_name) F(ggml_backend_dev_description) \
     F(ggml_backend_dev_type) F(ggml_backend_tensor_get) F(ggml_get_type_traits) F(ggml_nbytes) F(ggml_init) F(ggml_free) \
     F(ggml_new_tensor_1d) F(ggml_set_name) F(ggml_tensor_overhead) \
+    F(ggml_backend_dev_init) F(ggml_backend_dev_buffer_type) F(ggml_backend_dev_supports_op) F(ggml_backend_free) \
+    F(ggml_backend_tensor_set) F(ggml_backend_graph_compute) F(ggml_gallocr_new) F(ggml_gallocr_free) \
+    F(ggml_gallocr_alloc_graph) F(ggml_new_tensor_2d) F(ggml_mul_mat) F(ggml_prec_set_acc) F(ggml_new_graph_custom) \
+    F(ggml_graph_overhead_custom) F(ggml_build_forward_expand) F(llama_state_get_size) F(llama_state_get_data) \
     F(gguf_init_empty) F(gguf_init_from_file) F(gguf_init_from_buffer) F(gguf_free) F(gguf_find_key) \
     F(gguf_get_kv_type) F(gguf_get_val_data) F(gguf_get_val_str) F(gguf_get_arr_type) F(gguf_get_arr_n) \
     F(gguf_get_arr_data) F(gguf_get_data_offset) F(gguf_find_tensor) F(gguf_get_tensor_offset) \

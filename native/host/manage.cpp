@@ -1,8 +1,11 @@
 #include "host/manage.h"
 
 #include "calibrate/workspace.h"
+#include "host/fetch.h"
 #include "host/profile_file.h"
 #include "host/profiles.h"
+#include "host/publish.h"
+#include "host/text.h"
 #include "host/why.h"
 #include "store/branches.h"
 #include "store/inventory.h"
@@ -154,16 +157,37 @@ std::vector<store::Link> targets(const Settings &settings, const std::optional<s
     return links;
 }
 
-Bytes shorten(const store::Record &record, uint32_t count) {
-    const auto stored = static_cast<uint32_t>(record.header.tokens.size());
-    return record.payload.empty() ? Bytes() : codec::shorten({record.header.begin, stored, count, record.payload});
+// The entry of that id, or else the smallest that holds the prompt and serves the settings' level.
+store::Match chosen_path(Settings settings, const std::optional<std::string> &id,
+                         const std::optional<std::string> &prompt) {
+    const store::Store store = settings.store();
+    settings.uses_deltas = false;
+    settings.uses_deltas = prompt && PromptSearch(settings, *prompt).holders().empty(); // then publish() says why not
+    const std::vector<store::Link> links = targets(settings, id, prompt, false);
+    const auto serves = std::find_if(links.rbegin(), links.rend(),
+                                     [&](const store::Link &link) { return link.level <= settings.level; });
+    const store::Link &last = serves == links.rend() ? links.front() : *serves;
+    const bool is_checkpoint = last.begin == last.end;
+    return store.path_to(is_checkpoint ? store::find_entry(store, last.id.hex()).parent : last.id, last.end);
 }
 
 } // namespace
 
 Json manage(const Settings &settings, const std::string &action, const std::optional<std::string> &id,
-            const std::optional<std::string> &prompt) {
+            std::optional<std::string> prompt) {
     const store::Store store = settings.store();
+    if (!prompt && !settings.texts.empty()) {
+        prompt = read_text(settings.texts.back());
+    }
+    if (action == "push") {
+        return publish(settings, chosen_path(settings, id, prompt));
+    }
+    if (action == "pull") {
+        if (id || prompt.value_or("").empty()) {
+            fail(KVSEQ_ERR_ARGUMENT, "'pull' needs a model and a prompt that is not empty");
+        }
+        return pull(settings, *prompt);
+    }
     if (action == "why") {
         return PromptSearch(settings, prompt.value_or("")).explain();
     }
@@ -178,7 +202,7 @@ Json manage(const Settings &settings, const std::string &action, const std::opti
     if (action == "remove") {
         size_t count = 0;
         for (const store::Link &link : targets(settings, id, prompt, false)) {
-            count += store::remove(store, link.id, link.end, shorten);
+            count += store::remove(store, link.id, link.end, shorten_chunk);
         }
         return {{"removed", count}};
     }
@@ -195,7 +219,7 @@ Json manage(const Settings &settings, const std::string &action, const std::opti
         }
     }
     fail(KVSEQ_ERR_ARGUMENT, "unknown action '", action,
-         "': use stats, list, why, verify, pin, unpin, remove or purge");
+         "': use stats, list, why, verify, pin, unpin, remove, purge, push or pull");
 }
 
 } // namespace kvseq::host

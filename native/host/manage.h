@@ -7,6 +7,6 @@
 namespace kvseq::host {
 
 Json manage(const Settings &settings, const std::string &action, const std::optional<std::string> &id,
-            const std::optional<std::string> &prompt);
+            std::optional<std::string> prompt);
 
 } // namespace kvseq::host

@@ -88,6 +88,23 @@ std::vector<float> rope_frequencies(const GgufFile &file, const ModelFacts &fact
     return frequencies;
 }
 
+// Gemma's windows, from the third on, turn faster than its other layers and are never scaled.
+std::vector<float> frequencies_in_window(const GgufFile &file, const ModelFacts &facts) {
+    const bool is_gemma = facts.architecture.rfind("gemma", 0) == 0 && facts.architecture >= "gemma3";
+    const double base = file.number(facts.architecture + ".rope.freq_base_swa", is_gemma ? 10000 : 0);
+    if (!(base >= 1)) {
+        return facts.window_head_k == facts.head_k ? facts.frequencies : std::vector<float>();
+    }
+    const double own = file.number(facts.architecture + ".rope.dimension_count_swa",
+                                   2.0 * static_cast<double>(facts.frequencies.size()));
+    std::vector<float> frequencies(own > 0 ? static_cast<size_t>(std::min<double>(own, facts.window_head_k)) / 2 : 0);
+    for (size_t i = 0; i < frequencies.size(); ++i) {
+        frequencies[i] =
+            static_cast<float>(std::pow(base, -static_cast<double>(i) / static_cast<double>(frequencies.size())));
+    }
+    return frequencies;
+}
+
 } // namespace
 
 std::vector<Path> model_files(const Path &first) {
@@ -148,6 +165,8 @@ ModelFacts ModelFacts::read(const Path &path, float rope_base, float rope_scale)
     facts.head_v = count(".attention.value_length", head);
     facts.has_values = count(".attention.key_length_mla") == 0;
     facts.frequencies = rope_frequencies(file, facts, rope_base, rope_scale);
+    facts.window_head_k = count(".attention.key_length_swa", facts.head_k);
+    facts.window_frequencies = frequencies_in_window(file, facts);
     const std::string yarn = facts.architecture + ".rope.scaling.yarn_";
     facts.yarn_attention = static_cast<float>(file.number(yarn + "attn_factor", facts.yarn_attention));
     facts.yarn_fast = static_cast<float>(file.number(yarn + "beta_fast", facts.yarn_fast));

@@ -24,6 +24,8 @@ struct ModelFacts {
     // Radians per position of each rotated pair of K's channels. They steer prediction only: wrong ones
     // cost bytes, never fidelity.
     std::vector<float> frequencies;
+    uint32_t window_head_k = 0; // these two are of the layers with a sliding window
+    std::vector<float> window_frequencies;
     float yarn_attention = 1, yarn_fast = 32, yarn_slow = 1;
     uint32_t long_rope_after = 0; // contexts longer than this rotate differently, if not 0
 

@@ -60,9 +60,10 @@ codec::Hint hint_of(const Forward &forward, const Computed &computed) {
 }
 
 state::Kv attention_of(View state, const state::Shape &shape) {
-    state::Kv kv = state::parse(state, shape.has_values()).kv.value();
-    add_converter(kv);
-    return kv;
+    std::optional<state::Kv> kv = state::parse(state, shape.has_values()).kv;
+    require_sound(kv && kv->shape == shape, "a state's head does not fit its body");
+    add_converter(*kv);
+    return *kv;
 }
 
 Bytes pack_with_predictor(const Settings &settings, View state, const state::Parsed &parsed, const Identity &identity,
@@ -82,7 +83,7 @@ Bytes pack_with_predictor(const Settings &settings, View state, const state::Par
     recipe.hint = &hint;
     const Bytes packed = codec::pack(state, parsed, identity.weights, recipe, pool);
     const Buffer<uint8_t> decoded = codec::unpack(
-        codec::Container::read(packed), [&](const Digest &) { return recipe.profile; }, add_converter, pool, &hint);
+        codec::Container::read(packed), [&](const Digest &) { return recipe.profile; }, &converter(), pool, &hint);
     forward.take_samples(recipe.geometry, *parsed.kv, attention_of(decoded.view(), parsed.kv->shape));
     return codec::with_forward(packed, forward.write());
 }
@@ -98,6 +99,7 @@ Buffer<uint8_t> unpack_with_forward(const Settings &given, const codec::Containe
              "decoding this file runs the model, with the adapters and RoPE flags that `compress` had");
     }
     const Tokens tokens = tokens_of(layout);
+    Profiles profiles(settings);
     if (container.level != Level::replay) {
         if (forward.draft && forward.draft != gguf_digest(settings.store(), settings.of_draft().model, "draft model")) {
             fail(KVSEQ_ERR_MODEL, "the .kvsq file was predicted from another draft model: its weights are ",
@@ -105,10 +107,9 @@ Buffer<uint8_t> unpack_with_forward(const Settings &given, const codec::Containe
         }
         require_sound(forward.predictor == Predictor::draft ? bool(forward.draft) : forward.top_k > 0,
                       "an impossible predictor");
-        Profiles profiles(settings);
         const Computed computed = run_predictor(settings, forward, tokens);
         const codec::Hint hint = hint_of(forward, computed);
-        Buffer<uint8_t> state = codec::unpack(container, profiles.source(), add_converter, pool, &hint);
+        Buffer<uint8_t> state = codec::unpack(container, profiles.source(), &converter(), pool, &hint);
         const codec::Geometry geometry = geometry_of(facts, layout.shape);
         const state::Kv kv = attention_of(state.view(), layout.shape);
         if (geometry.fits(kv) && !forward.has_drifted(geometry, kv)) {
@@ -123,8 +124,9 @@ Buffer<uint8_t> unpack_with_forward(const Settings &given, const codec::Containe
     }
     codec::Container bare = container;
     bare.pieces.clear();
-    return codec::unpack(
-        bare, nullptr, [&](const state::Kv &kv) { kv.copy_from(computed.kv, 0, tokens.size()); }, pool);
+    Buffer<uint8_t> state = codec::unpack(bare, profiles.source(), &converter(), pool);
+    attention_of(state.view(), layout.shape).copy_from(computed.kv, 0, tokens.size());
+    return state;
 }
 
 } // namespace
@@ -146,6 +148,7 @@ Bytes compress(const Settings &settings, View state) {
     const Settings actual = with_types(settings, parsed.kv->shape);
     const Identity identity = Identity::of(actual, facts, {{settings.model, weights}});
     codec::Recipe recipe{settings.kl ? Level::kl : settings.level, nullptr, 0, geometry_of(facts, parsed.kv->shape)};
+    recipe.window_geometry = window_geometry(facts);
     if (recipe.level == Level::replay) {
         tokens_of(parsed.layout);
         const Forward forward{Predictor::linear, 0, identity.profile_key()};
@@ -174,7 +177,7 @@ Buffer<uint8_t> decompress(const Settings &settings, View packed) {
         return unpack_with_forward(settings, container, pool);
     }
     Profiles profiles(settings);
-    return codec::unpack(container, profiles.source(), add_converter, pool);
+    return codec::unpack(container, profiles.source(), &converter(), pool);
 }
 
 Json inspect(View packed) {

@@ -89,6 +89,10 @@ Probe::Probe(llama_context *context, const ModelFacts &facts, int32_t sequence, 
     api().llama_perf_context_reset(context);
 
     // Layouts are untagged, so one counts as known only if its parts add up to the state, byte for byte.
+    if (bytes.size() < state::kBufferHeadBytes ||
+        View(bytes.data(), state::kBufferHeadBytes).copy() != state::Head::sequence_buffer(sequence).bridge) {
+        fail(KVSEQ_ERR_LLAMA, "this llama.cpp saves its state in a format that kvseq was not built for");
+    }
     const state::Parsed parsed = state::parse(bytes.view(), facts.has_values);
     const Bytes &trailer = parsed.layout.trailer;
     const bool forgets = api().llama_model_is_recurrent(model) || api().llama_model_is_hybrid(model) ||

@@ -22,6 +22,8 @@ struct Probe {
     bool is_empty = false;               // the context keeps nothing of its own
     Json fingerprint;
 
+    // Another machine's, of which only this much is known.
+    Probe(Json theirs, Rest kept) : rest(kept), fingerprint(std::move(theirs)) {}
     // Empties the sequence. `reads_target` is as in kvseq_attach_draft().
     Probe(llama_context *context, const ModelFacts &facts, int32_t sequence = 0, bool reads_target = false);
     // Rounding differs between builds, thread counts and back ends, so this allows for that much.

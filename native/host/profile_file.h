@@ -2,12 +2,15 @@
 #pragma once
 
 #include "base/files.h"
+#include "codec/device.h"
 #include "codec/profile.h"
 
 namespace kvseq::host {
 
 // Throws KVSEQ_ERR_PROFILE, naming the file.
-std::shared_ptr<const codec::Profile> read_profile(const Path &path);
+std::shared_ptr<const codec::Profile> read_profile(const Path &path, const std::shared_ptr<codec::Device> &device = {});
+// The result points into `file`. Throws KVSEQ_ERR_FORMAT.
+codec::Profile parse_profile(View file, codec::Device *device = nullptr);
 Bytes write_profile(const codec::Profile &profile);
 
 bool is_intact_profile(View file);

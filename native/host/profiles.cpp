@@ -20,7 +20,8 @@ std::optional<Digest> id_of(const Path &path) {
 
 } // namespace
 
-Profiles::Profiles(const Settings &settings) : folder_(settings.folder() / "profiles"), chosen_(settings.profile) {}
+Profiles::Profiles(const Settings &settings)
+    : folder_(settings.folder() / "profiles"), chosen_(settings.profile), device_(GgmlDevice::open(settings)) {}
 
 std::vector<Path> Profiles::files() const {
     std::vector<std::pair<std::filesystem::file_time_type, Path>> dated;
@@ -43,7 +44,7 @@ ProfilePointer Profiles::load(const Path &path) {
             return profile;
         }
     }
-    ProfilePointer profile = read_profile(path);
+    ProfilePointer profile = read_profile(path, device_);
     if (path != chosen_ && id_of(path) != profile->id) {
         fail(KVSEQ_ERR_PROFILE, "profile ", path.string(), " is under another's name");
     }
@@ -87,9 +88,13 @@ ProfilePointer Profiles::by_id(const Digest &id) {
             return profile;
         }
     }
+    return load(path_of(id));
+}
+
+Path Profiles::path_of(const Digest &id) const {
     for (const Path &path : files()) {
         if (id_of(path) == id) {
-            return load(path);
+            return path;
         }
     }
     fail(KVSEQ_ERR_PROFILE, "profile ", id.hex(), " is missing: it is not in ", folder_.string(),
@@ -105,9 +110,18 @@ bool Profiles::has(const Digest &id) {
     }
 }
 
-Path Profiles::install(const codec::Profile &profile) const {
-    const Bytes file = write_profile(profile);
-    const Path path = folder_ / (key_part(profile.key) + id_of_profile(file).hex() + ".gguf");
+void Profiles::import(View file, const Digest &id) const {
+    const codec::Profile profile = parse_profile(file);
+    require_sound(profile.id == id, "a profile is under another's name");
+    constexpr std::chrono::hours kLongAgo(24 * 365 * 20);
+    std::filesystem::last_write_time(write(file, profile.key),
+                                     std::filesystem::file_time_type::clock::now() - kLongAgo);
+}
+
+Path Profiles::install(const codec::Profile &profile) const { return write(write_profile(profile), profile.key); }
+
+Path Profiles::write(View file, const Digest &key) const {
+    const Path path = folder_ / (key_part(key) + id_of_profile(file).hex() + ".gguf");
     real_files().make_folder(folder_.parent_path());
     real_files().make_folder(folder_);
     real_files().replace(path, {file}, true);

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "codec/codec.h"
-#include "host/settings.h"
+#include "host/device.h"
 
 namespace kvseq::host {
 
@@ -15,24 +15,31 @@ class Profiles {
     explicit Profiles(const Settings &settings);
 
     const Path &folder() const { return folder_; }
+    // Where these profiles' products run; null for the CPU.
+    const std::shared_ptr<GgmlDevice> &device() const { return device_; }
     // Newest first.
     std::vector<Path> files() const;
 
     // The settings' own file, or else the newest for `key`, or else null. Skips damaged ones with a warning.
     ProfilePointer current(const Digest &key);
-    // Throws KVSEQ_ERR_PROFILE.
+    // These two throw KVSEQ_ERR_PROFILE.
     ProfilePointer by_id(const Digest &id);
+    Path path_of(const Digest &id) const;
     bool has(const Digest &id);
     codec::ProfileSource source() {
         return [this](const Digest &id) { return by_id(id); };
     }
 
+    // Another store's file. It serves its entries, and is current only while there is no other.
+    void import(View file, const Digest &id) const;
     Path install(const codec::Profile &profile) const;
 
   private:
+    Path write(View file, const Digest &key) const;
     ProfilePointer load(const Path &path);
 
     Path folder_, chosen_;
+    std::shared_ptr<GgmlDevice> device_;
     std::mutex mutex_;
     std::vector<std::pair<Path, ProfilePointer>> loaded_; // the last two
     Path complained_of_;

@@ -1,6 +1,7 @@
 #include "host/request.h"
 
 #include "base/log.h"
+#include "host/fetch.h"
 
 namespace kvseq::host {
 namespace {
@@ -45,6 +46,32 @@ void Request::visit(const Found &found, std::map<std::string, double> add) {
     if (const auto &row = found.checkpoint) {
         noted.path.push_back({row->id, {}, {}, row->level, row->begin, row->begin});
     }
+}
+
+bool Request::fetch(double seconds) {
+    const auto is_done = [](const std::shared_future<void> &fetch, double patience) {
+        return fetch.wait_for(std::chrono::duration<double>(patience)) == std::future_status::ready;
+    };
+    if (!fetch_.valid()) {
+        const Library &library = shelf()->library;
+        if (!may_fetch(library, prompt_, n_ready_)) {
+            return true;
+        }
+        const size_t n_stored = std::max(
+            {n_ready_, shelf()->lookup(prompt_).length(), ledger_.queue.pending_prefix(shelf().get(), prompt_)});
+        if (!may_fetch(library, prompt_, n_stored)) {
+            return true;
+        }
+        ledger_.fetches.remove_if([&](const auto &earlier) { return is_done(earlier, 0); });
+        fetch_ =
+            ledger_.fetches.emplace_back(std::async(std::launch::async, [place = shelf(), prompt = prompt_, n_stored] {
+                fetch_for(*place, prompt, n_stored);
+            }));
+    }
+    if (seconds < 0) {
+        fetch_.wait();
+    }
+    return is_done(fetch_, std::max(seconds, 0.0));
 }
 
 bool Request::start_target(double seconds) {
@@ -192,8 +219,8 @@ kvseq_step Request::advance(size_t n_held, double seconds) {
         }
         n_ready_ = n_held;
     }
-    static constexpr std::array kSteps{&Request::start_target, &Request::finish_target, &Request::finish_draft,
-                                       &Request::catch_up};
+    static constexpr std::array kSteps{&Request::fetch, &Request::start_target, &Request::finish_target,
+                                       &Request::finish_draft, &Request::catch_up};
     while (phase_ != Phase::prefill || stops_.count(n_ready_)) {
         try {
             if (phase_ == Phase::prefill) {

@@ -7,6 +7,8 @@
 #include "host/save.h"
 #include "host/save_queue.h"
 
+#include <list>
+
 namespace kvseq::host {
 
 // What a cache's requests share.
@@ -16,6 +18,7 @@ struct Ledger {
     std::vector<store::Visit> visits; // written with the next save, so that they cost a first token nothing
     std::set<int32_t> message_ends;   // only for a model that needs checkpoints
     SaveQueue queue;
+    std::list<std::shared_future<void>> fetches; // kept until done, so that ending a request waits for none
 
     explicit Ledger(size_t queue_bytes) : queue(queue_bytes) {}
 };
@@ -48,9 +51,10 @@ class Request {
     Pace pace;
 
   private:
-    enum class Phase : uint8_t { waiting, target, draft, catching_up, prefill };
+    enum class Phase : uint8_t { fetching, waiting, target, draft, catching_up, prefill };
 
     // Each of these returns false if it must be called again.
+    bool fetch(double seconds);
     bool start_target(double seconds);
     bool finish_target(double seconds);
     bool finish_draft(double seconds);
@@ -69,8 +73,9 @@ class Request {
     const Tokens prompt_;
     const bool reuse_edits_;
     size_t n_ready_, n_exact_, n_first_held_, n_old_ = 0;
-    Phase phase_ = Phase::waiting;
+    Phase phase_ = Phase::fetching;
     bool needs_room_ = false;
+    std::shared_future<void> fetch_;
     Found found_;
     std::optional<Restore> restore_;
     std::set<size_t> stops_;

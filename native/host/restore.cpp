@@ -1,6 +1,8 @@
 #include "host/restore.h"
 
 #include "base/log.h"
+#include "codec/rest.h"
+#include "host/values.h"
 
 namespace kvseq::host {
 namespace {
@@ -54,9 +56,14 @@ void Restore::produce() {
 }
 
 Buffer<uint8_t> Restore::read_checkpoint(Pool &pool) const {
-    const auto record = shelf_->library.store.read(found_.checkpoint->id);
-    return record ? memory_.adapt_rest(codec::decode_opaque(record->payload, pool), sequence_, tokens_)
-                  : Buffer<uint8_t>();
+    Library &library = shelf_->library;
+    const auto record = library.store.read(found_.checkpoint->id);
+    if (!record || !shelf_->keeps(record->header.id, record->header.profile)) {
+        return {};
+    }
+    return memory_.adapt_rest(
+        codec::decode_rest(record->payload, tokens_, library.profiles.source(), &converter(), pool), sequence_,
+        tokens_);
 }
 
 void Restore::decode_all(Pool &pool) {

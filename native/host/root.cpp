@@ -22,7 +22,7 @@ Root::Root(const Identity &identity, const ModelFacts &facts, const Path &model,
                            {"probe", probe_.fingerprint}};
     record_.payload = View(dump(description)).copy();
     record_.header.kind = store::Kind::root;
-    record_.header.id = secure_digest(dump(parts_));
+    record_.header.id = Identity::name_of(parts_);
     const Digest variant = secure_digest(dump(probe_.fingerprint));
     std::copy_n(variant.bytes.begin(), 8, record_.header.id.bytes.begin() + 8);
 }

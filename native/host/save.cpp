@@ -1,5 +1,6 @@
 #include "host/save.h"
 
+#include "codec/rest.h"
 #include "codec/twins.h"
 #include "host/values.h"
 #include "store/branches.h"
@@ -149,7 +150,9 @@ class Saver {
         codec::Recipe recipe = shelf_.recipe();
         begin_ = std::min(begin_, match.length());
         recipe.ends = likely_ends(begin_);
-        const Digest base = recipe.is_lossy(*kv_) ? choose_base(root, match, end, recipe) : Digest();
+        const Digest base = recipe.is_lossy(*kv_) && shelf_.library.settings.uses_deltas
+                                ? choose_base(root, match, end, recipe)
+                                : Digest();
         if (!recipe.profile && recipe.is_lossy(*kv_) && save_.can_calibrate) {
             suggest_calibration(store_, shelf_.identity.profile_key());
         }
@@ -168,6 +171,19 @@ class Saver {
         return chain;
     }
 
+    Bytes encode(const Checkpoint &checkpoint, const std::optional<store::Row> &before) {
+        const View bytes = checkpoint.state.view();
+        const auto &layout = shelf_.probe().window;
+        state::Parsed window = layout ? state::parse(bytes, layout->shape.has_values()) : state::Parsed();
+        if (!window.kv || shelf_.level() == Level::lossless) {
+            return codec::encode_rest(bytes, {}, {}, {}, {}, pool_);
+        }
+        add_converter(*window.kv);
+        const auto earlier = before && before->begin > window.kv->begin ? store_.read(before->id) : std::nullopt;
+        return codec::encode_rest(bytes, window, save_.tokens, shelf_.recipe(), earlier ? earlier->payload : View(),
+                                  pool_);
+    }
+
     Chain checkpoint_record(const Digest &root, const Checkpoint &checkpoint) {
         const uint32_t at = checkpoint.position;
         const Match match = store_.match(root, first_of(save_.tokens, at), shelf_.level());
@@ -178,7 +194,8 @@ class Saver {
             record.header.kind = store::Kind::snapshot;
             record.header.level = shelf_.checkpoint_level();
             record.header.raw_bytes = checkpoint.state.size();
-            record.payload = codec::encode_opaque(checkpoint.state.view(), pool_);
+            record.payload = encode(checkpoint, existing);
+            record.header.profile = codec::profile_of_rest(record.payload);
             extend(chain, root, match, save_.tokens, at, at, std::move(record));
         }
         return chain;

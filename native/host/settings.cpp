@@ -71,12 +71,12 @@ Adapter parse_scaled(const std::string &name, const std::string &value) {
     return {parse_path(name, value.substr(0, colon)), static_cast<float>(scale)};
 }
 
+} // namespace
+
 std::string environment(const char *name) {
     const char *value = std::getenv(name);
     return value ? value : "";
 }
-
-} // namespace
 
 double parse_number(const std::string &what, const std::string &text, double least, double most) {
     const auto value = to_number(text);
@@ -152,6 +152,13 @@ void Settings::set(const std::string &name, const std::string &value) {
                                  parse_integer(name, value.substr(std::min(colon + 1, value.size())), -1, 4096)};
     } else if (name == "directory") {
         directory = parse_path(name, value);
+    } else if (name == "shared") {
+        if (value.find("://") != std::string::npos) {
+            fail(KVSEQ_ERR_ARGUMENT, "shared takes a folder here; for a URL, use `python -m pykvseq push` or `pull`");
+        }
+        shared = store::remote_folder(parse_path(name, value));
+    } else if (name == "shared-timeout") {
+        shared_seconds = parse_number(name, value, 0.001, 1e6);
     } else if (name == "profile") {
         profile = parse_path(name, value);
     } else if (name == "max-size") {
@@ -227,6 +234,7 @@ store::Store Settings::store() const {
     store::Config config;
     config.directory = folder();
     config.max_bytes = max_bytes;
+    config.hides_deltas = !uses_deltas;
     if (const std::string size = environment("KVSEQ_MAX_SIZE"); max_bytes == 0 && !size.empty()) {
         try {
             config.max_bytes = parse_size(size);

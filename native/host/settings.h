@@ -1,6 +1,7 @@
 // The options of kvseq.h, parsed. Every front end reads sizes, levels and defaults through here.
 #pragma once
 
+#include "store/remote.h"
 #include "store/store.h"
 
 #include <ggml.h>
@@ -23,6 +24,9 @@ struct Settings {
     Predictor predictor = Predictor::linear;
     uint32_t top_k = 4;
     bool reuse_edits = false;
+    bool uses_deltas = true; // not for a prompt that is to be published
+    std::shared_ptr<const store::Remote> shared;
+    std::optional<double> shared_seconds;
     std::string space; // the namespace
     int n_threads = 0;
     std::vector<Adapter> loras, control_vectors;
@@ -48,6 +52,9 @@ struct Settings {
     Path folder() const;
     store::Store store() const;
 };
+
+// Empty if the variable is not set.
+std::string environment(const char *name);
 
 // "500M", "500MB", "1.5 GiB", "2g". K, M, G and T are powers of 1000, and KiB and so on of 1024.
 uint64_t parse_size(const std::string &text);

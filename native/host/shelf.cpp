@@ -8,16 +8,24 @@ namespace kvseq::host {
 
 Shelf::Shelf(Library &owner, const Identity &whose, const ModelFacts &facts, const Path &model, const Probe &probe)
     : library(owner), identity(whose), root(whose, facts, model, probe),
-      geometry(probe.layout ? geometry_of(facts, probe.layout->shape) : codec::Geometry()) {}
+      geometry(probe.layout ? geometry_of(facts, probe.layout->shape) : codec::Geometry()),
+      window_geometry(host::window_geometry(facts)) {}
+
+bool Shelf::keeps(const Digest &id, const Digest &profile) const {
+    if (!profile || library.profiles.has(profile)) {
+        return true;
+    }
+    warn("dropping entries whose profile ", profile.hex(), " is missing or damaged");
+    library.store.erase(id);
+    return false;
+}
 
 store::Match Shelf::match(const Digest &top, const Tokens &tokens, Level worst) const {
     store::Match found = library.store.match(top, tokens, worst);
     Digest checked;
     for (const store::Link link : found.path) {
-        if (link.profile && link.profile != checked && !library.profiles.has(link.profile)) {
-            warn("dropping entries whose profile ", link.profile.hex(), " is missing or damaged");
+        if (link.profile != checked && !keeps(link.id, link.profile)) {
             found.cut(link.begin);
-            library.store.erase(link.id);
             break;
         }
         checked = link.profile;
@@ -96,6 +104,7 @@ state::Built Shelf::decode(const Excerpt &excerpt, const Tokens &tokens, size_t 
 
 codec::Recipe Shelf::recipe() const {
     codec::Recipe recipe{level(), nullptr, 0, geometry};
+    recipe.window_geometry = window_geometry;
     if (level() != Level::lossless) {
         use_profile(recipe, library.profiles.current(identity.profile_key()));
     }

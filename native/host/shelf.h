@@ -11,6 +11,7 @@ struct Library {
     const Settings settings;
     const store::Store store;
     Profiles profiles;
+    std::atomic<double> shared_failed_at{0}; // by the store's clock
 
     explicit Library(const Settings &given) : settings(given), store(given.store()), profiles(given) {}
 };
@@ -40,13 +41,16 @@ class Shelf {
     const Identity identity;
     const Root root;
     const codec::Geometry geometry;
+    const std::function<codec::Geometry(const state::Shape &)> window_geometry;
 
     const Probe &probe() const { return root.probe(); }
     // The level that its chunks are written at: `replay` if they hold no KV.
     Level level() const { return probe().layout ? library.settings.level : Level::replay; }
-    // The level of its checkpoints: they are exact, but may have been computed on what was restored.
+    // The level of its checkpoints: even exact ones may have been computed on what was restored.
     Level checkpoint_level() const { return probe().layout ? std::min(level(), Level::compact) : Level::lossless; }
 
+    // Erases a record, and returns false, if its profile has gone.
+    bool keeps(const Digest &id, const Digest &profile) const;
     // The longest stored path. It drops chunks whose profile has gone.
     store::Match match(const Digest &top, const Tokens &tokens, Level worst) const;
     Found lookup(const Tokens &tokens) const;

@@ -32,6 +32,16 @@ class GgmlConverter : public state::Converter {
     }
 };
 
+codec::Geometry heads_of(const state::Shape &shape, uint32_t head_k, const std::vector<float> &frequencies) {
+    codec::Geometry geometry{{}, 1, frequencies};
+    for (size_t layer = 0; layer < shape.n_layers(); ++layer) {
+        const auto n_heads = static_cast<uint32_t>(head_k ? values_in(shape.tensors[layer]) / head_k : 0);
+        const auto width_v = static_cast<uint32_t>(values_in(shape.tensors[shape.n_layers() + layer]));
+        geometry.layers.push_back({n_heads, head_k, n_heads ? width_v / n_heads : 0});
+    }
+    return geometry;
+}
+
 } // namespace
 
 const state::Converter &converter() {
@@ -42,13 +52,12 @@ const state::Converter &converter() {
 void add_converter(state::Kv &kv) { kv.converter = &converter(); }
 
 codec::Geometry geometry_of(const ModelFacts &facts, const state::Shape &shape) {
-    codec::Geometry geometry{{}, 1, facts.frequencies};
-    for (size_t layer = 0; layer < shape.n_layers(); ++layer) {
-        const auto n_heads = static_cast<uint32_t>(facts.head_k ? values_in(shape.tensors[layer]) / facts.head_k : 0);
-        const auto width_v = static_cast<uint32_t>(values_in(shape.tensors[shape.n_layers() + layer]));
-        geometry.layers.push_back({n_heads, facts.head_k, n_heads ? width_v / n_heads : 0});
-    }
-    return geometry;
+    return heads_of(shape, facts.head_k, facts.frequencies);
+}
+
+std::function<codec::Geometry(const state::Shape &)> window_geometry(const ModelFacts &facts) {
+    return
+        [facts](const state::Shape &shape) { return heads_of(shape, facts.window_head_k, facts.window_frequencies); };
 }
 
 void use_profile(codec::Recipe &recipe, std::shared_ptr<const codec::Profile> profile, std::optional<double> kl) {

@@ -54,6 +54,8 @@ KVSEQ_API kvseq_status kvseq_use_llama(const char *library_path);
 /* Bytes that kvseq made. Reports are JSON in UTF-8, with no terminating zero; see docs/cli.md. */
 typedef struct kvseq_buffer kvseq_buffer;
 
+/* A copy of `data`, which may be NULL if `size` is 0. */
+KVSEQ_API kvseq_status kvseq_buffer_new(const void *data, size_t size, kvseq_buffer **buffer);
 KVSEQ_API const void *kvseq_buffer_data(const kvseq_buffer *buffer);
 KVSEQ_API size_t kvseq_buffer_size(const kvseq_buffer *buffer);
 /* `buffer` may be NULL. */
@@ -74,14 +76,17 @@ KVSEQ_API void kvseq_buffer_free(kvseq_buffer *buffer);
  *   reuse-edits        "on" to reuse the stored KV after a short edit, which is approximate; default: "off"
  *   profile            a profile's path, in place of the one in the folder
  *   namespace          entries are shared within one namespace only
+ *   shared             a folder that holds a shared store: a cache reads it, and only "push" writes
+ *   shared-timeout     seconds for one exchange with it; default: 10 for a cache, 3600 for "push" and "pull"
  *   threads            default: every core
+ *   n-gpu-layers       as in llama.cpp; if it is set and not 0, the codec's products run on the GPU too
  *   lora, control-vector                  a path; may be repeated
  *   lora-scaled, control-vector-scaled    "PATH:SCALE"; may be repeated
  *   control-vector-layers                 "FIRST:LAST"; default: all
  *   override           any text that stands for a further change to the model; may be repeated
- *   ctx-size, n-gpu-layers, flash-attn, cache-type-k, cache-type-v, rope-freq-base, rope-freq-scale
+ *   ctx-size, flash-attn, cache-type-k, cache-type-v, rope-freq-base, rope-freq-scale
  *                      as in llama.cpp, for the functions that load the model themselves
- *   text               a file to calibrate or measure on; may be repeated
+ *   text               a file to calibrate or measure on, which may be repeated; or a prompt for kvseq_manage()
  *   tokens             how many tokens to calibrate on, or to measure with */
 typedef struct kvseq_options kvseq_options;
 
@@ -91,6 +96,15 @@ KVSEQ_API kvseq_options *kvseq_options_new(void);
 KVSEQ_API kvseq_status kvseq_options_set(kvseq_options *options, const char *name, const char *value);
 /* `options` may be NULL. */
 KVSEQ_API void kvseq_options_free(kvseq_options *options);
+
+/* Moves one object of a shared store that is no folder. If `data` is NULL, it gets the object called `name`, and
+ * sets `*result` to a new buffer that holds it, or leaves that NULL if there is none. Otherwise it puts `data` there.
+ * It must return within `seconds`. On failure `*result` may hold the cause, as text. kvseq frees `*result`.
+ * Several threads may call it at once, until all that were given these options have returned or been detached. */
+typedef kvseq_status (*kvseq_transfer_fn)(const char *name, const void *data, size_t size, double seconds,
+                                          kvseq_buffer **result, void *user);
+/* In place of the option "shared". `user` may be NULL. */
+KVSEQ_API kvseq_status kvseq_options_set_shared(kvseq_options *options, kvseq_transfer_fn transfer, void *user);
 
 /* ---- States as bytes ---- */
 
@@ -188,9 +202,9 @@ KVSEQ_API void kvseq_detach(kvseq_cache *cache);
 
 /* ---- Looking after the store ---- */
 
-/* Runs "stats", "list", "why", "verify", "pin", "unpin", "remove" or "purge", and reports the result.
- * "why" needs a `prompt`, of `prompt_size` bytes, and the options' model. "pin", "unpin" and "remove"
- * need those or an `id`, as "list" gives it. Pass NULL for whichever is not used. */
+/* Runs "stats", "list", "why", "verify", "pin", "unpin", "remove", "purge", "push" or "pull", and reports the result.
+ * "why" and "pull" need a `prompt`, of `prompt_size` bytes, and the options' model. "pin", "unpin", "remove" and
+ * "push" need those or an `id`, as "list" gives it. Pass NULL for whichever is not used. */
 KVSEQ_API kvseq_status kvseq_manage(const kvseq_options *options, const char *action, const char *id,
                                     const char *prompt, size_t prompt_size, kvseq_buffer **report);
 

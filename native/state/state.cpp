@@ -168,6 +168,22 @@ void parse_body(Reader in, Parsed &parsed, bool has_values, bool has_extras) {
     parsed.kv = {layout.shape, layout.n_tokens, data, layout.v_element, layout.cells, nullptr, layout.begin};
 }
 
+void try_body(const Reader &in, Parsed &parsed, bool has_values) {
+    for (const bool has_extras : {false, true}) { // nothing flags them; the first attempt explains a failure
+        try {
+            parse_body(in, parsed, has_values, has_extras);
+            parsed.damaged = parsed.cut_short = false;
+            break;
+        } catch (const Truncated &) {
+            parsed.obstacle = has_extras ? parsed.obstacle : "it ends early";
+            parsed.cut_short |= !has_extras;
+        } catch (const Obstacle &obstacle) {
+            parsed.obstacle = has_extras ? parsed.obstacle : obstacle.what();
+            parsed.damaged |= !has_extras && obstacle.damaged;
+        }
+    }
+}
+
 class Cursor {
   public:
     explicit Cursor(uint8_t *start) : at_(start) {}
@@ -244,6 +260,7 @@ Layout Layout::read(Reader &in) {
         sound &= tensor.row_bytes % layout.v_element == 0 && (tensor.type != kTypeF16 || layout.v_element == 2);
     }
     require_sound(sound, "an impossible state layout");
+    require_sound(layout.n_tokens * layout.shape.token_bytes() <= kMostStateBytes, "a state of over a terabyte");
     return layout;
 }
 
@@ -258,20 +275,20 @@ Parsed parse(View bytes, bool has_values) {
     } catch (const Truncated &) {
         fail(KVSEQ_ERR_FORMAT, "the state is truncated within its header");
     }
-    for (const bool has_extras : {false, true}) { // nothing flags them; the first attempt explains a failure
-        try {
-            parse_body(in, parsed, has_values, has_extras);
-            parsed.damaged = parsed.cut_short = false;
-            break;
-        } catch (const Truncated &) {
-            parsed.obstacle = has_extras ? parsed.obstacle : "it ends early";
-            parsed.cut_short |= !has_extras;
-        } catch (const Obstacle &obstacle) {
-            parsed.obstacle = has_extras ? parsed.obstacle : obstacle.what();
-            parsed.damaged |= !has_extras && obstacle.damaged;
-        }
-    }
+    try_body(in, parsed, has_values);
     return parsed;
+}
+
+Parsed parse_window(View bytes, const Parsed &whole) {
+    Parsed window;
+    if (const size_t size = whole.layout.trailer.size(); whole.kv && whole.goes_on) {
+        try_body(Reader({bytes.data + bytes.size - size, size}), window, whole.kv->shape.has_values());
+    }
+    if (!window.kv || window.kv->end() != whole.kv->end()) {
+        return {};
+    }
+    window.kv->converter = whole.kv->converter;
+    return window;
 }
 
 Built build(const Layout &layout) {

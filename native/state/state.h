@@ -21,6 +21,7 @@ struct Head {
     static Head sequence_buffer(int32_t sequence);
 };
 
+constexpr uint64_t kMostStateBytes = uint64_t{1} << 40;
 constexpr size_t kBufferHeadBytes = 8;
 // What follows a sequence buffer's head.
 inline View body_of(View buffer) {
@@ -48,7 +49,7 @@ struct Layout {
     // Of a buffer for sequence `id`, that holds those positions of `tokens` and nothing else.
     Layout for_range(int32_t id, const Tokens &tokens, size_t first, size_t last) const;
 
-    // Leaves out the head's tokens and the trailer, which the caller codes. `begin` must be 0.
+    // Leaves out `begin`, the head's tokens and the trailer, which the caller codes.
     void write(Writer &out) const;
     static Layout read(Reader &in);
 };
@@ -66,6 +67,10 @@ struct Parsed {
 // Throws KVSEQ_ERR_FORMAT unless `bytes` begin as a state does. The result points into `bytes`.
 // Nothing in the bytes says whether the cache has values, which an MLA model's does not.
 Parsed parse(View bytes, bool has_values = true);
+
+// The sliding window that follows the attention cache of `whole`, which was parsed from `bytes`. It has an empty
+// head, and no `kv` unless the trailer starts with a cache that ends at the same position.
+Parsed parse_window(View bytes, const Parsed &whole);
 
 struct Built {
     Buffer<uint8_t> bytes;

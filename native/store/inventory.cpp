@@ -116,6 +116,14 @@ void pin(const Store &store, const Digest &id, bool pinned) {
     });
 }
 
+void cut(Record &record, uint32_t count, const Shorten &shorten) {
+    if (count < record.header.tokens.size()) {
+        record.payload = shorten(record, count);
+        record.header.raw_bytes = record.header.raw_bytes / record.header.tokens.size() * count;
+        record.header.tokens.resize(count);
+    }
+}
+
 size_t remove(const Store &store, const Digest &id, uint32_t from, const Shorten &shorten) {
     size_t count = 0;
     store.change([&](Transaction &change) {
@@ -134,10 +142,7 @@ size_t remove(const Store &store, const Digest &id, uint32_t from, const Shorten
                         count += change.erase(delta.id);
                     }
                     Record record = read_record(store.config().record(row->id));
-                    const uint32_t kept = needed - row->begin;
-                    record.payload = shorten(record, kept);
-                    record.header.raw_bytes = record.header.raw_bytes / record.header.tokens.size() * kept;
-                    record.header.tokens.resize(kept);
+                    cut(record, needed - row->begin, shorten);
                     change.set_pinned(*row, false);
                     change.put(record);
                     ++count;

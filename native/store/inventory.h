@@ -36,6 +36,9 @@ void pin(const Store &store, const Digest &id, bool pinned);
 // Gives the payload of a chunk's first `count` tokens, which must decode to the same values as before.
 using Shorten = std::function<Bytes(const Record &record, uint32_t count)>;
 
+// Cuts a chunk down to its first `count` tokens.
+void cut(Record &record, uint32_t count, const Shorten &shorten);
+
 // Removes all that continues record `id` from position `from` on, and then every earlier token that
 // no other entry uses. Deltas from those tokens go too, since they hold nearly the same. Returns how many records were
 // erased or shortened.

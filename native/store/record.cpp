@@ -12,7 +12,19 @@ struct Frame {
     uint64_t payload_offset = 0, payload_checksum = 0;
 };
 
-Frame read_frame(const InputFile &file, const Path &path) {
+// Reads as InputFile does.
+struct MemoryFile {
+    View bytes;
+
+    uint64_t size() const { return bytes.size; }
+    Bytes read(uint64_t offset, size_t count) const {
+        Reader in(bytes);
+        in.take(offset);
+        return in.take(count).copy();
+    }
+};
+
+template <class File> Frame read_frame(const File &file, const std::string &name) {
     const Bytes preamble = file.read(0, kPreambleBytes);
     Reader lead(preamble);
     require_sound(lead.get<uint32_t>() == kMagic, "not a kvseq record");
@@ -35,9 +47,16 @@ Frame read_frame(const InputFile &file, const Path &path) {
     frame.payload_offset = kPreambleBytes + fields.size();
     require_sound(in.varint() == file.size() - frame.payload_offset, "a record has the wrong length");
     frame.payload_checksum = in.get<uint64_t>();
-    require_sound(path.stem() == header.id.hex(), "a record is under another's name");
+    require_sound(name == header.id.hex(), "a record is under another's name");
     require_sound(header.tokens.empty() != (header.kind == Kind::chunk), "a record's tokens do not fit its kind");
     return frame;
+}
+
+template <class File> Record read_whole(const File &file, const std::string &name) {
+    Frame frame = read_frame(file, name);
+    Bytes payload = file.read(frame.payload_offset, file.size() - frame.payload_offset);
+    require_sound(checksum(payload) == frame.payload_checksum, "a record fails its checksum");
+    return {std::move(frame.header), std::move(payload)};
 }
 
 } // namespace
@@ -96,14 +115,8 @@ Bytes Record::framing() const {
     return std::move(out.bytes);
 }
 
-Header read_header(const Path &path) { return read_frame(InputFile(path), path).header; }
-
-Record read_record(const Path &path) {
-    const InputFile file(path);
-    Frame frame = read_frame(file, path);
-    Bytes payload = file.read(frame.payload_offset, file.size() - frame.payload_offset);
-    require_sound(checksum(payload) == frame.payload_checksum, "a record fails its checksum");
-    return {std::move(frame.header), std::move(payload)};
-}
+Header read_header(const Path &path) { return read_frame(InputFile(path), path.stem()).header; }
+Record read_record(const Path &path) { return read_whole(InputFile(path), path.stem()); }
+Record parse_record(View file, const Digest &id) { return read_whole(MemoryFile{file}, id.hex()); }
 
 } // namespace kvseq::store

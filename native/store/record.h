@@ -51,5 +51,6 @@ Digest family_of(Digest root);
 // These throw KVSEQ_ERR_IO for a missing file, and KVSEQ_ERR_FORMAT for a damaged one.
 Header read_header(const Path &path);
 Record read_record(const Path &path);
+Record parse_record(View file, const Digest &id);
 
 } // namespace kvseq::store

@@ -38,7 +38,7 @@ Match longest_path(const Config &config, Index &index, const Digest &root, const
         }
         const Digest edge = edge_key(at.id, at.end, tokens[at.end]);
         for (const Row &row : index.on_edge(edge)) {
-            if (row.level > worst) {
+            if (row.level > worst || (row.base && config.hides_deltas)) {
                 continue;
             }
             Header header;
@@ -171,14 +171,16 @@ std::optional<Record> Store::read(const Digest &id) const {
     }
 }
 
-Store::Outcome Store::append(const std::vector<Record> &records, uint64_t earlier_bytes) const {
+Store::Outcome Store::append(const std::vector<Record> &records, uint64_t earlier_bytes, bool has_rivals) const {
     Outcome outcome = Outcome::stored;
     change([&](Transaction &change) {
         Index &index = change.index();
         const Header &first = records.at(0).header;
         const auto parent = index.find(first.parent);
         const std::vector<Row> rivals = index.on_edge(first.edge());
-        const bool beaten = !rivals.empty() && rivals[0].level <= first.level;
+        const bool beaten = !has_rivals && std::any_of(rivals.begin(), rivals.end(), [&](const Row &rival) {
+            return rival.level <= first.level && !(rival.base && config_.hides_deltas);
+        });
         if (beaten || (first.parent && (!parent || parent->end < first.begin))) {
             outcome = Outcome::stale;
             return;

@@ -50,8 +50,9 @@ class Store {
         full,
     };
     // Stores a chain, each record the child of the one before, and keeps as many as fit.
-    // `earlier_bytes` are those of the chain that leads up to it.
-    Outcome append(const std::vector<Record> &records, uint64_t earlier_bytes = 0) const;
+    // `earlier_bytes` are those of the chain that leads up to it. A chain that `has_rivals` is stored even beside
+    // another for the same tokens.
+    Outcome append(const std::vector<Record> &records, uint64_t earlier_bytes = 0, bool has_rivals = false) const;
     // Stores or replaces a record that has no parent, if it fits.
     bool replace(const Record &record) const;
     void erase(const Digest &id) const;

@@ -16,6 +16,7 @@ struct Config {
     uint64_t max_bytes = 0; // 0: see capacity()
     Files *files = &real_files();
     std::function<double()> clock = seconds_since_epoch;
+    bool hides_deltas = false; // from matches, so that their tokens are stored again beside them
 
     static double seconds_since_epoch();
 

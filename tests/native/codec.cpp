@@ -169,7 +169,7 @@ TEST(every_machine_writes_the_same_bytes) {
         all.raw(source.decode(pieces_of(chunks), recipe).bytes.view());
     }
     if (const std::string found = digest(all.bytes).hex();
-        found != "a81db425b5a8443a69590de97dd747cf") { // as on x86-64
+        found != "d8c732d161470b3e7fe27fc6f13998bb") { // as on x86-64
         fail(KVSEQ_ERR_INTERNAL, "the digest is ", found);
     }
 }
@@ -275,10 +275,7 @@ TEST(states_keep_their_layout_through_a_container) {
         const state::Parsed parsed = state::parse(built.bytes.view());
         CHECK(parsed.kv && distance(source.built.kv, *parsed.kv, 0, 37) == 0);
         const Bytes packed = pack(built.bytes.view(), parsed, {}, {}, pool);
-        CHECK(unpack(
-                  Container::read(packed), nullptr, [](state::Kv &) {}, pool)
-                  .view()
-                  .copy() == built.bytes.view().copy());
+        CHECK(unpack(Container::read(packed), nullptr, nullptr, pool).view().copy() == built.bytes.view().copy());
     }
 }
 

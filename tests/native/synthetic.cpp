@@ -9,14 +9,14 @@ namespace {
 
 using codec::Weights;
 
-constexpr uint32_t kHead = 16, kVocabulary = 60;
-constexpr size_t kMemory = 16;
+constexpr uint32_t kVocabulary = 60;
 
 // Maps that predict nothing useful, but exercise every part of the format.
-std::shared_ptr<codec::Profile> make_profile(codec::Geometry geometry) {
+std::shared_ptr<codec::Profile> make_profile(codec::Geometry geometry, const codec::Design &design) {
+    const size_t size = geometry.layers[0].head_k;
     Random random(7);
     auto profile = std::make_shared<codec::Profile>();
-    geometry.n_slices = 2;
+    geometry.n_slices = design.n_slices;
     for (codec::Heads &layer : geometry.layers) {
         layer.pairing = codec::Pairing::adjacent;
     }
@@ -25,13 +25,12 @@ std::shared_ptr<codec::Profile> make_profile(codec::Geometry geometry) {
     profile->n_exact = 1;
     for (size_t s = 0, handed = 0; s < geometry.n_stages(); ++s) {
         const codec::Slice slice = geometry.slice(s);
-        const size_t width = slice.width(), outputs = s ? width + kMemory : 0;
-        std::vector<int8_t> basis(width * kHead), mix(outputs * handed), axes(width * width), taps;
+        const size_t width = slice.width(), outputs = s ? width + design.memory : 0;
+        std::vector<int8_t> basis(width * size), mix(outputs * handed), axes(width * width), taps;
         for (size_t i = 0; i < width; ++i) {
-            int8_t *head = &basis[i / kHead * kHead * kHead];
-            for (size_t j = 0; j <= i % kHead; ++j) {
-                head[Weights::place(kHead, i % kHead, j)] =
-                    static_cast<int8_t>(j == i % kHead ? 100 : 5 * noise(random));
+            int8_t *head = &basis[i / size * size * size];
+            for (size_t j = 0; j <= i % size; ++j) {
+                head[Weights::place(size, i % size, j)] = static_cast<int8_t>(j == i % size ? 100 : 5 * noise(random));
             }
             axes[Weights::place(width, i, (i * 7 + 3) % width)] = static_cast<int8_t>(i % 2 ? 125 : -125);
         }
@@ -42,9 +41,9 @@ std::shared_ptr<codec::Profile> make_profile(codec::Geometry geometry) {
             }
         }
         const auto all = [&](size_t count, float value) { return profile->keep(std::vector<float>(count, value)); };
-        profile->stages.push_back(
-            {{all(width, 0.25F), profile->keep(basis), all(width, 0.01F), profile->keep(mix), all(outputs, 0.004F),
-              profile->keep(axes), all(width, 0.008F), profile->keep(taps)}});
+        profile->stages.push_back({{all(width, 0.25F), profile->keep(basis), all(width, 0.01F), profile->keep(mix),
+                                    all(outputs, handed > 128 ? 0.0004F : 0.004F), profile->keep(axes),
+                                    all(width, 0.008F), profile->keep(taps)}});
         handed = std::max(width, outputs);
     }
     profile->check();
@@ -53,12 +52,12 @@ std::shared_ptr<codec::Profile> make_profile(codec::Geometry geometry) {
 
 } // namespace
 
-Synthetic::Synthetic(uint32_t n_tokens, bool transposed, uint32_t n_layers, uint32_t n_heads)
-    : geometry{std::vector(n_layers, codec::Heads{n_heads, kHead, kHead}),
+Synthetic::Synthetic(uint32_t n_tokens, bool transposed, uint32_t n_layers, uint32_t n_heads, uint32_t head)
+    : geometry{std::vector(n_layers, codec::Heads{n_heads, head, head}),
                1,
                {1, 0.3F, 0.1F, 0.03F, 0.01F, 1e-3F, 1e-4F, 1e-5F}} {
     Random random(n_layers);
-    const size_t width = size_t{n_heads} * kHead;
+    const size_t width = size_t{n_heads} * head;
     std::vector<float> by_token((kVocabulary + 1) * 2 * n_layers * width);
     std::generate(by_token.begin(), by_token.end(), [&] { return noise(random); });
 
@@ -83,8 +82,8 @@ Synthetic::Synthetic(uint32_t n_tokens, bool transposed, uint32_t n_layers, uint
                 row[c] = means[c] + 0.5F * means[(tokens()[t] + 1) * width + c] + 0.3F * noise(random);
             }
             for (size_t c = 0; tensor < n_layers && c < width; c += 2) {
-                const double angle = static_cast<double>(t) * geometry.frequencies[c % kHead / 2], a = row[c],
-                             b = row[c + 1];
+                const double angle = static_cast<double>(t) * (c % head < 16 ? geometry.frequencies[c % head / 2] : 0),
+                             a = row[c], b = row[c + 1];
                 row[c] = static_cast<float>(a * std::cos(angle) - b * std::sin(angle));
                 row[c + 1] = static_cast<float>(a * std::sin(angle) + b * std::cos(angle));
             }
@@ -94,8 +93,18 @@ Synthetic::Synthetic(uint32_t n_tokens, bool transposed, uint32_t n_layers, uint
     }
 }
 
-codec::Recipe Synthetic::recipe(Level level, bool calibrated) const {
-    return {level, calibrated ? make_profile(geometry) : nullptr, level == Level::high ? 0.15F : 0.3F, geometry};
+codec::Recipe Synthetic::recipe(Level level, bool calibrated, const codec::Design &design) const {
+    return {level, calibrated ? make_profile(geometry, design) : nullptr, level == Level::high ? 0.15F : 0.3F,
+            geometry};
+}
+
+Bytes Synthetic::with_window(uint32_t size) const {
+    const state::Built window = state::build(layout.for_range(0, {}, layout.n_tokens - size, layout.n_tokens));
+    window.kv.copy_from(built.kv, window.kv.begin, window.kv.end());
+    Writer out;
+    out.raw(built.bytes.view());
+    out.raw(state::body_of(window.bytes.view()));
+    return std::move(out.bytes);
 }
 
 state::Built Synthetic::decode(const std::vector<codec::Piece> &pieces, const codec::Recipe &recipe,

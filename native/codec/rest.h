@@ -1,0 +1,22 @@
+// The rest of a state: all but the attention that keeps every position. At a lossy level a sliding window is coded as
+// attention is. Anything else, such as recurrent state, is kept exactly, as bytes of unknown meaning.
+#pragma once
+
+#include "codec/codec.h"
+#include "state/state.h"
+
+namespace kvseq::codec {
+
+// `window` was parsed from `bytes`, and has no `kv` if they hold none. `earlier` is empty, or the result for a prefix
+// of the same tokens: the positions that it has are taken from it as they are, so that none is quantized twice.
+Bytes encode_rest(View bytes, const state::Parsed &window, const Tokens &tokens, const Recipe &whole, View earlier,
+                  Pool &pool);
+// Any bytes are safe to pass.
+Buffer<uint8_t> decode_rest(View coded, const Tokens &tokens, const ProfileSource &profiles,
+                            const state::Converter *converter, Pool &pool);
+
+// The profile that it needs, or zero.
+Digest profile_of_rest(View coded);
+bool is_lossless_rest(View coded);
+
+} // namespace kvseq::codec

@@ -1,0 +1,21 @@
+"""Other builds of kvseq, for the slow tests. They start from what `make sanitized` found."""
+
+import subprocess
+import sysconfig
+from pathlib import Path
+
+from support import ROOT, build_setting
+
+CMAKE = Path(sysconfig.get_path("scripts")) / "cmake"
+
+
+def cmake(*words, **options):
+    subprocess.run([CMAKE, *words], check=True, **options)
+
+
+def build(name, *flags, targets):
+    folder = ROOT / "build" / name
+    known = (f"-DKVSEQ_{key}={build_setting(key)}" for key in ("LLAMA_LIB_DIR", "EIGEN_INCLUDE", "SQLITE_INCLUDE"))
+    cmake("-S", ROOT, "-B", folder, "-G", "Ninja", "-DKVSEQ_DEVELOPER=ON", *known, *flags)
+    cmake("--build", folder, "--target", *targets)
+    return folder

@@ -1,0 +1,38 @@
+// Profiles: whatever is accepted must be safe to encode and decode with.
+#include "fuzz.h"
+#include "host/llama_api.h"
+#include "host/profile_file.h"
+
+namespace kvseq::test {
+namespace {
+
+constexpr uint32_t kTokens = 12;
+
+const Synthetic &source() {
+    static const Synthetic made(kTokens, false, 2, 1);
+    return made;
+}
+
+} // namespace
+
+std::vector<Bytes> seeds() {
+    host::capture_llama_log();
+    codec::Profile profile = *source().recipe(Level::high, true).profile;
+    profile.fidelity.high_step = 0.15F;
+    const Bytes plain = host::write_profile(profile);
+    profile.window = source().recipe(Level::high, true).profile;
+    return {plain, host::write_profile(profile)};
+}
+
+void consume(Bytes input) {
+    constexpr size_t kIdBytes = 32;
+    require_sound(input.size() > kIdBytes, "no room for an id");
+    put(&input[input.size() - kIdBytes], std::array{digest({input.data(), input.size() - kIdBytes}), Digest()});
+    codec::Recipe recipe{Level::high, std::make_shared<const codec::Profile>(host::parse_profile(input))};
+    recipe.step = recipe.profile->fidelity.high_step;
+    Pool pool(1);
+    source().decode(pieces_of(codec::encode(source().built.kv, source().tokens(), {}, 0, kTokens, recipe, pool)),
+                    recipe, 1);
+}
+
+} // namespace kvseq::test
