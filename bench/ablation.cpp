@@ -75,7 +75,7 @@ Json ablation(const host::Settings &settings, const Path &fit_text, const Path &
     std::vector<Trial> trials;
     trials.reserve(test.size());
     for (const Document &document : test) {
-        trials.emplace_back(runner, document.state->view(), facts.has_values, document.tokens, pool);
+        trials.emplace_back(runner, document.state->view(), facts, document.tokens, pool);
     }
 
     Json rows = Json::array();

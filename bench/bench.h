@@ -28,8 +28,12 @@ template <class Body> double best_seconds(int runs, const Body &body) {
     return best;
 }
 
+// A round trip of a synthetic state with an 8B model's shape and profile.
+Json growth(uint32_t n_tokens, Level level);
 Json paper(const host::Settings &settings, const Path &text);
 // Rounds a state in place, and returns the bits that a token would take.
 double turboquant(const codec::Geometry &geometry, const state::Kv &kv, int bits, Pool &pool);
+// The same, from one state's file to another.
+Json turboquant(const Path &model, const Path &from, const Path &to, int bits);
 
 } // namespace kvseq::bench

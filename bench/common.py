@@ -23,6 +23,11 @@ ROOT = Path(__file__).parent.parent
 COMMAND = Path(sysconfig.get_path("scripts")) / "kvseq"
 PROSE = "\n".join(topics[name] for name in ("execmodel", "types", "specialnames", "compound"))
 Rows = list[dict[str, Any]]
+_MEASURE = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 LIBRARIES = Path(llama_cpp.llama_cpp._lib._name).parent
 
 
@@ -38,7 +43,11 @@ def print_table(rows: Rows) -> None:
         return
     for row in (rows[0], ["---"] * len(rows[0]), *(row.values() for row in rows)):
         print(
-            "| " + " | ".join(f"{cell:.4g}" if isinstance(cell, float) else str(cell) for cell in row) + " |",
+            "| "
+            + " | ".join(
+                f"{cell:.4g}" if isinstance(cell, float) else "" if cell is None else str(cell) for cell in row
+            )
+            + " |",
             flush=True,
         )
 
@@ -52,14 +61,27 @@ def kvseq(*words: object) -> dict[str, Any]:
     return report
 
 
-def write_prose(path: Path, model: Path, n_tokens: int) -> Path:
-    """Write about that many tokens of Python's reference manual, which every installation has."""
+def kvseq_quietly(*words: object) -> None:
+    """Run a command that has no report."""
+    subprocess.run([COMMAND, *map(str, words)], check=True)
+
+
+def run_measured(*words: object) -> dict[str, Any]:
+    """Return the JSON that a program prints, with its `peak_bytes` of memory."""
+    # Through a small process of its own: a child's peak starts at its parent's size.
+    done = subprocess.run([sys.executable, "-S", "-c", _MEASURE, *map(str, words)], stdout=subprocess.PIPE, check=True)
+    report, peak = done.stdout.splitlines()[-2:]
+    return dict(json.loads(report), peak_bytes=int(peak) * (1 if sys.platform == "darwin" else 1024))
+
+
+def write_prose(path: Path, model: Path, n_tokens: int, text: str = PROSE) -> Path:
+    """Write about that many tokens of a text: by default Python's reference manual, which every installation has."""
     try:
         with suppress_stdout_stderr(disable=False):  # llama.cpp warns about the context of a bare vocabulary
             vocabulary = llama_cpp.Llama(str(model), vocab_only=True, verbose=False)
     except ValueError as error:
         sys.exit(str(error))
-    tokens = vocabulary.tokenize(PROSE.encode(), add_bos=False)[:n_tokens]
+    tokens = vocabulary.tokenize(text.encode(), add_bos=False)[:n_tokens]
     path.write_text(vocabulary.detokenize(tokens).decode(errors="ignore"), encoding="utf-8")
     return path
 
@@ -72,14 +94,23 @@ def empty_cache(scratch: Path, calibrated: bool = True) -> Path:
     return folder
 
 
-def print_tables(description: str | None, start: Callable[[Path, Path], object], names: list[str]) -> None:
-    """Be a command that prints the tables which the named methods of `start(model, scratch)` return."""
+def print_tables(description: str | None, start: Callable[[Path, str, Path, Path], object], names: list[str]) -> None:
+    """Be a command that prints the tables which the named methods of `start(model, text, scratch, out)` return."""
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--model", type=Path)
+    parser.add_argument("--model", type=Path, help="default: SmolLM2-135M")
+    parser.add_argument("--text", type=Path, help="UTF-8; default: Python's reference manual")
+    parser.add_argument("--out", type=Path, default=ROOT / "build" / "results", help="for JSON and plots")
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     flags = parser.parse_args()
+    try:
+        text = flags.text.read_text("utf-8-sig") if flags.text else PROSE
+        flags.out.mkdir(parents=True, exist_ok=True)
+    except (OSError, UnicodeError) as error:
+        parser.error(str(error))
     with tempfile.TemporaryDirectory() as scratch:
-        bench = start(flags.model or models.fetch(), Path(scratch))
+        bench = start(flags.model or models.fetch(), text, Path(scratch), flags.out)
         for name in flags.only:
             print(f"\n{getattr(bench, name).__doc__}:\n", flush=True)
-            print_table(getattr(bench, name)())
+            rows = getattr(bench, name)()
+            print_table(rows)
+            (flags.out / f"{name}.json").write_text(json.dumps(rows, indent=2))

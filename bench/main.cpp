@@ -21,6 +21,10 @@ int main(int argc, char **argv) { // NOLINT(bugprone-exception-escape)
         std::cout << dump(bench::lookup());
     } else if (is("eviction", 0)) {
         std::cout << dump(bench::eviction());
+    } else if (is("growth", 2)) {
+        std::cout << dump(bench::growth(std::stoul(words[1]), parse_level(words[2])));
+    } else if (is("turboquant", 4)) {
+        std::cout << dump(bench::turboquant(words[1], words[2], words[3], std::stoi(words[4])));
     } else if (is("ablation", 3)) {
         host::Settings settings;
         settings.model = words[1];
@@ -33,7 +37,7 @@ int main(int argc, char **argv) { // NOLINT(bugprone-exception-escape)
     } else {
         std::cerr
             << "usage: kvseq-bench entropy FILE.kvsq | kernels | lookup | eviction | ablation MODEL FIT.txt TEST.txt"
-               " | paper MODEL DRAFT TEXT.txt\n";
+               " | paper MODEL DRAFT TEXT.txt | growth TOKENS LEVEL | turboquant MODEL IN OUT BITS\n";
         return 2;
     }
 }

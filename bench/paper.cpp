@@ -124,7 +124,7 @@ Json paper(const host::Settings &settings, const Path &path) {
     const Buffer<uint8_t> state = host::copy_state(runner.get(), 0);
     const state::Kv kv = kv_of(state.view(), facts.has_values);
     const codec::Geometry geometry = host::geometry_of(facts, kv.shape);
-    const Trial trial(runner, state.view(), facts.has_values, text, pool);
+    const Trial trial(runner, state.view(), facts, text, pool);
 
     Json curve = Json::array({row_of("replay", replay)});
     for (const uint32_t top_k : {0, 1, 4, 20}) {
@@ -150,8 +150,7 @@ Json paper(const host::Settings &settings, const Path &path) {
         Score alone = trial.score(rounded.view()), size;
         alone.token_bits = token_bits;
         curve.push_back(row_of(join("TurboQuant ", bits), alone));
-        Score both =
-            trial.score(Trial(runner, rounded.view(), facts.has_values, text, pool).round_trip(recipe, size).view());
+        Score both = trial.score(Trial(runner, rounded.view(), facts, text, pool).round_trip(recipe, size).view());
         both.add(size, 1);
         curve.push_back(row_of(join("TurboQuant ", bits, ", then high"), both));
     }

@@ -1,19 +1,16 @@
-"""`make bench`: speed and memory, as ratios within one run. It uses the profile in KVSEQ_DIR, if there is one."""
+"""`make bench`: the codec's stages and the store, as ratios within one run. It uses the profile in KVSEQ_DIR, if there is one."""
 
 from __future__ import annotations
 
 import ctypes
 import inspect
 import json
-import os
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 
 import llama_cpp
-from common import COMMAND, ROOT, Rows, empty_cache, kvseq, native, print_tables, write_prose
+from common import ROOT, Rows, empty_cache, kvseq, native, print_tables, write_prose
 
 import pykvseq
 
@@ -44,72 +41,17 @@ def ggml_rate(kind: int) -> float:
 
 
 class Bench:
-    def __init__(self, model: Path, scratch: Path) -> None:
-        self.model, self.scratch = model, scratch
+    def __init__(self, model: Path, text: str, scratch: Path, _out: Path) -> None:
+        self.model, self.text, self.scratch = model, text, scratch
         self.profiles = Path(kvseq("cache", "stats")["directory"]) / "profiles"
 
     def kinds(self) -> list[tuple[str, bool]]:
         return [("no profile", False), *([("profile", True)] if list(self.profiles.glob("*.gguf")) else [])]
 
-    def run(self, prompt: Path, *flags: object) -> tuple[float, int]:
-        """Return the seconds to the first token, and the process's peak memory in bytes."""
-        words = [COMMAND, "run", "-m", self.model, "-f", prompt, "-n", 1, "--json", *flags]
-        process = subprocess.Popen(list(map(str, words)), stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
-        assert process.stdout
-        seconds = json.load(process.stdout)["first_token_seconds"]
-        return seconds, os.wait4(process.pid, 0)[2].ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-    def first_token(self) -> Rows:
-        """Time to the first token of 2,048, the best of three"""
-        prompt, rows = write_prose(self.scratch / "prompt.txt", self.model, 2048), []
-        for name, calibrated in self.kinds():
-            trials = []
-            for _ in range(3):
-                flags = "--dir", empty_cache(self.scratch, calibrated)
-                trials.append([self.run(prompt, *more)[0] for more in (["--no-cache"], flags, flags)])
-            plain, miss, hit = map(min, zip(*trials, strict=True))
-            rows.append(
-                {
-                    "cache": name,
-                    "uncached s": plain,
-                    "miss s": miss,
-                    "hit s": hit,
-                    "miss ratio": miss / plain,
-                    "speed-up": plain / hit,
-                }
-            )
-        return rows
-
-    def memory(self) -> Rows:
-        """Peak memory beyond an uncached run and the profile, in raw states"""
-        name, calibrated = self.kinds()[-1]
-        rows = []
-        for n_tokens in (2048, 7900):
-            prompt, folder = (
-                write_prose(self.scratch / "prompt.txt", self.model, n_tokens),
-                empty_cache(self.scratch, calibrated),
-            )
-            plain, saving, restoring = (
-                self.run(prompt, *flags)[1] for flags in (["--no-cache"], ["--dir", folder], ["--dir", folder])
-            )
-            raw = kvseq("cache", "stats", "--dir", folder)["raw_bytes"]
-            base = plain + max(
-                (
-                    path.stat().st_size
-                    for path in folder.glob("profiles/*.gguf")
-                    if path.stat().st_size < self.model.stat().st_size / 10
-                ),
-                default=0,
-            )
-            rows.append(
-                {"cache": name, "tokens": n_tokens, "save": (saving - base) / raw, "restore": (restoring - base) / raw}
-            )
-        return rows
-
     def entropy(self) -> Rows:
         """rANS decoding of real residuals, on one thread"""
         llm = llama_cpp.Llama(str(self.model), n_ctx=2304, verbose=False, flash_attn=True)
-        llm.eval(llm.tokenize(write_prose(self.scratch / "prompt.txt", self.model, 2048).read_bytes()))
+        llm.eval(llm.tokenize(write_prose(self.scratch / "prompt.txt", self.model, 2048, self.text).read_bytes()))
         state, packed, rows = bytes(llm.save_state().llama_state), self.scratch / "state.kvsq", []
         for name, calibrated in self.kinds():
             for level in ("high", "compact"):
@@ -141,7 +83,7 @@ class Bench:
         if len(self.kinds()) == 1:
             print("This needs a profile.")
             return []
-        fit, test = self.scratch / "fit.txt", write_prose(self.scratch / "test.txt", self.model, 4500)
+        fit, test = self.scratch / "fit.txt", write_prose(self.scratch / "test.txt", self.model, 4500, self.text)
         fit.write_text(
             inspect.getsource(json.encoder) + (ROOT / "docs" / "format.md").read_text() + inspect.getsource(tempfile)
         )
@@ -149,4 +91,4 @@ class Bench:
 
 
 if __name__ == "__main__":
-    print_tables(__doc__, Bench, ["first_token", "memory", "entropy", "kernels", "lookup", "eviction", "ablation"])
+    print_tables(__doc__, Bench, ["entropy", "kernels", "lookup", "eviction", "ablation"])

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from common import PROSE, ROOT, Rows, empty_cache, print_tables
+from common import ROOT, Rows, empty_cache, print_tables
 from llama_server import Server, serving, wait_until
 
 import pykvseq
@@ -40,8 +40,8 @@ def gaps_during(server: Server, action: Callable[[], object]) -> list[float]:
 
 
 class Bench:
-    def __init__(self, model: Path, scratch: Path) -> None:
-        self.model, self.scratch = model, scratch
+    def __init__(self, model: Path, text: str, scratch: Path, _out: Path) -> None:
+        self.model, self.text, self.scratch = model, text, scratch
 
     def plain(self, *flags: object) -> contextlib.AbstractContextManager[Server]:
         return serving(self.model, *flags, program=PLAIN, kvseq=False)
@@ -54,7 +54,7 @@ class Bench:
 
         def seconds(starting: contextlib.AbstractContextManager[Server]) -> float:
             with starting as server:
-                prompt, began = server.tokenize(PROSE)[:2048], time.perf_counter()
+                prompt, began = server.tokenize(self.text)[:2048], time.perf_counter()
                 server.complete(prompt)
                 return time.perf_counter() - began
 
@@ -69,7 +69,7 @@ class Bench:
         """Another slot's gaps between tokens, while 2,048 tokens are handled"""
         folder, gaps = empty_cache(self.scratch), {}
         with self.plain("-np", 2, "-c", 8192) as server:
-            prompt = server.tokenize(PROSE)[:2048]
+            prompt = server.tokenize(self.text)[:2048]
             gaps["unpatched, idle"] = gaps_during(server, lambda: time.sleep(1))
             gaps["unpatched, prefill"] = gaps_during(server, lambda: server.complete(prompt))
         with self.patched(folder, "-np", 2, "-c", 8192) as server:
@@ -95,7 +95,7 @@ class Bench:
             folder, trials = empty_cache(self.scratch), []
             store = pykvseq.Store(folder)
             with self.patched(folder, "-np", 1, "-c", 8192) as server:
-                tokens = server.tokenize(PROSE)
+                tokens = server.tokenize(self.text)
                 for count in range(end - 9 * 32, end + 1, 32):
                     before = store.stats()["bytes"]
                     server.complete(tokens[:count])
@@ -124,7 +124,7 @@ class Bench:
         def trial(level: str) -> list[float]:
             folder, flags = empty_cache(self.scratch), ("--spec-type", "kvseq-trie", "--kvseq-level", level)
             with self.patched(folder, "--kvseq-level", "replay") as server:
-                server.complete(server.tokenize(PROSE)[:1000])  # other text to draft from, wrongly
+                server.complete(server.tokenize(self.text)[:1000])  # other text to draft from, wrongly
             return [rate(s) for s in (self.plain(), self.patched(folder, *flags), self.patched(folder, *flags))]
 
         rows: Rows = []

@@ -1,7 +1,9 @@
 // TurboQuant's per-vector quantizer (arXiv 2504.19874), from its description: keep each head's norm, rotate
 // its direction at random, and round each coordinate to the Lloyd-Max levels of a Gaussian.
 #include "bench.h"
+#include "calibrate/trial.h"
 #include "codec/values.h"
+#include "host/values.h"
 
 #include <cmath>
 #include <random>
@@ -71,6 +73,16 @@ double turboquant(const codec::Geometry &geometry, const state::Kv &kv, int bits
         token_bits += static_cast<double>(bits * layer.width() + 16 * layer.n_parts());
     }
     return token_bits;
+}
+
+Json turboquant(const Path &model, const Path &from, const Path &to, int bits) {
+    const host::ModelFacts facts = host::ModelFacts::read(model, 0, 0);
+    const Buffer<uint8_t> state = InputFile(from).read_all();
+    const state::Kv kv = calibrate::kv_of(state.view(), facts.has_values);
+    Pool pool(0);
+    const double token_bits = turboquant(host::geometry_of(facts, kv.shape), kv, bits, pool);
+    real_files().write(to, {state.view()});
+    return {{{"bytes", token_bits * kv.n_tokens / 8}}};
 }
 
 } // namespace kvseq::bench

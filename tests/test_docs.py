@@ -23,7 +23,7 @@ def examples(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if any(examples(page))])
 def test_the_examples(page, tmp_path):
     variants.tiny(tmp_path / "model.gguf", "llama")
-    (tmp_path / "prompt.txt").write_text(PROSE[:900])
+    (tmp_path / "prompt.txt").write_text(PROSE[:500])
     lines, program = examples(page)
     environment = os.environ | {"PATH": f"{COMMAND.parent}{os.pathsep}{os.environ['PATH']}"}
     for command in [*(["sh", "-c", line] for line in lines), [sys.executable, "-c", program]]:
