@@ -5,7 +5,8 @@ import lzma
 
 import llama_cpp
 import pytest
-from support import PROSE, kl, kvseq, load, log_probabilities, refusal, report, run
+from llama_server import serving
+from support import PROSE, kl, kvseq, load, log_probabilities, records, refusal, report, run
 
 import pykvseq
 
@@ -97,6 +98,58 @@ def test_a_model_is_its_own_best_draft(tiny, text, tmp_path):
         size, _, said = round_trip(state, model, *draft, "--predictor", "draft" if draft else "linear", again=draft)
         sizes.append(size)
     assert (sizes[1] < 0.8 * sizes[0], said) == (True, "")
+
+
+@pytest.fixture
+def twins(tiny, tmp_path):
+    """A calibrated model, and a draft that has its weights under another digest."""
+    model, draft = tiny("llama"), tmp_path / "draft.gguf"
+    draft.write_bytes(model.read_bytes() + bytes(32))
+    for flags in ([], ["-md", draft]):
+        report("calibrate", "-m", model, "-c", 512, "--tokens", 2048, *flags)
+    return model, draft
+
+
+@pytest.mark.parametrize("front_end", ["command", "server"])
+def test_a_cache_codes_the_target_against_the_stored_draft(twins, text, store, front_end):
+    model, draft = twins
+
+    def store_turns(predictor):
+        kvseq("cache", "purge")
+        for count in (200, 430, 700):
+            if front_end == "command":
+                outcome = run(model, text(count), "-md", draft, "--predictor", predictor)
+            else:
+                with serving(model, "-md", draft, "--spec-type", "draft-simple", "--kvseq-predictor", predictor) as at:
+                    outcome = {"cached_tokens": at.complete(text(count))["cache_n"]}
+        assert outcome["cached_tokens"] == 430
+        return sum(path.stat().st_size for path in records(store))
+
+    assert store_turns("linear") > store_turns("draft")
+    llm = load(model, logits_all=True)
+    tokens = llm.tokenize(text(700).encode())
+    for count in (650, 300):  # the second ends within a chunk of each, and neither runs the draft
+        llm.reset()
+        llm.eval(tokens[:count])
+        reference = log_probabilities(llm, tokens[:40])
+        with pykvseq.attach(llm) as cache:
+            next(llm.generate(tokens[:count]))
+            assert cache.restored_tokens == count - 1
+        assert 0 < kl(reference, log_probabilities(llm, tokens[:40])) < 0.005
+
+    # The draft's trie is no near-duplicate of the target's.
+    edited = "Another" + text(700)[text(700).index(" ") :]
+    assert run(model, edited, "--reuse-edits")["cached_tokens"] < 5
+    kvseq("cache", "remove", "-m", draft, "-p", text(700))
+    assert report("cache", "verify")["repairs"] == []
+    assert run(model, text(700))["cached_tokens"] == 0
+
+
+def test_a_cache_names_what_its_predictor_lacks(tiny):
+    words = "run", "-m", tiny("llama"), "-p", "Hi", "-n", 1, "--predictor"
+    for predictor in ("draft", "topk"):
+        assert "draft with -md" in refusal(*words, predictor, status=2)
+    assert "calibrate -m MODEL -md DRAFT" in kvseq(*words, "draft", "-md", tiny("llama")).stderr
 
 
 @pytest.mark.full

@@ -45,7 +45,7 @@ constexpr Flag kFlags[] = {
     {"@drafting", "model-draft", "-md", "GGUF", true, "a draft model"},
     {"@drafting", "spec-type", "", "TYPES", false, "kvseq-trie, draft-simple or none (default: draft-simple with -md)"},
     {"", "reuse-edits", "", "", true, "reuse the stored KV after a short edit; approximate"},
-    {"@predictor", "predictor", "", "NAME", true, "linear (default), draft, or topk, which is slower than prefill"},
+    {"@predictor", "predictor", "", "NAME", true, "linear (default); draft, with -md; or topk, slower than prefill, for compress and measure only"},
     {"@predictor", "top-k", "-k", "K", true, "next tokens that topk evaluates, each at a prefill's cost (default: 4)"},
     {"", "output", "-o", "FILE", false, "the file to write"},
     {"", "kl", "", "X", true, "aim at this next-token KL, in place of a level; needs a profile"},

@@ -27,6 +27,10 @@ Speculation::Speculation(const Arguments &arguments, const host::Model &target) 
     if (uses_trie_ && arguments.has("no-cache")) {
         throw UsageError("kvseq-trie drafts from the cache, so it cannot go with --no-cache");
     }
+    if (const host::Predictor predictor = arguments.options.predictor;
+        predictor == host::Predictor::topk || (predictor == host::Predictor::draft && !uses_model)) {
+        throw UsageError("a cache takes --predictor linear, or draft with -md");
+    }
     if (uses_model) {
         arguments.require("model-draft");
         static_cast<host::Settings &>(options_) = arguments.options.of_draft();

@@ -115,12 +115,12 @@ void add_twins(Twins &twins, const Chain &run, const Tokens &tokens) {
     }
 }
 
-void apply_hint(Run &run, const Hint *hint, const Profile *profile, size_t end) {
+void apply_hint(Run &run, const Hint *hint, const Profile *profile, size_t begin, size_t end) {
     const bool needs_draft = profile && !profile->draft.layers.empty();
     require_sound(needs_draft == (hint && hint->kind == Hint::Kind::draft), "a profile and its predictor disagree");
     if (hint) {
         require_sound(profile && (needs_draft ? profile->draft : profile->geometry).fits(hint->kv) &&
-                          hint->kv.begin == 0 && hint->kv.n_tokens >= end,
+                          hint->kv.begin <= begin && hint->kv.end() >= end,
                       "a predictor's state is of another shape");
         run.use_hint(*hint, profile->draft);
     }
@@ -137,7 +137,8 @@ void decode_lossy(const Chain &chain, const Tokens &tokens, const state::Kv &kv,
     const auto is_history = [&](const Piece &piece) { return piece.begin < kv.begin; };
     Run run(geometry, profile ? profile->summary_width() : 0, kv, tokens, chain.spans(),
             std::count_if(chain.pieces.begin(), chain.pieces.end(), is_history), pool);
-    apply_hint(run, hint, profile.get(), chain.pieces.back().begin + chain.pieces.back().used);
+    apply_hint(run, hint, profile.get(), std::max(kv.begin, chain.pieces[0].begin),
+               chain.pieces.back().begin + chain.pieces.back().used);
     Twins twins(geometry, kv, first, pool);
     add_twins(twins, chain, tokens);
     for (size_t stage = 0; stage < geometry.n_stages(); ++stage) {
@@ -191,7 +192,7 @@ std::vector<Sections> encode_lossy(const state::Kv &kv, const Tokens &tokens, co
     spans.insert(spans.end(), fresh.begin(), fresh.end());
     RunEncoder run(geometry, profile ? profile->summary_width() : 0, kv, tokens, spans, history.pieces.size(),
                    profile ? profile->n_exact : kSinkTokens, pool);
-    apply_hint(run, recipe.hint, profile, end);
+    apply_hint(run, recipe.hint, profile, begin, end);
     std::vector<Sections> sections(fresh.size());
     for (size_t stage = 0; stage < geometry.n_stages(); ++stage) {
         check_stop(stop);

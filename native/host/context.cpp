@@ -4,6 +4,16 @@
 
 namespace kvseq::host {
 
+llama_context_params params_of(const Settings &settings) {
+    llama_context_params params = api().llama_context_default_params();
+    params.n_ctx = settings.n_ctx;
+    params.type_k = settings.type_k;
+    params.type_v = settings.type_v;
+    params.rope_freq_base = settings.rope_freq_base;
+    params.rope_freq_scale = settings.rope_freq_scale;
+    return params;
+}
+
 Batch::Batch(llama_context *context) : context_(context), batch_(api().llama_batch_ext_init(context)) {
     if (!batch_) {
         throw std::bad_alloc();

@@ -2,8 +2,12 @@
 #pragma once
 
 #include "host/llama_api.h"
+#include "host/settings.h"
 
 namespace kvseq::host {
+
+// llama.cpp's defaults, with those of the settings that the KV depends on.
+llama_context_params params_of(const Settings &settings);
 
 // Tokens to evaluate together.
 class Batch {

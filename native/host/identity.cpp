@@ -1,17 +1,9 @@
 #include "host/identity.h"
 
+#include "host/context.h"
+
 namespace kvseq::host {
 namespace {
-
-llama_context_params params_of(const Settings &settings) {
-    llama_context_params params = api().llama_context_default_params();
-    params.n_ctx = settings.n_ctx;
-    params.type_k = settings.type_k;
-    params.type_v = settings.type_v;
-    params.rope_freq_base = settings.rope_freq_base;
-    params.rope_freq_scale = settings.rope_freq_scale;
-    return params;
-}
 
 // Hosts spell "the model's own" differently: llama.cpp as 0 or -1, llama-cpp-python as the usual value.
 Json rope_of(const ModelFacts &facts, const llama_context_params &params) {

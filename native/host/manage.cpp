@@ -162,7 +162,9 @@ store::Match chosen_path(Settings settings, const std::optional<std::string> &id
                          const std::optional<std::string> &prompt) {
     const store::Store store = settings.store();
     settings.uses_deltas = false;
-    settings.uses_deltas = prompt && PromptSearch(settings, *prompt).holders().empty(); // then publish() says why not
+    if (prompt && PromptSearch(settings, *prompt).holders().empty()) {
+        settings.uses_deltas = true; // so that publish() can say why a delta will not do
+    }
     const std::vector<store::Link> links = targets(settings, id, prompt, false);
     const auto serves = std::find_if(links.rbegin(), links.rend(),
                                      [&](const store::Link &link) { return link.level <= settings.level; });

@@ -49,7 +49,7 @@ ProfilePointer Profiles::load(const Path &path) {
         fail(KVSEQ_ERR_PROFILE, "profile ", path.string(), " is under another's name");
     }
     loaded_.insert(loaded_.begin(), {path, profile});
-    loaded_.resize(std::min<size_t>(loaded_.size(), 2));
+    loaded_.resize(std::min<size_t>(loaded_.size(), 3));
     return profile;
 }
 

@@ -41,7 +41,7 @@ class Profiles {
     Path folder_, chosen_;
     std::shared_ptr<GgmlDevice> device_;
     std::mutex mutex_;
-    std::vector<std::pair<Path, ProfilePointer>> loaded_; // the last two
+    std::vector<std::pair<Path, ProfilePointer>> loaded_; // the last three: a target's two, and its draft's
     Path complained_of_;
 };
 

@@ -20,7 +20,8 @@ std::vector<Item> items_of(const store::Store &store, const store::Match &match,
     std::vector<Item> items;
     for (const store::Link &link : match.path) {
         if (link.base) {
-            fail(KVSEQ_ERR_ARGUMENT, "that prompt is stored as a delta of another, which would be published with it; ",
+            fail(KVSEQ_ERR_ARGUMENT,
+                 "that prompt is stored as a delta of another, or of a draft, which it would need; ",
                  "store it with `kvseq warm --no-deltas` first");
         }
         items.push_back({link.id, {}, link.profile, store::Kind::chunk, link.begin, link.end});

@@ -254,6 +254,9 @@ void Request::save_track(Track &track, const Tokens &tokens) {
     save->message_ends = ledger_.message_ends;
     save->n_prompt = common_prefix(prompt_, save->tokens);
     save->can_calibrate = !track.reads_target;
+    if (place.library.settings.predictor == Predictor::draft && &track != &tracks_.back()) {
+        save->draft = tracks_.back().shelf;
+    }
     const size_t n_tokens = save->tokens.size();
     for (Checkpoint &checkpoint : std::exchange(track.checkpoints, {})) {
         if (checkpoint.position <= save->n_prompt) {
@@ -287,10 +290,9 @@ void Request::save_track(Track &track, const Tokens &tokens) {
 }
 
 void Request::save(const Tokens &tokens) {
-    for (Track &track : tracks_) {
-        if (!restore_) {
-            save_track(track, first_of(tokens, n_exact_));
-        }
+    for (auto track = tracks_.rbegin(); track != tracks_.rend() && !restore_;
+         ++track) { // the target may read the draft
+        save_track(*track, first_of(tokens, n_exact_));
     }
 }
 

@@ -104,7 +104,7 @@ std::string Model::text(const Tokens &tokens, size_t first, size_t last) const {
 }
 
 llama_context_params Model::context_params(uint32_t n_ctx) const {
-    llama_context_params params = api().llama_context_default_params();
+    llama_context_params params = params_of(settings_);
     params.n_ctx = n_ctx;
     params.n_batch = params.n_ubatch = Runner::kBatch;
     params.n_threads = params.n_threads_batch = settings_.n_threads > 0 ? settings_.n_threads : default_threads();
@@ -112,10 +112,6 @@ llama_context_params Model::context_params(uint32_t n_ctx) const {
         params.flash_attn_type =
             *settings_.flash_attention ? LLAMA_FLASH_ATTN_TYPE_ENABLED : LLAMA_FLASH_ATTN_TYPE_DISABLED;
     }
-    params.type_k = settings_.type_k;
-    params.type_v = settings_.type_v;
-    params.rope_freq_base = settings_.rope_freq_base;
-    params.rope_freq_scale = settings_.rope_freq_scale;
     return params;
 }
 

@@ -2,6 +2,7 @@
 
 #include "codec/rest.h"
 #include "codec/twins.h"
+#include "host/stored_draft.h"
 #include "host/values.h"
 #include "store/branches.h"
 #include "store/checkpoints.h"
@@ -130,6 +131,21 @@ class Saver {
         return recipe.base ? path.path.back().id : Digest();
     }
 
+    // The draft's path, as far as it goes past `begin` and the recipe can be changed to one that reads it.
+    Match choose_draft(uint32_t begin, uint32_t end, codec::Recipe &recipe) const {
+        const Shelf &draft = *save_.draft;
+        const auto root = draft.root.find(store_);
+        const Match path = root ? draft.match(*root, first_of(save_.tokens, end), draft.level()) : Match();
+        codec::Recipe mapped = recipe;
+        use_profile(mapped, shelf_.library.profiles.current(shelf_.identity.profile_key(draft.identity.weights)));
+        if (path.length() <= begin || !mapped.profile || !mapped.is_lossy(*kv_) || !draft.probe().layout ||
+            draft.probe().layout->shape != draft_shape(*mapped.profile)) {
+            return {};
+        }
+        recipe = mapped;
+        return path;
+    }
+
     Chain next_chunks(const Digest &root) {
         const Tokens &tokens = save_.tokens;
         Match match;
@@ -146,13 +162,22 @@ class Saver {
             earlier = shelf_.read(match, match.length(), match.length());
         }
 
-        const auto end = static_cast<uint32_t>(std::min(tokens.size(), round_up(match.length() + 1, kSaveTokens)));
+        auto end = static_cast<uint32_t>(std::min(tokens.size(), round_up(match.length() + 1, kSaveTokens)));
         codec::Recipe recipe = shelf_.recipe();
         begin_ = std::min(begin_, match.length());
         recipe.ends = likely_ends(begin_);
-        const Digest base = recipe.is_lossy(*kv_) && shelf_.library.settings.uses_deltas
-                                ? choose_base(root, match, end, recipe)
-                                : Digest();
+        const bool may_depend = shelf_.level() != Level::lossless && shelf_.library.settings.uses_deltas;
+        const Digest base = may_depend && recipe.is_lossy(*kv_) ? choose_base(root, match, end, recipe) : Digest();
+        const Match draft = may_depend && save_.draft && !base ? choose_draft(match.length(), end, recipe) : Match();
+        state::Built drafted;
+        codec::Hint hint;
+        if (draft.length()) {
+            end = draft.length();
+            const store::Link whole{{}, {}, draft.path.back().id, {}, match.length(), end};
+            drafted = reconstruct_draft(shelf_, *recipe.profile, {whole}, tokens, pool_);
+            hint.kv = drafted.kv;
+            recipe.hint = &hint;
+        }
         if (!recipe.profile && recipe.is_lossy(*kv_) && save_.can_calibrate) {
             suggest_calibration(store_, shelf_.identity.profile_key());
         }
@@ -164,6 +189,9 @@ class Saver {
             record.header.level = shelf_.level();
             record.header.profile = codec::profile_of(coded.payload);
             record.header.base = codec::Payload::read(coded.payload).base_end ? base : Digest();
+            for (const store::Link &link : draft.path) {
+                record.header.base = link.begin < coded.begin + coded.count ? link.id : record.header.base;
+            }
             record.header.raw_bytes = coded.count * kv_->shape.token_bytes();
             record.payload = std::move(coded.payload);
             extend(chain, root, match, tokens, coded.begin, coded.begin + coded.count, std::move(record));

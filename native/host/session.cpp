@@ -11,8 +11,8 @@ constexpr size_t kMostPendingVisits = 64, kMostScopes = 16;
 constexpr size_t kWholeQueueBytes = size_t{16} << 20, kRangedQueueBytes = size_t{1} << 30;
 
 Settings checked(const Settings &settings) {
-    if (settings.kl || settings.predictor != Predictor::linear) {
-        fail(KVSEQ_ERR_ARGUMENT, "a cache takes a level, not a KL or a predictor");
+    if (settings.kl || settings.predictor == Predictor::topk) {
+        fail(KVSEQ_ERR_ARGUMENT, "a KL and the topk predictor are for compressing and measuring, not for a cache");
     }
     return settings;
 }
@@ -69,6 +69,10 @@ void Session::attach_draft(const Settings &settings, llama_context *context, con
     files_.try_emplace(located.model, gguf_digest(library_.store, located.model, "draft model"));
     if (draft_.emplace(located, context, params, reads_target).memory.probe.is_empty) {
         draft_.reset(); // it reads the target's own cache
+    }
+    if (library_.settings.predictor == Predictor::draft &&
+        !library_.profiles.current(identity_.profile_key(files_[located.model]))) {
+        warn("the draft predictor is not used until you run `kvseq calibrate -m MODEL -md DRAFT`");
     }
     scopes_.clear();
 }

@@ -1,10 +1,16 @@
 #include "host/shelf.h"
 
 #include "base/log.h"
+#include "host/stored_draft.h"
 #include "host/values.h"
 #include "store/inventory.h"
 
 namespace kvseq::host {
+
+size_t Excerpt::start_of(size_t position) const {
+    const auto holds_it = [&](const codec::Piece &piece) { return piece.begin + piece.used > position; };
+    return std::find_if(pieces.begin(), pieces.end(), holds_it)->begin;
+}
 
 Shelf::Shelf(Library &owner, const Identity &whose, const ModelFacts &facts, const Path &model, const Probe &probe)
     : library(owner), identity(whose), root(whose, facts, model, probe),
@@ -20,17 +26,16 @@ bool Shelf::keeps(const Digest &id, const Digest &profile) const {
     return false;
 }
 
-store::Match Shelf::match(const Digest &top, const Tokens &tokens, Level worst) const {
-    store::Match found = library.store.match(top, tokens, worst);
+store::Match Shelf::with_profiles(store::Match path) const {
     Digest checked;
-    for (const store::Link link : found.path) {
+    for (const store::Link link : path.path) {
         if (link.profile != checked && !keeps(link.id, link.profile)) {
-            found.cut(link.begin);
+            path.cut(link.begin);
             break;
         }
         checked = link.profile;
     }
-    return found;
+    return path;
 }
 
 Found Shelf::lookup(const Tokens &tokens) const {
@@ -64,8 +69,8 @@ Excerpt Shelf::read(const store::Match &path, size_t first, size_t last) const {
             break;
         }
         std::shared_ptr<const codec::Base> base;
-        if (const Digest &id = record->header.base) {
-            const codec::Payload payload = codec::Payload::read(record->payload);
+        const Digest &id = record->header.base;
+        if (const auto payload = id ? codec::Payload::read(record->payload) : codec::Payload(); payload.base_end) {
             auto &known = bases[{id, payload.base_begin, payload.base_end}];
             base = known = known ? known : read_base(library.store.path_to(id, payload.base_end), payload.base_begin);
             if (!base) {
@@ -92,14 +97,32 @@ std::shared_ptr<const codec::Base> Shelf::read_base(const store::Match &path, ui
 
 state::Built Shelf::decode(const Excerpt &excerpt, const Tokens &tokens, size_t first, int32_t sequence, View trailer,
                            Pool &pool) const {
-    const auto holds_first = [&](const codec::Piece &piece) { return piece.begin + piece.used > first; };
-    const size_t begin = std::find_if(excerpt.pieces.begin(), excerpt.pieces.end(), holds_first)->begin;
-    state::Layout layout = probe().layout->for_range(sequence, tokens, begin, excerpt.end());
+    state::Layout layout = probe().layout->for_range(sequence, tokens, excerpt.start_of(first), excerpt.end());
     layout.trailer = trailer.copy();
     state::Built built = state::build(layout);
     add_converter(built.kv);
-    codec::decode(excerpt.pieces, tokens, built.kv, library.profiles.source(), pool);
+    decode_into(built.kv, excerpt, tokens, pool);
     return built;
+}
+
+void Shelf::decode_into(const state::Kv &out, const Excerpt &excerpt, const Tokens &tokens, Pool &pool) const {
+    for (size_t i = 0; i < excerpt.pieces.size();) { // one profile at a time, since each may read another draft
+        const Digest id = excerpt.records[i].header.profile;
+        std::vector<codec::Piece> pieces;
+        std::vector<store::Link> wanted;
+        for (; i < excerpt.pieces.size() && excerpt.records[i].header.profile == id; ++i) {
+            const codec::Piece &piece = pieces.emplace_back(excerpt.pieces[i]);
+            if (piece.begin >= out.begin) {
+                wanted.push_back({{}, id, excerpt.records[i].header.base, {}, piece.begin, piece.begin + piece.used});
+            }
+        }
+        const ProfilePointer profile = id && !wanted.empty() ? library.profiles.by_id(id) : nullptr;
+        const bool is_drafted = profile && !profile->draft.layers.empty();
+        const state::Built draft =
+            is_drafted ? reconstruct_draft(*this, *profile, wanted, tokens, pool) : state::Built();
+        const codec::Hint hint{codec::Hint::Kind::draft, draft.kv};
+        codec::decode(pieces, tokens, out, library.profiles.source(), pool, is_drafted ? &hint : nullptr);
+    }
 }
 
 codec::Recipe Shelf::recipe() const {

@@ -31,6 +31,8 @@ struct Excerpt {
     std::vector<codec::Piece> pieces;
 
     size_t end() const { return pieces.empty() ? 0 : pieces.back().begin + pieces.back().used; }
+    // Where the piece begins that holds a position.
+    size_t start_of(size_t position) const;
 };
 
 class Shelf {
@@ -51,8 +53,12 @@ class Shelf {
 
     // Erases a record, and returns false, if its profile has gone.
     bool keeps(const Digest &id, const Digest &profile) const;
-    // The longest stored path. It drops chunks whose profile has gone.
-    store::Match match(const Digest &top, const Tokens &tokens, Level worst) const;
+    // The path as far as it keeps its chunks.
+    store::Match with_profiles(store::Match path) const;
+    // The longest stored path.
+    store::Match match(const Digest &top, const Tokens &tokens, Level worst) const {
+        return with_profiles(library.store.match(top, tokens, worst));
+    }
     Found lookup(const Tokens &tokens) const;
     // What is needed to decode positions [first, last) of a path. It stops short of a record that cannot be read.
     Excerpt read(const store::Match &path, size_t first, size_t last) const;
@@ -61,6 +67,8 @@ class Shelf {
     // Decodes the excerpt into a state for `sequence`, from the chunk that holds position `first`.
     state::Built decode(const Excerpt &excerpt, const Tokens &tokens, size_t first, int32_t sequence, View trailer,
                         Pool &pool) const;
+    // The same, into a state that starts where one of its pieces does.
+    void decode_into(const state::Kv &out, const Excerpt &excerpt, const Tokens &tokens, Pool &pool) const;
     codec::Recipe recipe() const;
 };
 

@@ -70,7 +70,7 @@ KVSEQ_API void kvseq_buffer_free(kvseq_buffer *buffer);
  *   max-size           "500M", "1.5 GiB"; default: KVSEQ_MAX_SIZE, or else a quarter of the disk's room
  *   level              "lossless", "high" (the default), "compact" or "replay"
  *   kl                 in place of a level, the KL to compress to; needs a profile
- *   predictor          "linear" (the default), "draft" or "topk"; for compressing and measuring only
+ *   predictor          "linear" (the default), "draft" or "topk"; a cache takes the first two
  *   model-draft        a draft model's path, for those predictors and for calibrating
  *   top-k              how many next tokens "topk" evaluates; default: 4
  *   reuse-edits        "on" to reuse the stored KV after a short edit, which is approximate; default: "off"
@@ -193,8 +193,8 @@ KVSEQ_API void kvseq_note_prefill(kvseq_cache *cache, size_t n_tokens, double se
  * saves go from a prompt's start to its end, so what was written stays of use. */
 KVSEQ_API kvseq_status kvseq_flush(kvseq_cache *cache, double seconds);
 
-/* Flushes, and fails with KVSEQ_ERR_IO unless this prompt would be restored to its last token. If `pin` is not 0, keeps
- * them from eviction. */
+/* Flushes, and fails with KVSEQ_ERR_IO unless this prompt would be restored to its last token. If `pin` is not 0,
+ * keeps it from eviction. */
 KVSEQ_API kvseq_status kvseq_confirm(kvseq_cache *cache, const int32_t *tokens, size_t n_tokens, int pin);
 
 /* Flushes and frees. It does not touch the context, which may be gone. `cache` may be NULL. */

@@ -67,7 +67,9 @@ std::vector<Match> neighbours(const Store &store, const Digest &root, const Matc
             }
             const Match whole = row ? path_to(index, row->id, row->end) : Match();
             const auto same = [&](const Match &other) { return other.path.back().id == row->id; };
-            if (whole.length() && std::all_of(whole.path.begin(), whole.path.end(), is_plain) &&
+            // A base may be a draft model's chunk, in another trie.
+            if (whole.length() && index.find(whole.path[0].id)->parent == root &&
+                std::all_of(whole.path.begin(), whole.path.end(), is_plain) &&
                 std::none_of(found.begin(), found.end(), same) && found.size() < kMostNeighbours) {
                 found.push_back(whole);
             }

@@ -21,7 +21,7 @@ struct Header {
     Level level = Level::lossless; // no better than its ancestors'
     Digest id, parent;
     Digest profile;         // zero if the payload needs none
-    Digest base;            // for a delta: the last chunk that it reads of its near-duplicate
+    Digest base;            // the last chunk that it reads of a near-duplicate, or of a draft model
     uint32_t begin = 0;     // the position of tokens[0], anywhere in the parent or at its end
     uint64_t raw_bytes = 0; // what the payload decodes to
     Tokens tokens;
