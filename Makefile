@@ -43,7 +43,7 @@ format: .venv/lint
 install: .venv/ready
 	@echo "Building kvseq (a few minutes, the first time)"
 	$(BIN)/pip install --quiet --no-build-isolation -Cbuild-dir=build/wheel -Ccmake.define.KVSEQ_DEVELOPER=ON \
-		-Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON ".[pinned,server,shared,models]"
+		-Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON ".[pinned,server,shared]"
 
 # CI, and `make server QUICK=1`, build in about half the time: see cmake/server.cmake.
 QUICK ?= $(CI)

@@ -15,9 +15,8 @@ from pydoc_data.topics import topics
 from typing import Any
 
 import llama_cpp
+import models
 from llama_cpp._utils import suppress_stdout_stderr
-
-from pykvseq import models
 
 ROOT = Path(__file__).parent.parent
 COMMAND = Path(sysconfig.get_path("scripts")) / "kvseq"

@@ -1,4 +1,4 @@
-"""`make compare`: kvseq beside its peers, on any model and text. It calibrates the model first, if KVSEQ_DIR has not."""
+"""`make compare`: kvseq beside its peers, on any model and text. Without a profile, it calibrates first."""
 
 from __future__ import annotations
 

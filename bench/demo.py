@@ -7,9 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import models
 from common import COMMAND, ROOT, kvseq, write_prose
-
-from pykvseq import models
 
 N_TOKENS = 2048
 

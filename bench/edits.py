@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any
 
 import llama_cpp
+import models
 import numpy as np
 from common import PROSE, empty_cache, print_table
 from numpy.typing import NDArray
 
 import pykvseq
-from pykvseq import models
 
 TIME, ASK_TIME = "The current time is {} EST.", "What is the current time?"
 # The line before and after, a later line, the question, and how the answer starts.

@@ -7,9 +7,8 @@ import tempfile
 from pathlib import Path
 
 import matplotlib.pyplot as plt
+import models
 from common import ROOT, Rows, native, print_table, write_prose
-
-from pykvseq import models
 
 
 def plot(curve: Rows, path: Path) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 import llama_cpp
 import numpy as np
 import zstandard
+from llama_cpp.llama_cache import LlamaDiskCache
 from numpy.typing import NDArray
 
 import pykvseq
@@ -74,7 +75,7 @@ class SlotFiles(Host):
 
     def ask(self, prompt: list[int]) -> None:
         def shared_with(tokens: NDArray[np.intc]) -> int:
-            return self.llm.longest_token_prefix(tokens.tolist(), prompt[:-1])
+            return int(self.llm.longest_token_prefix(tokens.tolist(), prompt[:-1]))
 
         known = {path: shared_with(np.fromfile(path, np.intc)) for path in self.folder.glob("*.tokens")}
         best = max(known, key=known.__getitem__, default=None)
@@ -84,7 +85,7 @@ class SlotFiles(Host):
                 raw = zstandard.decompress(path.read_bytes())
                 body = bytes.fromhex("d83c14af00000000") + raw[12 + best.stat().st_size :]  # a buffer's head
                 pointer = ctypes.cast(body, ctypes.POINTER(ctypes.c_uint8))  # type: ignore[arg-type]
-                assert llama_cpp.llama_state_seq_set_data(self.llm.ctx, pointer, len(body), 0)  # type: ignore[arg-type]
+                assert llama_cpp.llama_state_seq_set_data(self.llm.ctx, pointer, len(body), 0)
             else:
                 self.load(path)
             self.llm.input_ids[: known[best]], self.llm.n_tokens = prompt[: known[best]], known[best]
@@ -105,7 +106,7 @@ class SlotFiles(Host):
 class DiskCache(Host):
     def __init__(self, model: Path, n_ctx: int, folder: Path, cap: int) -> None:
         super().__init__(model, n_ctx)
-        self.cache = llama_cpp.LlamaDiskCache(str(folder), cap)
+        self.cache = LlamaDiskCache(str(folder), cap)
 
     def ask(self, prompt: list[int]) -> None:
         # As Llama._create_completion uses it, but with the save left for keep(), as it is for the others.

@@ -1,4 +1,4 @@
-"""`make bench`: the codec's stages and the store, as ratios within one run. It uses the profile in KVSEQ_DIR, if there is one."""
+"""`make bench`: the codec's stages and the store, as ratios within one run, with any profile in KVSEQ_DIR."""
 
 from __future__ import annotations
 

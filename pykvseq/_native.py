@@ -116,7 +116,11 @@ def options(**values: object) -> Any:
     use_llama()
     is_url = isinstance(values.get("shared"), str) and "://" in str(values["shared"])
     remote = ffi.new_handle(Remote(str(values.pop("shared")))) if is_url else None
-    handle = ffi.gc(lib.kvseq_options_new(), lambda made, _kept=remote: lib.kvseq_options_free(made))
+
+    def free(made: Any, _kept: object = remote) -> None:
+        lib.kvseq_options_free(made)
+
+    handle = ffi.gc(lib.kvseq_options_new(), free)
     if remote is not None:
         check(lib.kvseq_options_set_shared(handle, _transfer_handler, remote))
     for name, value in values.items():

@@ -4,12 +4,11 @@ import shutil
 from pathlib import Path
 
 import llama_cpp
+import models
 import pytest
 import variants
 from hypothesis import settings
 from support import PROSE, report
-
-from pykvseq import models
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

@@ -5,11 +5,11 @@ import random
 import subprocess
 import time
 
+import models
 import pytest
 from support import COMMAND, PROSE, folder_size, report, run
 
 import pykvseq
-from pykvseq import models
 
 pytestmark = pytest.mark.full
 

@@ -22,7 +22,7 @@ jobs:
       - uses: actions/cache@v4
         with:
           path: ~/.cache/kvseq-build/models
-          key: models-${{ hashFiles('pykvseq/models.py') }}
+          key: models-${{ hashFiles('bench/models.py') }}
       - if: runner.os == 'Linux'
         run: sudo apt-get update && sudo apt-get install -y libsqlite3-dev
       - run: make test

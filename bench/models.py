@@ -1,6 +1,6 @@
 """Fetch a small Llama-architecture model from Hugging Face and convert it to a Q8_0 GGUF.
 
-    python -m pykvseq.models [REPO]
+    python bench/models.py [REPO]
 
 prints the file's path. The demo, the tests and the benchmarks get their models this way. It covers
 SmolLM2 alone, which spares them PyTorch; convert other models with llama.cpp's own script.
@@ -116,4 +116,4 @@ if __name__ == "__main__":
     try:
         print(fetch(parser.parse_args().repo))
     except (OSError, ValueError) as error:
-        sys.exit(f"pykvseq.models: {error}")
+        sys.exit(str(error))
