@@ -88,6 +88,16 @@ def sequence_buffer(llm):
     return bytes(buffer)
 
 
+def save_state(model, path, text, **options):
+    """Write the sequence file of a text, and return the Llama that holds it."""
+    llm = load(model, **options)
+    tokens = llm.tokenize(text.encode())
+    llm.eval(tokens)
+    array = (llama_cpp.llama_token * len(tokens))(*tokens)
+    assert llama_cpp.llama_state_seq_save_file(llm.ctx, bytes(path), 0, array, len(tokens))
+    return llm
+
+
 def set_sequence(llm, state, tokens):
     buffer = (ctypes.c_uint8 * len(state)).from_buffer_copy(state)
     assert llama_cpp.llama_state_seq_set_data(llm.ctx, buffer, len(buffer), 0) == len(state)

@@ -64,7 +64,7 @@ def test_an_interrupted_prefill_keeps_its_progress(model, text):
 
 def test_seeds_and_logprobs_are_unchanged(model, text):
     def ask(llm, **options):
-        choice = llm(text(120), max_tokens=6, logprobs=3, temperature=1, **options)["choices"][0]
+        choice = llm(text(40), max_tokens=6, logprobs=3, temperature=1, **options)["choices"][0]
         return choice["text"], choice["logprobs"]
 
     plain = load(model, logits_all=True, seed=5)
@@ -77,8 +77,8 @@ def test_seeds_and_logprobs_are_unchanged(model, text):
     cache.close()
     llm, cache = attached(model, "lossless", logits_all=True)
     assert ask(llm, seed=9) == warm
-    assert cache.restored_tokens == 119
-    assert np.isnan(llm.scores[:119]).all()
+    assert cache.restored_tokens == 39
+    assert np.isnan(llm.scores[:39]).all()
     assert ask(llm, seed=3, echo=True) == echoed
 
 

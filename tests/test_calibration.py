@@ -50,7 +50,7 @@ def test_the_report_and_the_file(calibration, model):
     assert list(path.parent.iterdir()) == [path]
 
 
-@pytest.mark.parametrize("calibrated", [False, True], ids=["uncalibrated", "calibrated"])
+@pytest.mark.parametrize("calibrated", [pytest.param(False, marks=pytest.mark.full), True], ids=["uncalibrated", "calibrated"])
 def test_levels_keep_their_promise_on_other_text(request, model, text, tmp_path, calibrated):
     if calibrated:
         request.getfixturevalue("profile")
@@ -135,6 +135,7 @@ def test_a_lost_profile_costs_a_prefill(profile, model, text, damage):
     assert not profile.exists()
 
 
+@pytest.mark.full
 def test_another_form_of_the_model_adopts_it(profile, model, requantized, text, store):
     for weights, flags in [(requantized, []), (model, ["-ctk", "q8_0", "-ctv", "q8_0"])]:
         outcome = report("calibrate", "-m", weights, "-c", 512, *flags)
@@ -146,6 +147,7 @@ def test_another_form_of_the_model_adopts_it(profile, model, requantized, text, 
         assert 8 * records(store)[-1].stat().st_size / (256 * 11520) < 2.5
 
 
+@pytest.mark.full
 def test_it_resumes_after_ctrl_c_and_strands_nothing(profile, model, text, store, tmp_path):
     run(model, text(100))
     (tmp_path / "own.txt").write_text(text(700, 2000))
@@ -173,6 +175,7 @@ def test_what_cannot_be_calibrated_is_refused_at_once(model, tiny, profile, tmp_
     assert "too short" in refusal("measure", "-m", model, "-f", tmp_path / "empty")
 
 
+@pytest.mark.full
 def test_twenty_restarts_add_little_error(profile, model, text, store):
     llm = load(model, n_ctx=1536, logits_all=True)
     tokens = llm.tokenize(text(1400).encode())

@@ -31,7 +31,9 @@ def tail_after(llm, prompt, tail):
     return log_probabilities(llm, tail)
 
 
-@pytest.mark.parametrize("calibrated", [False, True], ids=["uncalibrated", "calibrated"])
+@pytest.mark.parametrize(
+    "calibrated", [pytest.param(False, marks=pytest.mark.full), True], ids=["uncalibrated", "calibrated"]
+)
 def test_a_delta_changes_bytes_and_not_fidelity(request, model, prompt, text, calibrated):
     if calibrated:
         request.getfixturevalue("profile")

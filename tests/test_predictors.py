@@ -2,11 +2,12 @@
 
 import ctypes
 import lzma
+import shutil
 
 import llama_cpp
 import pytest
 from llama_server import serving
-from support import PROSE, kl, kvseq, load, log_probabilities, records, refusal, report, run
+from support import PROSE, kl, kvseq, load, log_probabilities, records, refusal, report, run, save_state
 
 import pykvseq
 
@@ -50,16 +51,11 @@ def test_replay_keeps_the_tokens_alone(saved, model):
 
 
 def test_replay_beats_xz(tiny, tmp_path):
-    llm = load(tiny("llama"), n_ctx=8192)
-    text = PROSE[:30000].encode()
-    tokens = llm.tokenize(text)
-    llm.eval(tokens)
-    llama_cpp.llama_state_seq_save_file(
-        llm.ctx, bytes(tmp_path / "state"), 0, (llama_cpp.llama_token * len(tokens))(*tokens), len(tokens)
-    )
+    text = PROSE[:30000]
+    llm = save_state(tiny("llama"), tmp_path / "state", text, n_ctx=8192)
     size, restored, _ = round_trip(tmp_path / "state", tiny("llama"), "--level", "replay")
-    assert size < len(lzma.compress(text, preset=9))
-    assert restored.read_bytes()[: 12 + 4 * len(tokens)] == (tmp_path / "state").read_bytes()[: 12 + 4 * len(tokens)]
+    assert size < len(lzma.compress(text.encode(), preset=9))
+    assert restored.read_bytes().startswith((tmp_path / "state").read_bytes()[: 12 + 4 * llm.n_tokens])
     with pytest.raises(pykvseq.FormatError, match="lacks its tokens"):
         pykvseq.compress(llm.save_state().llama_state, tiny("llama"), "replay")
 
@@ -86,28 +82,27 @@ def test_topk(profile, saved, model, requantized):
     assert "slower than prefill" in kvseq("compress", "--help").stdout
 
 
-def test_a_model_is_its_own_best_draft(tiny, text, tmp_path):
-    model, state = tiny("llama"), tmp_path / "state"
-    llm = load(model, flash_attn=True)
-    tokens = llm.tokenize(text(300).encode())
-    llm.eval(tokens)
-    llama_cpp.llama_state_seq_save_file(llm.ctx, bytes(state), 0, (llama_cpp.llama_token * 300)(*tokens), 300)
-    sizes = []
-    for draft in ([], ["-md", model]):
-        report("calibrate", "-m", model, "-c", 512, "--tokens", 2048, *draft)
-        size, _, said = round_trip(state, model, *draft, "--predictor", "draft" if draft else "linear", again=draft)
-        sizes.append(size)
-    assert (sizes[1] < 0.8 * sizes[0], said) == (True, "")
+@pytest.fixture(scope="module")
+def twin_folder(tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("twins")
+    (folder / "draft.gguf").write_bytes(tiny("llama").read_bytes() + bytes(32))
+    for flags in ([], ["-md", folder / "draft.gguf"]):
+        report("calibrate", "-m", tiny("llama"), "-c", 512, "--tokens", 2048, "--dir", folder, *flags)
+    return folder
 
 
 @pytest.fixture
-def twins(tiny, tmp_path):
+def twins(tiny, twin_folder, store):
     """A calibrated model, and a draft that has its weights under another digest."""
-    model, draft = tiny("llama"), tmp_path / "draft.gguf"
-    draft.write_bytes(model.read_bytes() + bytes(32))
-    for flags in ([], ["-md", draft]):
-        report("calibrate", "-m", model, "-c", 512, "--tokens", 2048, *flags)
-    return model, draft
+    shutil.copytree(twin_folder / "profiles", store / "profiles")
+    return tiny("llama"), twin_folder / "draft.gguf"
+
+
+def test_a_model_is_its_own_best_draft(twins, text, tmp_path):
+    (model, draft), state = twins, tmp_path / "state"
+    save_state(model, state, text(300), flash_attn=True)
+    size, _, said = round_trip(state, model, "-md", draft, "--predictor", "draft", again=["-md", draft])
+    assert (size < 0.8 * round_trip(state, model)[0], said) == (True, "")
 
 
 @pytest.mark.parametrize("front_end", ["command", "server"])

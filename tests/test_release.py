@@ -10,8 +10,7 @@ from pathlib import Path
 import llama_cpp
 import pytest
 from builds import build, cmake
-from golden.write import save_state
-from support import ROOT
+from support import ROOT, save_state
 
 import pykvseq
 

@@ -7,6 +7,10 @@
 #include <sys/mman.h>
 #include <utility>
 
+#ifdef KVSEQ_ASAN
+#include <sanitizer/asan_interface.h>
+#endif
+
 namespace kvseq {
 
 template <class T> class Buffer {
@@ -25,6 +29,9 @@ template <class T> class Buffer {
         madvise(pages, mapped(), MADV_HUGEPAGE); // page faults otherwise cost a fifth of a restore
 #endif
         data_ = static_cast<T *>(pages);
+#ifdef KVSEQ_ASAN
+        ASAN_POISON_MEMORY_REGION(data_ + count_, kGuardBytes);
+#endif
     }
 
     Buffer(Buffer &&other) noexcept { *this = std::move(other); }
@@ -37,6 +44,9 @@ template <class T> class Buffer {
 
     ~Buffer() {
         if (data_) {
+#ifdef KVSEQ_ASAN
+            ASAN_UNPOISON_MEMORY_REGION(data_ + count_, kGuardBytes);
+#endif
             munmap(data_, mapped());
         }
     }
@@ -44,10 +54,16 @@ template <class T> class Buffer {
     T *data() const { return data_; }
     size_t size() const { return count_; }
     T &operator[](size_t i) const { return data_[i]; }
-    View view() const { return {data_, mapped()}; }
+    View view() const { return {data_, count_ * sizeof(T)}; }
 
   private:
-    size_t mapped() const { return count_ * sizeof(T); }
+#ifdef KVSEQ_ASAN
+    static constexpr size_t kGuardBytes = 1 << 16; // AddressSanitizer does not watch mapped pages by itself
+#else
+    static constexpr size_t kGuardBytes = 0;
+#endif
+
+    size_t mapped() const { return count_ * sizeof(T) + kGuardBytes; }
 
     T *data_ = nullptr;
     size_t count_ = 0;

@@ -14,7 +14,7 @@ using Path = std::filesystem::path;
 class Files {
   public:
     // What it makes is private to its owner, or else as open as the umask allows.
-    explicit Files(bool is_private = true) : mode_(is_private ? 0700 : 0777) {}
+    explicit Files(bool is_private = true) noexcept : mode_(is_private ? 0700 : 0777) {}
     virtual ~Files() = default;
 
     // Makes the folder and its parents; only the last one is private.

@@ -13,23 +13,27 @@
 
 namespace kvseq::codec {
 
+// Half a panel at a time, since the whole of one leaves GCC too few registers.
 void sum_strip_neon(Rows<const int16_t> in, size_t rows, const int16_t *panel, size_t depth, Sums &sums) {
-    int32x4_t total[kStrip][4] = {};
-    for (size_t k = 0; k < depth; k += 2) {
-        const int16x8x2_t weights[2] = {vld2q_s16(panel + k * kPanel), vld2q_s16(panel + k * kPanel + 16)};
+    for (size_t half = 0; half < kPanel; half += 8) {
+        int32x4_t low[kStrip] = {}, high[kStrip] = {};
+        for (size_t k = 0; k < depth; k += 2) {
+            const int16x8x2_t weights = vld2q_s16(panel + k * kPanel + 2 * half);
+            const int16x8_t first = weights.val[0], second = weights.val[1];
 #pragma GCC unroll 6
-        for (size_t r = 0; r < kStrip; ++r) {
-            const int16x4_t pair = vreinterpret_s16_s32(vdup_n_s32(load<int32_t>(in[std::min(r, rows - 1)] + k)));
-#pragma GCC unroll 2
-            for (size_t half = 0; half < 2; ++half) {
-                const int16x8_t first = weights[half].val[0], second = weights[half].val[1];
-                int32x4_t &low = total[r][2 * half], &high = total[r][2 * half + 1];
-                low = vmlal_lane_s16(vmlal_lane_s16(low, vget_low_s16(first), pair, 0), vget_low_s16(second), pair, 1);
-                high = vmlal_high_lane_s16(vmlal_high_lane_s16(high, first, pair, 0), second, pair, 1);
+            for (size_t r = 0; r < kStrip; ++r) {
+                const int16x4_t pair = vreinterpret_s16_s32(vdup_n_s32(load<int32_t>(in[std::min(r, rows - 1)] + k)));
+                low[r] =
+                    vmlal_lane_s16(vmlal_lane_s16(low[r], vget_low_s16(first), pair, 0), vget_low_s16(second), pair, 1);
+                high[r] = vmlal_high_lane_s16(vmlal_high_lane_s16(high[r], first, pair, 0), second, pair, 1);
             }
         }
+#pragma GCC unroll 6
+        for (size_t r = 0; r < kStrip; ++r) {
+            vst1q_s32(&sums[r][half], low[r]);
+            vst1q_s32(&sums[r][half + 4], high[r]);
+        }
     }
-    std::memcpy(sums.data(), total, sizeof total);
 }
 
 // The rows' bytes are at most 127, so they can count as signed.
@@ -51,7 +55,10 @@ KVSEQ_DOT void sum_coarse_neon(const CoarseRows &strip, const int8_t *panel, siz
             }
         }
     }
-    std::memcpy(sums.data(), total, sizeof total);
+#pragma GCC unroll 16
+    for (size_t i = 0; i < 4 * kCoarseStrip; ++i) { // with a memcpy, GCC would keep the sums in memory throughout
+        vst1q_s32(&sums[i / 4][i % 4 * 4], total[i / 4][i % 4]);
+    }
 }
 
 size_t halves_to_floats_neon(const uint16_t *from, float *to, size_t count) {

@@ -135,14 +135,14 @@ class Saver {
     Match choose_draft(uint32_t begin, uint32_t end, codec::Recipe &recipe) const {
         const Shelf &draft = *save_.draft;
         const auto root = draft.root.find(store_);
-        const Match path = root ? draft.match(*root, first_of(save_.tokens, end), draft.level()) : Match();
+        Match path = root ? draft.match(*root, first_of(save_.tokens, end), draft.level()) : Match();
         codec::Recipe mapped = recipe;
         use_profile(mapped, shelf_.library.profiles.current(shelf_.identity.profile_key(draft.identity.weights)));
         if (path.length() <= begin || !mapped.profile || !mapped.is_lossy(*kv_) || !draft.probe().layout ||
             draft.probe().layout->shape != draft_shape(*mapped.profile)) {
             return {};
         }
-        recipe = mapped;
+        recipe = std::move(mapped);
         return path;
     }
 

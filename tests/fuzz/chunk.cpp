@@ -88,7 +88,7 @@ std::vector<Bytes> seeds() {
     return all;
 }
 
-void consume(Bytes input) {
+void consume(View input) {
     Pool pool(1);
     Reader in(input);
     const int wrapping = in.get<uint8_t>() % n_wrappings;

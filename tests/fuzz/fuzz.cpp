@@ -24,7 +24,7 @@ extern "C" int LLVMFuzzerInitialize(int *argc, char ***argv) {
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     try {
-        const kvseq_status status = test::status_of([&] { test::consume({data, data + size}); });
+        const kvseq_status status = test::status_of([&] { test::consume({data, size}); });
         CHECK(status == KVSEQ_OK || status == KVSEQ_ERR_FORMAT);
     } catch (const std::bad_alloc &) { // NOLINT(bugprone-empty-catch): the API reports it as a status
     }

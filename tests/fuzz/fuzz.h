@@ -8,6 +8,6 @@ namespace kvseq::test {
 // Sound inputs to start from.
 std::vector<Bytes> seeds();
 // May throw KVSEQ_ERR_FORMAT, or run out of memory for a state that is within the format's limits.
-void consume(Bytes input);
+void consume(View input);
 
 } // namespace kvseq::test

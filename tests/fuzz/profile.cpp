@@ -24,7 +24,8 @@ std::vector<Bytes> seeds() {
     return {plain, host::write_profile(profile)};
 }
 
-void consume(Bytes input) {
+void consume(View given) {
+    Bytes input = given.copy();
     constexpr size_t kIdBytes = 32;
     require_sound(input.size() > kIdBytes, "no room for an id");
     put(&input[input.size() - kIdBytes], std::array{digest({input.data(), input.size() - kIdBytes}), Digest()});

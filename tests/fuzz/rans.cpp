@@ -58,7 +58,7 @@ std::vector<Bytes> seeds() {
     return all;
 }
 
-void consume(Bytes input) {
+void consume(View input) {
     Reader in(input);
     const auto shape = in.get<Shape>();
     const View coded = in.rest();

@@ -20,7 +20,7 @@ std::vector<Bytes> seeds() {
     return all;
 }
 
-void consume(Bytes input) {
+void consume(View input) {
     Pool pool(1);
     for (const bool has_values : {true, false}) {
         state::Parsed parsed = state::parse(input, has_values);
@@ -30,7 +30,7 @@ void consume(Bytes input) {
         }
         const Bytes packed = codec::pack(input, parsed, {}, {}, pool);
         const auto round_trip = [&] {
-            CHECK(codec::unpack(codec::Container::read(packed), nullptr, nullptr, pool).view().copy() == input);
+            CHECK(codec::unpack(codec::Container::read(packed), nullptr, nullptr, pool).view().copy() == input.copy());
         };
         CHECK(status_of(round_trip) == KVSEQ_OK);
     }

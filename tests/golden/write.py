@@ -3,17 +3,15 @@
 For each new version of a format, run `python -m golden.write golden/N` in tests/. The old folders stay, and must open.
 """
 
-import ctypes
 import json
 import os
 import sys
 import tempfile
 from pathlib import Path
 
-import llama_cpp
 import variants
 import xxhash
-from support import kvseq, load
+from support import kvseq, save_state
 
 import pykvseq
 
@@ -24,14 +22,6 @@ PROMPTS = {
     f"Friday.{BODY}": [],
     "Kept-bit-for-bit,-and-pinned.": ["--level", "lossless", "--pin"],
 }
-
-
-def save_state(model, path, text, **options):
-    llm = load(model, **options)
-    tokens = llm.tokenize(text.encode())
-    llm.eval(tokens)
-    array = (ctypes.c_int32 * len(tokens))(*tokens)
-    assert llama_cpp.llama_state_seq_save_file(llm.ctx, bytes(path), 0, array, len(tokens))
 
 
 def forget_folder(record, scratch):

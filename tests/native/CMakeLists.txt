@@ -8,6 +8,7 @@ list(FILTER sources EXCLUDE REGEX "/(store|faults)\\.cpp$")
 add_executable(kvseq-codec-tests EXCLUDE_FROM_ALL ${sources})
 target_link_libraries(kvseq-codec-tests PRIVATE kvseq_codec)
 target_compile_options(kvseq-codec-tests PRIVATE -O1)
+set_target_properties(kvseq-codec-tests PROPERTIES EXPORT_COMPILE_COMMANDS OFF) # or clang-tidy reads each file twice
 
 # llama.cpp's own writer of tiny random models, against the libraries in llama-cpp-python's wheel.
 if(KVSEQ_WHEEL_LIB_DIR)
