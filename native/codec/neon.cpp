@@ -16,13 +16,19 @@ namespace kvseq::codec {
 // Half a panel at a time, since the whole of one leaves GCC too few registers.
 void sum_strip_neon(Rows<const int16_t> in, size_t rows, const int16_t *panel, size_t depth, Sums &sums) {
     for (size_t half = 0; half < kPanel; half += 8) {
-        int32x4_t low[kStrip] = {}, high[kStrip] = {};
+        int32x4_t low[kStrip], high[kStrip];
+        const int16_t *from[kStrip];
+#pragma GCC unroll 6
+        for (size_t r = 0; r < kStrip; ++r) { // with `= {}`, GCC would keep the sums in memory
+            low[r] = high[r] = vdupq_n_s32(0);
+            from[r] = in[std::min(r, rows - 1)];
+        }
         for (size_t k = 0; k < depth; k += 2) {
             const int16x8x2_t weights = vld2q_s16(panel + k * kPanel + 2 * half);
             const int16x8_t first = weights.val[0], second = weights.val[1];
 #pragma GCC unroll 6
             for (size_t r = 0; r < kStrip; ++r) {
-                const int16x4_t pair = vreinterpret_s16_s32(vdup_n_s32(load<int32_t>(in[std::min(r, rows - 1)] + k)));
+                const int16x4_t pair = vreinterpret_s16_s32(vdup_n_s32(load<int32_t>(from[r] + k)));
                 low[r] =
                     vmlal_lane_s16(vmlal_lane_s16(low[r], vget_low_s16(first), pair, 0), vget_low_s16(second), pair, 1);
                 high[r] = vmlal_high_lane_s16(vmlal_high_lane_s16(high[r], first, pair, 0), second, pair, 1);
