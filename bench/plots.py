@@ -10,15 +10,19 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import FormatStrFormatter, NullFormatter
 
 COLOURS = {"kvseq": "#0b6bcb", "TurboQuant": "#d9730d"}
+# Labels go to the right of their points, but for those that would collide there.
+OFFSETS = {"TurboQuant 3": (-7, -3), "TurboQuant 4": (-7, -3), "q4_0": (0, -13), "q8_0": (0, -13), "zstd -3": (-7, -3)}
+OFFSETS |= {"kvseq compact": (0, -14), "LlamaDiskCache": (0, 7)}
 
 
 def _scatter(axes: Axes, rows: Rows, x: str, y: str) -> None:
     for row in rows:
         name = row["peer"].removeprefix("slot file, ")
         colour = COLOURS.get(name.split()[0], "#555555")
-        offset = {"TurboQuant 4": (7, 2), "zstd -3": (7, -6), "q8_0": (-28, 2), "q4_0": (-28, -6)}.get(name, (7, -3))
+        offset = OFFSETS.get(name, (7, -3))
         axes.plot(row[x], row[y], "o", color=colour)
-        axes.annotate(name, (row[x], row[y]), xytext=offset, textcoords="offset points", size=9, color=colour)
+        side = "left" if offset[0] > 0 else "right" if offset[0] else "center"
+        axes.annotate(name, (row[x], row[y]), offset, textcoords="offset points", ha=side, size=9, color=colour)
     axes.set(xscale="log", yscale="log")
     axes.margins(0.3, 0.12)
     axes.grid(alpha=0.25)

@@ -50,7 +50,9 @@ def test_the_report_and_the_file(calibration, model):
     assert list(path.parent.iterdir()) == [path]
 
 
-@pytest.mark.parametrize("calibrated", [pytest.param(False, marks=pytest.mark.full), True], ids=["uncalibrated", "calibrated"])
+@pytest.mark.parametrize(
+    "calibrated", [pytest.param(False, marks=pytest.mark.full), True], ids=["uncalibrated", "calibrated"]
+)
 def test_levels_keep_their_promise_on_other_text(request, model, text, tmp_path, calibrated):
     if calibrated:
         request.getfixturevalue("profile")

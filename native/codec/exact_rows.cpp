@@ -104,7 +104,8 @@ ExactRows ExactRows::decode(View section, size_t count) {
     } else {
         decode_halves(in.rest(), n_distinct, row_bytes / 2, exact.rows.data());
     }
-    for (size_t row = count - 1; sources[row] != row; --row) { // no row's source lies after it, and the first is its own
+    for (size_t row = count - 1; sources[row] != row;
+         --row) { // no row's source lies after it, and the first is its own
         std::copy_n(bytes + sources[row] * row_bytes, row_bytes, bytes + row * row_bytes);
     }
     return exact;
