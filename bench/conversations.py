@@ -16,7 +16,7 @@ CAP = 4  # whole conversations, raw
 
 
 def serve(job: dict[str, Any]) -> dict[str, int]:
-    """Be one process's life."""
+    """Be one process's life. A file that is deleted within its own turn does not count as written."""
     folder, written = Path(job["folder"]), 0
     host = peers.start(job["peer"], Path(job["model"]), LONGEST + 8, folder, job["cap"])
     for number, prompt in enumerate(job["prompts"]):
