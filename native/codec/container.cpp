@@ -102,6 +102,9 @@ Bytes pack(View state, const state::Parsed &parsed, const Digest &weights, Recip
     const Tokens stand_ins = lacks_tokens ? stand_in_tokens(*parsed.kv) : Tokens();
     std::vector<Coded> chunks;
     const bool replay = recipe.level == Level::replay;
+    if (replay && own.size() > kMostReplayed) {
+        fail(KVSEQ_ERR_FORMAT, "the state has ", own.size(), " tokens, and replay holds at most ", kMostReplayed);
+    }
     bool lossless = !replay;
     for (uint32_t begin = 0; parsed.kv && !replay && begin < parsed.kv->n_tokens; begin += kSegmentTokens) {
         for (Coded &coded :

@@ -10,7 +10,7 @@ namespace kvseq::codec {
 namespace {
 
 constexpr int32_t kTypeQ4_1 = 3, kTypeQ5_1 = 7; // ggml's numbers; these have a minimum beside the scale
-constexpr size_t kMostRowBytes = 1 << 18, kMostLead = 4;
+constexpr size_t kMostLead = 4;
 
 Bytes encode_blocks(View blocks, size_t block, size_t lead) {
     Writer leads, rest, out;
@@ -93,7 +93,8 @@ Bytes ExactRows::encode(size_t count) const {
 ExactRows ExactRows::decode(View section, size_t count) {
     Reader in(section);
     ExactRows exact;
-    const size_t row_bytes = exact.row_bytes = in.varint(kMostRowBytes), block = exact.block = in.varint(row_bytes);
+    const size_t row_bytes = exact.row_bytes = in.varint(state::kMostRowBytes),
+                 block = exact.block = in.varint(row_bytes);
     require_sound(row_bytes > 0 && row_bytes % (block ? block : 2) == 0, "an impossible row size");
     const std::vector<size_t> sources = read_sources(in.block(), count);
     const size_t n_distinct = *std::max_element(sources.begin(), sources.end()) + 1;

@@ -6,7 +6,7 @@
 namespace kvseq::codec {
 namespace {
 
-constexpr uint32_t kMostLayers = 1024, kMostHeads = 256, kLargestHead = 1024;
+constexpr uint32_t kMostHeads = 256, kLargestHead = 1024;
 
 bool same_sizes(const Heads &a, const Heads &b) {
     return a.n_heads == b.n_heads && a.head_k == b.head_k && a.head_v == b.head_v;
@@ -58,7 +58,7 @@ bool Geometry::is_workable() const {
                (layer.head_k | layer.head_v) % 16 == 0 && std::max(layer.head_k, layer.head_v) <= kLargestHead &&
                2 * frequencies.size() <= layer.head_k && layer.pairing <= Pairing::halves_last;
     };
-    return !layers.empty() && layers.size() <= kMostLayers && n_slices > 0 &&
+    return !layers.empty() && layers.size() <= state::kMostLayers && n_slices > 0 &&
            std::all_of(layers.begin(), layers.end(), workable);
 }
 
@@ -108,7 +108,7 @@ Geometry Geometry::read(Reader &in) {
     Geometry geometry;
     geometry.n_slices = in.varint(kMostHeads);
     geometry.frequencies = in.array<float>(in.varint());
-    for (const size_t n_layers = in.varint(kMostLayers); geometry.layers.size() < n_layers;) {
+    for (const size_t n_layers = in.varint(state::kMostLayers); geometry.layers.size() < n_layers;) {
         const size_t run = in.varint(n_layers - geometry.layers.size());
         Heads layer;
         for (uint32_t *field : {&layer.n_heads, &layer.head_k, &layer.head_v}) {

@@ -5,9 +5,6 @@
 namespace kvseq::state {
 namespace {
 
-constexpr uint64_t kMostTensors = 2048;
-constexpr uint64_t kMostRowBytes = 1 << 18;
-
 using Eight = uint16_t __attribute__((vector_size(16)));
 
 // Transposes 8 by 8 16-bit elements: three rounds of interleaving rows i and i + 4.
@@ -104,7 +101,7 @@ Shape Shape::read(Reader &in) {
     Shape shape;
     shape.hadamard_k = in.varint(UINT32_MAX);
     shape.hadamard_v = in.varint(UINT32_MAX);
-    const size_t n_tensors = 2 * in.varint(kMostTensors / 2);
+    const size_t n_tensors = 2 * in.varint(kMostLayers);
     require_sound(n_tensors > 0, "a state with no layers");
     while (shape.tensors.size() < n_tensors) {
         const size_t run = in.varint(n_tensors - shape.tensors.size());

@@ -7,6 +7,7 @@
 namespace kvseq::state {
 
 constexpr int32_t kTypeF32 = 0, kTypeF16 = 1, kTypeBf16 = 30; // ggml's numbers
+constexpr uint32_t kMostLayers = 1024, kMostRowBytes = 1 << 18;
 
 struct TensorShape {
     int32_t type = kTypeF16;

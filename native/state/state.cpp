@@ -10,7 +10,7 @@ constexpr uint32_t kSequenceBuffer = 0xaf143cd8;
 constexpr uint32_t kSequenceFile = 0x67677371, kSequenceFileVersion = 4;
 constexpr uint32_t kContextFile = 0x6767736e, kContextFileVersion = 11;
 constexpr uint32_t kSlotCheckpoints = 0x504b4353, kSlotDraft = 0x54464453;
-constexpr uint32_t kMostStreams = 256, kMostLayers = 1024, kMostRowBytes = 1 << 18, kMostTokens = 1 << 24;
+constexpr uint32_t kMostStreams = 256, kMostTokens = 1 << 24;
 constexpr size_t kCellBytes = 12, kExtraBytes = 12, kTensorHeaderBytes = 12;
 
 // Ends the parse of a body that has no neutral form.
@@ -116,6 +116,16 @@ bool parse_cells(Reader &in, Layout &layout, bool has_extras) {
     return one_sequence && (flat || diagonal) && layout.begin <= kMostTokens;
 }
 
+// Whether transposed V is made of elements that suit its type.
+bool elements_fit(const Layout &layout) {
+    const std::vector<TensorShape> &tensors = layout.shape.tensors;
+    const auto fits = [&](const TensorShape &tensor) {
+        return tensor.row_bytes % layout.v_element == 0 && (tensor.type != kTypeF16 || layout.v_element == 2);
+    };
+    return layout.v_element == 0 ||
+           std::all_of(tensors.data() + layout.shape.n_layers(), tensors.data() + tensors.size(), fits);
+}
+
 std::vector<uint8_t *> parse_tensors(Reader &in, Layout &layout, bool has_values) {
     const auto transposed = in.get<uint32_t>(), n_layers = in.get<uint32_t>();
     expect(transposed <= 1 && n_layers > 0 && n_layers <= kMostLayers, "an impossible cache header");
@@ -142,6 +152,7 @@ std::vector<uint8_t *> parse_tensors(Reader &in, Layout &layout, bool has_values
     }
     layout.shape.tensors.resize(size_t{2} * n_layers);
     data.resize(size_t{2} * n_layers);
+    expect(elements_fit(layout), "an impossible element size");
     return data;
 }
 
@@ -255,11 +266,7 @@ Layout Layout::read(Reader &in) {
     for (const uint32_t cell : layout.cells) {
         sound &= cell < layout.n_tokens;
     }
-    for (size_t i = layout.shape.n_layers(); layout.v_element && i < layout.shape.tensors.size(); ++i) {
-        const TensorShape &tensor = layout.shape.tensors[i];
-        sound &= tensor.row_bytes % layout.v_element == 0 && (tensor.type != kTypeF16 || layout.v_element == 2);
-    }
-    require_sound(sound, "an impossible state layout");
+    require_sound(sound && elements_fit(layout), "an impossible state layout");
     require_sound(layout.n_tokens * layout.shape.token_bytes() <= kMostStateBytes, "a state of over a terabyte");
     return layout;
 }

@@ -279,6 +279,23 @@ TEST(states_keep_their_layout_through_a_container) {
     }
 }
 
+TEST(no_container_is_written_that_could_not_be_read) {
+    Pool pool(1);
+    const Synthetic source(9, true, 1, 1);
+    state::Layout layout = source.layout;
+    layout.v_element = 4; // of f16
+    const state::Built odd = state::build(layout);
+    const state::Parsed parsed = state::parse(odd.bytes.view());
+    CHECK(parsed.damaged && !parsed.kv);
+    const Bytes packed = pack(odd.bytes.view(), parsed, {}, {}, pool);
+    CHECK(unpack(Container::read(packed), nullptr, nullptr, pool).view().copy() == odd.bytes.view().copy());
+
+    const View whole = source.built.bytes.view();
+    state::Parsed endless = state::parse(whole);
+    endless.layout.head.tokens.resize((size_t{1} << 22) + 1);
+    CHECK(status_of([&] { pack(whole, endless, {}, {Level::replay}, pool); }) == KVSEQ_ERR_FORMAT);
+}
+
 TEST(every_truncation_of_a_state_or_a_container_is_noticed) {
     Pool pool(1);
     const Synthetic source(9, true, 1, 1);
