@@ -78,8 +78,9 @@ CONDA = micromamba create --quiet --yes --channel conda-forge --prefix
 s3-server: build/tools
 build/tools:
 	$(CONDA) "$(CURDIR)/$@" seaweedfs=4.18 actionlint
+# shaderc 2026.3 compiles a shader of ggml's that its own optimizer then refuses.
 build/vulkan-sdk:
-	$(CONDA) "$(CURDIR)/$@" shaderc libvulkan-headers spirv-headers
+	$(CONDA) "$(CURDIR)/$@" shaderc=2025.3 libvulkan-headers spirv-headers
 
 pin:
 	sh cmake/pin.sh "$(PYTHON)" "$(VERSION)" "$(CACHE)"
