@@ -10,7 +10,7 @@ namespace {
 
 using namespace calibrate;
 
-constexpr size_t kPrefix = 2048, kLength = kPrefix + kNextTokens;
+constexpr size_t kAblatedPrefix = 2048, kLength = kAblatedPrefix + kNextTokens;
 
 std::vector<Document> prefill_text(const host::Model &model, const host::Runner &runner, const Workspace &workspace,
                                    const Path &path, size_t count) {
@@ -22,7 +22,7 @@ std::vector<Document> prefill_text(const host::Model &model, const host::Runner 
     std::vector<Document> documents;
     for (size_t i = 0; i < count; ++i) {
         const Tokens text(&tokens[i * kLength], &tokens[i * kLength] + kLength);
-        prefill(runner, text, kPrefix, silent);
+        prefill(runner, text, kAblatedPrefix, silent);
         workspace.put(digest(text).hex(), host::copy_state(runner.get(), 0).view());
         Document &document = documents.emplace_back(Document{text, workspace.open(digest(text).hex())});
         document.kv = kv_of(document.state->view(), model.facts().has_values);

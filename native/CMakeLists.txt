@@ -68,9 +68,14 @@ add_executable(kvseq_cli ${cli_sources})
 set_target_properties(kvseq_cli PROPERTIES OUTPUT_NAME kvseq)
 target_link_libraries(kvseq_cli PRIVATE kvseq_host kvseq_jinja)
 
-# Only the codec and the fitting are hot. The rest compiles in half the time without full optimization.
-file(GLOB cold_sources host/*.cpp cli/*.cpp store/*.cpp calibrate/calibrate.cpp calibrate/measure.cpp calibrate/steps.cpp)
-set_property(SOURCE ${cold_sources} APPEND PROPERTY COMPILE_OPTIONS $<$<CONFIG:Release>:-O1>)
+# Only the codec and the fitting are hot. The rest compiles several times sooner in batches, and less optimized.
+foreach(cold kvseq_core kvseq_host kvseq_cli)
+  set_target_properties(${cold} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 16)
+  target_compile_options(${cold} PRIVATE $<$<CONFIG:Release>:-O1>)
+endforeach()
+file(GLOB fitting calibrate/*.cpp)
+list(FILTER fitting EXCLUDE REGEX "/(calibrate|measure|steps)\\.cpp$")
+set_property(SOURCE ${fitting} PROPERTY COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
 
 if(SKBUILD)
   install(TARGETS kvseq LIBRARY DESTINATION pykvseq COMPONENT python)

@@ -11,12 +11,18 @@ from pydoc_data.topics import topics
 
 import llama_cpp
 import numpy as np
+import pytest
 
 ROOT = Path(__file__).parent.parent
 COMMAND = Path(os.environ.get("KVSEQ_COMMAND") or Path(sysconfig.get_path("scripts")) / "kvseq")
 
 # Python's reference manual, which every installation has.
 PROSE = "\n".join(topics[name] for name in ("execmodel", "types", "specialnames", "compound"))
+
+
+def in_full(*values):
+    """Parameters that only `make test-full` runs."""
+    return [pytest.param(value, marks=pytest.mark.full) for value in values]
 
 
 def build_setting(name):

@@ -62,6 +62,7 @@ def test_an_interrupted_prefill_keeps_its_progress(model, text):
     assert prefilled(attached(model)[0], text(300)) == 300 - 128
 
 
+@pytest.mark.full
 def test_seeds_and_logprobs_are_unchanged(model, text):
     def ask(llm, **options):
         choice = llm(text(40), max_tokens=6, logprobs=3, temperature=1, **options)["choices"][0]

@@ -50,9 +50,8 @@ def test_the_report_and_the_file(calibration, model):
     assert list(path.parent.iterdir()) == [path]
 
 
-@pytest.mark.parametrize(
-    "calibrated", [pytest.param(False, marks=pytest.mark.full), True], ids=["uncalibrated", "calibrated"]
-)
+@pytest.mark.full
+@pytest.mark.parametrize("calibrated", [False, True], ids=["uncalibrated", "calibrated"])
 def test_levels_keep_their_promise_on_other_text(request, model, text, tmp_path, calibrated):
     if calibrated:
         request.getfixturevalue("profile")
@@ -100,6 +99,7 @@ def test_any_kl_above_the_floor(profile, state, model):
         pykvseq.compress(state, model, kl=0.01)
 
 
+@pytest.mark.full
 def test_chunks_cost_what_the_whole_file_does(profile, model, text, store):
     llm = load(model)
     with pykvseq.attach(llm, namespace="shares the profile") as cache:

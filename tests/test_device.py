@@ -39,6 +39,7 @@ def round_trip_on(device, model, text, folder, *module):
     return done.stderr
 
 
+@pytest.mark.full
 def test_ggmls_cpu_back_end(profile, model, text, tmp_path):
     """The weights are f16, so this back end rounds the inputs to half precision too, as Metal does."""
     said = round_trip_on("CPU", model, text, tmp_path)

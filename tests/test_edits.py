@@ -2,7 +2,7 @@
 
 import pytest
 from llama_server import serving
-from support import kl, kvseq, load, log_probabilities, prefilled, report, run
+from support import in_full, kl, kvseq, load, log_probabilities, prefilled, report, run
 
 import pykvseq
 
@@ -31,9 +31,8 @@ def tail_after(llm, prompt, tail):
     return log_probabilities(llm, tail)
 
 
-@pytest.mark.parametrize(
-    "calibrated", [pytest.param(False, marks=pytest.mark.full), True], ids=["uncalibrated", "calibrated"]
-)
+@pytest.mark.full
+@pytest.mark.parametrize("calibrated", [False, True], ids=["uncalibrated", "calibrated"])
 def test_a_delta_changes_bytes_and_not_fidelity(request, model, prompt, text, calibrated):
     if calibrated:
         request.getfixturevalue("profile")
@@ -71,7 +70,7 @@ def test_removing_or_evicting_a_base_strands_no_delta(model, prompt, text):
     assert stats()["tokens"] < 150
 
 
-@pytest.mark.parametrize("opening", [LATER, LONGER])
+@pytest.mark.parametrize("opening", [*in_full(LATER), LONGER])
 def test_reuse_keeps_the_fidelity_of_high(profile, model, prompt, text, opening):
     llm = load(model, n_ctx=1280, logits_all=True)
     tail = llm.tokenize((text(80, 900) + text(80, 300)).encode())

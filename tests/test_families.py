@@ -15,7 +15,7 @@ from support import ROOT, kl, load, log_probabilities, report, run, sequence_buf
 
 import pykvseq
 
-WRITER = ROOT / "build" / "sanitized" / "bin" / "test-llama-archs"
+WRITER = ROOT / "build" / "server" / "bin" / "test-llama-archs"
 # One for each way of keeping state: what is special about it, its verdict, and whether it can rewind.
 FAMILIES = {
     "llama": ("grouped attention, normal RoPE", "predictive", True),
@@ -72,6 +72,7 @@ def test_attention_beside_other_state_can_be_calibrated(tiny, text, family):
     assert [run(tiny(family), text(200))["cached_tokens"] for _ in range(2)] == [0, 199]
 
 
+@pytest.mark.full
 def test_a_window_is_coded_and_calibrated(tiny, text):
     model, llm = tiny("gemma3"), load(tiny("gemma3"), logits_all=True)
     tokens = llm.tokenize(text(40).encode())

@@ -11,7 +11,7 @@ import openai
 import pytest
 import variants
 from llama_server import PROGRAM, serving, wait_until
-from support import ROOT, kvseq, load, prefilled, report, run
+from support import ROOT, in_full, kvseq, load, prefilled, report, run
 
 import pykvseq
 
@@ -39,7 +39,7 @@ def test_a_restart_forgets_nothing(model, text):
 
 
 @pytest.mark.parametrize(
-    "flags", [["-np", 1], ["-np", 3], ["-np", 3, "-kvu"], ["-fa", "off"], ["-ctk", "q8_0"]], ids=str
+    "flags", [["-np", 3], ["-np", 3, "-kvu"], *in_full(["-np", 1], ["-fa", "off"], ["-ctk", "q8_0"])], ids=str
 )
 def test_a_restore_appends_exactly_what_was_stored(model, text, flags):
     with serving(model, *flags, *LOSSLESS) as server:
@@ -164,6 +164,7 @@ def test_a_full_context_makes_room_for_a_restore(model, text):
         assert server.complete(text(700), id_slot=1)["prompt_n"] == 1
 
 
+@pytest.mark.full
 def test_a_draft_model_is_restored_too(model, requantized, text):
     def ask():
         with serving(model, "-np", 1, "-md", requantized, "--spec-type", "draft-simple", *LOSSLESS) as server:
@@ -183,6 +184,7 @@ def test_a_draft_model_is_restored_too(model, requantized, text):
     assert stats()["tokens"] == before
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("kind", ["eagle3", "mtp"])
 def test_a_drafter_that_reads_the_target_is_restored_too(tiny, text, kind):
     flags = ["-np", 1, "-c", 1024, "--spec-type", f"draft-{kind}", *LOSSLESS]
@@ -225,7 +227,8 @@ def conversations(text):
     ]
 
 
-@pytest.mark.parametrize("weights", ["tiny", pytest.param("real", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("weights", ["tiny", "real"])
 def test_four_clients_across_a_restart(model, tiny, text, weights):
     model, everything = model if weights == "real" else tiny("llama"), conversations(text)
     # The longest conversation is longer than the model was trained for.

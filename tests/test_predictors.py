@@ -67,6 +67,7 @@ def test_a_replay_cache_prefills_but_takes_better_entries(model, text):
     assert run(model, text(100), "--level", "replay")["cached_tokens"] == 60
 
 
+@pytest.mark.full
 def test_topk(profile, saved, model, requantized):
     state, error = saved
     linear = round_trip(state, model)[0]
@@ -98,6 +99,7 @@ def twins(tiny, twin_folder, store):
     return tiny("llama"), twin_folder / "draft.gguf"
 
 
+@pytest.mark.full
 def test_a_model_is_its_own_best_draft(twins, text, tmp_path):
     (model, draft), state = twins, tmp_path / "state"
     save_state(model, state, text(300), flash_attn=True)
@@ -105,6 +107,7 @@ def test_a_model_is_its_own_best_draft(twins, text, tmp_path):
     assert (size < 0.8 * round_trip(state, model)[0], said) == (True, "")
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("front_end", ["command", "server"])
 def test_a_cache_codes_the_target_against_the_stored_draft(twins, text, store, front_end):
     model, draft = twins

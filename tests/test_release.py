@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tomllib
+from importlib.metadata import distribution
 from pathlib import Path
 
 import llama_cpp
@@ -79,8 +80,8 @@ def test_an_install_runs_the_main_job(model, text, tmp_path, source):
         call(sys.executable, "-c", hook, cwd=ROOT)
         (target,) = (tmp_path / "dist").iterdir()
     call(sys.executable, "-m", "venv", tmp_path / "venv")
-    programs, wheels = tmp_path / "venv" / "bin", Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    (own,) = wheels.glob(f"kvseq-build/wheels/llama_cpp_python-{llama_cpp.__version__}-*.whl")
+    programs = tmp_path / "venv" / "bin"
+    own = json.loads(distribution("llama-cpp-python").read_text("direct_url.json"))["url"]  # the wheel that make kept
     call(programs / "pip", "install", own, target, cwd=tmp_path)
     call(programs / "kvseq", "warm", "-m", model, "-p", text(200), cwd=tmp_path)
     assert call(programs / "python", "-c", ASK, model, text(200), cwd=tmp_path).stdout == "199\n"

@@ -10,7 +10,7 @@ import llama_cpp
 import numpy as np
 import pytest
 import variants
-from support import kvseq, load, prefilled, records, report, run
+from support import in_full, kvseq, load, prefilled, records, report, run
 
 import pykvseq
 
@@ -46,7 +46,7 @@ def test_the_command_and_python_reuse_each_others_prompts(model, text):
     assert run(model, fork)["evaluated_tokens"] == 1
 
 
-@pytest.mark.parametrize("flags", [[], ["-fa", "off"], ["-ctk", "q8_0", "-ctv", "q4_0"]], ids=" ".join)
+@pytest.mark.parametrize("flags", [[], *in_full(["-fa", "off"], ["-ctk", "q8_0", "-ctv", "q4_0"])], ids=" ".join)
 def test_lossless_text_is_that_of_a_state_never_stored(model, text, flags):
     prompt, flags = text(300), [*flags, "--level", "lossless"]
     never = run(model, prompt, *flags, "--no-cache", n=40)

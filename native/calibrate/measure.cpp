@@ -11,16 +11,16 @@
 namespace kvseq::calibrate {
 namespace {
 
-constexpr size_t kDefaultPrefix = 2048, kShortestPrefix = 144; // the quotation must fit in it
-constexpr size_t kFloorTokens = 1024;                          // they are evaluated one at a time, twice
-constexpr size_t kMostWindows = 3;                             // of one text
+constexpr size_t kDefaultPrefix = 2048, kShortestMeasured = 144; // the quotation must fit in it
+constexpr size_t kFloorTokens = 1024;                            // they are evaluated one at a time, twice
+constexpr size_t kMostWindows = 3;                               // of one text
 
 // Stretches of the texts, each a prefix of `n_prefix` tokens, which this may lower, and what follows.
 std::vector<Tokens> cut_windows(const host::Settings &settings, const host::Model &model, size_t &n_prefix) {
     std::vector<Tokens> texts;
     for (const Path &path : settings.texts) {
         texts.push_back(model.tokenize(host::read_text(path)));
-        const size_t least = (settings.n_tokens ? n_prefix : kShortestPrefix) + kNextTokens;
+        const size_t least = (settings.n_tokens ? n_prefix : kShortestMeasured) + kNextTokens;
         if (texts.back().size() < least) {
             fail(KVSEQ_ERR_ARGUMENT, path.string(), " is too short: it has ", texts.back().size(),
                  " tokens, and measuring needs ", least);
@@ -50,8 +50,8 @@ Json measure(const host::Settings &settings, Progress progress) {
     const size_t context = settings.n_ctx ? settings.n_ctx : model.trained_context();
     size_t n_prefix =
         settings.n_tokens ? settings.n_tokens : std::min(kDefaultPrefix, context - std::min(context, kTailTokens));
-    if (n_prefix < kShortestPrefix || n_prefix + kTailTokens > context) {
-        fail(KVSEQ_ERR_ARGUMENT, "cannot measure with ", n_prefix, " tokens: it takes at least ", kShortestPrefix,
+    if (n_prefix < kShortestMeasured || n_prefix + kTailTokens > context) {
+        fail(KVSEQ_ERR_ARGUMENT, "cannot measure with ", n_prefix, " tokens: it takes at least ", kShortestMeasured,
              ", and ", kTailTokens, " more within the context of ", context);
     }
     const std::vector<Tokens> windows = cut_windows(settings, model, n_prefix);

@@ -11,7 +11,7 @@ namespace {
 constexpr size_t kLongestEdit = 32; // tokens removed, and tokens put in
 constexpr size_t kMargin = 32;
 constexpr size_t kTail = 16; // the prompt's last tokens are always evaluated, so that they read the edit
-constexpr size_t kLeastGain = 128;
+constexpr size_t kLeastReused = 128;
 // The margin's KV may be this many times as far from the base's as coding it would move it.
 constexpr double kMostChange = 8;
 
@@ -24,7 +24,7 @@ size_t equal_run(const Tokens &a, size_t i, const Tokens &b, size_t j) {
 std::optional<Edit> Edit::find(const Shelf &shelf, const Tokens &prompt, size_t n_held) {
     const store::Store &store = shelf.library.store;
     const auto root = shelf.root.find(store);
-    if (!root || prompt.size() < n_held + kLeastGain + kTail) {
+    if (!root || prompt.size() < n_held + kLeastReused + kTail) {
         return std::nullopt;
     }
     std::optional<Edit> best;
@@ -37,7 +37,7 @@ std::optional<Edit> Edit::find(const Shelf &shelf, const Tokens &prompt, size_t 
             for (size_t twin = fork; twin <= std::min(fork + kLongestEdit, base.size()); ++twin) {
                 const size_t stop = std::max(at + kMargin, n_held);
                 const size_t end = std::min(at + equal_run(prompt, at, base, twin), prompt.size() - kTail);
-                if (end >= stop + kLeastGain && (!best || end - stop > best->end - best->stop)) {
+                if (end >= stop + kLeastReused && (!best || end - stop > best->end - best->stop)) {
                     best = Edit{other, base, static_cast<int64_t>(twin - at), at, stop, end};
                 }
             }

@@ -6,7 +6,7 @@
 namespace kvseq::store {
 namespace {
 
-constexpr int kVersion = 1;
+constexpr int kSchemaVersion = 1;
 
 constexpr const char *kSchema = R"(
     PRAGMA user_version = 1;
@@ -136,7 +136,7 @@ Index::Index(const Path &path, Mode mode) {
         if (mode == Mode::create) {
             execute(kSchema);
         }
-        if (Statement(db_, "PRAGMA user_version").first_value() != kVersion) {
+        if (Statement(db_, "PRAGMA user_version").first_value() != kSchemaVersion) {
             throw IndexDamaged("its version is unknown");
         }
     } catch (...) {

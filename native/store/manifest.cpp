@@ -3,8 +3,8 @@
 namespace kvseq::store {
 namespace {
 
-constexpr uint32_t kMagic = 0x4d53564b; // "KVSM"
-constexpr uint32_t kVersion = 1;
+constexpr uint32_t kManifestMagic = 0x4d53564b; // "KVSM"
+constexpr uint32_t kManifestVersion = 1;
 constexpr const char *kPrefix = "kvseq-1/";
 constexpr uint32_t kFirstMark = 16, kMarkSpacing = 256;
 
@@ -42,8 +42,8 @@ Bytes Manifest::write() const {
         body.varint(item.begin);
         body.varint(item.end);
     }
-    out.put(kMagic);
-    out.put(kVersion);
+    out.put(kManifestMagic);
+    out.put(kManifestVersion);
     out.put(checksum(body.bytes));
     out.raw(body.bytes);
     return std::move(out.bytes);
@@ -51,8 +51,8 @@ Bytes Manifest::write() const {
 
 Manifest Manifest::read(View bytes) {
     Reader in(bytes);
-    require_sound(in.get<uint32_t>() == kMagic, "not a kvseq manifest");
-    require_sound(in.get<uint32_t>() == kVersion, "a manifest of an unknown version");
+    require_sound(in.get<uint32_t>() == kManifestMagic, "not a kvseq manifest");
+    require_sound(in.get<uint32_t>() == kManifestVersion, "a manifest of an unknown version");
     const auto sum = in.get<uint64_t>();
     require_sound(sum == checksum(Reader(in).rest()), "a manifest fails its checksum");
     Manifest manifest;

@@ -3,8 +3,8 @@
 namespace kvseq::store {
 namespace {
 
-constexpr uint32_t kMagic = 0x5253564b; // "KVSR"
-constexpr uint32_t kVersion = 1;
+constexpr uint32_t kRecordMagic = 0x5253564b; // "KVSR"
+constexpr uint32_t kRecordVersion = 1;
 constexpr size_t kPreambleBytes = 20; // magic, version, the header's size and its checksum
 
 struct Frame {
@@ -27,8 +27,8 @@ struct MemoryFile {
 template <class File> Frame read_frame(const File &file, const std::string &name) {
     const Bytes preamble = file.read(0, kPreambleBytes);
     Reader lead(preamble);
-    require_sound(lead.get<uint32_t>() == kMagic, "not a kvseq record");
-    require_sound(lead.get<uint32_t>() == kVersion, "a record of an unknown version");
+    require_sound(lead.get<uint32_t>() == kRecordMagic, "not a kvseq record");
+    require_sound(lead.get<uint32_t>() == kRecordVersion, "a record of an unknown version");
     const Bytes fields = file.read(kPreambleBytes, lead.get<uint32_t>());
     require_sound(lead.get<uint64_t>() == checksum(fields), "a record's header fails its checksum");
 
@@ -107,8 +107,8 @@ Bytes Record::framing() const {
     fields.put(checksum(payload));
 
     Writer out;
-    out.put(kMagic);
-    out.put(kVersion);
+    out.put(kRecordMagic);
+    out.put(kRecordVersion);
     out.put(static_cast<uint32_t>(fields.bytes.size()));
     out.put(checksum(fields.bytes));
     out.raw(fields.bytes);

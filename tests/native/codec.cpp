@@ -31,7 +31,7 @@ std::vector<Coded> encode_all(const Synthetic &source, const Recipe &recipe, int
     return chunks;
 }
 
-double size_of(const std::vector<Coded> &chunks, size_t first = 0, size_t count = SIZE_MAX) {
+double coded_size(const std::vector<Coded> &chunks, size_t first = 0, size_t count = SIZE_MAX) {
     double sum = 0;
     for (size_t i = first; i < chunks.size() && i - first < count; ++i) {
         sum += static_cast<double>(chunks[i].payload.size());
@@ -73,7 +73,7 @@ TEST(appending_turns_adds_no_error_and_few_bytes) {
         }
         const state::Built late = source.decode(pieces_of(chunks), recipe);
         CHECK(distance(early.kv, late.kv, 0, 300) == 0 && distance(source.built.kv, late.kv, 300, 1500) < kHighError);
-        CHECK(size_of(chunks) < 1.05 * size_of(encode_all(source, recipe)));
+        CHECK(coded_size(chunks) < 1.05 * coded_size(encode_all(source, recipe)));
     }
 }
 
@@ -141,7 +141,7 @@ TEST(a_shifted_copy_is_a_small_delta) {
         const std::vector<Coded> first = encode_all(source, recipe);
         recipe.base = std::make_shared<const Base>(Base{source.tokens(), pieces_of(first), nullptr});
         const std::vector<Coded> delta = encode_all(edited, recipe);
-        CHECK(size_of(delta) < 0.3 * size_of(first));
+        CHECK(coded_size(delta) < 0.3 * coded_size(first));
         std::vector<Piece> pieces = pieces_of(delta);
         CHECK(status_of([&] { edited.decode(pieces, recipe); }) == KVSEQ_ERR_FORMAT);
         for (Piece &piece : pieces) {
@@ -205,7 +205,7 @@ TEST(nothing_drifts_over_131072_positions) {
         const double last = distance(source.built.kv, decoded.kv, kLength - kWindow, kLength);
         CHECK(early < kHighError && last < 1.02 * early);
         // Were RoPE undone less well late on, K would be harder to predict.
-        CHECK(size_of(chunks, chunks.size() - 16) < 1.01 * size_of(chunks, 16, 16));
+        CHECK(coded_size(chunks, chunks.size() - 16) < 1.01 * coded_size(chunks, 16, 16));
     }
 }
 
@@ -225,9 +225,9 @@ TEST(a_profile_fits_its_budget) {
 TEST(undoing_rope_saves_bytes) {
     const Synthetic source(512);
     Recipe recipe = source.recipe(Level::high, false);
-    const double undone = size_of(encode_all(source, recipe));
+    const double undone = coded_size(encode_all(source, recipe));
     recipe.geometry.frequencies.clear();
-    CHECK(undone < 0.93 * size_of(encode_all(source, recipe)));
+    CHECK(undone < 0.93 * coded_size(encode_all(source, recipe)));
 }
 
 TEST(damaged_payloads_are_refused_or_decode_safely) {

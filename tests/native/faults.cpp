@@ -11,8 +11,6 @@ namespace {
 
 using store::Store;
 
-UnsyncedFiles unsynced;
-
 // Fails from its nth operation on. It also knows what a power cut would leave: a file's content as of its
 // last sync, under the names that the folder had at its last sync, or any mix of that and what came later.
 class FaultyFiles : public Files {

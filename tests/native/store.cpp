@@ -7,8 +7,6 @@ namespace {
 
 using store::Store;
 
-UnsyncedFiles unsynced;
-
 TEST(the_trie_agrees_with_a_naive_search) {
     count_warnings();
     for (unsigned seed = 0; seed < 4; ++seed) {

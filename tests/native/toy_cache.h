@@ -32,6 +32,7 @@ class TemporaryFolder {
 struct UnsyncedFiles : Files {
     void sync(const Path &) override {}
 };
+inline UnsyncedFiles unsynced;
 
 struct ToyCache {
     store::Store store;
