@@ -104,5 +104,8 @@ def serving(model: Path, *flags: object, program: Path = PROGRAM, kvseq: bool = 
         finally:
             server.http.close()
             process.terminate()
-            status = process.wait(60)
+            try:
+                status = process.wait(60)
+            finally:
+                process.kill()  # or leaving Popen would wait for a hung server for ever
         assert status in (0, -9), server.log

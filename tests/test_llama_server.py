@@ -5,6 +5,7 @@ import json
 import random
 import shutil
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -141,6 +142,32 @@ def test_sleep_and_sigterm_flush(model, text):
             wait_until(lambda: stored_tokens() >= 500)  # though the open stream keeps the process alive
         assert server.process.wait(60) == 0
     assert run(model, text(300, 3000))["cached_tokens"] == 299
+
+
+# Once the file CUE exists, the main loop gets SIGTERM as it is about to wait, when it holds the lock on its queue.
+INTERRUPTER = """
+#include <dlfcn.h>
+#include <signal.h>
+#include <unistd.h>
+typedef int Wait(void *, void *, int, void *);
+int pthread_cond_clockwait(void *condition, void *mutex, int clock, void *until) {
+    if (gettid() == getpid() && unlink(CUE) == 0) raise(SIGTERM);
+    return ((Wait *)dlsym(RTLD_NEXT, "pthread_cond_clockwait"))(condition, mutex, clock, until);
+}
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it preloads a library as glibc does")
+def test_sigterm_while_the_queue_is_locked_still_flushes(tiny, text, tmp_path, monkeypatch):
+    library, cue = tmp_path / "interrupter.so", tmp_path / "cue"
+    flags = "-shared", "-fPIC", "-D_GNU_SOURCE", f'-DCUE="{cue}"'
+    subprocess.run(["cc", *flags, "-o", library, "-x", "c", "-"], input=INTERRUPTER, text=True, check=True)
+    monkeypatch.setenv("LD_PRELOAD", str(library))
+    with serving(tiny("llama")) as server:
+        server.complete(text(200))
+        cue.touch()
+        assert server.process.wait(30) == 0
+    assert stored_tokens() >= 200
 
 
 def test_the_store_is_sound_after_sigkill(model, text):
