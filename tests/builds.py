@@ -1,4 +1,4 @@
-"""Other builds of kvseq, for the slow tests. They start from what `make sanitized` found."""
+"""What the tests compile: small libraries, and other builds of kvseq."""
 
 import subprocess
 import sysconfig
@@ -13,7 +13,13 @@ def cmake(*words, **options):
     subprocess.run([CMAKE, *words], check=True, **options)
 
 
+def shared_library(path, source, *flags):
+    command = "cc", "-shared", "-fPIC", "-o", path, "-x", "c", "-", "-x", "none", *flags
+    subprocess.run(command, input=source, text=True, check=True)
+
+
 def build(name, *flags, targets):
+    """Start from what `make sanitized` found."""
     folder = ROOT / "build" / name
     known = (f"-DKVSEQ_{key}={build_setting(key)}" for key in ("LLAMA_LIB_DIR", "EIGEN_INCLUDE", "SQLITE_INCLUDE"))
     cmake("-S", ROOT, "-B", folder, "-G", "Ninja", "-DKVSEQ_DEVELOPER=ON", *known, *flags)

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 import variants
+from builds import shared_library
 from llama_server import PROGRAM, serving, wait_until
 from support import ROOT, in_full, kvseq, load, prefilled, report, run
 
@@ -160,8 +161,7 @@ int pthread_cond_clockwait(void *condition, void *mutex, int clock, void *until)
 @pytest.mark.skipif(sys.platform != "linux", reason="it preloads a library as glibc does")
 def test_sigterm_while_the_queue_is_locked_still_flushes(tiny, text, tmp_path, monkeypatch):
     library, cue = tmp_path / "interrupter.so", tmp_path / "cue"
-    flags = "-shared", "-fPIC", "-D_GNU_SOURCE", f'-DCUE="{cue}"'
-    subprocess.run(["cc", *flags, "-o", library, "-x", "c", "-"], input=INTERRUPTER, text=True, check=True)
+    shared_library(library, INTERRUPTER, "-D_GNU_SOURCE", f'-DCUE="{cue}"')
     monkeypatch.setenv("LD_PRELOAD", str(library))
     with serving(tiny("llama")) as server:
         server.complete(text(200))

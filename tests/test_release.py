@@ -10,7 +10,7 @@ from pathlib import Path
 
 import llama_cpp
 import pytest
-from builds import build, cmake
+from builds import build, cmake, shared_library
 from support import ROOT, save_state
 
 import pykvseq
@@ -60,7 +60,7 @@ def test_with_another_llama_cpp_python_attach_warns_and_runs_uncached(tiny, text
 def test_with_another_libllama_nothing_crashes(tiny, text, tmp_path, change, cause):
     """The library has one function changed, and takes all the others from the real one."""
     link = "-Wl,--no-as-needed", LIBRARY, f"-Wl,-rpath,{LIBRARY.parent}"
-    call("cc", "-shared", "-fPIC", "-o", tmp_path / "libllama.so", "-x", "c", "-", "-x", "none", *link, input=change)
+    shared_library(tmp_path / "libllama.so", change, *link)
     for other in LIBRARY.parent.glob("lib[gm]*"):
         (tmp_path / other.name).symlink_to(other)
     done = call(
