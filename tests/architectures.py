@@ -5,16 +5,25 @@ python tests/architectures.py MODEL.gguf FOLDER
 
 import ctypes
 import json
+import os
+import subprocess
 import sys
 
 import llama_cpp
 import numpy as np
+from support import ROOT
 
 import pykvseq
 from pykvseq import _native
 from pykvseq._native import ffi, lib
 
 LENGTH = 90
+WRITER = ROOT / "build" / "server" / "bin" / "test-llama-archs"
+
+
+def write_models(folder, pattern):
+    subprocess.run([WRITER, "-a", pattern, "-s", "1", "-o", folder], check=True, capture_output=True)
+    return sorted(folder.glob("*.gguf"))
 
 
 class Host:
@@ -80,6 +89,14 @@ def judge(path, folder):
         store.list()["entries"][0]["level"] == "high" and store.stats()["bytes_saved_by_coding"] > exact_bytes / 2
     )
     return {"verdict": "predictive" if is_coded else "lossless only", "rewinds": bool(lib.kvseq_can_rewind(host.cache))}
+
+
+def judge_apart(model, folder, env=None):
+    """Return the verdict of a new process, with what llama.cpp said there as its "log"."""
+    command = sys.executable, __file__, model, folder / model.stem
+    done = subprocess.run(command, env=os.environ | (env or {}), capture_output=True, text=True, errors="replace")
+    assert done.returncode == 0, (model.name, done.stderr[-1500:])
+    return json.loads(done.stdout) | {"log": done.stderr}
 
 
 if __name__ == "__main__":

@@ -1,21 +1,17 @@
 """Every kind of attention, as llama.cpp's own `test-llama-archs` writes it, and every cache type."""
 
 import ctypes
-import json
-import subprocess
-import sys
-from pathlib import Path
 
 import gguf
 import llama_cpp
 import pytest
 import variants
 import zstandard
+from architectures import judge_apart, write_models
 from support import ROOT, kl, load, log_probabilities, report, run, sequence_buffer, set_sequence
 
 import pykvseq
 
-WRITER = ROOT / "build" / "server" / "bin" / "test-llama-archs"
 # One for each way of keeping state: what is special about it, its verdict, and whether it can rewind.
 FAMILIES = {
     "llama": ("grouped attention, normal RoPE", "predictive", True),
@@ -33,23 +29,9 @@ FAMILIES = {
 }
 
 
-def write_models(folder, pattern):
-    subprocess.run([WRITER, "-a", pattern, "-s", "1", "-o", folder], check=True, capture_output=True)
-    return sorted(folder.glob("*.gguf"))
-
-
-def judge(model, folder):
-    script = Path(__file__).with_name("architectures.py")
-    done = subprocess.run(
-        [sys.executable, script, model, folder / model.stem], capture_output=True, text=True, errors="replace"
-    )
-    assert done.returncode == 0, (model.name, done.stderr[-1500:])
-    return json.loads(done.stdout)
-
-
 @pytest.mark.parametrize("architecture", FAMILIES)
 def test_a_restore_is_exact_and_a_misplaced_one_is_not(tmp_path, architecture):
-    verdict = judge(write_models(tmp_path, f"^{architecture}$")[0], tmp_path)
+    verdict = judge_apart(write_models(tmp_path, f"^{architecture}$")[0], tmp_path)
     assert (verdict["verdict"], verdict["rewinds"]) == FAMILIES[architecture][1:]
 
 
@@ -57,7 +39,7 @@ def test_a_restore_is_exact_and_a_misplaced_one_is_not(tmp_path, architecture):
 def test_the_table_of_architectures(tmp_path):
     found = {}
     for model in write_models(tmp_path, ".*"):
-        found.setdefault(model.stem.rpartition("-")[0], set()).add(judge(model, tmp_path)["verdict"])
+        found.setdefault(model.stem.rpartition("-")[0], set()).add(judge_apart(model, tmp_path)["verdict"])
     rows = [line for line in (ROOT / "docs" / "models.md").read_text().splitlines() if line.startswith("| ")]
     for architecture, verdicts in found.items():
         assert any(f"`{architecture}`" in row and row.lower()[2:].startswith(tuple(verdicts)) for row in rows), (
