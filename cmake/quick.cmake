@@ -2,14 +2,29 @@
 # stays fully optimized. Loading a model, tokenizing and sampling are in libllama, and would slow every test at -O0.
 function(kvseq_build_quickly)
   target_compile_options(llama PRIVATE -O1)
-  foreach(target llama-common server-context llama-server-impl)
+  foreach(target llama mtmd llama-common server-context llama-server-impl)
     if(TARGET ${target})
-      target_precompile_headers(${target} PRIVATE <algorithm> <chrono> <condition_variable> <filesystem> <fstream>
-        <functional> <map> <memory> <regex> <set> <sstream> <thread> <unordered_map> <unordered_set> <variant>)
+      kvseq_build_in_batches(${target})
     endif()
   endforeach()
 endfunction()
 cmake_language(DEFER CALL kvseq_build_quickly)
+
+# Most of the time goes to the same templates, which a batch instantiates once.
+function(kvseq_build_in_batches target)
+  set(loners "/(chat|json|mtmd-helper[^/]*)\\.cpp$") # these do not compile after their neighbours
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 16)
+  get_target_property(folder ${target} SOURCE_DIR)
+  get_target_property(sources ${target} SOURCES)
+  foreach(source ${sources})
+    cmake_path(ABSOLUTE_PATH source BASE_DIRECTORY ${folder})
+    set(is_loner OFF)
+    if(source MATCHES "${loners}")
+      set(is_loner ON)
+    endif()
+    set_property(SOURCE ${source} TARGET_DIRECTORY ${target} PROPERTY SKIP_UNITY_BUILD_INCLUSION ${is_loner})
+  endforeach()
+endfunction()
 
 # The Python package never loads this library, which is half of what it would compile.
 if(SKBUILD)
