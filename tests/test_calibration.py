@@ -7,6 +7,7 @@ import subprocess
 from pathlib import Path
 
 import gguf
+import numpy as np
 import pytest
 from support import (
     COMMAND,
@@ -73,6 +74,18 @@ def test_levels_keep_their_promise_on_other_text(request, model, text, tmp_path,
     ]:
         assert rows[level]["kl"] <= rows[promise]["kl"]
         assert rows[level]["bits_per_value"] < most_bits
+
+
+def test_sinks_that_come_with_the_text_are_exact(profile, model, text):
+    llm = load(model, flash_attn=True)  # so that the state ends with the last layer's values, a token at a time
+    words = llm.tokenize(text(100).encode())
+    (end_of_text,) = llm.tokenize(b"<|endoftext|>", special=True)
+    tokens = [words[0], *words[:50], end_of_text, *words[50:]]
+    llm.eval(tokens)
+    exact = sequence_buffer(llm)
+    restored = pykvseq.decompress(pykvseq.compress(exact, model, level="compact"), model)
+    before, after = (np.frombuffer(state[-384 * len(tokens) :], "u2").reshape(-1, 192) for state in (exact, restored))
+    assert np.flatnonzero((before == after).all(1)).tolist() == [0, 1, 51]
 
 
 def test_a_kvsq_names_its_profile(profile, state, model, tmp_path):

@@ -3,6 +3,7 @@
 #include "base/cpu.h"
 #include "codec/exact_rows.h"
 #include "codec/run_encoder.h"
+#include "codec/sinks.h"
 #include "codec/twins.h"
 
 #include <algorithm>
@@ -19,10 +20,15 @@ constexpr uint32_t kLeastToInherit = 32; // tokens; a pairing detected from fewe
 using Sections = std::vector<Bytes>;
 
 // Any prefix may be restored alone. In a short one each token draws more attention and fewer errors average
-// out, so the first chunks of a profile's sequence get finer steps.
+// out, so the first chunks of a profile's sequence get finer steps. So do those past the length that a
+// calibration measures: in a longer sequence the same step comes nearer to the KL that is allowed.
 float step_at(uint32_t position, const Recipe &recipe) {
     if (!recipe.profile) {
         return recipe.level == Level::high ? kHighStep : kCompactStep;
+    }
+    constexpr uint32_t kMeasured = 2048;
+    if (position >= kMeasured) {
+        return recipe.step * 0.87F;
     }
     const float first = recipe.level == Level::compact ? 0.8F : 0.66F;
     return recipe.step * (position < kChunkTokens ? first : position < 2 * kChunkTokens ? 0.92F : 1);
@@ -192,6 +198,7 @@ std::vector<Sections> encode_lossy(const state::Kv &kv, const Tokens &tokens, co
     spans.insert(spans.end(), fresh.begin(), fresh.end());
     RunEncoder run(geometry, profile ? profile->summary_width() : 0, kv, tokens, spans, history.pieces.size(),
                    profile ? profile->n_exact : kSinkTokens, pool);
+    run.keep_exactly(find_sinks(geometry, kv, begin, end, pool));
     apply_hint(run, recipe.hint, profile, begin, end);
     std::vector<Sections> sections(fresh.size());
     for (size_t stage = 0; stage < geometry.n_stages(); ++stage) {

@@ -78,10 +78,21 @@ void quantize_row(size_t count, float threshold, const Lane lane) {
 
 RunEncoder::RunEncoder(const Geometry &geometry, size_t summary_width, const state::Kv &kv, const Tokens &tokens,
                        std::vector<Span> spans, size_t first_new, size_t n_exact, Pool &pool)
-    : Run(geometry, summary_width, kv, tokens, std::move(spans), first_new, pool), n_exact_(n_exact),
+    : Run(geometry, summary_width, kv, tokens, std::move(spans), first_new, pool),
       targets_((n_rows_ - wanted_row_) * geometry.widest()),
       predictions_((n_rows_ - wanted_row_) * std::max(summary_width, geometry.widest())),
-      integers_((n_rows_ - wanted_row_) * geometry.widest()), is_exact_(n_rows_), thresholds_(n_rows_, kThreshold) {}
+      integers_((n_rows_ - wanted_row_) * geometry.widest()), is_kept_(n_rows_), is_exact_(n_rows_),
+      thresholds_(n_rows_, kThreshold) {
+    for (size_t row = 0; row < n_rows_ && begin_ + row < n_exact; ++row) {
+        is_kept_[row] = 1;
+    }
+}
+
+void RunEncoder::keep_exactly(const Bytes &flags) {
+    for (size_t i = 0; i < flags.size(); ++i) {
+        is_kept_.at(wanted_row_ + i) |= flags[i];
+    }
+}
 
 void RunEncoder::choose_blends(const Tile &tile, Rows<const float> expected) {
     const Rows<float> target = targets(tile.row), predicted = predictions(tile.row);
@@ -127,7 +138,7 @@ void RunEncoder::choose_thresholds(const Tile &tile) {
 void RunEncoder::find_exact_rows(const Tile &tile) {
     const float limit = weighing_ ? kFarthestSteps * spans_[tile.span].step : 65504;
     for (size_t row = tile.row; row < tile.row + tile.count; ++row) {
-        is_exact_[row] = begin_ + row < n_exact_ || !all_within(targets(row).data, width_, limit);
+        is_exact_[row] = is_kept_[row] || !all_within(targets(row).data, width_, limit);
         if (is_exact_[row]) {
             std::copy_n(predictions(row).data, width_, targets(row).data);
         }

@@ -11,6 +11,9 @@ class RunEncoder : public Run {
     RunEncoder(const Geometry &geometry, size_t summary_width, const state::Kv &kv, const Tokens &tokens,
                std::vector<Span> spans, size_t first_new, size_t n_exact, Pool &pool);
 
+    // Keeps these too: a flag for each new position.
+    void keep_exactly(const Bytes &flags);
+
     // Quantizes a stage. `earlier` has the sections of the spans that are already stored.
     void quantize(size_t stage, const StageModel *model, const std::vector<View> &earlier);
     // The sections of the new spans, for the stage just quantized.
@@ -36,10 +39,9 @@ class RunEncoder : public Run {
     }
     int16_t *integers(size_t row) const { return &integers_[(row - wanted_row_) * width_]; }
 
-    const size_t n_exact_;
     Buffer<float> targets_, predictions_;
     Buffer<int16_t> integers_;
-    Bytes is_exact_;                // by row
+    Bytes is_kept_, is_exact_;      // by row: in every stage, and in this one
     std::vector<float> thresholds_; // by row
 };
 

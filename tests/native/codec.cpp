@@ -193,6 +193,40 @@ TEST(outliers_are_never_clipped_and_nan_is_kept) {
     }
 }
 
+TEST(sinks_are_exact_wherever_they_lie) {
+    const Synthetic source(600);
+    const state::Kv &kv = source.built.kv;
+    const std::vector<size_t> sinks{1, 130, 301, 599};
+    const std::vector<uint16_t> drained(kv.shape.tensors[0].width(), 0x2e66); // 0.1
+    for (const size_t at : sinks) {
+        for (const size_t values : {4, 5}) { // of the deeper layers
+            kv.write(kv.all_of(values), at, 1, drained.data(), 0);
+        }
+    }
+    kv.write(kv.all_of(5), 200, 1, drained.data(), 0); // one layer alone makes no sink
+    for (const bool calibrated : {false, true}) {
+        const Recipe recipe = source.recipe(Level::high, calibrated);
+        for (const std::vector<uint32_t> &ends : {std::vector<uint32_t>{600}, {2, 301, 302, 600}}) {
+            std::vector<Coded> chunks;
+            for (const uint32_t end : ends) {
+                extend(chunks, source, end, recipe);
+            }
+            const state::Built decoded = source.decode(pieces_of(chunks), recipe);
+            for (size_t t = 0; t < 600; ++t) {
+                const bool is_exact = t < (calibrated ? 1 : 4) || std::count(sinks.begin(), sinks.end(), t);
+                CHECK((distance(kv, decoded.kv, t, t + 1) == 0) == is_exact);
+            }
+        }
+    }
+}
+
+TEST(a_long_sequence_gets_finer_steps_than_calibration_measured) {
+    const Synthetic source(3072, false, 2, 1);
+    const Recipe recipe = source.recipe(Level::compact, true);
+    const state::Built decoded = source.decode(pieces_of(encode_all(source, recipe)), recipe);
+    CHECK(distance(source.built.kv, decoded.kv, 2048, 3072) < 0.9 * distance(source.built.kv, decoded.kv, 1024, 2048));
+}
+
 TEST(nothing_drifts_over_131072_positions) {
     constexpr uint32_t kLength = 131072, kWindow = kSegmentTokens;
     const Synthetic source(kLength, false, 2, 1);
