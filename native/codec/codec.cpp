@@ -21,22 +21,23 @@ using Sections = std::vector<Bytes>;
 
 // Any prefix may be restored alone. In a short one each token draws more attention and fewer errors average
 // out, so the first chunks of a profile's sequence get finer steps. So do those past the length that a
-// calibration measures: in a longer sequence the same step comes nearer to the KL that is allowed.
+// calibration measures: recall from afar suffers sooner than the calibration shows, and `high` has least to spare.
 float step_at(uint32_t position, const Recipe &recipe) {
     if (!recipe.profile) {
         return recipe.level == Level::high ? kHighStep : kCompactStep;
     }
     constexpr uint32_t kMeasured = 2048;
     if (position >= kMeasured) {
-        return recipe.step * 0.87F;
+        return recipe.step * (recipe.level == Level::compact ? 0.87F : 0.7F);
     }
     const float first = recipe.level == Level::compact ? 0.8F : 0.66F;
     return recipe.step * (position < kChunkTokens ? first : position < 2 * kChunkTokens ? 0.92F : 1);
 }
 
 // The positions of one token err alike, and attention adds that up. So the step shrinks with the chance that two
-// of a chunk's positions hold the same token, which only counts in text like a long run of one.
-float variety_of(const Tokens &tokens, size_t begin, size_t count) {
+// of a chunk's positions hold the same token, which only counts in text like a long run of one. There, half
+// of its step puts `high` at the noise floor, and `compact` needs less than that.
+float variety_of(const Tokens &tokens, size_t begin, size_t count, Level level) {
     if (tokens.size() < begin + count || count < 2) {
         return 1;
     }
@@ -45,7 +46,8 @@ float variety_of(const Tokens &tokens, size_t begin, size_t count) {
     for (size_t at = begin; at < begin + count; ++at) {
         n_pairs += seen[tokens[at]]++;
     }
-    return 1 - static_cast<float>(n_pairs) / static_cast<float>(count * (count - 1));
+    const float chance = 2 * static_cast<float>(n_pairs) / static_cast<float>(count * (count - 1));
+    return 1 - chance / 2 - (level == Level::compact ? 0.2F * chance * chance : 0);
 }
 
 // What follows a prefix attends most to its last tokens: the last 8 of 2,048 carry a quarter of the KL. So steps
@@ -249,7 +251,7 @@ std::vector<Coded> encode(const state::Kv &kv, const Tokens &tokens, const std::
     std::vector<Span> spans;
     for (uint32_t at = begin; at < end; at += spans.back().count) {
         const uint32_t count = std::min<size_t>(end, round_up(at + 1, kChunkTokens)) - at;
-        spans.push_back({at, count, count, step_at(at, recipe) * variety_of(tokens, at, count)});
+        spans.push_back({at, count, count, step_at(at, recipe) * variety_of(tokens, at, count, recipe.level)});
         spans.back().fineness = fineness_of(spans.back(), recipe);
     }
     std::vector<Coded> lossy;
