@@ -76,16 +76,35 @@ def test_levels_keep_their_promise_on_other_text(request, model, text, tmp_path,
         assert rows[level]["bits_per_value"] < most_bits
 
 
-def test_sinks_that_come_with_the_text_are_exact(profile, model, text):
+def exact_positions(model, prompt, level):
+    """The positions of the prompt that come back bit for bit, and the coded size as a share of `lossless`'s."""
     llm = load(model, flash_attn=True)  # so that the state ends with the last layer's values, a token at a time
-    words = llm.tokenize(text(100).encode())
-    (end_of_text,) = llm.tokenize(b"<|endoftext|>", special=True)
-    tokens = [words[0], *words[:50], end_of_text, *words[50:]]
+    tokens = prompt(llm)
     llm.eval(tokens)
     exact = sequence_buffer(llm)
-    restored = pykvseq.decompress(pykvseq.compress(exact, model, level="compact"), model)
+    packed = pykvseq.compress(exact, model, level=level)
+    restored = pykvseq.decompress(packed, model)
     before, after = (np.frombuffer(state[-384 * len(tokens) :], "u2").reshape(-1, 192) for state in (exact, restored))
-    assert np.flatnonzero((before == after).all(1)).tolist() == [0, 1, 51]
+    share = len(packed) / len(pykvseq.compress(exact, model, level="lossless"))
+    return np.flatnonzero((before == after).all(1)).tolist(), share
+
+
+def test_sinks_that_come_with_the_text_are_exact(profile, model, text):
+    def prompt(llm):
+        words = llm.tokenize(text(100).encode())
+        return [words[0], *words[:50], *llm.tokenize(b"<|endoftext|>", special=True), *words[50:]]
+
+    assert exact_positions(model, prompt, "compact")[0] == [0, 1, 51]
+
+
+@pytest.mark.parametrize("n_before", [0, 256])
+def test_a_long_run_of_one_token_is_exact_at_high(profile, model, text, n_before):
+    def prompt(llm):
+        return llm.tokenize(text(300).encode())[:n_before] + llm.tokenize(b" the" * 100)
+
+    positions, share = exact_positions(model, prompt, "high")
+    assert [at for at in positions if at] == list(range(n_before or 1, n_before + 100))
+    assert share <= (0.6 if n_before else 1)
 
 
 def test_a_kvsq_names_its_profile(profile, state, model, tmp_path):

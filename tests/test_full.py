@@ -53,10 +53,8 @@ def test_levels_keep_their_promise(calibrated, tmp_path, kind, n_tokens):
         row["level"]: row
         for row in report("measure", *calibrated, "-f", tmp_path / "text", "--tokens", n_tokens)["results"]
     }
-    assert rows["compact"]["kl"] <= rows["q4_0"]["kl"]
-    if kind == "repeated" and rows["q5_0"]["kl"] < rows["high"]["kl"] <= rows["q8_0"]["kl"]:
-        pytest.xfail("high is over q5_0, which is itself below the noise floor on this text")
     assert rows["high"]["kl"] <= rows["q5_0"]["kl"]
+    assert rows["compact"]["kl"] <= rows["q4_0"]["kl"]
 
 
 def test_two_hundred_kills_of_the_command(model, text, store, monkeypatch):

@@ -16,6 +16,7 @@ namespace {
 // these are two thirds of the steps of q5_0 and q4_0 themselves, and the sinks are exact besides.
 constexpr float kHighStep = 0.09F, kCompactStep = 0.18F;
 constexpr uint32_t kLeastToInherit = 32; // tokens; a pairing detected from fewer is a guess
+constexpr uint32_t kShortestRun = 64;
 
 using Sections = std::vector<Bytes>;
 
@@ -34,20 +35,30 @@ float step_at(uint32_t position, const Recipe &recipe) {
     return recipe.step * (position < kChunkTokens ? first : position < 2 * kChunkTokens ? 0.92F : 1);
 }
 
-// The positions of one token err alike, and attention adds that up. So the step shrinks with the chance that two
-// of a chunk's positions hold the same token, which only counts in text like a long run of one. There, half
-// of its step puts `high` at the noise floor, and `compact` needs less than that.
-float variety_of(const Tokens &tokens, size_t begin, size_t count, Level level) {
-    if (tokens.size() < begin + count || count < 2) {
-        return 1;
+// The chance that two of a span's positions hold the same token, which only counts in text like a long run of one.
+float sameness_of(const Tokens &tokens, const Span &span) {
+    const size_t count = span.count;
+    if (tokens.size() < span.begin + count || count < 2) {
+        return 0;
     }
     std::unordered_map<int32_t, size_t> seen;
     size_t n_pairs = 0;
-    for (size_t at = begin; at < begin + count; ++at) {
+    for (size_t at = span.begin; at < span.begin + count; ++at) {
         n_pairs += seen[tokens[at]]++;
     }
-    const float chance = 2 * static_cast<float>(n_pairs) / static_cast<float>(count * (count - 1));
-    return 1 - chance / 2 - (level == Level::compact ? 0.2F * chance * chance : 0);
+    return 2 * static_cast<float>(n_pairs) / static_cast<float>(count * (count - 1));
+}
+
+// The positions of one token err alike, and attention adds that up, so the step shrinks with their share.
+float variety_of(const Tokens &tokens, const Span &span, Level level) {
+    const float sameness = sameness_of(tokens, span);
+    return 1 - sameness / 2 - (level == Level::compact ? 0.2F * sameness * sameness : 0);
+}
+
+// After a long run of one token, q5_0's KL can be below the noise floor, which no step gets under.
+bool needs_exactness(const Tokens &tokens, const Span &span, const Recipe &recipe) {
+    return recipe.profile && recipe.level == Level::high && span.count >= kShortestRun &&
+           sameness_of(tokens, span) > 0.9F;
 }
 
 // What follows a prefix attends most to its last tokens: the last 8 of 2,048 carry a quarter of the KL. So steps
@@ -200,7 +211,13 @@ std::vector<Sections> encode_lossy(const state::Kv &kv, const Tokens &tokens, co
     spans.insert(spans.end(), fresh.begin(), fresh.end());
     RunEncoder run(geometry, profile ? profile->summary_width() : 0, kv, tokens, spans, history.pieces.size(),
                    profile ? profile->n_exact : kSinkTokens, pool);
-    run.keep_exactly(find_sinks(geometry, kv, begin, end, pool));
+    Bytes kept = find_sinks(geometry, kv, begin, end, pool);
+    for (const Span &span : fresh) {
+        if (needs_exactness(tokens, span, recipe)) {
+            std::fill_n(&kept.at(span.begin - begin), span.count, 1);
+        }
+    }
+    run.keep_exactly(kept);
     apply_hint(run, recipe.hint, profile, begin, end);
     std::vector<Sections> sections(fresh.size());
     for (size_t stage = 0; stage < geometry.n_stages(); ++stage) {
@@ -249,10 +266,13 @@ std::vector<Coded> encode(const state::Kv &kv, const Tokens &tokens, const std::
                           uint32_t end, const Recipe &recipe, Pool &pool, const std::atomic<bool> *stop) {
     end = std::min<size_t>(end, round_up(begin + 1, kSegmentTokens));
     std::vector<Span> spans;
+    bool has_exact_span = false;
     for (uint32_t at = begin; at < end; at += spans.back().count) {
         const uint32_t count = std::min<size_t>(end, round_up(at + 1, kChunkTokens)) - at;
-        spans.push_back({at, count, count, step_at(at, recipe) * variety_of(tokens, at, count, recipe.level)});
+        spans.push_back({at, count, count, step_at(at, recipe)});
+        spans.back().step *= variety_of(tokens, spans.back(), recipe.level);
         spans.back().fineness = fineness_of(spans.back(), recipe);
+        has_exact_span |= needs_exactness(tokens, spans.back(), recipe);
     }
     std::vector<Coded> lossy;
     if (recipe.is_lossy(kv)) {
@@ -261,7 +281,8 @@ std::vector<Coded> encode(const state::Kv &kv, const Tokens &tokens, const std::
         std::vector<Sections> sections = encode_lossy(kv, tokens, earlier, spans, recipe, payloads, basis, pool, stop);
         lossy = assemble(spans, std::move(payloads), std::move(sections));
         // A quantized cache is small already, and on odd values the exact form can be the smaller.
-        if (kv.shape.is_unquantized() || 2 * size_of(lossy) < (end - begin) * kv.shape.token_bytes()) {
+        const bool is_sure_to_gain = kv.shape.is_unquantized() && !has_exact_span;
+        if (is_sure_to_gain || 2 * size_of(lossy) < (end - begin) * kv.shape.token_bytes()) {
             return lossy;
         }
     }

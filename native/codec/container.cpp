@@ -116,11 +116,12 @@ Bytes pack(View state, const state::Parsed &parsed, const Digest &weights, Recip
 
     const Bytes rest = encode_rest(parsed.kv ? parsed.layout.trailer : state, state::parse_window(state, parsed),
                                    lacks_tokens ? stand_ins : own, recipe, {}, pool);
+    lossless &= is_lossless_rest(rest);
 
     Writer out;
     out.bytes.resize(kPreambleBytes);
     out.block({});
-    out.put(lossless && is_lossless_rest(rest) ? Level::lossless : recipe.level);
+    out.put(lossless ? Level::lossless : recipe.level);
     out.put(parsed.layout.head.form);
     out.put(weights);
     out.varint(state.size);
@@ -128,7 +129,7 @@ Bytes pack(View state, const state::Parsed &parsed, const Digest &weights, Recip
     if (parsed.kv) {
         parsed.layout.write(out);
         replay ? out.block(encode_tokens(own)) : write_tokens(out, own);
-        write_tokens(out, stand_ins);
+        write_tokens(out, lossless ? Tokens() : stand_ins);
         for (Coded &coded : chunks) {
             out.block(std::exchange(coded.payload, {}));
         }
