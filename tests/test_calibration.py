@@ -97,12 +97,12 @@ def test_sinks_that_come_with_the_text_are_exact(profile, model, text):
     assert exact_positions(model, prompt, "compact")[0] == [0, 1, 51]
 
 
-@pytest.mark.parametrize("n_before", [0, 256])
-def test_a_long_run_of_one_token_is_exact_at_high(profile, model, text, n_before):
+@pytest.mark.parametrize(("n_before", "level"), [(0, "high"), (256, "compact")])
+def test_a_long_run_of_one_token_is_exact(profile, model, text, n_before, level):
     def prompt(llm):
         return llm.tokenize(text(300).encode())[:n_before] + llm.tokenize(b" the" * 100)
 
-    positions, share = exact_positions(model, prompt, "high")
+    positions, share = exact_positions(model, prompt, level)
     assert [at for at in positions if at] == list(range(n_before or 1, n_before + 100))
     assert share <= (0.6 if n_before else 1)
 

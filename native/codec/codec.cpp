@@ -49,16 +49,9 @@ float sameness_of(const Tokens &tokens, const Span &span) {
     return 2 * static_cast<float>(n_pairs) / static_cast<float>(count * (count - 1));
 }
 
-// The positions of one token err alike, and attention adds that up, so the step shrinks with their share.
-float variety_of(const Tokens &tokens, const Span &span, Level level) {
-    const float sameness = sameness_of(tokens, span);
-    return 1 - sameness / 2 - (level == Level::compact ? 0.2F * sameness * sameness : 0);
-}
-
-// After a long run of one token, q5_0's KL can be below the noise floor, which no step gets under.
+// After a long run of one token, q5_0's and q4_0's KL can be at the noise floor, which no step gets under.
 bool needs_exactness(const Tokens &tokens, const Span &span, const Recipe &recipe) {
-    return recipe.profile && recipe.level == Level::high && span.count >= kShortestRun &&
-           sameness_of(tokens, span) > 0.9F;
+    return recipe.profile && span.count >= kShortestRun && sameness_of(tokens, span) > 0.9F;
 }
 
 // What follows a prefix attends most to its last tokens: the last 8 of 2,048 carry a quarter of the KL. So steps
@@ -270,7 +263,8 @@ std::vector<Coded> encode(const state::Kv &kv, const Tokens &tokens, const std::
     for (uint32_t at = begin; at < end; at += spans.back().count) {
         const uint32_t count = std::min<size_t>(end, round_up(at + 1, kChunkTokens)) - at;
         spans.push_back({at, count, count, step_at(at, recipe)});
-        spans.back().step *= variety_of(tokens, spans.back(), recipe.level);
+        // The positions of one token err alike, and attention adds that up.
+        spans.back().step *= 1 - sameness_of(tokens, spans.back()) / 2;
         spans.back().fineness = fineness_of(spans.back(), recipe);
         has_exact_span |= needs_exactness(tokens, spans.back(), recipe);
     }
