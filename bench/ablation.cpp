@@ -63,7 +63,7 @@ Json ablation(const host::Settings &settings, const Path &fit_text, const Path &
     const host::Model model(settings, false);
     const host::ModelFacts facts = host::ModelFacts::read(settings.model, 0, 0);
     host::Profiles profiles(settings);
-    const host::ProfilePointer installed = profiles.current(host::Identity::of(settings, facts).profile_key());
+    const host::ProfilePointer installed = profiles.current(host::Identity::of(settings, facts).profile_keys());
     if (!installed) {
         fail(KVSEQ_ERR_PROFILE, "calibrate the model first");
     }

@@ -142,7 +142,7 @@ Json paper(const host::Settings &settings, const Path &path) {
     }
 
     codec::Recipe recipe{Level::high, nullptr, 0, geometry};
-    host::use_profile(recipe, host::Profiles(settings).current(host::Identity::of(settings, facts).profile_key()));
+    host::use_profile(recipe, host::Profiles(settings).current(host::Identity::of(settings, facts).profile_keys()));
     for (const int bits : {3, 4}) {
         const Buffer<uint8_t> rounded(state.size());
         std::copy_n(state.data(), state.size(), rounded.data());

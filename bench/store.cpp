@@ -56,7 +56,7 @@ Json lookup() {
             cache.save(shared + random_tokens(random, 396, 50000));
         }
         const double seconds = best_seconds(
-            200, [&] { CHECK(cache.store.match(cache.root, prompt, Level::high).length() == prompt.size()); });
+            200, [&] { CHECK(cache.store.match(cache.root, prompt, {Level::high}).length() == prompt.size()); });
         rows.push_back({{"chunks", store::take_inventory(cache.store).n_chunks}, {"lookup ms", 1e3 * seconds}});
         rows.back()["ratio"] = 1e3 * seconds / rows[0]["lookup ms"].get<double>();
     }

@@ -11,6 +11,7 @@ from __future__ import annotations
 import argparse
 import json
 import sys
+from pathlib import Path
 
 import pykvseq
 
@@ -19,6 +20,7 @@ _FLAGS = {
     ("--level",): "the worst level to accept (default: high)",
     ("--namespace",): "the prompt's namespace",
     ("--shared-timeout",): "seconds to wait in all (default: 3600)",
+    ("-c", "--ctx-size"): "context size, which picks a LongRoPE model's factors (default: the prompt's)",
     ("-ctk", "--cache-type-k"): "K cache type (default: f16)",
     ("-ctv", "--cache-type-v"): "V cache type (default: f16)",
     ("--rope-freq-base",): "RoPE base frequency (default: the model's)",
@@ -38,6 +40,7 @@ def main() -> None:
     source = parser.add_mutually_exclusive_group()
     source.add_argument("-p", "--prompt", metavar="TEXT", help="the prompt")
     source.add_argument("-f", "--file", dest="text", metavar="FILE", help="a file that holds it; - for standard input")
+    source.add_argument("-bf", "--binary-file", type=Path, metavar="FILE", help="the same, with its bytes as they are")
     parser.add_argument("--dir", help="the local cache's folder (default: $KVSEQ_DIR)")
     parser.add_argument("--max-size", metavar="SIZE", help="its cap (default: $KVSEQ_MAX_SIZE)")
     for names, meaning in _FLAGS.items():
@@ -46,11 +49,17 @@ def main() -> None:
         parser.add_argument(
             name, action="append", metavar="FILE:SCALE" if "scaled" in name else "FILE", help="an adapter"
         )
+    parser.add_argument("--override-kv", action="append", metavar="KEY=TYPE:VALUE", help="a metadata override")
     flags = vars(parser.parse_intermixed_args())
+    if file := flags.pop("binary_file"):
+        try:
+            flags["prompt"] = file.read_bytes().decode()
+        except (OSError, UnicodeError) as error:
+            sys.exit(f"pykvseq: cannot read {file}: {error}")
     action, url, entry = flags.pop("action"), flags.pop("url"), flags.pop("id")
     by_prompt = flags["prompt"] is not None or flags["text"] is not None
     if by_prompt == (entry is not None) or (by_prompt and not flags["model"]) or (action == "pull" and entry):
-        parser.error("give -m with -p or -f" + (", or else an id" if action == "push" else ""))
+        parser.error("give -m with -p, -f or -bf" + (", or else an id" if action == "push" else ""))
 
     store = pykvseq.Store(flags.pop("dir"), flags.pop("max_size"))
     try:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import atexit
+import inspect
 import os
 import threading
 import time
 import weakref
 from collections.abc import Generator, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from llama_cpp import Llama
 
 from pykvseq._draft import TrieDraftModel
 from pykvseq._errors import ArgumentError, LlamaError
@@ -18,10 +20,6 @@ from pykvseq._hooks import Hook, Method
 from pykvseq._native import Level, PathLike, log, use_llama
 from pykvseq._session import Session, Tokens, common_prefix
 
-if TYPE_CHECKING:
-    from llama_cpp import Llama
-
-_RESET_POSITION = 5  # of `reset`, among the arguments of Llama.generate that follow the tokens
 _NOTHING: Tokens = np.empty(0, np.int32)
 
 _open: weakref.WeakSet[Cache] = weakref.WeakSet()
@@ -51,7 +49,7 @@ def attach(
         namespace: Entries are shared within one namespace only.
         reuse_edits: After a short edit to a stored prompt, reuse the KV that follows it. This is approximate.
         shared: A folder or an fsspec URL to restore from, behind the local store. Nothing is published to it.
-        shared_timeout: The seconds that one prompt may wait for it. Default: 10.
+        shared_timeout: The most seconds that one prompt may wait for it. Default: 10.
 
     Raises:
         ArgumentError: The level or the size makes no sense, or a `TrieDraftModel` lacks `logits_all`.
@@ -71,6 +69,12 @@ def attach(
     except LlamaError as error:
         log.warning("kvseq: running without the cache: %s", error)
         return Cache(llm, None)
+
+
+def _by_name(method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments of a call to a method of Llama, however they were passed."""
+    _self, *names = inspect.signature(getattr(Llama, method)).parameters
+    return dict(zip(names, args, strict=False)) | kwargs
 
 
 class Cache:
@@ -182,7 +186,7 @@ class Cache:
         self.restored_tokens = 0
         may_restore, self._needs_logits = not self._needs_logits, False
         try:
-            if tokens and (args[_RESET_POSITION] if len(args) > _RESET_POSITION else kwargs.get("reset", True)):
+            if tokens and _by_name("generate", (tokens, *args), kwargs).get("reset", True):
                 self._prepare(llm, np.array(tokens, np.int32), may_restore)
             yield from original(tokens, *args, **kwargs)
         finally:
@@ -226,7 +230,8 @@ class Cache:
 
     def _complete(self, llm: Llama, original: Method, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
         # Echoing a prompt's logprobs takes the logits of all its tokens, which only a prefill gives.
-        wants_all = bool(kwargs.get("echo")) and kwargs.get("logprobs") is not None
+        given = _by_name("_create_completion", args, kwargs)
+        wants_all = bool(given.get("echo")) and given.get("logprobs") is not None
         if wants_all and self._lacks_logits:
             llm.reset()
         self._needs_logits = wants_all  # until the call to generate that follows

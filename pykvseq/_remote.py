@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import posixpath
 import threading
 from collections.abc import Callable
@@ -40,6 +41,7 @@ class Remote:
             raise ArgumentError(f'a shared store at a URL needs the "shared" extra: {error}') from None
         except (ValueError, OSError) as error:
             raise ArgumentError(f"the shared store's URL cannot be used: {error}") from None
+        self._is_known_to_exist = False
 
     def transfer(self, name: str, content: bytes | None, seconds: float) -> bytes | None:
         """Put `content` under that name or, if it is None, return what is there."""
@@ -50,7 +52,21 @@ class Remote:
         try:
             return bytes(self._files.cat_file(path))
         except FileNotFoundError:
+            self._require_container()
             return None
+
+    def _require_container(self) -> None:
+        """Tell a store that is empty from one whose bucket, or whose folder's parent, does not exist."""
+        if self._is_known_to_exist or "://" in self._root:  # a web server need not list its folders
+            return
+        is_folder = self._root.startswith("/")
+        container = posixpath.dirname(self._root.rstrip("/")) if is_folder else self._root.split("/")[0]
+        try:
+            with contextlib.suppress(PermissionError):  # a reader may be confined to one prefix
+                self._files.info(container)
+        except FileNotFoundError:
+            raise FileNotFoundError(f"the {'folder' if is_folder else 'bucket'} {container} does not exist") from None
+        self._is_known_to_exist = True
 
     def _put(self, path: str, content: bytes) -> None:
         try:

@@ -27,6 +27,15 @@ def common_prefix(a: Tokens, b: Tokens) -> int:
     return int(differences[0]) if len(differences) else count
 
 
+def _override(key: str, value: bool | int | float | str) -> str:
+    """Spell one of `kv_overrides` as llama.cpp's --override-kv does."""
+    if isinstance(value, bool):
+        return f"{key}=bool:{str(value).lower()}"
+    if isinstance(value, int):
+        return f"{key}=int:{value:d}"
+    return f"{key}=float:{value}" if isinstance(value, float) else f"{key}=str:{value}"
+
+
 class Step(NamedTuple):
     """A kvseq_step."""
 
@@ -44,7 +53,7 @@ class Session:
         self._options = _native.options(
             model=llm.model_path,
             lora_scaled=f"{os.fspath(llm.lora_path)}:{llm.lora_scale!r}" if llm.lora_path else None,
-            override=[repr(item) for item in sorted((llm.kv_overrides or {}).items())],
+            override_kv=[_override(key, value) for key, value in (llm.kv_overrides or {}).items()],
             threads=llm.n_threads_batch,
             n_gpu_layers=max(llm.model_params.n_gpu_layers, -1),
             **settings,

@@ -1,12 +1,15 @@
 import ctypes
 import functools
 import shutil
+import sys
 from pathlib import Path
 
 import llama_cpp
 import models
 import pytest
 import variants
+from builds import shared_library
+from disk import INTERPOSER, Disk
 from hypothesis import settings
 from support import PROSE, report
 
@@ -40,6 +43,29 @@ def requantized(model, tmp_path_factory):
 def tiny(model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tiny")
     return functools.cache(lambda family: variants.tiny(folder / f"{family}.gguf", family, model))
+
+
+@pytest.fixture(scope="session")
+def small(tmp_path_factory):
+    """Tiny models that load sooner, with a token for each byte: `letters` makes their prompts."""
+    folder = tmp_path_factory.mktemp("small")
+    return functools.cache(lambda family="llama": variants.tiny(folder / f"{family}.gguf", family))
+
+
+@pytest.fixture(scope="session")
+def interposer(tmp_path_factory):
+    if sys.platform != "linux":
+        pytest.skip("it preloads a library as glibc does")
+    path = tmp_path_factory.mktemp("interposer") / "interposer.so"
+    shared_library(path, INTERPOSER, "-D_GNU_SOURCE")
+    return path
+
+
+@pytest.fixture
+def disk(interposer, tmp_path, monkeypatch):
+    monkeypatch.setenv("LD_PRELOAD", str(interposer))
+    monkeypatch.setenv("RULE", str(tmp_path / "rule"))
+    return Disk(tmp_path / "rule")
 
 
 @pytest.fixture(scope="session")

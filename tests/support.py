@@ -3,8 +3,11 @@
 import ctypes
 import json
 import os
+import random
 import re
+import string
 import subprocess
+import sys
 import sysconfig
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -18,6 +21,11 @@ COMMAND = Path(os.environ.get("KVSEQ_COMMAND") or Path(sysconfig.get_path("scrip
 
 # Python's reference manual, which every installation has.
 PROSE = "\n".join(topics[name] for name in ("execmodel", "types", "specialnames", "compound"))
+
+
+def letters(n_tokens, seed=0):
+    """A prompt of that many tokens for a `small` model, which starts every prompt with four of its own."""
+    return "".join(random.Random(seed).choices(string.ascii_letters, k=n_tokens - 4))
 
 
 def in_full(*values):
@@ -39,7 +47,7 @@ def kvseq(*words, status=0, stdin=None, env=None, timeout=900):
         env=os.environ | (env or {}),
         timeout=timeout,
     )
-    done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
+    done.stdout, done.stderr = done.stdout.decode(errors="surrogateescape"), done.stderr.decode()
     assert done.returncode == status, done.stderr
     return done
 
@@ -58,6 +66,20 @@ def refusal(*words, status=1, **options):
     assert done.stdout == ""
     (line,) = done.stderr.splitlines()
     return line
+
+
+def python(program, *words, timeout=300):
+    """Run a program in a new interpreter, with the tests' helpers at hand."""
+    done = subprocess.run(
+        [sys.executable, "-c", program, *map(str, words)],
+        cwd=ROOT / "tests",
+        env=os.environ | {"PYTHONPATH": str(ROOT / "bench")},
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+    assert done.returncode == 0, done.stderr
+    return done
 
 
 def records(folder):

@@ -180,3 +180,14 @@ def test_a_forked_child_does_not_wait_for_its_parents_save(model, text):
 def test_bad_arguments(model, options, cause):
     with pytest.raises(pykvseq.ArgumentError, match=cause):
         pykvseq.attach(load(model), **options)
+
+
+@pytest.mark.parametrize("by_position", [True, False])
+def test_reset_false_keeps_the_context(small, by_position):
+    def answer(llm):
+        llm.eval(list(range(10, 60)))
+        settings = [5, 6, 7], 40, 0.95, 0.05, 1.0, 0.0, 1.0
+        tokens = llm.generate(*settings, False) if by_position else llm.generate(*settings, reset=False)
+        return list(itertools.islice(tokens, 10)), llm.n_tokens
+
+    assert answer(attached(small())[0]) == answer(load(small()))

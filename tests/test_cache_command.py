@@ -4,7 +4,7 @@ import re
 import stat
 
 import pytest
-from support import folder_size, kvseq, load, prefilled, records, refusal, report, run
+from support import folder_size, kvseq, letters, load, prefilled, records, refusal, report, run
 
 import pykvseq
 
@@ -101,6 +101,30 @@ def test_the_cap_holds_and_a_pin_survives_it(model, text, store, monkeypatch):
     done = kvseq("warm", "-m", model, "-p", text(600, 5000), status=1)
     assert "does not fit" in done.stderr
     assert folder_size(store) <= 2_000_000
+
+
+def test_prompts_used_once_never_displace_one_used_often(small):
+    llm, system = load(small(), n_ctx=2048), letters(1100)
+
+    def ask(prompt, **options):
+        with pykvseq.attach(llm, **options) as cache:
+            prefilled(llm, prompt)
+        return cache.restored_tokens
+
+    def stored(prompt):
+        return pykvseq.Store().why(small(), prompt)["stored_tokens"]
+
+    for question in range(6):
+        ask(f"{system}{question}?{letters(20, question)}")
+    cap = int(1.5 * pykvseq.Store().stats()["bytes"])
+    for digit in range(10):  # near-duplicates, each of which could be the next one's base
+        ask(f"{digit}{letters(650, 'json')}", max_size=cap)
+        assert stored(system) == 1100
+    assert stored(f"9{letters(650, 'json')}") > 256  # they displace one another
+
+    newcomer = letters(1300, "new")
+    assert next(tries for tries in range(12) if ask(newcomer, max_size=cap) == 1299) > 2
+    kvseq("warm", "-m", small(), "-p", letters(600, "asked for"), "--max-size", cap)
 
 
 def test_verify_reports_and_repairs(model, text, store):

@@ -127,3 +127,50 @@ def test_checkpoints_stay_within_a_budget(tiny, text, store, keeps_answers, fami
 
 def checkpoints(store):
     return [path for path in records(store) if path.read_bytes()[20] == 2]  # the kind, in docs/format.md
+
+
+def rows(first, last):
+    return "".join(f"Shelf {i} holds {i * 7 % 90} jars of plum jam.\n" for i in range(first, last))
+
+
+def tool_loop(earlier, as_user):
+    """Return a user's request and ten calls of a tool, and then the next request, without the calls' reasoning."""
+
+    def after(n_calls, thinks):
+        messages = [{"role": "system", "content": rows(0, 40)}, *earlier, {"role": "user", "content": rows(100, 150)}]
+        for i in range(n_calls):
+            reasoning, result = f"<think>{rows(i, i + 5)}</think>" * thinks, rows(200 + 30 * i, 230 + 30 * i)
+            messages.append({"role": "assistant", "content": f"{reasoning}count({i})"})
+            wrapped = {"role": "user", "content": f"<tool_response>\n{result}</tool_response>"}
+            messages.append(wrapped if as_user else {"role": "tool", "content": result})
+        return messages
+
+    return [after(i, True) for i in range(11)], [*after(10, False), {"role": "user", "content": "And the figs?"}]
+
+
+@pytest.mark.parametrize("family", ["gemma3", "lfm2"])
+def test_a_tool_loop_reuses_no_less_than_without_the_cache(tiny, family):
+    loop, last = tool_loop([], as_user=False)
+
+    def reused(requests, **options):
+        with serving(tiny(family), "-c", 8192, "-np", 1, **options) as server:
+            return np.array([server.chat(messages)["cache_n"] for messages in requests])
+
+    plain, cached = reused([*loop, last], kvseq=False), reused([*loop, last])
+    assert plain[-1] > 1380
+    assert (cached >= plain).all(), (cached, plain)
+
+
+@pytest.mark.parametrize(
+    ("family", "n_earlier", "as_user", "first"), [("lfm2", 0, False, 0), ("gemma3", 3, True, 0), ("lfm2", 3, False, 10)]
+)
+def test_after_a_restart_a_tool_loop_is_reused_to_the_users_last_message(tiny, family, n_earlier, as_user, first):
+    earlier = [{"role": role, "content": f"The user asks {rows(0, 3)}"} for role in ["user", "assistant"] * n_earlier]
+    loop, last = tool_loop(earlier, as_user)
+    with serving(tiny(family), "-c", 8192) as server:
+        for messages in loop[first:]:
+            server.chat(messages)
+        prompt = server.http.post("/apply-template", json={"messages": loop[0]}).json()["prompt"]
+        user_end = len(server.tokenize(prompt.removesuffix("\n<|im_start|>assistant\n")))
+    with serving(tiny(family), "-c", 8192) as server:
+        assert server.chat(last)["cache_n"] >= user_end

@@ -64,6 +64,8 @@ def test_failures_name_their_cause(model, text, tmp_path):
         ("run -p x", "missing -m"),
         ("run -m x", "missing the prompt"),
         ("run -m x -p x -f y", "not both"),
+        ("run -m x -f x -bf y", "not both"),
+        ("run -m x -p x --override-kv a=1", "KEY=TYPE:VALUE"),
         ("run -m x -p x --level best", "unknown level"),
         ("run -m x -p x -n many", "whole number"),
         ("run -m x -p x --wat", "unknown flag"),
@@ -157,3 +159,28 @@ def test_ctrl_c_in_a_long_prefill_keeps_its_progress(model, text, store):
         assert json.loads(process.stdout.read())["generated_tokens"] == 0
         assert process.wait() == 130
     assert 512 <= pykvseq.Store().why(model, text(7000))["stored_tokens"] < 7000
+
+
+@pytest.mark.parametrize("megabytes", [30, 100])
+def test_a_huge_prompt_is_refused_without_being_tokenized(model, tmp_path, megabytes):
+    (tmp_path / "huge").write_text("All work and no play. " * (megabytes * 1_000_000 // 22))
+    for words in (["run", "-c", 2048], ["warm"], ["cache", "why"]):
+        command = ["sh", "-c", 'ulimit -v 2000000; exec "$@"', "-", COMMAND, *words, "-t", 1, "-m", model, "-f", "huge"]
+        done = subprocess.run(list(map(str, command)), cwd=tmp_path, capture_output=True, text=True)
+        assert (done.returncode, "longer than the context" in done.stderr) == (1, True), done.stderr
+
+
+def test_a_binary_file_keeps_its_line_ends(tiny, tmp_path):
+    model, path = tiny("llama"), tmp_path / "prompt"
+    sent = "".join(f"Rule {number} of the house.\r\n" for number in range(30))
+    path.write_bytes(sent.encode())
+    kvseq("warm", "-m", model, "-f", path)
+    assert "line ends: the prompt has CRLF" in pykvseq.Store().why(model, sent)["cause"]
+    assert "The cause is line ends" in kvseq("cache", "why", "-m", model, "-bf", path).stdout
+    assert "has CRLF line ends" in kvseq("cache", "why", "-m", model, "-f", path).stderr
+
+    kvseq("cache", "purge")
+    kvseq("warm", "-m", model, "--binary-file", path)
+    assert report("run", "-m", model, "-p", sent, "-n", 1)["evaluated_tokens"] == 1
+    assert "line ends: the prompt has LF" in report("cache", "why", "-m", model, "-f", path)["cause"]
+    assert "cause" not in report("cache", "why", "-m", model, "-p", sent.replace("7", "seven"))

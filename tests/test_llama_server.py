@@ -325,3 +325,10 @@ def test_the_text_before_an_image_is_cached_and_nothing_after_it(tiny, text, tmp
     first, same, other = ask(0), ask(0), ask(255)
     assert (first["cache_n"], same["text"]) == (0, first["text"])
     assert 200 < same["cache_n"] == other["cache_n"] == pykvseq.Store().stats()["tokens"] - 1 < 220
+
+
+def test_a_salt_has_a_limit(tiny):
+    with serving(tiny("llama")) as server:
+        server.complete("Hi", cache_salt="a" * 4096)
+        with pytest.raises(openai.BadRequestError, match=r"cache_salt.*limit of 4096 bytes"):
+            server.complete("Hi", cache_salt="a" * 10_000_000)

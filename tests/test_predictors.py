@@ -6,10 +6,11 @@ import shutil
 
 import llama_cpp
 import pytest
-from llama_server import serving
-from support import PROSE, kl, kvseq, load, log_probabilities, records, refusal, report, run, save_state
+from llama_server import serving, wait_until
+from support import PROSE, kl, kvseq, letters, load, log_probabilities, records, refusal, report, run, save_state
 
 import pykvseq
+from pykvseq._native import ffi, lib
 
 
 @pytest.fixture
@@ -87,13 +88,17 @@ def test_topk(profile, saved, model, requantized):
 def twin_folder(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("twins")
     (folder / "draft.gguf").write_bytes(tiny("llama").read_bytes() + bytes(32))
-    for flags in ([], ["-md", folder / "draft.gguf"]):
-        report("calibrate", "-m", tiny("llama"), "-c", 512, "--tokens", 2048, "--dir", folder, *flags)
     return folder
 
 
+@pytest.fixture(scope="module")
+def twin_calibration(tiny, twin_folder):
+    flags = "-c", 512, "--tokens", 2048, "--dir", twin_folder
+    return report("calibrate", "-m", tiny("llama"), "-md", twin_folder / "draft.gguf", *flags)
+
+
 @pytest.fixture
-def twins(tiny, twin_folder, store):
+def twins(tiny, twin_folder, twin_calibration, store):
     """A calibrated model, and a draft that has its weights under another digest."""
     shutil.copytree(twin_folder / "profiles", store / "profiles")
     return tiny("llama"), twin_folder / "draft.gguf"
@@ -202,3 +207,42 @@ def test_python_drafts_from_the_trie(model):
     assert max(llm.evaluated) > 4
     with pytest.raises(pykvseq.ArgumentError, match="logits_all"):
         pykvseq.attach(load(model, draft_model=pykvseq.TrieDraftModel()))
+
+
+def test_a_draft_never_has_more_tokens_than_were_asked_for(small):
+    llm = load(small())
+    tokens = llm.tokenize(letters(200).encode())
+    with pykvseq.attach(llm) as cache:
+        next(llm.generate(tokens))
+        cache.flush()
+
+        def draft(count, most):
+            room = ffi.new("int32_t[]", [-1] * 16)
+            written = lib.kvseq_draft(cache._session._handle, 0, tokens, count, room, most)
+            assert list(room)[written:] == [-1] * (16 - written)
+            return list(room)[:written]
+
+        wait_until(lambda: draft(50, 8))
+        assert [draft(50, 2), draft(40, 1), draft(40, 0), draft(30, 3)] == [
+            tokens[50:52],
+            tokens[40:41],
+            [],
+            tokens[30:33],
+        ]
+
+
+def test_the_server_drafts_across_a_context_shift(small):
+    with serving(small(), "-c", 256, "-np", 1, "--context-shift", "--spec-type", "kvseq-trie") as server:
+        for count in range(56, 66):
+            request = {"prompt": letters(200), "n_predict": count, "ignore_eos": True, "temperature": 0}
+            request["grammar"] = "root ::= [a-z]+"  # random bytes are no UTF-8
+            assert server.http.post("/completion", json=request).json()["tokens_predicted"] == count
+
+
+def test_calibrating_with_a_draft_makes_both_profiles(twins, twin_calibration, text, tmp_path):
+    model, state = twins[0], tmp_path / "state"
+    assert "no profile" not in kvseq("run", "-m", model, "-p", text(100), "-n", 1).stderr
+    save_state(model, state, text(100), flash_attn=True)
+    for flags, made in [([], twin_calibration["linear"]), (["-md", twins[1], "--predictor", "draft"], twin_calibration)]:
+        kvseq("compress", state, "-m", model, "-o", tmp_path / "packed", *flags)
+        assert report("inspect", tmp_path / "packed")["profile"] in made["profile"]

@@ -1,5 +1,6 @@
 """Installing, away from the checkout, and living beside another llama.cpp."""
 
+import ctypes
 import json
 import os
 import subprocess
@@ -11,7 +12,7 @@ from pathlib import Path
 import llama_cpp
 import pytest
 from builds import build, cmake, shared_library
-from support import ROOT, save_state
+from support import ROOT, refusal, save_state
 
 import pykvseq
 
@@ -29,6 +30,13 @@ def call(*words, **options):
     done = subprocess.run(list(map(str, words)), capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stderr
     return done
+
+
+def stand_in_library(folder, source, *flags):
+    """Make a libllama that has some functions changed, and takes all the others from the real one."""
+    shared_library(folder / "libllama.so", source, *flags, "-Wl,--no-as-needed", LIBRARY, f"-Wl,-rpath,{LIBRARY.parent}")
+    for other in LIBRARY.parent.glob("lib[gm]*"):
+        (folder / other.name).symlink_to(other)
 
 
 def test_installing_asks_for_no_particular_llama_cpp_python():
@@ -58,15 +66,43 @@ def test_with_another_llama_cpp_python_attach_warns_and_runs_uncached(tiny, text
     ids=["another ABI", "another state format"],
 )
 def test_with_another_libllama_nothing_crashes(tiny, text, tmp_path, change, cause):
-    """The library has one function changed, and takes all the others from the real one."""
-    link = "-Wl,--no-as-needed", LIBRARY, f"-Wl,-rpath,{LIBRARY.parent}"
-    shared_library(tmp_path / "libllama.so", change, *link)
-    for other in LIBRARY.parent.glob("lib[gm]*"):
-        (tmp_path / other.name).symlink_to(other)
+    stand_in_library(tmp_path, change)
     done = call(
         sys.executable, "-c", ASK, tiny("llama"), text(50), env=os.environ | {"LLAMA_CPP_LIB_PATH": str(tmp_path)}
     )
     assert (done.stdout, cause in done.stderr) == ("0\n", True), done.stderr
+
+
+# The real defaults, with one more number at OFFSET. What follows it moves, up to the padding that ends at END.
+OTHER_PARAMS = """
+#include <dlfcn.h>
+#include <stdlib.h>
+#include <string.h>
+typedef struct { char bytes[SIZE]; } Own;
+typedef struct { char bytes[END > SIZE ? END : SIZE]; } Other;
+Other llama_context_default_params(void) {
+    Own own = ((Own (*)(void))dlsym(RTLD_NEXT, "llama_context_default_params"))();
+    Other other = {0};
+    memcpy(other.bytes, own.bytes, SIZE);
+    memmove(other.bytes + OFFSET + 4, other.bytes + OFFSET, END - OFFSET - 4);
+    return other;
+}
+void *llama_init_from_model(void) { abort(); }
+"""
+PARAMS = llama_cpp.llama_context_params
+SIZE = ctypes.sizeof(PARAMS)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it links as GNU ld does")
+@pytest.mark.parametrize(
+    ("offset", "end"),
+    [(PARAMS.n_threads.offset, PARAMS.cb_eval.offset), (SIZE, SIZE + 8)],
+    ids=["of the same size", "with a field at the end"],
+)
+def test_a_libllama_of_the_same_name_with_other_structures_is_refused(small, tmp_path, offset, end):
+    stand_in_library(tmp_path, OTHER_PARAMS, "-D_GNU_SOURCE", f"-DSIZE={SIZE}", f"-DOFFSET={offset}", f"-DEND={end}")
+    words = "run", "-m", small(), "-p", "Hi", "--rope-freq-base", 50
+    assert "llama_context_params" in refusal(*words, env={"LLAMA_CPP_LIB_PATH": str(tmp_path)})
 
 
 @pytest.mark.full

@@ -303,3 +303,10 @@ def test_a_closed_port_is_named(seaweed, url, tiny, text, monkeypatch):
         done = subprocess.run([sys.executable, "-m", "pykvseq", *words], capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stdout) == (1, "")
     assert "pykvseq: the shared store: " in done.stderr
+
+
+def test_a_missing_bucket_is_named_and_an_empty_one_is_not(url, tiny, text, elsewhere, caplog):
+    assert evaluated_from(f"{url}/not/yet", tiny("llama"), text(100), elsewhere()[1]) == 100
+    assert "not fetched" not in caplog.text
+    assert evaluated_from("s3://no-such-bucket/kv", tiny("llama"), text(100), elsewhere()[1]) == 100
+    assert "the bucket no-such-bucket does not exist" in caplog.text

@@ -113,11 +113,12 @@ def _add_vocabulary(writer, source):
     return len(fields["tokenizer.ggml.tokens"].data)
 
 
-def tiny(path, family, vocabulary_from=None, **options):
+def tiny(path, family, vocabulary_from=None, long_rope_after=None, **options):
     """Write a small random model, with the real one's vocabulary and chat template, or else with bytes for tokens.
 
     The families: "llama"; "gemma3", whose sixth layer alone has no sliding window; the hybrid "lfm2"; the recurrent
     "mamba"; "mtp", which has a drafting head; and "eagle3", which drafts for the "llama".
+    With `long_rope_after`, it has LongRoPE factors that differ only in slow dimensions, which no probe can see.
     """
     random = np.random.RandomState(2)  # its stream never changes, and tests/golden depends on that
     architecture = "hy_v3" if family == "mtp" else family
@@ -174,6 +175,10 @@ def tiny(path, family, vocabulary_from=None, **options):
         writer.add_uint32(f"{architecture}.{key}", number)
     tensors = {"token_embd.weight": random.normal(0, 0.1, (n_tokens, width))}
     tensors |= norms("token_embd_norm" if family == "lfm2" else "output_norm")
+    if long_rope_after:
+        writer.add_rope_scaling_type(gguf.RopeScalingType.LONGROPE)
+        writer.add_rope_scaling_orig_ctx_len(long_rope_after)
+        tensors |= {"rope_factors_short.weight": np.ones(16), "rope_factors_long.weight": [1] * 9 + [16] * 7}
     if family == "eagle3":
         writer.add_array("eagle3.target_layers", [0, 1, 1])
         tensors |= weights({"fc": (width, 3 * width)})

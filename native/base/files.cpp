@@ -1,12 +1,12 @@
 #include "base/files.h"
 
-#include "base/threads.h"
-
+#include <atomic>
 #include <cerrno>
 #include <fcntl.h>
 #include <random>
 #include <sys/file.h>
 #include <sys/stat.h>
+#include <thread>
 #include <unistd.h>
 
 namespace kvseq {
@@ -15,8 +15,11 @@ namespace {
 constexpr std::string_view kUnfinished = ".kvseq-tmp-";
 constexpr size_t kMostPerCall = size_t{1} << 30; // macOS refuses transfers of 2 GiB
 
+bool means_missing(int error) { return error == ENOENT || error == ENOTDIR; }
+
 [[noreturn]] void fail_on(const char *action, const Path &path, int error = errno) {
-    fail(KVSEQ_ERR_IO, "cannot ", action, " ", path.string(), ": ", std::generic_category().message(error));
+    throw Error(KVSEQ_ERR_IO, join("cannot ", action, " ", path.string(), ": ", std::generic_category().message(error)),
+                means_missing(error) ? Fault::missing : Fault::unreadable);
 }
 
 int open_or_fail(const Path &path, int flags, const char *action, unsigned mode = 0600) {
@@ -128,7 +131,7 @@ std::vector<Path> list_folder(const Path &folder) {
     for (std::filesystem::directory_iterator it(folder, error), end; !error && it != end; it.increment(error)) {
         entries.push_back(it->path());
     }
-    if (error && error != std::errc::no_such_file_or_directory) {
+    if (error && !means_missing(error.value())) {
         fail_on("list", folder, error.value());
     }
     return entries;
@@ -140,13 +143,14 @@ uint64_t size_of(const Path &path) {
 }
 
 bool is_present(const Path &path) { return access(path.c_str(), F_OK) == 0; }
+bool is_missing(const Path &path) { return !is_present(path) && means_missing(errno); }
 
 InputFile::InputFile(const Path &path) : path_(path), descriptor_(open_or_fail(path, O_RDONLY, "read")) {
     struct stat status{};
-    fstat(descriptor_, &status);
-    if (S_ISDIR(status.st_mode)) {
+    const int error = fstat(descriptor_, &status) == 0 ? 0 : errno;
+    if (error || S_ISDIR(status.st_mode)) {
         close(descriptor_);
-        fail_on("read", path, EISDIR);
+        fail_on("read", path, error ? error : EISDIR);
     }
     size_ = status.st_size;
     regular_ = S_ISREG(status.st_mode);
@@ -179,15 +183,18 @@ Bytes InputFile::read(uint64_t offset, size_t count) const {
     return out;
 }
 
-Buffer<uint8_t> InputFile::read_all() const {
+Buffer<uint8_t> InputFile::read_all(size_t most) const {
     if (regular_) {
-        Buffer<uint8_t> all(size_);
+        Buffer<uint8_t> all(std::min<uint64_t>(size_, most));
         read(0, all.data(), all.size());
         return all;
     }
     Writer piped;
     Bytes part(1 << 16);
-    while (const ssize_t done = uninterrupted([&] { return ::read(descriptor_, part.data(), part.size()); })) {
+    const auto next = [&] {
+        return ::read(descriptor_, part.data(), std::min(part.size(), most - piped.bytes.size()));
+    };
+    while (const ssize_t done = uninterrupted(next)) {
         if (done < 0) {
             fail_on("read", path_);
         }
@@ -213,13 +220,12 @@ std::string InputFile::stamp() const {
                 modified.tv_sec, ".", modified.tv_nsec);
 }
 
-FileLock::FileLock(const Path &path, double patience)
+FileLock::FileLock(const Path &path, const std::function<bool()> &keep_waiting)
     : descriptor_(open_or_fail(path, std::filesystem::is_directory(path) ? O_RDONLY : O_RDWR | O_CREAT, "write")) {
-    const Stopwatch waited;
     while (flock(descriptor_, LOCK_EX | LOCK_NB) != 0) {
         const int error = errno;
         const bool held = error == EWOULDBLOCK || error == EINTR;
-        if (!held || waited.seconds() >= patience) {
+        if (!held || !keep_waiting()) {
             close(descriptor_);
             if (!held) {
                 fail_on("lock", path, error);

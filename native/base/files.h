@@ -4,6 +4,7 @@
 #include "base/buffer.h"
 
 #include <filesystem>
+#include <functional>
 #include <optional>
 
 namespace kvseq {
@@ -23,6 +24,9 @@ class Files {
     virtual void write(const Path &path, const std::vector<View> &parts);
     // Makes a file's content, or a folder's entries, survive a power cut.
     virtual void sync(const Path &path);
+    // The same through `own_sync`, for a file that this process must not open: closing any descriptor of a file
+    // drops all of the process's POSIX locks on it.
+    virtual void sync_with(const Path &, const std::function<void()> &own_sync) { own_sync(); }
     virtual void rename(const Path &from, const Path &to);
     // A file that is already gone is no error.
     virtual void remove(const Path &path);
@@ -45,6 +49,8 @@ std::vector<Path> list_folder(const Path &folder);
 // 0 if the file does not exist.
 uint64_t size_of(const Path &path);
 bool is_present(const Path &path);
+// Not the opposite of that: a file that cannot be looked at is neither.
+bool is_missing(const Path &path);
 
 class InputFile {
   public:
@@ -57,8 +63,8 @@ class InputFile {
     // Throws Truncated if the file ends first.
     void read(uint64_t offset, void *out, size_t count) const;
     Bytes read(uint64_t offset, size_t count) const;
-    // All of it, from a pipe too.
-    Buffer<uint8_t> read_all() const;
+    // All of it, from a pipe too; or its first `most` bytes.
+    Buffer<uint8_t> read_all(size_t most = SIZE_MAX) const;
 
     // Changes whenever the content may have. Empty if the file changed so recently that a further
     // change could fall within the same tick of the file system's clock.
@@ -74,8 +80,9 @@ class InputFile {
 // Excludes other threads and processes. The kernel releases it when its holder dies.
 class FileLock {
   public:
-    // Takes a folder, or a file that it creates if need be. Throws KVSEQ_ERR_BUSY after `patience` seconds.
-    FileLock(const Path &path, double patience);
+    // Takes a folder, or a file that it creates if need be. While another holds it, this calls `keep_waiting`
+    // every millisecond, and throws KVSEQ_ERR_BUSY once that returns false.
+    FileLock(const Path &path, const std::function<bool()> &keep_waiting);
     ~FileLock();
     FileLock(const FileLock &) = delete;
     FileLock &operator=(const FileLock &) = delete;

@@ -1,5 +1,7 @@
 #include "base/threads.h"
 
+#include "base/error.h"
+
 #include <algorithm>
 #include <pthread.h>
 #include <sched.h>
@@ -36,6 +38,12 @@ void lower_thread_priority() {
 #elif defined(__linux__)
     setpriority(PRIO_PROCESS, 0, std::max(10, getpriority(PRIO_PROCESS, 0))); // per thread, on Linux
 #endif
+}
+
+void check_stop(const std::atomic<bool> *stop) {
+    if (stop && *stop) {
+        fail(KVSEQ_ERR_CANCELLED, "stopped");
+    }
 }
 
 Pool::Pool(int n_threads) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <cmath>
 #include <condition_variable>
 #include <exception>
 #include <functional>
@@ -46,15 +47,12 @@ class Pool {
     std::exception_ptr failure_;
 };
 
-// Returns whether `condition` came true in time. Negative `seconds` are no limit.
-template <class Condition>
-bool wait_until(std::condition_variable &changed, std::unique_lock<std::mutex> &lock, double seconds,
-                const Condition &condition) {
-    if (seconds >= 0) {
-        return changed.wait_for(lock, std::chrono::duration<double>(std::min(seconds, 1e6)), condition);
-    }
-    changed.wait(lock, condition);
-    return true;
+// Throws KVSEQ_ERR_CANCELLED if `*stop` is true. `stop` may be null.
+void check_stop(const std::atomic<bool> *stop);
+
+// Seconds as the standard library's waits take them. They overflow on very long times, so it stops at a year.
+inline std::chrono::duration<double> as_duration(double seconds) {
+    return std::chrono::duration<double>(std::min(seconds, 3e7));
 }
 
 class Stopwatch {
@@ -63,6 +61,20 @@ class Stopwatch {
 
   private:
     std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+};
+
+// A time limit that several waits share. Negative seconds are no limit.
+class Deadline {
+  public:
+    explicit Deadline(double seconds) : seconds_(seconds) {}
+
+    bool is_unlimited() const { return seconds_ < 0; }
+    bool has_passed() const { return left() == 0; }
+    double left() const { return is_unlimited() ? HUGE_VAL : std::max(seconds_ - clock_.seconds(), 0.0); }
+
+  private:
+    double seconds_;
+    Stopwatch clock_;
 };
 
 } // namespace kvseq

@@ -36,7 +36,7 @@ host::ProfilePointer find_relative(const host::Settings &settings, const host::M
         return named;
     }
     host::Profiles profiles(settings);
-    if (!settings.texts.empty() || settings.n_tokens || !settings.draft.empty() || profiles.current(key)) {
+    if (!settings.texts.empty() || settings.n_tokens || !settings.draft.empty() || profiles.current({key})) {
         return nullptr;
     }
     for (const Path &path : profiles.files()) {
@@ -99,14 +99,13 @@ class Calibration {
                  " tokens, not ", context);
         }
         n_prefix_ = std::min(kLongestPrefix, context - tail);
-        checking_ = fitting_ = model_.context_params(n_prefix_ + tail);
+        checking_ = fitting_ = model_.params_for_identity(n_prefix_ + tail);
         fitting_.type_k = fitting_.type_v = GGML_TYPE_F16; // so that the queries are not rotated
         const host::Identity identity = host::Identity::of(settings, facts_);
-        job_key_ = key_ = identity.profile_key();
+        key_ = identity.profile_key();
         geometry_ = probe_geometry(model_, fitting_);
         fitting_.swa_full = true;
-        window_ =
-            api().llama_model_n_swa(model_.get()) && settings.draft.empty() ? probe_window(model_, fitting_) : window_;
+        window_ = api().llama_model_n_swa(model_.get()) ? probe_window(model_, fitting_) : window_;
         token_bytes_ = 2 * (geometry_.n_values() + window_.n_values());
         if (!settings.draft.empty()) {
             if (!settings.profile.empty()) {
@@ -118,7 +117,7 @@ class Calibration {
                    draft_geometry_.n_slices < draft_geometry_.layers[0].n_heads) {
                 ++draft_geometry_.n_slices;
             }
-            key_ = identity.profile_key(host::gguf_digest(settings.store(), settings.draft));
+            draft_key_ = identity.profile_key(host::gguf_digest(settings.store(), settings.draft));
         }
     }
 
@@ -129,53 +128,48 @@ class Calibration {
 
         host::Profiles profiles(settings_);
         const std::string job =
-            join(KVSEQ_VERSION, job_key_.hex(), digest(own).hex(), " ", plan.n_held, " ", plan.n_fit, " ", n_prefix_,
-                 " ", checking_.flash_attn_type, " ", settings_.n_gpu_layers.value_or(-1));
+            join(KVSEQ_VERSION, key_.hex(), digest(own).hex(), " ", plan.n_held, " ", plan.n_fit, " ", n_prefix_, " ",
+                 checking_.flash_attn_type, " ", settings_.n_gpu_layers.value_or(-1));
         const Workspace workspace(profiles.folder(), digest(job));
-        const uint64_t disk = plan.n_documents() * n_prefix_ * token_bytes_ * (draft_ ? 2 : 1) + 2 * profile_bytes();
+        const uint64_t disk = (plan.n_documents() * n_prefix_ * token_bytes_ + 2 * profile_bytes()) * (draft_ ? 2 : 1);
         require_free(memory_needed(plan), disk - std::min(disk, workspace.bytes()), workspace.folder());
 
         const double writing = kSamplingCost * static_cast<double>(plan.n_documents() * plan.n_tokens);
         const auto reading = static_cast<double>(plan.n_documents() * n_prefix_);
-        double fitting = 0;
-        for (const codec::Geometry *cache : {&geometry_, &window_}) {
-            const double each = kWeighingCost + token_cost(*cache) * static_cast<double>(n_prefix_);
-            fitting += cache->layers.empty() ? 0 : each * static_cast<double>(plan.n_fit);
+        double fitting = fit_cost(geometry_, {}, plan) + fit_cost(window_, {}, plan);
+        double checking = steps_cost(plan.n_held, n_prefix_);
+        if (draft_) {
+            fitting += fit_cost(geometry_, draft_geometry_, plan);
+            checking *= 2;
         }
-        const double checking = steps_cost(plan.n_held, n_prefix_);
         progress_.plan(writing + reading + fitting + checking);
 
         progress_.begin("writing sample text", writing);
         const std::vector<Tokens> texts = write_corpus(model_, plan, own, workspace, progress_);
         progress_.begin("reading it", reading);
-        const std::vector<Document> held = prefill_all(texts, 0, plan.n_held, false, workspace);
+        std::vector<Document> held = prefill_all(texts, 0, plan.n_held, false, workspace);
         std::vector<Document> fit = prefill_all(texts, plan.n_held, texts.size(), true, workspace);
-
-        auto profile = std::make_shared<codec::Profile>(relative ? *relative : codec::Profile());
-        if (!relative) {
-            if (draft_) {
-                codec::detect_pairing(draft_geometry_, fit[0].draft->kv, 0, n_prefix_, pool_);
-            }
-            *profile = fit_maps(geometry_, 0, fit, workspace);
-        }
-        if (!relative && !window_.layers.empty()) {
-            for (Document &document : fit) {
-                document.kv = window_of(document.state->view(), facts_.has_values).value();
-            }
-            profile->window = std::make_shared<const codec::Profile>(
-                fit_maps(window_, api().llama_model_n_swa(model_.get()), fit, workspace));
-        }
-        profile->key = key_;
-        profile->model_name = facts_.name;
-        progress_.begin("measuring fidelity", checking);
         const double thoroughness = relative ? 1 : static_cast<double>(plan.n_fit * n_prefix_) / kDefaultTokens;
-        const Json results =
-            set_steps(profile, thoroughness, host::Runner(model_, checking_), facts_, held, pool_, progress_);
 
-        const Path path = profiles.install(*profile);
+        Json drafted;
+        if (draft_) {
+            codec::detect_pairing(draft_geometry_, fit[0].draft->kv, 0, n_prefix_, pool_);
+            drafted = install(fit_maps(geometry_, draft_geometry_, 0, fit, workspace), draft_key_, thoroughness, held);
+            for (std::vector<Document> *documents : {&held, &fit}) {
+                for (Document &document : *documents) {
+                    document.draft.reset();
+                }
+            }
+        }
+        Json report = install(relative ? *relative : fit_linear(fit, workspace), key_, thoroughness, held);
+        report["adopted"] = relative != nullptr;
         workspace.discard();
-        return {{"results", results},       {"measured_tokens", n_prefix_},   {"measured_texts", plan.n_held},
-                {"profile", path.string()}, {"profile_bytes", size_of(path)}, {"adopted", relative != nullptr}};
+        if (draft_) {
+            drafted["adopted"] = false;
+            drafted["linear"] = report;
+            return drafted;
+        }
+        return report;
     }
 
   private:
@@ -190,13 +184,23 @@ class Calibration {
         return plan;
     }
 
-    Design design_for(const codec::Geometry &cache) const {
+    // In these three, `draft` has no layers for the linear predictor.
+    Design design_for(const codec::Geometry &cache, const codec::Geometry &draft = {}) const {
         const double share = 2 * static_cast<double>(cache.n_values()) / static_cast<double>(token_bytes_);
-        return Design::for_model(cache, api().llama_model_n_params(model_.get()), draft_geometry_.widest(), share);
+        return Design::for_model(cache, api().llama_model_n_params(model_.get()), draft.widest(),
+                                 draft.layers.empty() ? share : 1);
     }
 
-    double token_cost(const codec::Geometry &cache) const {
-        return fitting_cost(design_for(cache), cache, api().llama_model_n_params(model_.get()));
+    double token_cost(const codec::Geometry &cache, const codec::Geometry &draft) const {
+        return fitting_cost(design_for(cache, draft), cache, api().llama_model_n_params(model_.get()));
+    }
+
+    double fit_cost(const codec::Geometry &cache, const codec::Geometry &draft, const CorpusPlan &plan) const {
+        if (cache.layers.empty()) {
+            return 0;
+        }
+        return (kWeighingCost + token_cost(cache, draft) * static_cast<double>(n_prefix_)) *
+               static_cast<double>(plan.n_fit);
     }
 
     uint64_t profile_bytes() const {
@@ -232,7 +236,7 @@ class Calibration {
             Document &document = documents.emplace_back(Document{texts[i], workspace.open(name)});
             document.kv = kv_of(document.state->view(), facts_.has_values);
             if (draft_) {
-                const std::string drafted = name + "-" + key_.hex();
+                const std::string drafted = name + "-" + draft_key_.hex();
                 if (!workspace.has(drafted)) {
                     workspace.put(drafted, host::prefill(*draft_, first_of(texts[i], n_prefix_)).bytes.view());
                 }
@@ -245,18 +249,47 @@ class Calibration {
     }
 
     // `window` is as AttentionReader takes it.
-    codec::Profile fit_maps(codec::Geometry geometry, size_t window, const std::vector<Document> &documents,
-                            const Workspace &workspace) {
+    codec::Profile fit_maps(codec::Geometry geometry, const codec::Geometry &draft, size_t window,
+                            const std::vector<Document> &documents, const Workspace &workspace) {
         progress_.begin("weighing heads", kWeighingCost * static_cast<double>(documents.size()));
         codec::detect_pairing(geometry, documents[0].kv, documents[0].kv.begin, n_prefix_, pool_);
         const Bytes weighed = workspace.get(window ? "window-sensitivity" : "sensitivity", [&] {
             AttentionReader reader(settings_.model, geometry, window, pool_);
             return measure_sensitivity(model_, fitting_, reader, token_bytes_ / 2, documents, progress_).write();
         });
-        const double cost = token_cost(geometry);
+        const double cost = token_cost(geometry, draft);
         progress_.begin("fitting", cost * static_cast<double>(documents.size() * n_prefix_));
-        return fit_profile(geometry, draft_geometry_, design_for(geometry), Sensitivity::read(weighed, geometry),
+        return fit_profile(geometry, draft, design_for(geometry, draft), Sensitivity::read(weighed, geometry),
                            documents, cost, pool_, progress_);
+    }
+
+    // It leaves the documents pointing at their windows, if there are any.
+    codec::Profile fit_linear(std::vector<Document> &documents, const Workspace &workspace) {
+        codec::Profile profile = fit_maps(geometry_, {}, 0, documents, workspace);
+        if (!window_.layers.empty()) {
+            for (Document &document : documents) {
+                document.kv = window_of(document.state->view(), facts_.has_values).value();
+            }
+            profile.window = std::make_shared<const codec::Profile>(
+                fit_maps(window_, {}, api().llama_model_n_swa(model_.get()), documents, workspace));
+        }
+        return profile;
+    }
+
+    // Sets the steps on the `held` documents, and reports them.
+    Json install(codec::Profile maps, const Digest &key, double thoroughness, const std::vector<Document> &held) {
+        const auto profile = std::make_shared<codec::Profile>(std::move(maps));
+        profile->key = key;
+        profile->model_name = facts_.name;
+        progress_.begin("measuring fidelity", steps_cost(held.size(), n_prefix_));
+        const Json results =
+            set_steps(profile, thoroughness, host::Runner(model_, checking_), facts_, held, pool_, progress_);
+        const Path path = host::Profiles(settings_).install(*profile);
+        return {{"results", results},
+                {"measured_tokens", n_prefix_},
+                {"measured_texts", held.size()},
+                {"profile", path.string()},
+                {"profile_bytes", size_of(path)}};
     }
 
     const host::Settings &settings_;
@@ -269,7 +302,7 @@ class Calibration {
     size_t n_prefix_ = 0;
     uint64_t token_bytes_ = 0;
     llama_context_params checking_{}, fitting_{};
-    Digest key_, job_key_; // the text and the states do not depend on the draft
+    Digest key_, draft_key_; // of the profile for the linear predictor, and of the one for the draft predictor
 };
 
 } // namespace

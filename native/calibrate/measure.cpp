@@ -19,7 +19,7 @@ constexpr size_t kMostWindows = 3;                               // of one text
 std::vector<Tokens> cut_windows(const host::Settings &settings, const host::Model &model, size_t &n_prefix) {
     std::vector<Tokens> texts;
     for (const Path &path : settings.texts) {
-        texts.push_back(model.tokenize(host::read_text(path)));
+        texts.push_back(model.tokenize_start(host::read_text(path), kMostWindows * (n_prefix + kNextTokens)));
         const size_t least = (settings.n_tokens ? n_prefix : kShortestMeasured) + kNextTokens;
         if (texts.back().size() < least) {
             fail(KVSEQ_ERR_ARGUMENT, path.string(), " is too short: it has ", texts.back().size(),
@@ -55,7 +55,7 @@ Json measure(const host::Settings &settings, Progress progress) {
              ", and ", kTailTokens, " more within the context of ", context);
     }
     const std::vector<Tokens> windows = cut_windows(settings, model, n_prefix);
-    const host::Runner runner(model, model.context_params(n_prefix + kTailTokens));
+    const host::Runner runner(model, model.params_for_identity(n_prefix + kTailTokens));
     const auto layout = host::Probe(runner.get(), facts).layout;
     if (!layout) {
         fail(KVSEQ_ERR_MODEL, "there is no loss to measure: kvseq keeps this model's state losslessly and whole");

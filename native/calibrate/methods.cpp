@@ -34,7 +34,7 @@ auto hinted(codec::Hint::Kind kind, const std::function<host::Computed(const Tri
 Methods::Methods(const host::Settings &settings, const host::Model &model, codec::Geometry geometry)
     : profiles(settings), settings_(settings), model_(model), geometry_(std::move(geometry)),
       identity_(host::Identity::of(settings, model.facts())) {
-    profile = profiles.current(identity_.profile_key());
+    profile = profiles.current(identity_.profile_keys());
     for (const ggml_type type : kBaselines) {
         all.push_back(
             {host::cache_type_name(type), [type](const Trial &trial) { return trial.score_requantized(type); }});
@@ -82,7 +82,7 @@ void Methods::add_topk() {
 void Methods::add_draft() {
     host::Profiles installed(settings_.of_draft());
     const Digest weights = host::gguf_digest(settings_.store(), settings_.draft);
-    const host::ProfilePointer mapped = installed.current(identity_.profile_key(weights));
+    const host::ProfilePointer mapped = installed.current(identity_.profile_keys(weights));
     if (!mapped) {
         fail(KVSEQ_ERR_PROFILE, "this predictor needs a profile: run `kvseq calibrate -m MODEL -md DRAFT` first");
     }
@@ -91,7 +91,8 @@ void Methods::add_draft() {
 
     // Where the draft is stored and restored anyway, neither its bytes nor its time are the target's.
     codec::Recipe recipe{Level::high, nullptr, 0, mapped->draft};
-    host::use_profile(recipe, installed.current(host::Identity::of(draft_->settings(), draft_->facts()).profile_key()));
+    host::use_profile(recipe,
+                      installed.current(host::Identity::of(draft_->settings(), draft_->facts()).profile_keys()));
     const auto reconstruct = [this, recipe](const Trial &trial, double &seconds) {
         host::Computed computed = host::prefill(*draft_, trial.prefix());
         Pool pool(settings_.n_threads);

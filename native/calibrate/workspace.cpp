@@ -10,7 +10,9 @@ namespace {
 constexpr const char *kSuffix = ".work";
 
 // Locks the folder itself, so that it holds nothing but profiles when no calibration is under way.
-std::unique_ptr<FileLock> lock_folder(const Path &profiles) { return std::make_unique<FileLock>(profiles, 0); }
+std::unique_ptr<FileLock> lock_folder(const Path &profiles) {
+    return std::make_unique<FileLock>(profiles, [] { return false; });
+}
 
 void remove_workspace(const Path &folder) {
     for (const Path &path : list_folder(folder)) {

@@ -24,6 +24,7 @@ constexpr Flag kFlags[] = {
     {"@model", "max-size", "", "SIZE", true, "the cache's cap, such as 500M or 20G (default: $KVSEQ_MAX_SIZE)"},
     {"@prompt", "prompt", "-p", "TEXT", false, "the prompt"},
     {"@prompt", "file", "-f", "FILE", false, "a file that holds the text; - for standard input"},
+    {"@prompt", "binary-file", "-bf", "FILE", false, "the same, with its bytes as they are: CRLF stays CRLF"},
     {"@cache", "level", "", "LEVEL", true, "lossless, high (default), compact or replay"},
     {"@cache", "namespace", "", "NAME", true, "share entries only within this namespace"},
     {"@cache", "shared", "", "DIR", true, "a shared store to restore from; only warm and cache push publish to it"},
@@ -37,6 +38,7 @@ constexpr Flag kFlags[] = {
     {"@variant", "lora-scaled", "", "FILE:SCALE", true, "a LoRA adapter, with a scale"},
     {"@variant", "control-vector", "", "FILE", true, "a control vector"},
     {"@variant", "control-vector-scaled", "", "FILE:SCALE", true, "a control vector, with a scale"},
+    {"@variant", "override-kv", "", "KEY=TYPE:VALUE", true, "override the model's metadata; TYPE is int, float, bool or str"},
     {"@variant", "rope-freq-base", "", "X", true, "RoPE base frequency (default: the model's)"},
     {"@variant", "rope-freq-scale", "", "X", true, "RoPE frequency scale (default: the model's)"},
     {"@sampling", "predict", "-n", "N", false, "most tokens to generate (default: -1, to the end)"},
@@ -112,7 +114,11 @@ Arguments::Arguments(const Command &command, const std::vector<std::string> &giv
             take(name, true, *++word);
         }
     }
-    for (const auto &[one, other] : {std::pair{"model", "hf-repo"}, {"prompt", "file"}, {"level", "kl"}}) {
+    for (const auto &[one, other] : {std::pair{"model", "hf-repo"},
+                                     {"prompt", "file"},
+                                     {"prompt", "binary-file"},
+                                     {"file", "binary-file"},
+                                     {"level", "kl"}}) {
         if (has(one) && has(other)) {
             throw UsageError(join("give --", one, " or --", other, ", not both"));
         }
@@ -161,10 +167,15 @@ void Arguments::require_words(size_t count, const char *what) const {
 }
 
 std::string Arguments::prompt() const {
-    if (!has("prompt") && !has("file")) {
+    if (!has_prompt()) {
         throw UsageError("missing the prompt: give -p TEXT or -f FILE");
     }
-    std::string text = has("prompt") ? value("prompt") : host::read_text(value("file"));
+    std::string text = value("prompt");
+    if (has("file")) {
+        text = host::read_prompt(value("file"));
+    } else if (has("binary-file")) {
+        text = host::read_prompt_bytes(value("binary-file"));
+    }
     if (text.empty()) {
         fail(KVSEQ_ERR_ARGUMENT, "the prompt is empty");
     }

@@ -33,7 +33,8 @@ struct Arguments {
     int64_t integer(const std::string &flag, int64_t otherwise, int64_t least, int64_t most) const;
     void require(const std::string &flag) const;
     void require_words(size_t count, const char *what) const;
-    // From -p or -f.
+    bool has_prompt() const { return has("prompt") || has("file") || has("binary-file"); }
+    // From -p, -f or -bf.
     std::string prompt() const;
 
   private:

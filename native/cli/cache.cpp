@@ -1,5 +1,7 @@
+#include "base/log.h"
 #include "cli/report.h"
 #include "host/llama_api.h"
+#include "host/text.h"
 
 #include <iostream>
 
@@ -47,11 +49,26 @@ void print_why(const Json &report) {
                   << "  stored: " << field(fork, "before") << field(fork, "stored") << '\n'
                   << "  prompt: " << field(fork, "before") << field(fork, "prompt") << '\n';
     }
+    if (report.contains("cause")) {
+        std::cout << "The cause is " << field(report, "cause") << ". -f turns CRLF into LF, and -bf keeps it.\n";
+    }
+}
+
+// Or `why` would report a hit for a file that misses when a client sends it.
+void note_line_ends(const Path &file) {
+    std::error_code unknown;
+    if (std::filesystem::is_regular_file(file, unknown) &&
+        host::read_prompt_bytes(file).find("\r\n") != std::string::npos) {
+        note(file.string(), " has CRLF line ends, which -f turns into LF; -bf takes it as a client would send it");
+    }
 }
 
 void print_verdict(const Json &report) {
     for (const Json &repair : report.at("repairs")) {
         std::cout << format_field("", repair) << '\n';
+    }
+    for (const Json &skipped : report.at("skipped")) {
+        std::cout << format_field("", skipped) << '\n';
     }
     std::cout << report.at("records") << " records checked, " << report.at("repairs").size() << " repairs\n";
 }
@@ -69,7 +86,7 @@ int cache(const Arguments &arguments) {
     }
     const bool names_entry = action == "pin" || action == "unpin" || action == "remove" || action == "push";
     const bool needs_prompt = action == "why" || action == "pull";
-    const bool by_prompt = needs_prompt || arguments.has("prompt") || arguments.has("file");
+    const bool by_prompt = needs_prompt || arguments.has_prompt();
     const bool by_id = names_entry && !by_prompt;
     arguments.require_words(1 + by_id, "an entry's id, or a model and a prompt");
     // A purge that ignored -m would remove far more than was meant.
@@ -92,6 +109,9 @@ int cache(const Arguments &arguments) {
     check(kvseq_manage(&arguments.options, action.c_str(), by_id ? arguments.words[1].c_str() : nullptr,
                        by_prompt ? prompt.data() : nullptr, prompt.size(), result.out()));
     print_report(arguments, result.report(), printers.at(action));
+    if (action == "why" && arguments.has("file")) {
+        note_line_ends(arguments.value("file"));
+    }
     return 0;
 }
 

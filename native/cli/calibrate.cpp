@@ -6,12 +6,22 @@
 namespace kvseq::cli {
 namespace {
 
-void print_calibration(const Json &report) {
+void print_results(const Json &report) {
     Json fields = report;
     fields.erase("results");
+    fields.erase("linear");
     print_table(report.at("results"));
     std::cout << '\n';
     print_fields(fields);
+}
+
+void print_calibration(const Json &report) {
+    if (report.contains("linear")) {
+        std::cout << "The default predictor:\n";
+        print_results(report.at("linear"));
+        std::cout << "\nWith --predictor draft:\n";
+    }
+    print_results(report);
 }
 
 int report_on(const Arguments &arguments, const kvseq_options &options, decltype(&kvseq_calibrate) function) {

@@ -50,7 +50,8 @@ int chat(const Arguments &arguments) {
     const std::string name = arguments.value("name", kUnnamed);
 
     Engine engine(arguments);
-    Json messages = arguments.has("name") ? host::load_conversation(arguments.options, name) : Json::array();
+    const host::Conversation conversation(arguments.options, name);
+    Json messages = arguments.has("name") ? conversation.load() : Json::array();
     if (!messages.empty()) {
         note("resuming '", name, "' after ", messages.size(), " messages",
              arguments.has("system-prompt") ? ", with the system prompt it had" : "");
@@ -63,6 +64,7 @@ int chat(const Arguments &arguments) {
 
     catch_interrupts();
     while (const auto message = read_message(interactive)) {
+        engine.tokenize(*message); // refuses one that is far too long, before the template sees it
         // The reply's place is kept from the start, so that roles still alternate after a crash.
         Json asked = messages;
         asked.push_back({{"role", "user"}, {"content", *message}});
@@ -70,12 +72,12 @@ int chat(const Arguments &arguments) {
         engine.reserve(prompt.size(), most);
         messages = asked;
         messages.push_back({{"role", "assistant"}, {"content", ""}});
-        host::save_conversation(arguments.options, name, messages);
+        conversation.save(messages);
 
         const Engine::Outcome outcome = engine.complete(prompt, most, true);
         std::cout << '\n' << std::flush;
         messages.back()["content"] = Json::parse(dump(outcome.text)); // a reply may stop within a character
-        host::save_conversation(arguments.options, name, messages);
+        conversation.save(messages);
         note(outcome.cached, " of ", prompt.size(), " tokens reused");
         if (interactive && interrupted() == SIGINT) {
             catch_interrupts();

@@ -36,18 +36,15 @@ Engine::Engine(const Arguments &arguments)
       speculation_(arguments, model_) {}
 
 void Engine::reserve(size_t n_prompt, int64_t most) {
-    const size_t chosen = arguments_.options.n_ctx, limit = chosen ? chosen : model_.trained_context();
-    if (n_prompt > limit) {
-        fail(KVSEQ_ERR_ARGUMENT, "the prompt is longer than the context: ", n_prompt, " tokens against ", limit,
-             chosen ? "; raise -c" : ", the model's own limit");
-    }
+    host::require_room(n_prompt, limit(), advice());
+    const size_t chosen = arguments_.options.n_ctx;
     const size_t room = most < 0 ? kOpenEndedTokens : static_cast<size_t>(most);
-    if (runner_ && std::min(limit, n_prompt + room / 2) <= n_ctx_) {
+    if (runner_ && std::min(limit(), n_prompt + room / 2) <= n_ctx_) {
         return;
     }
     cache_.reset(); // a chat that outgrows its context comes back from the cache
     held_.clear();
-    n_ctx_ = chosen ? chosen : std::min(limit, n_prompt + room);
+    n_ctx_ = chosen ? chosen : std::min(limit(), n_prompt + room);
     llama_context_params params = model_.context_params(n_ctx_);
     params.no_perf = false;
     params.n_outputs_max = params.n_outputs_max_per_seq = speculation_.is_on() ? Speculation::kMostTokens + 1 : 1;

@@ -12,7 +12,7 @@ int run(const Arguments &arguments) {
     const bool json = arguments.has("json");
 
     Engine engine(arguments);
-    const Tokens prompt = engine.model().tokenize(text);
+    const Tokens prompt = engine.tokenize(text);
     catch_interrupts();
     const Engine::Outcome outcome = engine.complete(prompt, most, !json);
     if (json) {

@@ -8,12 +8,13 @@ int warm(const Arguments &given) {
     Arguments arguments = given;
     const bool publishes = arguments.has("shared");
     arguments.options.uses_deltas = !publishes && !arguments.has("no-deltas");
+    arguments.options.is_warming = true;
     arguments.require("model");
     arguments.require_words(0, "");
     const std::string text = arguments.prompt();
 
     Engine engine(arguments);
-    const Tokens prompt = engine.model().tokenize(text);
+    const Tokens prompt = engine.tokenize(text);
     catch_interrupts();
     const size_t cached = engine.complete(prompt, 0, false).cached;
     if (interrupted()) {

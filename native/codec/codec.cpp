@@ -76,12 +76,6 @@ Bytes fineness_of(const Span &span, const Recipe &recipe) {
     return runs;
 }
 
-void check_stop(const std::atomic<bool> *stop) {
-    if (stop && *stop) {
-        fail(KVSEQ_ERR_CANCELLED, "stopped");
-    }
-}
-
 size_t tensors_in(const state::Shape &shape) { return shape.has_values() ? shape.tensors.size() : shape.n_layers(); }
 
 std::vector<Sections> encode_lossless(const state::Kv &kv, const std::vector<Span> &spans, Pool &pool,
@@ -97,9 +91,10 @@ std::vector<Sections> encode_lossless(const state::Kv &kv, const std::vector<Spa
     return sections;
 }
 
-void decode_lossless(const Chain &run, const state::Kv &kv, Pool &pool) {
+void decode_lossless(const Chain &run, const state::Kv &kv, Pool &pool, const std::atomic<bool> *stop) {
     const size_t n_tensors = tensors_in(kv.shape), count = run.pieces.size();
     pool.each(count * n_tensors, [&](size_t task) {
+        check_stop(stop);
         const Piece &piece = run.pieces[task % count];
         if (piece.begin < kv.begin) {
             return;
@@ -139,7 +134,7 @@ void apply_hint(Run &run, const Hint *hint, const Profile *profile, size_t begin
 }
 
 void decode_lossy(const Chain &chain, const Tokens &tokens, const state::Kv &kv, const ProfileSource &profiles,
-                  const Hint *hint, Pool &pool) {
+                  const Hint *hint, Pool &pool, const std::atomic<bool> *stop) {
     const Payload &first = chain.payloads[0];
     const Digest id = profile_of(chain.pieces[0].payload);
     const std::shared_ptr<const Profile> profile = first.method == Method::calibrated ? profiles(id) : nullptr;
@@ -154,6 +149,7 @@ void decode_lossy(const Chain &chain, const Tokens &tokens, const state::Kv &kv,
     Twins twins(geometry, kv, first, pool);
     add_twins(twins, chain, tokens);
     for (size_t stage = 0; stage < geometry.n_stages(); ++stage) {
+        check_stop(stop);
         const StageModel *model = profile ? &profile->stages[stage] : nullptr;
         run.use_twins(twins.decode(stage, model));
         run.decode(stage, model, chain.sections_at(stage, geometry.n_stages()));
@@ -286,16 +282,45 @@ std::vector<Coded> encode(const state::Kv &kv, const Tokens &tokens, const std::
 }
 
 void decode(const std::vector<Piece> &pieces, const Tokens &tokens, const state::Kv &out, const ProfileSource &profiles,
-            Pool &pool, const Hint *hint) {
+            Pool &pool, const Hint *hint, const std::atomic<bool> *stop) {
     for (const Piece &piece : pieces) {
         const uint64_t end = uint64_t{piece.begin} + piece.used;
         require_sound(end <= out.end() && (piece.begin >= out.begin || end <= out.begin), "more chunks than tokens");
     }
     for (const Chain &run : Chain(pieces).runs()) {
-        if (run.pieces.back().begin >= out.begin) {
-            run.payloads[0].method == Method::lossless ? decode_lossless(run, out, pool)
-                                                       : decode_lossy(run, tokens, out, profiles, hint, pool);
+        if (run.pieces.back().begin < out.begin) {
+            continue;
         }
+        if (run.payloads[0].method == Method::lossless) {
+            decode_lossless(run, out, pool, stop);
+        } else {
+            decode_lossy(run, tokens, out, profiles, hint, pool, stop);
+        }
+    }
+}
+
+void check(const Piece &piece, uint64_t token_bytes, const ProfileSource &profiles) {
+    const Payload payload = Chain({piece}).payloads[0];
+    if (payload.method == Method::lossless) {
+        uint64_t row_bytes = 0;
+        for (const View &section : payload.sections) {
+            row_bytes += ExactRows::decode(section, piece.count).row_bytes;
+        }
+        require_sound(row_bytes == token_bytes, "a chunk is of another shape");
+        return;
+    }
+    const bool is_calibrated = payload.method == Method::calibrated;
+    const Geometry geometry =
+        is_calibrated ? profiles(profile_of(piece.payload))->geometry : geometry_in(payload.basis);
+    require_sound(payload.sections.size() == geometry.n_stages(), "a chunk is of another shape");
+    for (size_t stage = 0; stage < payload.sections.size(); ++stage) {
+        const Slice slice = geometry.slice(stage);
+        const Section section = Section::read(payload.sections[stage], piece.count);
+        require_sound(section.width == slice.width() &&
+                          section.head_steps.size() == (is_calibrated ? 0 : slice.n_parts()),
+                      "a chunk is of another shape");
+        std::vector<int16_t> integers(piece.count * section.width);
+        decode_residuals(section.residuals, {piece.count, section.width}, integers.data());
     }
 }
 

@@ -40,7 +40,11 @@ std::vector<Coded> encode(const state::Kv &kv, const Tokens &tokens, const std::
 // The pieces follow one another from the start of a segment, and `out` starts where one of them does: those
 // before it only serve as history. `hint` is what they were coded with. Any payloads are safe to pass.
 void decode(const std::vector<Piece> &pieces, const Tokens &tokens, const state::Kv &out, const ProfileSource &profiles,
-            Pool &pool, const Hint *hint = nullptr);
+            Pool &pool, const Hint *hint = nullptr, const std::atomic<bool> *stop = nullptr);
+
+// Throws unless all of the piece's streams decode, to rows of `token_bytes`. It needs no other piece, so what
+// fails here is at fault itself.
+void check(const Piece &piece, uint64_t token_bytes, const ProfileSource &profiles);
 
 // The payload of the piece's `used` tokens alone, which decode exactly as before. Needs no profile.
 Bytes shorten(const Piece &piece);

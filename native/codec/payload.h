@@ -50,7 +50,9 @@ struct Payload {
     static Payload read(View coded) {
         Reader in(coded);
         Payload payload;
-        payload.method = static_cast<Method>(in.varint(static_cast<uint64_t>(Method::calibrated)));
+        const uint64_t method = in.varint();
+        require_supported("coding method", method, static_cast<uint64_t>(Method::calibrated));
+        payload.method = static_cast<Method>(method);
         payload.basis = in.block();
         payload.step = in.get<float>();
         require_sound(payload.step >= 0 && payload.step < 1e6F, "an impossible step");

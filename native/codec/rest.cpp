@@ -23,7 +23,7 @@ Bytes encode_opaque(View data, Pool &pool) {
     return std::move(out.bytes);
 }
 
-Buffer<uint8_t> decode_opaque(View coded, Pool &pool) {
+Buffer<uint8_t> decode_opaque(View coded, Pool &pool, const std::atomic<bool> *stop) {
     Reader in(coded);
     const size_t size = in.varint(state::kMostStateBytes);
     std::vector<View> blocks;
@@ -32,6 +32,7 @@ Buffer<uint8_t> decode_opaque(View coded, Pool &pool) {
     }
     Buffer<uint8_t> data(size);
     pool.each(blocks.size(), [&](size_t i) {
+        check_stop(stop);
         decode_bytes(blocks[i], &data[i * kOpaqueBlock], std::min(kOpaqueBlock, size - i * kOpaqueBlock));
     });
     return data;
@@ -83,6 +84,14 @@ std::vector<Piece> reusable_pieces(View earlier, const state::Kv &window, const 
     return fits ? pieces : std::vector<Piece>();
 }
 
+ProfileSource window_maps(const ProfileSource &profiles) {
+    return [&profiles](const Digest &id) {
+        const std::shared_ptr<const Profile> profile = profiles(id);
+        require_sound(profile->window != nullptr, "a profile has no maps for a window");
+        return std::shared_ptr<const Profile>(profile, profile->window.get());
+    };
+}
+
 } // namespace
 
 Bytes encode_rest(View bytes, const state::Parsed &window, const Tokens &tokens, const Recipe &whole, View earlier,
@@ -118,9 +127,9 @@ Bytes encode_rest(View bytes, const state::Parsed &window, const Tokens &tokens,
 }
 
 Buffer<uint8_t> decode_rest(View coded, const Tokens &tokens, const ProfileSource &profiles,
-                            const state::Converter *converter, Pool &pool) {
+                            const state::Converter *converter, Pool &pool, const std::atomic<bool> *stop) {
     Rest rest(coded);
-    Buffer<uint8_t> opaque = decode_opaque(rest.opaque, pool);
+    Buffer<uint8_t> opaque = decode_opaque(rest.opaque, pool, stop);
     if (rest.pieces.empty()) {
         return opaque;
     }
@@ -129,17 +138,21 @@ Buffer<uint8_t> decode_rest(View coded, const Tokens &tokens, const ProfileSourc
     rest.layout.extras = state::Extras::none;
     state::Built all = state::build(rest.layout.for_range(0, {}, rest.pieces[0].begin, window.kv.end()));
     all.kv.converter = converter;
-    const auto maps = [&](const Digest &id) {
-        const std::shared_ptr<const Profile> profile = profiles(id);
-        require_sound(profile->window != nullptr, "a profile has no maps for a window");
-        return std::shared_ptr<const Profile>(profile, profile->window.get());
-    };
     pool.each(rest.pieces.size(), [&](size_t i) {
         Pool alone(1);
-        decode({rest.pieces[i]}, tokens, all.kv, maps, alone);
+        decode({rest.pieces[i]}, tokens, all.kv, window_maps(profiles), alone, nullptr, stop);
     });
     window.kv.copy_from(all.kv, window.kv.begin, window.kv.end());
     return std::move(window.bytes);
+}
+
+void check_rest(View coded, const ProfileSource &profiles) {
+    const Rest rest(coded);
+    Pool alone(1);
+    decode_opaque(rest.opaque, alone, nullptr);
+    for (const Piece &piece : rest.pieces) {
+        check(piece, rest.layout.shape.token_bytes(), window_maps(profiles));
+    }
 }
 
 Digest profile_of_rest(View coded) {

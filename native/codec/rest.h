@@ -13,7 +13,9 @@ Bytes encode_rest(View bytes, const state::Parsed &window, const Tokens &tokens,
                   Pool &pool);
 // Any bytes are safe to pass.
 Buffer<uint8_t> decode_rest(View coded, const Tokens &tokens, const ProfileSource &profiles,
-                            const state::Converter *converter, Pool &pool);
+                            const state::Converter *converter, Pool &pool, const std::atomic<bool> *stop = nullptr);
+// As check() does for a chunk.
+void check_rest(View coded, const ProfileSource &profiles);
 
 // The profile that it needs, or zero.
 Digest profile_of_rest(View coded);

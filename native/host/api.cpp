@@ -71,6 +71,7 @@ class CallbackRemote : public store::Remote {
 
     std::optional<Bytes> get(const std::string &name, double seconds) const override { return call(name, {}, seconds); }
     void put(const std::string &name, Bytes content, double seconds) const override { call(name, content, seconds); }
+    bool calls_host() const override { return true; }
 
   private:
     std::optional<Bytes> call(const std::string &name, View content, double seconds) const {
@@ -175,8 +176,9 @@ size_t kvseq_draft(kvseq_cache *cache, int32_t sequence, const int32_t *tokens, 
     size_t count = 0;
     guarded([&] {
         const Tokens guessed = required(cache)->draft(sequence, tokens_of(tokens, n_tokens), most);
-        std::copy(guessed.begin(), guessed.end(), required(draft));
-        count = guessed.size();
+        const size_t n_written = std::min(guessed.size(), most);
+        std::copy_n(guessed.begin(), n_written, required(draft));
+        count = n_written;
     });
     return count;
 }

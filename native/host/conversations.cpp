@@ -1,36 +1,39 @@
 #include "host/conversations.h"
 
-#include "base/log.h"
+#include "host/record_check.h"
 
 namespace kvseq::host {
-namespace {
 
-Digest id_of(const Settings &settings, const std::string &name) {
+Conversation::Conversation(const Settings &settings, std::string name)
+    : store_(settings.store()), name_(std::move(name)) {
     Writer key;
     key.block(std::string("conversation"));
     key.block(settings.space);
-    key.block(name);
-    return secure_digest(key.bytes);
+    key.block(name_);
+    id_ = secure_digest(key.bytes);
+    store_.lock().hurry(); // each reply waits for its save
 }
 
-} // namespace
-
-Json load_conversation(const Settings &settings, const std::string &name) {
-    const auto record = settings.store().read(id_of(settings, name));
-    return record ? Json::parse(record->payload).at("messages") : Json::array();
+Json Conversation::load() const {
+    try {
+        const auto record = store_.load(id_, json_in);
+        return record ? json_in(*record).at("messages") : Json::array();
+    } catch (const Error &error) {
+        fail(error.status(), "cannot resume '", name_, "': ", error.what());
+    }
 }
 
-void save_conversation(const Settings &settings, const std::string &name, const Json &messages) {
+void Conversation::save(const Json &messages) const {
     store::Record record;
     record.header.kind = store::Kind::conversation;
-    record.header.id = id_of(settings, name);
-    record.payload = View(dump({{"name", name}, {"messages", messages}})).copy();
+    record.header.id = id_;
+    record.payload = View(dump({{"name", name_}, {"messages", messages}})).copy();
     try {
-        if (!settings.store().replace(record)) {
-            warn("the conversation does not fit in the cache, and is not kept");
+        if (!store_.replace(record)) {
+            store_.complain("the conversation does not fit in the cache, and is not kept");
         }
     } catch (const Error &error) {
-        warn("the conversation is not kept: ", error.what());
+        store_.complain(join("the conversation is not kept: ", error.what()));
     }
 }
 

@@ -6,9 +6,20 @@
 
 namespace kvseq::host {
 
-// An array of {"role", "content"}; empty for a new name.
-Json load_conversation(const Settings &settings, const std::string &name);
-// A failure is a warning: the chat goes on.
-void save_conversation(const Settings &settings, const std::string &name, const Json &messages);
+class Conversation {
+  public:
+    Conversation(const Settings &settings, std::string name);
+
+    // An array of {"role", "content"}; empty for a new name. Throws if it is there but cannot be read, since going on
+    // would replace it.
+    Json load() const;
+    // A failure is a warning: the chat goes on.
+    void save(const Json &messages) const;
+
+  private:
+    store::Store store_;
+    std::string name_;
+    Digest id_;
+};
 
 } // namespace kvseq::host

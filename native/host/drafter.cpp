@@ -31,16 +31,20 @@ std::array<uint64_t, 1 + kOrders.size()> contexts_at(const Tokens &tokens, size_
     return keys;
 }
 
-// Learns from how much of the last draft the host kept.
+// Learns from how much of the last draft the host kept, and forgets that draft.
 void review(Pace &pace, const Tokens &tokens) {
-    if (pace.last.empty() || pace.position >= tokens.size()) {
+    const Tokens last = std::exchange(pace.last, {});
+    if (tokens.size() < pace.position) { // the host went back, as after a context shift
+        pace = {};
         return;
     }
-    const size_t kept = common_prefix(pace.last, {&tokens[pace.position], tokens.data() + tokens.size()});
-    pace.limit = kept == pace.last.size() ? std::max(pace.limit, 2 * kept) : std::max<size_t>(kept, 2);
-    pace.pause = kept >= std::min<size_t>(2, pace.last.size()) ? 0 : std::min(2 * pace.pause + 2, kLongestPause);
+    if (last.empty() || pace.position == tokens.size()) {
+        return;
+    }
+    const size_t kept = common_prefix(last, {&tokens[pace.position], tokens.data() + tokens.size()});
+    pace.limit = kept == last.size() ? std::max(pace.limit, 2 * kept) : std::max<size_t>(kept, 2);
+    pace.pause = kept >= std::min<size_t>(2, last.size()) ? 0 : std::min(2 * pace.pause + 2, kLongestPause);
     pace.resume_at = tokens.size() + pace.pause;
-    pace.last.clear();
 }
 
 } // namespace
@@ -69,7 +73,7 @@ void Drafter::refresh(const std::shared_ptr<const Shelf> &shelf) {
     const bool is_first = !age_;
     if (!reading_.valid() && (is_first || age_->seconds() > kRefreshSeconds)) {
         age_.emplace();
-        reading_ = std::async(std::launch::async, [shelf] {
+        reading_ = shelf->library.background.start([shelf] {
             Votes votes;
             if (const auto root = shelf->root.find(shelf->library.store)) {
                 store::each_passage(shelf->library.store, *root, kMostTokens,

@@ -19,6 +19,41 @@ size_t equal_run(const Tokens &a, size_t i, const Tokens &b, size_t j) {
     return std::mismatch(a.data() + i, a.data() + a.size(), b.data() + j, b.data() + b.size()).first - a.data() - i;
 }
 
+// What is `held`, and after it the base's KV at its new positions. Nothing if the edit matters.
+std::optional<state::Built> move_base(const Edit &edit, const Shelf &shelf, View held, int32_t sequence,
+                                      const Tokens &prompt, const std::atomic<bool> &stop) {
+    const size_t first = edit.margin + edit.shift, last = edit.end + edit.shift; // in the base
+    const state::Layout &layout = *shelf.probe().layout;
+    Pool pool(shelf.library.settings.n_threads);
+    const Excerpt excerpt = shelf.read(edit.base, first, last);
+    std::optional<state::Kv> fresh = state::parse(held, layout.shape.has_values()).kv;
+    const codec::Recipe recipe = shelf.recipe();
+    if (fresh) {
+        add_converter(*fresh);
+    }
+    if (excerpt.end() != last || !fresh || fresh->end() != edit.stop || !recipe.is_lossy(*fresh)) {
+        return std::nullopt;
+    }
+
+    const state::Built stored = shelf.decode(excerpt, edit.base_tokens, first, sequence, {}, pool, stop);
+    codec::Geometry geometry = recipe.profile ? recipe.profile->geometry : recipe.geometry;
+    if (!recipe.profile) {
+        codec::detect_pairing(geometry, stored.kv, stored.kv.begin, stored.kv.end(), pool);
+    }
+    state::Built whole = state::build(layout.for_range(sequence, prompt, fresh->begin, edit.end));
+    add_converter(whole.kv);
+    codec::move_positions(geometry, stored.kv, first, whole.kv, edit.margin, edit.end - edit.margin, pool);
+
+    // The tokens right after any edit change; it matters if the margin's second half still does.
+    const double change =
+        codec::relative_error(*fresh, whole.kv, edit.margin + kMargin / 2, edit.margin + kMargin, recipe, pool);
+    if (!(change <= kMostChange)) {
+        return std::nullopt;
+    }
+    whole.kv.copy_from(*fresh, fresh->begin, edit.stop);
+    return whole;
+}
+
 } // namespace
 
 std::optional<Edit> Edit::find(const Shelf &shelf, const Tokens &prompt, size_t n_held) {
@@ -46,38 +81,15 @@ std::optional<Edit> Edit::find(const Shelf &shelf, const Tokens &prompt, size_t 
     return best;
 }
 
-size_t Edit::splice(const Shelf &shelf, Memory &memory, int32_t sequence, const Tokens &prompt) const {
-    Pool pool(shelf.library.settings.n_threads);
-    const Excerpt excerpt = shelf.read(base, margin + shift, end + shift);
-    const Buffer<uint8_t> held = memory.copy(sequence, margin, stop);
-    std::optional<state::Kv> fresh = state::parse(held.view(), memory.probe.layout->shape.has_values()).kv;
-    codec::Recipe recipe = shelf.recipe();
-    if (fresh) {
-        add_converter(*fresh);
-    }
-    if (excerpt.end() != end + shift || !fresh || fresh->end() != stop || !recipe.is_lossy(*fresh)) {
-        return stop;
-    }
-
-    const state::Built stored = shelf.decode(excerpt, base_tokens, margin + shift, sequence, {}, pool);
-    codec::Geometry geometry = recipe.profile ? recipe.profile->geometry : recipe.geometry;
-    if (!recipe.profile) {
-        codec::detect_pairing(geometry, stored.kv, stored.kv.begin, stored.kv.end(), pool);
-    }
-    state::Built whole = state::build(memory.probe.layout->for_range(sequence, prompt, fresh->begin, end));
-    add_converter(whole.kv);
-    codec::move_positions(geometry, stored.kv, margin + shift, whole.kv, margin, end - margin, pool);
-
-    // The tokens right after any edit change; it matters if the margin's second half still does.
-    const double change = codec::relative_error(*fresh, whole.kv, margin + kMargin / 2, margin + kMargin, recipe, pool);
-    if (!(change <= kMostChange)) {
-        return stop;
-    }
-    whole.kv.copy_from(*fresh, fresh->begin, stop);
-    if (memory.probe.is_ranged) {
-        return memory.append(sequence, prompt, whole.kv, stop, end) ? end : memory.keep(sequence, stop);
-    }
-    return memory.replace(sequence, whole.bytes.view()) ? end : 0;
+Source Edit::splice(std::shared_ptr<const Shelf> shelf, const Memory &memory, int32_t sequence,
+                    const Tokens &prompt) const {
+    const auto held = std::make_shared<const Buffer<uint8_t>>(memory.copy(sequence, margin, stop));
+    const auto decode = [edit = *this, shelf = std::move(shelf), held, sequence, prompt](Handover &host) {
+        if (auto whole = move_base(edit, *shelf, held->view(), sequence, prompt, host.stop)) {
+            host.give({std::move(*whole), {}});
+        }
+    };
+    return {first_of(prompt, end), stop, false, decode};
 }
 
 } // namespace kvseq::host

@@ -2,8 +2,7 @@
 // evaluates the edit and a margin after it, and the margin shows whether the edit matters.
 #pragma once
 
-#include "host/memory.h"
-#include "host/shelf.h"
+#include "host/restore.h"
 
 namespace kvseq::host {
 
@@ -17,9 +16,9 @@ struct Edit {
 
     // For a prompt of which the sequence holds `n_held` tokens.
     static std::optional<Edit> find(const Shelf &shelf, const Tokens &prompt, size_t n_held);
-    // Call when the sequence holds `stop` tokens. Returns how many it holds afterwards: `end`, or `stop` if
-    // the edit matters, or 0 if llama.cpp refused the state.
-    size_t splice(const Shelf &shelf, Memory &memory, int32_t sequence, const Tokens &prompt) const;
+    // Call when the sequence holds `stop` tokens. The result supplies those up to `end`, or none if the edit matters.
+    Source splice(std::shared_ptr<const Shelf> shelf, const Memory &memory, int32_t sequence,
+                  const Tokens &prompt) const;
 };
 
 } // namespace kvseq::host

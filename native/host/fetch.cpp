@@ -3,6 +3,7 @@
 #include "base/log.h"
 #include "host/runner.h"
 #include "host/transfer.h"
+#include "store/admission.h"
 #include "store/manifest.h"
 
 namespace kvseq::host {
@@ -45,15 +46,20 @@ Offer offer_of(const store::Manifest &manifest, const Tokens &prompt, uint32_t m
 class Fetch {
   public:
     Fetch(Library &library, const Identity &identity, const Tokens &prompt, double default_seconds)
-        : transfer(library.settings, default_seconds), library_(library), identity_(Identity::name_of(identity.parts)),
-          prompt_(prompt), marks_(store::marks_of(prompt.size())) {}
+        : transfer(library.settings, default_seconds, &library.is_closed), library_(library),
+          spellings_(identity.spellings()), prompt_(prompt), marks_(store::marks_of(prompt.size())) {}
 
     // The longest at any level that serves. `own` is this machine's probe, if it is known.
     Offer find(size_t n_stored, const Probe *own) {
         Offer best;
-        for (const Level level : {Level::compact, Level::high, Level::lossless}) {
-            if (level <= library_.settings.level && best.length + 1 < prompt_.size()) {
-                Offer offer = find_at(level, std::max<size_t>(n_stored, best.length), own && own->rest != Rest::none);
+        const bool needs_checkpoint = own && own->rest != Rest::none;
+        for (const Json &parts : spellings_) {
+            for (const Level level : {Level::compact, Level::high, Level::lossless}) {
+                if (level > library_.settings.level || best.length + 1 >= prompt_.size()) {
+                    continue;
+                }
+                const size_t n_known = std::max<size_t>(n_stored, best.length);
+                Offer offer = find_at(Identity::name_of(parts), level, n_known, needs_checkpoint);
                 if (offer.length > best.length && (!own || own->resembles(offer.probe))) {
                     best = std::move(offer);
                 }
@@ -65,6 +71,12 @@ class Fetch {
     // From the prompt's start to its end, so whatever arrives in time is of use.
     void take(const Offer &offer, const Root &root) {
         const auto top = root.find_or_add(library_.store);
+        if (!top) {
+            throw library_.store.refuse({});
+        }
+        for (const Item &item : offer.items) {
+            take_profile(item.profile);
+        }
         std::vector<Item> missing;
         library_.store.query([&](store::Index &index) {
             std::copy_if(offer.items.begin(), offer.items.end(), std::back_inserter(missing), [&](const Item &item) {
@@ -74,14 +86,15 @@ class Fetch {
         });
         uint64_t n_bytes = 0;
         for (size_t first = 0; first < missing.size(); first += Transfer::kWidth) {
-            std::vector<store::Record> records(std::min(Transfer::kWidth, missing.size() - first));
-            for (size_t i = 0; i < records.size(); ++i) {
-                take_profile(missing[first + i].profile);
+            store::Offer batch{{}, {}, n_bytes, true};
+            for (size_t i = first; i < std::min(first + Transfer::kWidth, missing.size()); ++i) {
+                batch.keys.push_back(store::prefix_key(root.name(), prompt_, std::min(missing[i].end, offer.length)));
             }
-            Transfer::each(records.size(),
-                           [&](size_t i) { records[i] = get_record(missing[first + i], top.value_or(Digest())); });
-            if (!top || library_.store.append(records, n_bytes, true) != store::Store::Outcome::stored) {
-                fail(KVSEQ_ERR_IO, "a shared prompt does not fit in the cache; raise KVSEQ_MAX_SIZE or unpin entries");
+            batch.records.resize(batch.keys.size());
+            Transfer::each(batch.keys.size(),
+                           [&](size_t i) { batch.records[i] = get_record(missing[first + i], *top); });
+            if (library_.store.append(batch) != store::Store::Outcome::stored) {
+                throw library_.store.refuse({}); // the save that follows the prefill counts it
             }
             n_bytes = transfer.bytes_received();
         }
@@ -90,13 +103,13 @@ class Fetch {
     Transfer transfer;
 
   private:
-    Offer find_at(Level level, size_t n_known, bool needs_checkpoint) {
+    Offer find_at(const Digest &identity, Level level, size_t n_known, bool needs_checkpoint) {
         // The first question is at the last mark that is known already, so a miss takes one round trip.
         size_t low = std::upper_bound(marks_.begin(), marks_.end(), n_known) - marks_.begin(), high = marks_.size();
         low -= low > 0;
         Offer offer;
         for (size_t at = low; low < high; at = (low + high) / 2) {
-            if (const auto bytes = transfer.get(store::manifest_name(identity_, level, prompt_, marks_[at]))) {
+            if (const auto bytes = transfer.get(store::manifest_name(identity, level, prompt_, marks_[at]))) {
                 offer = offer_of(store::Manifest::read(*bytes), prompt_, marks_[at], needs_checkpoint);
                 low = at + 1;
             } else {
@@ -115,7 +128,11 @@ class Fetch {
     }
 
     void take_profile(const Digest &id) {
-        if (id && !library_.profiles.has(id)) {
+        const std::optional<Error> obstacle = id ? library_.profiles.obstacle(id) : std::nullopt;
+        if (obstacle && !obstacle->is_loss()) {
+            throw Error(*obstacle);
+        }
+        if (obstacle) {
             library_.profiles.import(get_named(store::profile_name(id)), id);
         }
     }
@@ -133,12 +150,14 @@ class Fetch {
     }
 
     Library &library_;
-    const Digest identity_;
+    const std::vector<Json> spellings_;
     const Tokens &prompt_;
     const std::vector<uint32_t> marks_;
 };
 
 } // namespace
+
+double fetch_seconds(const Settings &settings) { return settings.shared_seconds.value_or(Transfer::kLookupSeconds); }
 
 bool may_fetch(const Library &library, const Tokens &prompt, size_t n_stored) {
     return library.settings.shared && n_stored + kLeastGain < prompt.size() &&
@@ -153,16 +172,19 @@ void fetch_for(const Shelf &shelf, const Tokens &prompt, size_t n_stored) {
         }
     } catch (const std::exception &error) {
         shelf.library.shared_failed_at = shelf.library.store.config().clock();
-        warn("not fetched: ", error.what());
+        if (!shelf.library.is_closed) {
+            warn("not fetched: ", error.what());
+        }
     }
 }
 
-Json pull(const Settings &settings, const std::string &prompt) {
+Json pull(Settings settings, const std::string &prompt) {
+    settings.is_warming = true;
     Library library(settings);
     const Model vocabulary(settings, true);
     const ModelFacts facts = vocabulary.facts();
-    const Identity identity = Identity::of(settings, facts);
-    const Tokens tokens = vocabulary.tokenize(prompt);
+    const Tokens tokens = vocabulary.tokenize_prompt(prompt, longest_stored_prompt(settings, facts));
+    const Identity identity = Identity::for_prompt(settings, facts, tokens.size());
     Fetch fetch(library, identity, tokens, Transfer::kCommandSeconds);
     const Offer offer = fetch.find(0, nullptr);
     if (offer.length) {

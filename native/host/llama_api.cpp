@@ -20,7 +20,43 @@ std::atomic<bool> is_bound{false};
 std::mutex complaint_mutex;
 std::string complaint;
 
-void bind(void *library, const std::string &origin) {
+// Calls a function that returns a structure, and gives nothing if that is larger than this build's. The result's
+// memory comes from the caller, so a larger one overruns it: here, into bytes that are watched.
+template <class Params> std::optional<Params> defaults_from(Params (*function)()) {
+    constexpr uint8_t kUntouched = 0xa5;
+    std::vector<uint8_t> memory(sizeof(Params) + 1024, kUntouched);
+    uint8_t *volatile place = memory.data(); // so that the compiler knows nothing of its size
+    const Params *params = new (place) Params(function());
+    const bool fits =
+        std::all_of(memory.begin() + sizeof(Params), memory.end(), [](uint8_t byte) { return byte == kUntouched; });
+    return fits ? std::optional(*params) : std::nullopt;
+}
+
+// A build from between two releases has the last one's name. If it added or dropped a field, the defaults that mean
+// "not set" are no longer where this build expects them.
+bool has_same_structures(const LlamaApi &functions) {
+    const auto context = defaults_from(functions.llama_context_default_params);
+    const auto model = defaults_from(functions.llama_model_default_params);
+    if (!context || !model) {
+        return false;
+    }
+    const auto is_byte = [](const bool &flag, uint8_t value) { return load<uint8_t>(&flag) == value; };
+    const bool has_enums =
+        load<int32_t>(&context->rope_scaling_type) == -1 && load<int32_t>(&context->pooling_type) == -1 &&
+        load<int32_t>(&context->attention_type) == -1 && load<int32_t>(&context->flash_attn_type) == -1;
+    const bool has_rope = context->rope_freq_base == 0 && context->rope_freq_scale == 0 &&
+                          context->yarn_ext_factor == -1 && context->yarn_beta_slow == -1 &&
+                          context->yarn_orig_ctx == 0;
+    const bool has_types = !context->cb_eval && load<int32_t>(&context->type_k) == GGML_TYPE_F16 &&
+                           load<int32_t>(&context->type_v) == GGML_TYPE_F16;
+    const bool has_flags = is_byte(context->embeddings, 0) && is_byte(context->offload_kqv, 1) &&
+                           is_byte(context->swa_full, 1) && is_byte(context->kv_unified, 0) && !context->ctx_other;
+    const bool has_model = model->n_gpu_layers == -1 && load<int32_t>(&model->split_mode) == LLAMA_SPLIT_MODE_LAYER &&
+                           !model->kv_overrides && is_byte(model->vocab_only, 0) && is_byte(model->use_extra_bufts, 1);
+    return has_enums && has_rope && has_types && has_flags && has_model;
+}
+
+void bind_symbols(void *library, const std::string &origin) {
     LlamaApi functions;
     const auto find = [&](const char *name) {
         void *symbol = dlsym(library, name);
@@ -41,6 +77,10 @@ void bind(void *library, const std::string &origin) {
         version.substr(0, version.find('-')) != KVSEQ_LLAMA_VERSION) {
         fail(KVSEQ_ERR_LLAMA, origin, " is llama.cpp ", version, ", but kvseq was built for ", KVSEQ_LLAMA_VERSION);
     }
+    if (!has_same_structures(functions)) {
+        fail(KVSEQ_ERR_LLAMA, origin, " is another build of llama.cpp ", KVSEQ_LLAMA_VERSION,
+             ": its llama_context_params or llama_model_params differ from those that kvseq was built for");
+    }
     bound = functions;
     is_bound = true;
 }
@@ -50,7 +90,7 @@ void bind_file(const Path &path) {
     if (!library) {
         fail(KVSEQ_ERR_LLAMA, "cannot load llama.cpp: ", dlerror());
     }
-    bind(library, path.string());
+    bind_symbols(library, path.string());
 }
 
 // The folder of the executable or library that this code is in.
@@ -83,7 +123,7 @@ std::vector<Path> candidate_folders() {
 
 void bind_any() {
     if (dlsym(RTLD_DEFAULT, "llama_backend_init")) {
-        bind(RTLD_DEFAULT, "this process's llama.cpp");
+        bind_symbols(RTLD_DEFAULT, "this process's llama.cpp");
         return;
     }
     for (const Path &folder : candidate_folders()) {

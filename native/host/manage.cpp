@@ -1,10 +1,12 @@
 #include "host/manage.h"
 
+#include "base/log.h"
 #include "calibrate/workspace.h"
 #include "host/fetch.h"
 #include "host/profile_file.h"
 #include "host/profiles.h"
 #include "host/publish.h"
+#include "host/record_check.h"
 #include "host/text.h"
 #include "host/why.h"
 #include "store/branches.h"
@@ -83,6 +85,7 @@ Json preview(const Model *model, const Tokens &tokens) {
 Json list(const Settings &settings) {
     const store::Store store = settings.store();
     const store::Inventory inventory = store::take_inventory(store);
+    const store::Probabilities probabilities(store);
     Vocabularies vocabularies(settings);
     std::map<Digest, std::pair<std::string, const Model *>> roots;
     Json report{{"entries", Json::array()}, {"conversations", Json::array()}};
@@ -94,7 +97,7 @@ Json list(const Settings &settings) {
         const auto &[name, model] = roots[entry.root];
         std::vector<store::Link> chunks = entry.path;
         chunks.resize(chunks.size() - (entry.last.kind == store::Kind::snapshot));
-        const double chance = store::probability(store, entry.root, chunks);
+        const double chance = probabilities.of(entry.root, chunks);
         report["entries"].push_back(
             {{"id", short_id(entry.last.id)},
              {"model", name},
@@ -109,8 +112,8 @@ Json list(const Settings &settings) {
              {"text", preview(model, store::tokens_of(store, entry.path))}});
     }
     for (const store::Row &row : inventory.conversations) {
-        if (const auto record = store.read(row.id)) {
-            const Json conversation = Json::parse(record->payload);
+        if (const auto record = store.read(row.id, json_in)) {
+            const Json conversation = json_in(*record);
             report["conversations"].push_back({{"id", short_id(row.id)},
                                                {"name", conversation.at("name")},
                                                {"messages", conversation.at("messages").size()}});
@@ -119,18 +122,44 @@ Json list(const Settings &settings) {
     return report;
 }
 
-Json verify(const Settings &settings) {
-    Profiles profiles(settings);
-    std::vector<std::string> repairs;
-    for (const Path &path : profiles.files()) {
-        if (!is_intact_profile(InputFile(path).read_all().view())) {
-            real_files().remove(path);
-            repairs.push_back(join("removed the damaged profile ", path.string(), "; run `kvseq calibrate` again"));
+void verify_profile(const store::Store &store, const Path &path, store::Findings &findings) {
+    try {
+        if (is_intact_profile(InputFile(path).read_all().view())) {
+            return;
         }
+    } catch (const Error &error) {
+        findings.skipped.emplace_back(error.what());
+        return;
     }
-    const store::Verdict verdict = store::verify(settings.store(), [&](const Digest &id) { return profiles.has(id); });
-    repairs.insert(repairs.end(), verdict.repairs.begin(), verdict.repairs.end());
-    return {{"records", verdict.n_records}, {"repairs", repairs}};
+    const size_t n_records =
+        is_missing(store.config().folder()) ? 0 : store::remove_with_profile(store, *profile_id_of(path));
+    real_files().remove(path);
+    findings.repairs.push_back(join("removed the damaged profile ", path.string(), " and the ", n_records,
+                                    " records that needed it; run `kvseq calibrate` again"));
+}
+
+Json verify(const Settings &settings) {
+    const store::Store store = settings.store();
+    Profiles profiles(settings);
+    store::Verdict verdict;
+    try {
+        store::Findings own;
+        for (const Path &path : profiles.files()) {
+            verify_profile(store, path, own);
+        }
+        verdict = store::verify(store, record_check(profiles));
+        verdict.repairs.insert(verdict.repairs.begin(), own.repairs.begin(), own.repairs.end());
+        verdict.skipped.insert(verdict.skipped.begin(), own.skipped.begin(), own.skipped.end());
+    } catch (const Error &error) {
+        if (error.fault() != Fault::unsupported) {
+            throw;
+        }
+        verdict.skipped.push_back(join("the store is not used: ", error.what()));
+    }
+    if (!verdict.skipped.empty()) {
+        warn(verdict.skipped.size(), " could not be checked, and are left as they are; ", verdict.skipped[0]);
+    }
+    return {{"records", verdict.n_records}, {"repairs", verdict.repairs}, {"skipped", verdict.skipped}};
 }
 
 // Trie nodes, as a record and a position in it.
@@ -147,7 +176,7 @@ std::vector<store::Link> targets(const Settings &settings, const std::optional<s
     std::vector<store::Link> links;
     for (const store::Match &match : PromptSearch(settings, *prompt).holders()) {
         links.push_back(match.path.back());
-        if (const auto snapshot = snapshots ? store.snapshot(match, settings.level) : std::nullopt) {
+        if (const auto snapshot = snapshots ? store.snapshot(match, {settings.level}) : std::nullopt) {
             links.back().id = snapshot->id;
         }
     }
@@ -179,7 +208,7 @@ Json manage(const Settings &settings, const std::string &action, const std::opti
             std::optional<std::string> prompt) {
     const store::Store store = settings.store();
     if (!prompt && !settings.texts.empty()) {
-        prompt = read_text(settings.texts.back());
+        prompt = read_prompt(settings.texts.back());
     }
     if (action == "push") {
         return publish(settings, chosen_path(settings, id, prompt));

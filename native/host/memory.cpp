@@ -38,7 +38,7 @@ Buffer<uint8_t> Memory::copy_rest(int32_t sequence) const {
     return copy_state(context, sequence, probe.rest == Rest::partial ? LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY : 0);
 }
 
-Buffer<uint8_t> Memory::adapt_rest(Buffer<uint8_t> stored, int32_t sequence, const Tokens &tokens) const {
+Buffer<uint8_t> adapt_rest(const Probe &probe, Buffer<uint8_t> stored, int32_t sequence, const Tokens &tokens) {
     if (!probe.window) {
         return stored;
     }

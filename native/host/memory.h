@@ -7,6 +7,9 @@
 
 namespace kvseq::host {
 
+// A checkpoint that any context made, in the layout of the one that was probed.
+Buffer<uint8_t> adapt_rest(const Probe &probe, Buffer<uint8_t> stored, int32_t sequence, const Tokens &tokens);
+
 class Memory {
   public:
     Memory(llama_context *owner, Probe found) : context(owner), probe(std::move(found)) {}
@@ -25,8 +28,6 @@ class Memory {
     // A state that holds at least those positions.
     Buffer<uint8_t> copy(int32_t sequence, size_t first, size_t last) const;
     Buffer<uint8_t> copy_rest(int32_t sequence) const;
-    // A checkpoint that any context made, in this one's layout. Any thread may call this.
-    Buffer<uint8_t> adapt_rest(Buffer<uint8_t> stored, int32_t sequence, const Tokens &tokens) const;
 
     // These return false if llama.cpp refuses. Appending needs `probe.is_ranged`.
     bool append(int32_t sequence, const Tokens &tokens, const state::Kv &kv, size_t first, size_t last) const;

@@ -1,6 +1,7 @@
 #include "host/model.h"
 
 #include "host/gguf_file.h"
+#include "store/admission.h"
 
 #include <algorithm>
 #include <cmath>
@@ -34,7 +35,7 @@ std::string stamp_files(const std::vector<Path> &paths) {
     return stamps;
 }
 
-Digest remembered_digest(const store::Store &store, const std::vector<Path> &paths) {
+Digest remembered_digest(const store::Store &store, const std::vector<Path> &paths, const DigestKeeper &keep) {
     const std::string stamps = stamp_files(paths);
     if (stamps.empty()) {
         return hash_files(paths);
@@ -47,11 +48,12 @@ Digest remembered_digest(const store::Store &store, const std::vector<Path> &pat
     } catch (const Error &) {
         memo.payload = View(hash_files(paths).bytes.data(), sizeof(Digest)).copy();
     }
-    try {
-        if (stamp_files(paths) == stamps) {
-            store.replace(memo);
+    if (stamp_files(paths) == stamps) {
+        if (keep) {
+            keep(memo);
+        } else {
+            store_digest(store.without_waiting(), memo);
         }
-    } catch (const Error &) { // NOLINT(bugprone-empty-catch): the next call just hashes again
     }
     return load<Digest>(memo.payload.data());
 }
@@ -105,6 +107,26 @@ std::vector<float> frequencies_in_window(const GgufFile &file, const ModelFacts 
     return frequencies;
 }
 
+void read_rope_defaults(const GgufFile &file, ModelFacts &facts) {
+    const auto number = [&](const char *key, double otherwise) {
+        return static_cast<float>(file.number(facts.architecture + key, otherwise));
+    };
+    const auto length = [&](const char *key) {
+        return static_cast<uint32_t>(std::clamp<double>(file.number(facts.architecture + key), 0, UINT32_MAX));
+    };
+    facts.rope_base = number(".rope.scaling.alpha", 0) > 0 ? 0 : number(".rope.freq_base", 10000);
+    const float factor = number(".rope.scaling.factor", number(".rope.scale_linear", 0));
+    facts.rope_scale = factor == 0 ? 1 : 1 / factor;
+    const std::string scaling = file.text(facts.architecture + ".rope.scaling.type");
+    facts.rope_scaling = scaling.empty() ? "linear" : scaling;
+    facts.yarn_attention = number(".rope.scaling.yarn_attn_factor", facts.yarn_attention);
+    facts.yarn_fast = number(".rope.scaling.yarn_beta_fast", facts.architecture == "grok" ? 8 : facts.yarn_fast);
+    facts.yarn_slow = number(".rope.scaling.yarn_beta_slow", facts.yarn_slow);
+    facts.trained_context = length(".context_length");
+    facts.original_context = length(".rope.scaling.original_context_length");
+    facts.has_long_rope = file.tensor("rope_factors_long.weight").has_value();
+}
+
 } // namespace
 
 std::vector<Path> model_files(const Path &first) {
@@ -139,9 +161,16 @@ void require_gguf(const Path &first, const char *what) {
     }
 }
 
-Digest gguf_digest(const store::Store &store, const Path &path, const char *what) {
+void store_digest(const store::Store &store, const store::Record &memo) {
+    try {
+        store.change([&](store::Transaction &change) { admit(change, memo, memo.header.id, {}, 0); });
+    } catch (const Error &) { // NOLINT(bugprone-empty-catch): the next call just hashes again
+    }
+}
+
+Digest gguf_digest(const store::Store &store, const Path &path, const char *what, const DigestKeeper &keep) {
     require_gguf(path, what);
-    return remembered_digest(store, model_files(path));
+    return remembered_digest(store, model_files(path), keep);
 }
 
 ModelFacts ModelFacts::read(const Path &path, float rope_base, float rope_scale) {
@@ -167,13 +196,7 @@ ModelFacts ModelFacts::read(const Path &path, float rope_base, float rope_scale)
     facts.frequencies = rope_frequencies(file, facts, rope_base, rope_scale);
     facts.window_head_k = count(".attention.key_length_swa", facts.head_k);
     facts.window_frequencies = frequencies_in_window(file, facts);
-    const std::string yarn = facts.architecture + ".rope.scaling.yarn_";
-    facts.yarn_attention = static_cast<float>(file.number(yarn + "attn_factor", facts.yarn_attention));
-    facts.yarn_fast = static_cast<float>(file.number(yarn + "beta_fast", facts.yarn_fast));
-    facts.yarn_slow = static_cast<float>(file.number(yarn + "beta_slow", facts.yarn_slow));
-    if (file.tensor("rope_factors_long.weight")) {
-        facts.long_rope_after = count(".rope.scaling.original_context_length", 1);
-    }
+    read_rope_defaults(file, facts);
 
     static constexpr std::array kPlain{"llama", "qwen2", "qwen2moe", "qwen3", "qwen3moe", "gpt2", "gemma", "granite"};
     facts.plain = std::find(kPlain.begin(), kPlain.end(), facts.architecture) != kPlain.end() &&

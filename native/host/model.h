@@ -12,8 +12,13 @@ std::vector<Path> model_files(const Path &first);
 // Throws KVSEQ_ERR_MODEL unless they can be read, and begin as GGUF does. `what` names them in the error.
 void require_gguf(const Path &first, const char *what = "model");
 
-// A digest of a GGUF's content, which is remembered by inode, size and change time.
-Digest gguf_digest(const store::Store &store, const Path &path, const char *what = "model");
+// Stores the record that spares hashing a file again.
+void store_digest(const store::Store &store, const store::Record &memo);
+using DigestKeeper = std::function<void(const store::Record &)>;
+
+// A digest of a GGUF's content, which is remembered by inode, size and change time: by `keep`, if that is given.
+Digest gguf_digest(const store::Store &store, const Path &path, const char *what = "model",
+                   const DigestKeeper &keep = {});
 
 struct ModelFacts {
     std::string name, architecture;
@@ -26,8 +31,11 @@ struct ModelFacts {
     std::vector<float> frequencies;
     uint32_t window_head_k = 0; // these two are of the layers with a sliding window
     std::vector<float> window_frequencies;
-    float yarn_attention = 1, yarn_fast = 32, yarn_slow = 1;
-    uint32_t long_rope_after = 0; // contexts longer than this rotate differently, if not 0
+    // What llama.cpp takes from the file where a context sets nothing. `rope_base` is 0 if the model derives it.
+    float rope_base = 0, rope_scale = 1, yarn_attention = 1, yarn_fast = 32, yarn_slow = 1;
+    std::string rope_scaling;
+    uint32_t trained_context = 0, original_context = 0; // the second is 0 if the file has none
+    bool has_long_rope = false;                         // contexts longer than the original one rotate differently
 
     // `rope_base` and `rope_scale` override the model's, unless 0.
     static ModelFacts read(const Path &path, float rope_base, float rope_scale);

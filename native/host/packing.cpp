@@ -45,6 +45,13 @@ Tokens tokens_of(const state::Layout &layout) {
     return first_of(layout.head.tokens, layout.n_tokens);
 }
 
+constexpr const char *kNoReplay = "a state does not say which LongRoPE factors its context had";
+
+// Only a context with the long factors can have held more tokens than get the short ones.
+bool can_replay(const Settings &settings, const ModelFacts &facts, const Tokens &tokens) {
+    return !facts.has_long_rope || tokens.size() > longest_short_context(settings, facts);
+}
+
 Computed run_predictor(const Settings &settings, const Forward &forward, const Tokens &tokens) {
     const auto draft = forward.draft ? std::make_optional<Model>(settings.of_draft(), false) : std::nullopt;
     if (forward.predictor == Predictor::draft) {
@@ -72,7 +79,7 @@ Bytes pack_with_predictor(const Settings &settings, View state, const state::Par
     Forward forward{settings.predictor, settings.top_k, identity.profile_key(),
                     drafts ? gguf_digest(settings.store(), settings.of_draft().model, "draft model") : Digest()};
     const bool is_mapped = forward.predictor == Predictor::draft;
-    use_profile(recipe, Profiles(settings).current(identity.profile_key(is_mapped ? forward.draft : Digest())),
+    use_profile(recipe, Profiles(settings).current(identity.profile_keys(is_mapped ? forward.draft : Digest())),
                 settings.kl);
     if (!recipe.profile) {
         fail(KVSEQ_ERR_PROFILE, "this predictor needs a profile: run `kvseq calibrate -m MODEL",
@@ -94,7 +101,8 @@ Buffer<uint8_t> unpack_with_forward(const Settings &given, const codec::Containe
     const Settings settings = with_types(given, layout.shape);
     const ModelFacts facts = ModelFacts::read(settings.model, settings.rope_freq_base, settings.rope_freq_scale);
     const Forward forward = Forward::read(container.forward);
-    if (forward.key != Identity::of(settings, facts).profile_key()) {
+    if (const auto keys = Identity::of(settings, facts).profile_keys();
+        !std::count(keys.begin(), keys.end(), forward.key)) {
         fail(KVSEQ_ERR_MODEL,
              "decoding this file runs the model, with the adapters and RoPE flags that `compress` had");
     }
@@ -114,6 +122,9 @@ Buffer<uint8_t> unpack_with_forward(const Settings &given, const codec::Containe
         const state::Kv kv = attention_of(state.view(), layout.shape);
         if (geometry.fits(kv) && !forward.has_drifted(geometry, kv)) {
             return state;
+        }
+        if (!can_replay(settings, facts, tokens)) {
+            fail(KVSEQ_ERR_MODEL, "this build or back end computes the predictor differently, and ", kNoReplay);
         }
         note("this build or back end computes the predictor differently, so the state is rebuilt from its tokens");
     }
@@ -146,18 +157,21 @@ Bytes compress(const Settings &settings, View state) {
 
     add_converter(*parsed.kv);
     const Settings actual = with_types(settings, parsed.kv->shape);
-    const Identity identity = Identity::of(actual, facts, {{settings.model, weights}});
+    const Identity identity = Identity::of(actual, facts, {{{settings.model, weights}}});
     codec::Recipe recipe{settings.kl ? Level::kl : settings.level, nullptr, 0, geometry_of(facts, parsed.kv->shape)};
     recipe.window_geometry = window_geometry(facts);
     if (recipe.level == Level::replay) {
-        tokens_of(parsed.layout);
+        if (!can_replay(settings, facts, tokens_of(parsed.layout))) {
+            note(kNoReplay, ", so it is kept losslessly");
+            return codec::pack(state, parsed, weights, {}, pool);
+        }
         const Forward forward{Predictor::linear, 0, identity.profile_key()};
         return codec::with_forward(codec::pack(state, parsed, weights, recipe, pool), forward.write());
     }
     if (settings.predictor != Predictor::linear) {
         return pack_with_predictor(actual, state, parsed, identity, recipe, pool);
     }
-    use_profile(recipe, Profiles(settings).current(identity.profile_key()), settings.kl);
+    use_profile(recipe, Profiles(settings).current(identity.profile_keys()), settings.kl);
     Bytes packed = codec::pack(state, parsed, weights, recipe, pool);
     if (!recipe.profile && recipe.geometry.fits(*parsed.kv)) {
         suggest_calibration(settings.store(), identity.profile_key());

@@ -1,6 +1,7 @@
 #include "host/probe.h"
 
 #include "base/digest.h"
+#include "base/threads.h"
 #include "codec/kernels.h"
 
 #include <cmath>
@@ -69,6 +70,7 @@ Probe::Probe(llama_context *context, const ModelFacts &facts, int32_t sequence, 
     if (is_empty) {
         return;
     }
+    const Stopwatch evaluating;
     for (int32_t first = 0; first < kTokens; first += most) {
         Batch batch(context);
         for (int32_t i = first; i < std::min(kTokens, first + most); ++i) {
@@ -79,6 +81,7 @@ Probe::Probe(llama_context *context, const ModelFacts &facts, int32_t sequence, 
         }
         batch.evaluate();
     }
+    seconds_per_token = evaluating.seconds() / kTokens;
     fingerprint["logits"] =
         sample_logits(reads_target ? nullptr : api().llama_get_logits_ith(context, -1), n_vocabulary);
     const Buffer<uint8_t> bytes = copy_state(context, sequence);

@@ -21,6 +21,7 @@ struct Probe {
     bool is_ranged = false;              // llama.cpp can copy and append ranges of `layout`
     bool is_empty = false;               // the context keeps nothing of its own
     Json fingerprint;
+    double seconds_per_token = 0; // more than a prefill takes, which has larger batches
 
     // Another machine's, of which only this much is known.
     Probe(Json theirs, Rest kept) : rest(kept), fingerprint(std::move(theirs)) {}

@@ -52,9 +52,9 @@ codec::Profile parse_profile(View file, codec::Device *device) {
         fail(KVSEQ_ERR_FORMAT, "it is damaged, or is no kvseq profile");
     }
     const GgufFile gguf(file, "it", KVSEQ_ERR_FORMAT);
-    if (const double version = gguf.number("kvseq.version"); version != kVersion) {
-        fail(KVSEQ_ERR_FORMAT, "it is of version ", version, ", and this kvseq reads version ", kVersion);
-    }
+    const double version = gguf.number("kvseq.version");
+    require_sound(version >= 1 && version <= UINT32_MAX, "a profile has no version");
+    require_supported("profile version", static_cast<uint64_t>(version), kVersion);
     codec::Profile profile, window;
     profile.id = window.id = id_of_profile(file);
     profile.key = Digest::parse(gguf.text("kvseq.key")).value_or(Digest());
@@ -81,8 +81,8 @@ std::shared_ptr<const codec::Profile> read_profile(const Path &path, const std::
         profile->storage = {file, device};
         return profile;
     } catch (const Error &error) {
-        fail(error.status() == KVSEQ_ERR_LLAMA ? KVSEQ_ERR_LLAMA : KVSEQ_ERR_PROFILE, "cannot use profile ",
-             path.string(), ": ", error.what());
+        throw Error(error.status() == KVSEQ_ERR_LLAMA ? KVSEQ_ERR_LLAMA : KVSEQ_ERR_PROFILE,
+                    join("cannot use profile ", path.string(), ": ", error.what()), error.fault());
     }
 }
 

@@ -20,12 +20,13 @@ class Profiles {
     // Newest first.
     std::vector<Path> files() const;
 
-    // The settings' own file, or else the newest for `key`, or else null. Skips damaged ones with a warning.
-    ProfilePointer current(const Digest &key);
+    // The settings' own file, or else the newest for any of `keys`, or else null. Warns of those it cannot use.
+    ProfilePointer current(const std::vector<Digest> &keys);
     // These two throw KVSEQ_ERR_PROFILE.
     ProfilePointer by_id(const Digest &id);
     Path path_of(const Digest &id) const;
-    bool has(const Digest &id);
+    // What by_id() would throw.
+    std::optional<Error> obstacle(const Digest &id);
     codec::ProfileSource source() {
         return [this](const Digest &id) { return by_id(id); };
     }
@@ -37,13 +38,19 @@ class Profiles {
   private:
     Path write(View file, const Digest &key) const;
     ProfilePointer load(const Path &path);
+    void complain(const Path &path, const Error &error);
 
     Path folder_, chosen_;
     std::shared_ptr<GgmlDevice> device_;
     std::mutex mutex_;
     std::vector<std::pair<Path, ProfilePointer>> loaded_; // the last three: a target's two, and its draft's
+    // Files that were read and refused, which are not read again until they change.
+    std::map<std::pair<Path, std::filesystem::file_time_type>, Error> refused_;
     Path complained_of_;
 };
+
+// The id in a profile's file name.
+std::optional<Digest> profile_id_of(const Path &path);
 
 // Says what calibrating would gain, once for each model in a store.
 void suggest_calibration(const store::Store &store, const Digest &key);

@@ -13,7 +13,7 @@ namespace {
 
 using Item = store::Manifest::Item;
 
-[[noreturn]] void fail_as_gone() { fail(KVSEQ_ERR_IO, "a part of that prompt was evicted, or is damaged"); }
+[[noreturn]] void fail_as_gone() { fail(KVSEQ_ERR_IO, "a part of that prompt was evicted, or cannot be read"); }
 
 // The path's chunks, and then its checkpoints that are no worse than `level`.
 std::vector<Item> items_of(const store::Store &store, const store::Match &match, Level level) {
@@ -67,7 +67,7 @@ Json publish(const Settings &settings, const store::Match &match) {
         fail_as_gone();
     }
     // A recurrent model's chunks hold no KV, and its checkpoints are lossless.
-    const auto checkpoint = store.snapshot(match, settings.level);
+    const auto checkpoint = store.snapshot(match, {settings.level});
     const Level own = match.path.back().level;
     const Level level = !checkpoint ? own : own == Level::replay ? checkpoint->level : std::max(own, checkpoint->level);
     const std::vector<uint32_t> marks = store::marks_of(tokens.size());

@@ -1,7 +1,6 @@
 #include "host/request.h"
 
 #include "base/log.h"
-#include "host/fetch.h"
 
 namespace kvseq::host {
 namespace {
@@ -10,6 +9,7 @@ constexpr double kUsualSpeedup = 15; // of restoring over prefill, until both ar
 constexpr double kNegligibleSeconds = 0.005;
 constexpr size_t kLeastFork = 16; // tokens that a checkpoint at a fork must save
 constexpr size_t kCatchUpTokens = 128;
+constexpr int kMostRestores = 3; // each but the first goes around a bad record
 
 } // namespace
 
@@ -48,108 +48,147 @@ void Request::visit(const Found &found, std::map<std::string, double> add) {
     }
 }
 
-bool Request::fetch(double seconds) {
-    const auto is_done = [](const std::shared_future<void> &fetch, double patience) {
-        return fetch.wait_for(std::chrono::duration<double>(patience)) == std::future_status::ready;
-    };
-    if (!fetch_.valid()) {
-        const Library &library = shelf()->library;
-        if (!may_fetch(library, prompt_, n_ready_)) {
-            return true;
-        }
-        const size_t n_stored = std::max(
-            {n_ready_, shelf()->lookup(prompt_).length(), ledger_.queue.pending_prefix(shelf().get(), prompt_)});
-        if (!may_fetch(library, prompt_, n_stored)) {
-            return true;
-        }
-        ledger_.fetches.remove_if([&](const auto &earlier) { return is_done(earlier, 0); });
-        fetch_ =
-            ledger_.fetches.emplace_back(std::async(std::launch::async, [place = shelf(), prompt = prompt_, n_stored] {
-                fetch_for(*place, prompt, n_stored);
-            }));
-    }
-    if (seconds < 0) {
-        fetch_.wait();
-    }
-    return is_done(fetch_, std::max(seconds, 0.0));
-}
-
-bool Request::start_target(double seconds) {
+Lookup::Question Request::question() const {
     const size_t room = std::min<size_t>(prompt_.size(), api().llama_n_ctx_seq(tracks_[0].memory->context));
-    Tokens tokens = first_of(prompt_, room ? room - 1 : 0);
-    for (const Track &track : tracks_) { // a save under way is far sooner done than prefilling what it holds
-        if (!ledger_.queue.wait_for(track.shelf.get(), tokens, n_ready_ + kLeastTimedTokens, seconds)) {
-            return false;
-        }
-    }
-    if (tracks_.size() > 1 && tracks_[1].reads_target) { // only a prefill of the target can fill such a draft's gaps
-        tokens.resize(tracks_[1].shelf->lookup(tokens).length());
-    }
-    found_ = shelf()->lookup(tokens);
-    if (worth_restoring(found_.length())) {
-        const auto &layout = tracks_[0].memory->probe.layout;
-        if (seconds < 0 && layout) {
-            ledger_.queue.make_room(found_.length() * layout->shape.token_bytes());
-        }
-        restore_.emplace(shelf(), *tracks_[0].memory, sequence_, prompt_, found_, n_ready_);
-    }
-    return true;
+    const Track &last = tracks_.back();
+    return {shelf(), last.reads_target ? last.shelf : nullptr, first_of(prompt_, room ? room - 1 : 0), n_ready_};
 }
 
-bool Request::is_restored(double seconds) {
-    const Restore::State state = restore_ ? restore_->step(seconds) : Restore::State::done;
+Request::Phase Request::find_target(const Deadline &deadline) {
+    if (!lookup_) {
+        lookup_.emplace(ledger_, question(), n_restores_ == 0 ? prompt_ : Tokens());
+    }
+    std::optional<Found> found = lookup_->step(deadline);
+    if (!found) {
+        return Phase::find_target;
+    }
+    lookup_.reset();
+    const bool is_new = n_restores_ == 0 || found->last_record() != found_.last_record();
+    found_ = std::move(*found);
+    if (is_new && worth_restoring(found_.length())) {
+        Memory &memory = *tracks_[0].memory;
+        if (deadline.is_unlimited() && memory.probe.layout) { // so that it holds one large state at a time
+            ledger_.queue.make_room(found_.length() * memory.probe.layout->shape.token_bytes(),
+                                    room_patience(found_.length() - n_ready_) / 2);
+        }
+        ++n_restores_;
+        restore_.emplace(ledger_, shelf()->library, memory, sequence_,
+                         stored_prefix(shelf(), found_, prompt_, n_ready_, sequence_));
+    }
+    return Phase::restore_target;
+}
+
+bool Request::is_restored(const Deadline &deadline) {
+    const Restore::State state = restore_ ? restore_->step(deadline) : Restore::State::done;
     needs_room_ = state == Restore::State::needs_room;
     return state == Restore::State::done;
 }
 
-bool Request::finish_target(double seconds) {
-    if (!is_restored(seconds)) {
-        return false;
+Request::Phase Request::restore_target(const Deadline &deadline) {
+    if (!is_restored(deadline)) {
+        return Phase::restore_target;
     }
-    const size_t n_held = std::exchange(n_ready_, restore_ ? restore_->n_ready() : n_ready_);
-    if (n_ready_ > n_held) {
-        const double cost = restore_->seconds_per_token(), gained = static_cast<double>(n_ready_ - n_held);
-        ledger_.restore_cost = gained >= kLeastTimedTokens && cost > 0 ? cost : ledger_.restore_cost;
-        const double saved = gained * ledger_.prefill_cost - cost * Restore::cost(*tracks_[0].memory, n_ready_, n_held);
-        visit(found_, {{"hits", 1}, {"tokens_restored", gained}, {"seconds_saved", std::max(0.0, saved)}});
-    } else if (!prompt_.empty()) {
-        visit(found_, {{"misses", n_held * 2 + 1 < prompt_.size()}}); // otherwise the context itself had most of it
-    }
-    restore_.reset();
-    n_old_ = n_ready_;
-    plan_stops();
-
-    if (tracks_.size() > 1) {
-        const Track &draft = tracks_[1];
-        const size_t n_drafted = draft.memory->keep(sequence_, n_ready_);
-        const Found found = draft.shelf->lookup(first_of(prompt_, n_ready_));
-        visit(found);
-        if (found.length() > n_drafted && n_ready_ > n_held) {
-            restore_.emplace(draft.shelf, *draft.memory, sequence_, prompt_, found, n_drafted);
+    if (restore_) {
+        const size_t n_held = std::exchange(n_ready_, restore_->n_ready());
+        if (const double cost = restore_->seconds_per_token(); cost > 0) {
+            ledger_.restore_cost = n_ready_ - n_held >= kLeastTimedTokens ? cost : ledger_.restore_cost;
+            restore_seconds_ += cost * Restore::cost(*tracks_[0].memory, n_ready_, n_held);
+        }
+        const bool tries_again = restore_->met_bad_record() && n_restores_ < kMostRestores;
+        restore_.reset();
+        if (tries_again) {
+            return Phase::find_target;
         }
     }
-    return true;
+    n_old_ = n_ready_;
+    count_outcome();
+    plan_checkpoints();
+    return tracks_.size() > 1 ? Phase::find_draft : Phase::find_edit;
 }
 
-bool Request::finish_draft(double seconds) {
-    if (!is_restored(seconds)) {
-        return false;
+void Request::count_outcome() {
+    if (n_ready_ > n_first_held_) {
+        const auto gained = static_cast<double>(n_ready_ - n_first_held_);
+        const double saved = std::max(0.0, gained * ledger_.prefill_cost - restore_seconds_);
+        visit(found_, {{"hits", 1}, {"tokens_restored", gained}, {"seconds_saved", saved}});
+    } else if (!prompt_.empty()) {
+        visit(found_, {{"misses", n_first_held_ * 2 + 1 < prompt_.size()}}); // otherwise the context had most of it
+    }
+}
+
+Request::Phase Request::find_draft(const Deadline &deadline) {
+    const Track &draft = tracks_[1];
+    const size_t n_drafted = draft.memory->keep(sequence_, n_ready_);
+    if (!lookup_) {
+        lookup_.emplace(ledger_, Lookup::Question{draft.shelf, nullptr, first_of(prompt_, n_ready_), n_drafted});
+    }
+    const std::optional<Found> found = lookup_->step(deadline);
+    if (!found) {
+        return Phase::find_draft;
+    }
+    lookup_.reset();
+    visit(*found);
+    if (found->length() > n_drafted && n_ready_ > n_first_held_) {
+        restore_.emplace(ledger_, shelf()->library, *draft.memory, sequence_,
+                         stored_prefix(draft.shelf, *found, prompt_, n_drafted, sequence_));
+    }
+    return Phase::restore_draft;
+}
+
+Request::Phase Request::restore_draft(const Deadline &deadline) {
+    if (!is_restored(deadline)) {
+        return Phase::restore_draft;
     }
     restore_.reset();
-    return true;
+    return Phase::find_edit;
+}
+
+Request::Phase Request::find_edit(const Deadline &deadline) {
+    const Level level = shelf()->library.settings.level;
+    if (!reuse_edits_ || n_exact_ != SIZE_MAX || (level != Level::high && level != Level::compact) ||
+        needs_checkpoints() || tracks_.back().reads_target) {
+        return Phase::catch_up;
+    }
+    if (!edit_search_) {
+        edit_search_.emplace(
+            ledger_.reads, ledger_.patience(prompt_.size() - n_ready_),
+            [place = shelf(), prompt = prompt_, n_held = n_ready_] { return Edit::find(*place, prompt, n_held); });
+    }
+    if (!edit_search_->wait(deadline)) {
+        return Phase::find_edit;
+    }
+    edit_ = edit_search_->get();
+    if (edit_) {
+        stops_ = {edit_->stop};
+    }
+    return Phase::catch_up;
+}
+
+Request::Phase Request::splice(const Deadline &deadline) {
+    if (!is_restored(deadline)) {
+        return Phase::splice;
+    }
+    n_ready_ = restore_->n_ready();
+    if (n_ready_ > edit_->stop) {
+        n_exact_ = edit_->stop;
+        visit({edit_->base}, {{"tokens_restored", n_ready_ - edit_->stop}});
+    }
+    restore_.reset();
+    edit_.reset();
+    return Phase::catch_up;
 }
 
 // A draft that is shorter than the target would fail the host's next batch, and an empty one drafts blind.
-bool Request::catch_up(double seconds) {
+Request::Phase Request::catch_up(const Deadline &deadline) {
     if (tracks_.size() < 2) {
-        return true;
+        return Phase::prefill;
     }
     Memory &draft = *tracks_[1].memory;
     size_t first = draft.keep(sequence_, n_ready_);
     if (tracks_[1].reads_target) {
         // EAGLE leaves its last position for the next batch, but only the host's own batches can be picked up there.
         draft.keep(sequence_, first + (n_old_ == n_first_held_) < n_ready_ ? 0 : first);
-        return true;
+        return Phase::prefill;
     }
     while (first < n_ready_) {
         Batch batch(draft.context);
@@ -159,99 +198,139 @@ bool Request::catch_up(double seconds) {
             batch.add(sequence_, prompt_[first], static_cast<int32_t>(first), false);
         }
         batch.evaluate();
-        if (seconds >= 0) {
+        if (!deadline.is_unlimited()) {
             break;
         }
     }
-    return first == n_ready_;
+    return first == n_ready_ ? Phase::prefill : Phase::catch_up;
 }
 
-// Checkpoints go where later prompts are likely to leave this one: after the system prompt, before the last
-// message, before the answer, where this one left the trie, and before its last token.
-void Request::plan_stops() {
-    const Level level = shelf()->library.settings.level;
-    const auto needs_them = [](const Track &track) { return track.memory->probe.rest != Rest::none; };
-    if (level != Level::replay && !prompt_.empty() && std::any_of(tracks_.begin(), tracks_.end(), needs_them)) {
-        std::vector<size_t> ends;
-        for (size_t i = 0; i + 1 < prompt_.size(); ++i) {
-            if (ledger_.message_ends.count(prompt_[i])) {
-                ends.push_back(i + 1);
-            }
-        }
-        if (ends.size() > 3) {
-            ends.erase(ends.begin() + 1, ends.end() - 2);
-        }
-        stops_ = {ends.begin(), ends.end()};
-        stops_.insert({prompt_.size() - 1, found_.n_known >= found_.length() + kLeastFork ? found_.n_known : 0});
-        stops_.erase(stops_.begin(), stops_.lower_bound(std::max(n_ready_, found_.length() + 1)));
-    } else if (reuse_edits_ && n_exact_ == SIZE_MAX && (level == Level::high || level == Level::compact) &&
-               !tracks_.back().reads_target) {
-        edit_ = Edit::find(*shelf(), prompt_, n_ready_);
-        if (edit_) {
-            stops_ = {edit_->stop};
-        }
+bool Request::needs_checkpoints() const {
+    const auto has_rest = [](const Track &track) { return track.memory->probe.rest != Rest::none; };
+    return shelf()->library.settings.level != Level::replay && std::any_of(tracks_.begin(), tracks_.end(), has_rest);
+}
+
+// Checkpoints go where later prompts are likely to leave this one: after the system prompt and the user's last
+// message, before the last message, before the answer, where this one left the trie, and before its last token.
+void Request::plan_checkpoints() {
+    if (!needs_checkpoints() || prompt_.empty()) {
+        return;
     }
+    const Tokens restorable = first_of(prompt_, prompt_.size() - 1);
+    std::vector<size_t> ends = ledger_.messages.ends(restorable);
+    if (ends.size() > 3) {
+        ends.erase(ends.begin() + 1, ends.end() - 2);
+    }
+    stops_ = {ends.begin(), ends.end()};
+    stops_.insert({restorable.size(), ledger_.messages.last_user_end(restorable),
+                   found_.n_known >= found_.length() + kLeastFork ? found_.n_known : 0});
+    stops_.erase(stops_.begin(), stops_.lower_bound(std::max(n_ready_, found_.length() + 1)));
 }
 
-void Request::stop_here() {
-    if (const auto edit = std::exchange(edit_, std::nullopt)) {
-        n_ready_ = edit->splice(*shelf(), *tracks_[0].memory, sequence_, prompt_);
-        if (n_ready_ > edit->stop) {
-            n_exact_ = edit->stop;
-            visit({edit->base}, {{"tokens_restored", n_ready_ - edit->stop}});
-        }
-        phase_ = Phase::catching_up;
+void Request::stop_here(const Deadline &deadline) {
+    if (edit_) {
+        Memory &memory = *tracks_[0].memory;
+        restore_.emplace(ledger_, shelf()->library, memory, sequence_,
+                         edit_->splice(shelf(), memory, sequence_, prompt_));
+        phase_ = Phase::splice;
         return;
     }
     for (Track &track : tracks_) {
         if (track.memory->probe.rest == Rest::partial && track.memory->length(sequence_) == n_ready_) {
             track.checkpoints.push_back({static_cast<uint32_t>(n_ready_), track.memory->copy_rest(sequence_)});
         } else if (track.memory->probe.rest == Rest::whole) {
-            save_track(track, first_of(prompt_, n_ready_)); // too large to keep several of
+            save_track(track, first_of(prompt_, n_ready_), deadline); // too large to keep several of
         }
     }
 }
 
+Request::Phase Request::step(const Deadline &deadline) {
+    switch (phase_) {
+    case Phase::find_target:
+        return find_target(deadline);
+    case Phase::restore_target:
+        return restore_target(deadline);
+    case Phase::find_draft:
+        return find_draft(deadline);
+    case Phase::restore_draft:
+        return restore_draft(deadline);
+    case Phase::find_edit:
+        return find_edit(deadline);
+    case Phase::splice:
+        return splice(deadline);
+    case Phase::catch_up:
+        return catch_up(deadline);
+    case Phase::prefill:
+        break;
+    }
+    return Phase::prefill;
+}
+
+// After a failure at any point: leaves sequences from which the host can prefill.
+void Request::recover() {
+    n_ready_ = tracks_[0].memory->keep(sequence_, restore_ ? 0 : n_ready_);
+    if (tracks_.size() > 1 && tracks_[1].memory->keep(sequence_, n_ready_) + tracks_[1].reads_target < n_ready_) {
+        tracks_[1].memory->keep(sequence_, 0);
+    }
+    restore_.reset();
+    edit_.reset();
+    phase_ = Phase::prefill;
+}
+
 kvseq_step Request::advance(size_t n_held, double seconds) {
+    const Deadline deadline(seconds);
     if (phase_ == Phase::prefill) {
         if (n_held > prompt_.size()) {
             fail(KVSEQ_ERR_ARGUMENT, "more tokens are held than the prompt has");
         }
         n_ready_ = n_held;
     }
-    static constexpr std::array kSteps{&Request::fetch, &Request::start_target, &Request::finish_target,
-                                       &Request::finish_draft, &Request::catch_up};
     while (phase_ != Phase::prefill || stops_.count(n_ready_)) {
         try {
             if (phase_ == Phase::prefill) {
                 stops_.erase(n_ready_);
-                stop_here();
-            } else if ((this->*kSteps.at(static_cast<size_t>(phase_)))(seconds)) {
-                phase_ = static_cast<Phase>(static_cast<size_t>(phase_) + 1);
-            } else {
+                stop_here(deadline);
+                continue;
+            }
+            const Phase before = phase_;
+            phase_ = step(deadline);
+            if (phase_ == before && !deadline.is_unlimited()) {
                 return {n_ready_, std::min(n_ready_, n_exact_), n_ready_, 1, needs_room_};
             }
         } catch (const std::exception &error) {
-            warn("not restored: ", error.what());
-            n_ready_ = tracks_[0].memory->keep(sequence_, restore_ ? 0 : n_ready_);
-            if (tracks_.size() > 1 &&
-                tracks_[1].memory->keep(sequence_, n_ready_) + tracks_[1].reads_target < n_ready_) {
-                tracks_[1].memory->keep(sequence_, 0);
-            }
-            restore_.reset();
-            phase_ = Phase::prefill;
+            shelf()->library.store.complain(join("not restored: ", error.what()));
+            recover();
         }
     }
     const auto stop = stops_.upper_bound(n_ready_);
     return {n_ready_, std::min(n_ready_, n_exact_), stop == stops_.end() ? prompt_.size() : *stop, 0, 0};
 }
 
-void Request::save_track(Track &track, const Tokens &tokens) {
+// How long to wait for earlier saves to make room, for the sake of that many tokens. A host with ranged access has
+// other requests, which would wait too and gain nothing.
+double Request::room_patience(size_t n_tokens) const {
+    const bool is_futile = tracks_[0].memory->probe.is_ranged || shelf()->library.store.lock().is_stuck();
+    return is_futile ? 0 : ledger_.prefill_seconds(n_tokens);
+}
+
+// It only spares copying what is stored, so if the store does not tell in time, nothing counts as stored.
+Found Request::stored_part(const Track &track, const Tokens &tokens, const Deadline &deadline) {
+    TimedRead<Found> read(ledger_.reads, kLeastPatience,
+                          [place = track.shelf, tokens] { return place->lookup(tokens); });
+    try {
+        return read.wait(deadline) ? read.get() : Found();
+    } catch (const std::exception &) {
+        return {};
+    }
+}
+
+void Request::save_track(Track &track, const Tokens &tokens, const Deadline &deadline) {
     const Memory &memory = *track.memory;
     const Shelf &place = *track.shelf;
     const auto save = std::make_shared<Save>();
     save->tokens = first_of(tokens, memory.is_whole(sequence_) ? memory.length(sequence_) : 0);
-    save->message_ends = ledger_.message_ends;
+    save->message_ends = ledger_.messages.end_tokens();
+    save->last_user_end = needs_checkpoints() ? ledger_.messages.last_user_end(save->tokens) : 0;
     save->n_prompt = common_prefix(prompt_, save->tokens);
     save->can_calibrate = !track.reads_target;
     if (place.library.settings.predictor == Predictor::draft && &track != &tracks_.back()) {
@@ -264,7 +343,9 @@ void Request::save_track(Track &track, const Tokens &tokens) {
         }
     }
 
-    const Found found = place.lookup(save->tokens);
+    // Pending first: a save that ends in between is then seen twice, and not missed.
+    const size_t n_pending = ledger_.queue.pending_prefix(&place, save->tokens);
+    const Found found = stored_part(track, save->tokens, deadline);
     const bool holds_kv = place.library.settings.level != Level::replay;
     const bool needs_rest = holds_kv && memory.probe.rest != Rest::none && found.length() < n_tokens &&
                             memory.length(sequence_) == n_tokens;
@@ -272,13 +353,17 @@ void Request::save_track(Track &track, const Tokens &tokens) {
         return;
     }
     const bool ranged = memory.probe.is_ranged;
-    const size_t first = std::max(found.n_known, ranged ? ledger_.queue.pending_prefix(&place, save->tokens) : 0);
+    const size_t first = std::max(found.n_known, ranged ? n_pending : 0);
     const bool needs_attention = holds_kv && memory.probe.layout && first < n_tokens;
     const bool is_replaceable = !ranged && needs_attention && memory.probe.rest == Rest::none;
     const size_t bytes = !holds_kv ? 0
                          : ranged  ? (n_tokens - first) * memory.probe.layout->shape.token_bytes()
                                    : api().llama_state_seq_get_size_ext(memory.context, sequence_, 0);
-    ledger_.queue.make_room(bytes, is_replaceable ? &place : nullptr, save->tokens);
+    const double patience = std::min(room_patience(n_tokens - found.length()), deadline.left());
+    if (!ledger_.queue.make_room(bytes, patience, is_replaceable ? &place : nullptr, save->tokens)) {
+        place.library.store.complain("not stored: earlier saves are still being written");
+        return;
+    }
     if (needs_attention) {
         save->attention = memory.copy(sequence_, first, n_tokens);
     }
@@ -292,7 +377,7 @@ void Request::save_track(Track &track, const Tokens &tokens) {
 void Request::save(const Tokens &tokens) {
     for (auto track = tracks_.rbegin(); track != tracks_.rend() && !restore_;
          ++track) { // the target may read the draft
-        save_track(*track, first_of(tokens, n_exact_));
+        save_track(*track, first_of(tokens, n_exact_), Deadline(-1));
     }
 }
 

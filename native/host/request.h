@@ -3,25 +3,11 @@
 
 #include "host/drafter.h"
 #include "host/edit.h"
+#include "host/lookup.h"
 #include "host/restore.h"
 #include "host/save.h"
-#include "host/save_queue.h"
-
-#include <list>
 
 namespace kvseq::host {
-
-// What a cache's requests share.
-struct Ledger {
-    // Seconds per token; 0 until measured, by this process or an earlier one.
-    double prefill_cost = 0, restore_cost = 0;
-    std::vector<store::Visit> visits; // written with the next save, so that they cost a first token nothing
-    std::set<int32_t> message_ends;   // only for a model that needs checkpoints
-    SaveQueue queue;
-    std::list<std::shared_future<void>> fetches; // kept until done, so that ending a request waits for none
-
-    explicit Ledger(size_t queue_bytes) : queue(queue_bytes) {}
-};
 
 // A context, and the shelf that it uses for this request.
 struct Track {
@@ -30,8 +16,6 @@ struct Track {
     bool reads_target = false;
     std::vector<Checkpoint> checkpoints; // they wait for the save, whose chunks they hang from
 };
-
-constexpr size_t kLeastTimedTokens = 128; // fewer are mostly overhead
 
 class Request {
   public:
@@ -51,21 +35,39 @@ class Request {
     Pace pace;
 
   private:
-    enum class Phase : uint8_t { fetching, waiting, target, draft, catching_up, prefill };
+    enum class Phase : uint8_t {
+        find_target,
+        restore_target,
+        find_draft,
+        restore_draft,
+        find_edit,
+        splice,
+        catch_up,
+        prefill
+    };
 
-    // Each of these returns false if it must be called again.
-    bool fetch(double seconds);
-    bool start_target(double seconds);
-    bool finish_target(double seconds);
-    bool finish_draft(double seconds);
-    bool catch_up(double seconds);
-    bool is_restored(double seconds);
+    // Does the work of the present phase, and returns the next; or the same, if it must be called again.
+    Phase step(const Deadline &deadline);
+    Phase find_target(const Deadline &deadline);
+    Phase restore_target(const Deadline &deadline);
+    Phase find_draft(const Deadline &deadline);
+    Phase restore_draft(const Deadline &deadline);
+    Phase find_edit(const Deadline &deadline);
+    Phase splice(const Deadline &deadline);
+    Phase catch_up(const Deadline &deadline);
+    bool is_restored(const Deadline &deadline);
+    void recover();
 
+    Lookup::Question question() const;
     bool worth_restoring(size_t n_stored);
     void visit(const Found &found, std::map<std::string, double> add = {});
-    void plan_stops();
-    void stop_here();
-    void save_track(Track &track, const Tokens &tokens);
+    void count_outcome();
+    void plan_checkpoints();
+    bool needs_checkpoints() const;
+    void stop_here(const Deadline &deadline);
+    double room_patience(size_t n_tokens) const;
+    Found stored_part(const Track &track, const Tokens &tokens, const Deadline &deadline);
+    void save_track(Track &track, const Tokens &tokens, const Deadline &deadline);
 
     Ledger &ledger_;
     std::vector<Track> tracks_;
@@ -73,9 +75,12 @@ class Request {
     const Tokens prompt_;
     const bool reuse_edits_;
     size_t n_ready_, n_exact_, n_first_held_, n_old_ = 0;
-    Phase phase_ = Phase::fetching;
+    Phase phase_ = Phase::find_target;
     bool needs_room_ = false;
-    std::shared_future<void> fetch_;
+    int n_restores_ = 0;
+    double restore_seconds_ = 0;
+    std::optional<Lookup> lookup_;
+    std::optional<TimedRead<std::optional<Edit>>> edit_search_;
     Found found_;
     std::optional<Restore> restore_;
     std::set<size_t> stops_;

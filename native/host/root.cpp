@@ -1,6 +1,8 @@
 #include "host/root.h"
 
 #include "base/log.h"
+#include "host/record_check.h"
+#include "store/admission.h"
 
 namespace kvseq::host {
 namespace {
@@ -14,27 +16,30 @@ std::vector<store::Row> family(const store::Store &store, const Digest &id) {
 } // namespace
 
 Root::Root(const Identity &identity, const ModelFacts &facts, const Path &model, Probe probe)
-    : parts_(identity.parts), probe_(std::move(probe)) {
-    const Json description{{"identity", parts_},
+    : spellings_(identity.spellings()), probe_(std::move(probe)) {
+    const Json description{{"identity", identity.parts},
                            {"name", facts.name},
                            {"path", std::filesystem::absolute(model).string()},
                            {"checkpoints", probe_.rest != Rest::none},
                            {"probe", probe_.fingerprint}};
     record_.payload = View(dump(description)).copy();
     record_.header.kind = store::Kind::root;
-    record_.header.id = Identity::name_of(parts_);
+    record_.header.id = name();
     const Digest variant = secure_digest(dump(probe_.fingerprint));
     std::copy_n(variant.bytes.begin(), 8, record_.header.id.bytes.begin() + 8);
 }
 
 bool Root::is_described_by(const Json &stored) const {
-    return stored.value("identity", Json()) == parts_ && probe_.resembles(stored.value("probe", Json::object()));
+    return std::count(spellings_.begin(), spellings_.end(), stored.value("identity", Json())) &&
+           probe_.resembles(stored.value("probe", Json::object()));
 }
 
 std::optional<Digest> Root::find(const store::Store &store) const {
-    for (const store::Row &row : family(store, record_.header.id)) {
-        if (is_described_by(describe_root(store, row.id))) {
-            return row.id;
+    for (const Json &spelling : spellings_) {
+        for (const store::Row &row : family(store, Identity::name_of(spelling))) {
+            if (is_described_by(describe_root(store, row.id))) {
+                return row.id;
+            }
         }
     }
     return std::nullopt;
@@ -45,26 +50,36 @@ std::optional<Digest> Root::find_or_add(const store::Store &store) const {
     if (found) {
         return found;
     }
-    bool changed = false;
+    bool has_other_probe = false;
+    std::optional<Error> unreadable;
     store.change([&](store::Transaction &change) {
         // Another process may have added one since; two roots would split the cache between them.
         for (const store::Row &row : change.index().on_edge(store::family_of(record_.header.id))) {
             try {
-                if (is_described_by(Json::parse(store::read_record(store.config().record(row.id)).payload))) {
+                if (is_described_by(json_in(store::read_record(store.config().record(row.id))))) {
                     found = row.id;
+                    has_other_probe = false;
                     return;
                 }
-                changed = true;
-            } catch (const Error &) {
-                change.examine(row.id);
+                has_other_probe = true;
+            } catch (const Error &error) {
+                if (error.fault() == Fault::unreadable) {
+                    unreadable = error;
+                    return;
+                }
+                change.remove_if_damaged(row.id, json_in);
             }
         }
-        if (change.make_room(record_.framing().size() + record_.payload.size(), {}, INFINITY)) {
-            change.put(record_);
-            found = record_.header.id;
+        store::Record record = record_;
+        record.header.id = store.unused_name(record.header.id);
+        if (store::admit(change, record, store::prefix_key(name(), {}, 0), {}, 0)) {
+            found = record.header.id;
         }
     });
-    if (changed && found == record_.header.id) {
+    if (unreadable) {
+        throw Error(*unreadable);
+    }
+    if (has_other_probe && found) {
         note(
             "llama.cpp now computes other values for this model than were stored, so its earlier entries are not used");
     }
@@ -72,9 +87,9 @@ std::optional<Digest> Root::find_or_add(const store::Store &store) const {
 }
 
 Json describe_root(const store::Store &store, const Digest &id) {
-    const auto record = store.read(id);
-    const Json parsed = record ? Json::parse(record->payload, nullptr, false) : Json();
-    return parsed.is_object() ? parsed : Json::object();
+    Json description = Json::object();
+    store.read(id, [&](const store::Record &record) { description = json_in(record); });
+    return description;
 }
 
 } // namespace kvseq::host

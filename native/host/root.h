@@ -13,14 +13,17 @@ class Root {
 
     const Probe &probe() const { return probe_; }
 
-    // Roots can be evicted or purged at any time, so each operation looks again.
+    // Roots can be evicted or purged at any time, so each operation looks again. One under an alias comes first.
     std::optional<Digest> find(const store::Store &store) const;
+    // Nothing if it is not admitted.
     std::optional<Digest> find_or_add(const store::Store &store) const;
+    // The same in every store, for store::prefix_key().
+    Digest name() const { return Identity::name_of(spellings_.back()); }
 
   private:
     bool is_described_by(const Json &stored) const;
 
-    Json parts_;
+    std::vector<Json> spellings_;
     Probe probe_;
     store::Record record_;
 };

@@ -3,9 +3,59 @@
 #include "base/log.h"
 #include "base/threads.h"
 #include "host/gguf_file.h"
-#include "host/model.h"
+#include "host/identity.h"
 
 namespace kvseq::host {
+namespace {
+
+// It ends with an empty key, as llama.cpp wants it.
+std::vector<llama_model_kv_override> overrides_of(const Settings &settings) {
+    std::vector<llama_model_kv_override> all(settings.metadata.size() + 1);
+    for (size_t i = 0; i < settings.metadata.size(); ++i) {
+        const auto &[key, value] = settings.metadata[i];
+        const auto *text = std::get_if<std::string>(&value);
+        if (key.size() >= sizeof all[i].key || (text && text->size() >= sizeof all[i].val_str)) {
+            fail(KVSEQ_ERR_ARGUMENT, "an override's key and value may have ", sizeof all[i].key - 1, " bytes each");
+        }
+        all[i].tag = static_cast<llama_model_kv_override_type>(value.index());
+        key.copy(all[i].key, key.size());
+        if (text) {
+            std::memcpy(all[i].val_str, text->c_str(), text->size() + 1);
+        } else if (const auto *whole = std::get_if<int64_t>(&value)) {
+            all[i].val_i64 = *whole;
+        } else if (const auto *real = std::get_if<double>(&value)) {
+            all[i].val_f64 = *real;
+        } else {
+            all[i].val_bool = std::get<bool>(value);
+        }
+    }
+    return all;
+}
+
+constexpr size_t kCutSlack = 256; // tokens; cutting a text changes only its last few
+
+} // namespace
+
+std::string piece_of(const llama_vocab *vocabulary, int32_t token, bool markup) {
+    if (token < 0 || token >= api().llama_vocab_n_tokens(vocabulary)) {
+        return {};
+    }
+    std::string text(-api().llama_token_to_piece(vocabulary, token, nullptr, 0, 0, markup), '\0');
+    api().llama_token_to_piece(vocabulary, token, text.data(), static_cast<int32_t>(text.size()), 0, markup);
+    return text;
+}
+
+size_t longest_stored_prompt(const Settings &settings, const ModelFacts &facts) {
+    return std::max({settings.n_ctx, facts.trained_context, uint32_t{1} << 18});
+}
+
+void require_room(size_t n_tokens, size_t limit, const char *advice) {
+    if (n_tokens > limit) { // far past the limit, tokenize_start() may have counted only some
+        fail(KVSEQ_ERR_ARGUMENT,
+             "the prompt is longer than the context: ", n_tokens > limit + kCutSlack ? "at least " : "", n_tokens,
+             " tokens against ", limit, advice);
+    }
+}
 
 Model::Model(const Settings &settings, bool vocabulary_only) : settings_(settings) {
     require_gguf(settings.model);
@@ -13,6 +63,8 @@ Model::Model(const Settings &settings, bool vocabulary_only) : settings_(setting
     llama_model_params params = api().llama_model_default_params();
     params.vocab_only = vocabulary_only;
     params.n_gpu_layers = settings.n_gpu_layers.value_or(params.n_gpu_layers);
+    const std::vector<llama_model_kv_override> overrides = overrides_of(settings);
+    params.kv_overrides = overrides.data();
     llama_complaint();
     model_.reset(api().llama_model_load_from_file(settings.model.c_str(), params));
     if (!model_) {
@@ -86,13 +138,24 @@ Tokens Model::tokenize(const std::string &text, bool whole, bool markup) const {
     return tokens;
 }
 
-std::string Model::piece(int32_t token, bool markup) const {
-    if (token < 0 || token >= api().llama_vocab_n_tokens(vocabulary())) {
-        return {};
+Tokens Model::tokenize_start(const std::string &text, size_t count) const {
+    constexpr size_t kBytesForToken = 8; // more than most text has
+    for (size_t size = (count + kCutSlack) * kBytesForToken; size < text.size(); size *= 2) {
+        size_t cut = size;
+        while (cut > size - 3 && (text[cut] & 0xc0) == 0x80) { // not within a character
+            --cut;
+        }
+        if (Tokens tokens = tokenize(text.substr(0, cut)); tokens.size() > count + kCutSlack) {
+            return tokens;
+        }
     }
-    std::string text(-api().llama_token_to_piece(vocabulary(), token, nullptr, 0, 0, markup), '\0');
-    api().llama_token_to_piece(vocabulary(), token, text.data(), static_cast<int32_t>(text.size()), 0, markup);
-    return text;
+    return tokenize(text);
+}
+
+Tokens Model::tokenize_prompt(const std::string &text, size_t limit, const char *advice) const {
+    Tokens tokens = tokenize_start(text, limit);
+    require_room(tokens.size(), limit, advice);
+    return tokens;
 }
 
 std::string Model::text(const Tokens &tokens, size_t first, size_t last) const {
@@ -113,6 +176,12 @@ llama_context_params Model::context_params(uint32_t n_ctx) const {
             *settings_.flash_attention ? LLAMA_FLASH_ATTN_TYPE_ENABLED : LLAMA_FLASH_ATTN_TYPE_DISABLED;
     }
     return params;
+}
+
+llama_context_params Model::params_for_identity(uint32_t n_ctx) const {
+    const uint32_t longest_short = longest_short_context(settings_, facts());
+    const bool is_long = (settings_.n_ctx ? settings_.n_ctx : trained_context()) > longest_short;
+    return context_params(is_long ? std::max(n_ctx, longest_short + 1) : n_ctx);
 }
 
 void require_draft_for(const Model &target, const Model &draft) {

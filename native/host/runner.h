@@ -6,6 +6,15 @@
 
 namespace kvseq::host {
 
+// Empty for a token that the vocabulary lacks.
+std::string piece_of(const llama_vocab *vocabulary, int32_t token, bool markup);
+
+// The limit for commands that only look at the store: a host may run a model past its trained context.
+size_t longest_stored_prompt(const Settings &settings, const ModelFacts &facts);
+
+// Throws KVSEQ_ERR_ARGUMENT if a prompt has more than `limit` tokens. `advice` ends the message.
+void require_room(size_t n_tokens, size_t limit, const char *advice);
+
 class Model {
   public:
     // With `vocabulary_only` it can tokenize, and no more. Throws KVSEQ_ERR_MODEL.
@@ -23,11 +32,18 @@ class Model {
 
     // `whole` adds the model's opening token. `markup` lets text such as <|im_start|> stand for control tokens.
     Tokens tokenize(const std::string &text, bool whole = true, bool markup = true) const;
-    std::string piece(int32_t token, bool markup) const;
+    // Those of the whole text or, if that has many more than `count`, of a start of it that has more too. It takes
+    // time and memory for `count` tokens, however long the text.
+    Tokens tokenize_start(const std::string &text, size_t count) const;
+    // Throws as require_room() does.
+    Tokens tokenize_prompt(const std::string &text, size_t limit, const char *advice = "") const;
+    std::string piece(int32_t token, bool markup) const { return piece_of(vocabulary(), token, markup); }
     std::string text(const Tokens &tokens, size_t first, size_t last) const;
 
     // The settings' context parameters.
     llama_context_params context_params(uint32_t n_ctx) const;
+    // The same, but enlarged if need be to get the LongRoPE factors of Identity::of().
+    llama_context_params params_for_identity(uint32_t n_ctx) const;
 
   private:
     friend class Runner;

@@ -2,8 +2,10 @@
 
 #include "codec/rest.h"
 #include "codec/twins.h"
+#include "host/record_check.h"
 #include "host/stored_draft.h"
 #include "host/values.h"
+#include "store/admission.h"
 #include "store/branches.h"
 #include "store/checkpoints.h"
 #include "store/inventory.h"
@@ -20,20 +22,10 @@ constexpr int kMostRetries = 4; // each means that another writer changed the pa
 // Less would weaken the quantizer's error feedback below what calibration measured.
 constexpr size_t kSaveTokens = 2048;
 
-// Appends a record for tokens[begin, end) to a chain that hangs from `match`.
-void extend(Chain &chain, const Digest &root, const Match &match, const Tokens &tokens, uint32_t begin, uint32_t end,
-            Record record) {
-    record.header.parent = !chain.empty() ? chain.back().header.id : match.path.empty() ? root : match.path.back().id;
-    record.header.begin = begin;
-    record.header.tokens.assign(tokens.begin() + begin, tokens.begin() + end);
-    record.name();
-    chain.push_back(std::move(record));
-}
-
 class Saver {
   public:
     Saver(const Shelf &shelf, const Save &save, const std::atomic<bool> &stop)
-        : shelf_(shelf), store_(shelf.library.store), save_(save), stop_(stop),
+        : shelf_(shelf), store_(shelf.library.store.until(stop)), save_(save), stop_(stop),
           pool_(shelf.library.settings.n_threads) {
         if (save.attention.size()) {
             kv_ = state::parse(save.attention.view(), shelf.probe().layout->shape.has_values()).kv;
@@ -51,8 +43,10 @@ class Saver {
             append_all([&](const Digest &root) { return checkpoint_record(root, checkpoint); });
         }
         if (const auto root = save_.checkpoints.empty() ? std::nullopt : shelf_.root.find(store_)) {
-            store::thin_checkpoints(store_, store_.match(*root, save_.tokens, shelf_.level()), first_message_end(),
-                                    [&](int32_t token) { return save_.message_ends.count(token) != 0; });
+            // Answers before this save's first new token were dealt with when they were replaced.
+            const store::Turns turns{std::max(first_message_end(), begin_), static_cast<uint32_t>(save_.last_user_end),
+                                     [&](int32_t token) { return save_.message_ends.count(token) != 0; }};
+            store::thin_checkpoints(store_, shelf_.match(*root, save_.tokens, shelf_.level()), turns);
         }
     }
 
@@ -78,36 +72,93 @@ class Saver {
         return ends;
     }
 
+    // Appends a record for positions [begin, end) to a chain that hangs from `match`.
+    void extend(Chain &chain, const Digest &root, const Match &match, uint32_t begin, uint32_t end,
+                Record record) const {
+        record.header.parent = !chain.empty()       ? chain.back().header.id
+                               : match.path.empty() ? root
+                                                    : match.path.back().id;
+        record.header.begin = begin;
+        record.header.tokens.assign(save_.tokens.begin() + begin, save_.tokens.begin() + end);
+        record.name();
+        record.header.id = store_.unused_name(record.header.id); // a newer kvseq's record may have it
+        chain.push_back(std::move(record));
+    }
+
+    Digest key_at(size_t position) const { return store::prefix_key(shelf_.root.name(), save_.tokens, position); }
+
+    // The keys of all that it would have stored from that position on; at 0, that includes the root.
+    std::vector<Digest> keys_from(size_t first) const {
+        std::set<size_t> ends{save_.tokens.size()};
+        for (size_t end = round_up(first, codec::kChunkTokens); end < save_.tokens.size(); end += codec::kChunkTokens) {
+            ends.insert(end);
+        }
+        for (const Checkpoint &checkpoint : save_.checkpoints) {
+            ends.insert(checkpoint.position);
+        }
+        std::vector<Digest> keys;
+        std::transform(ends.begin(), ends.end(), std::back_inserter(keys), [&](size_t end) { return key_at(end); });
+        return keys;
+    }
+
     // Stores what `next` makes, until that is nothing.
     void append_all(const std::function<Chain(const Digest &root)> &next) {
+        Digest contested; // the edge on which the last try met a rival
         for (int retries = 0; retries <= kMostRetries && !stop_;) {
             const auto root = shelf_.root.find_or_add(store_);
-            const Chain chain = root ? next(*root) : Chain();
-            if (root && chain.empty()) {
+            if (!root) {
+                throw store_.refuse(keys_from(0));
+            }
+            store::Offer offer{next(*root), {}, written_};
+            if (offer.records.empty()) {
                 return;
             }
-            const auto outcome = root ? store_.append(chain, written_) : store::Store::Outcome::full;
-            if (outcome == store::Store::Outcome::full) {
-                fail(KVSEQ_ERR_IO, "a prompt does not fit in the cache; raise KVSEQ_MAX_SIZE or unpin entries");
+            const store::Header &first = offer.records.front().header, &last = offer.records.back().header;
+            offer.has_rivals = first.edge() == contested; // a rival that no match finds is of no use to this process
+            bool has_base = false;
+            for (const Record &record : offer.records) {
+                offer.keys.push_back(key_at(record.header.end()));
+                has_base |= bool(record.header.base);
             }
-            if (outcome == store::Store::Outcome::stale) {
+            switch (store_.append(offer)) {
+            case store::Store::Outcome::full:
+                if (!has_base) {
+                    throw store_.refuse(keys_from(first.begin));
+                }
+                may_depend_ = false; // so that the base can give way
+                break;
+            case store::Store::Outcome::stale:
+                contested = first.edge();
                 ++retries;
-            } else if (chain.back().header.tokens.empty() || chain.back().header.end() == save_.tokens.size()) {
-                return;
-            }
-            for (const Record &record : chain) {
-                written_ += record.payload.size();
+                break;
+            case store::Store::Outcome::stored:
+                for (const Record &record : offer.records) {
+                    written_ += record.payload.size();
+                }
+                if (last.tokens.empty() || last.end() == save_.tokens.size()) {
+                    return;
+                }
             }
         }
     }
 
-    Chain bare_edge(const Digest &root) const {
-        const Match match = store_.match(root, save_.tokens, Level::replay);
+    // A record that cannot be read now may be read later, so its tokens are not stored a second time.
+    Match stored_path(const Digest &root, const Tokens &tokens) const {
+        Match match = shelf_.match(root, tokens, shelf_.level());
+        if (match.met_unreadable && match.length() < tokens.size()) {
+            fail(KVSEQ_ERR_IO, "the entries that it continues cannot be read");
+        }
+        return match;
+    }
+
+    Chain bare_edge(const Digest &root) {
+        const Match match = stored_path(root, save_.tokens);
         Chain chain;
         if (match.length() < save_.tokens.size()) {
+            begin_ = std::min(begin_, match.length());
             Record edge;
             edge.header.level = Level::replay;
-            extend(chain, root, match, save_.tokens, match.length(), save_.tokens.size(), edge);
+            extend(chain, root, match, match.length(), save_.tokens.size(), edge);
         }
         return chain;
     }
@@ -137,7 +188,7 @@ class Saver {
         const auto root = draft.root.find(store_);
         Match path = root ? draft.match(*root, first_of(save_.tokens, end), draft.level()) : Match();
         codec::Recipe mapped = recipe;
-        use_profile(mapped, shelf_.library.profiles.current(shelf_.identity.profile_key(draft.identity.weights)));
+        use_profile(mapped, shelf_.library.profiles.current(shelf_.identity.profile_keys(draft.identity.weights)));
         if (path.length() <= begin || !mapped.profile || !mapped.is_lossy(*kv_) || !draft.probe().layout ||
             draft.probe().layout->shape != draft_shape(*mapped.profile)) {
             return {};
@@ -155,9 +206,12 @@ class Saver {
             if (tries > kMostRetries) {
                 fail(KVSEQ_ERR_IO, "the entries that it continues cannot be read");
             }
-            match = shelf_.match(root, tokens, shelf_.level());
+            match = stored_path(root, tokens);
             if (match.length() == tokens.size() || !kv_ || match.length() < kv_->begin) {
                 return {}; // in the last case, what it continues has been evicted since
+            }
+            if (shelf_.level() == Level::lossless) {
+                break; // it predicts from no earlier chunk
             }
             earlier = shelf_.read(match, match.length(), match.length());
         }
@@ -166,7 +220,7 @@ class Saver {
         codec::Recipe recipe = shelf_.recipe();
         begin_ = std::min(begin_, match.length());
         recipe.ends = likely_ends(begin_);
-        const bool may_depend = shelf_.level() != Level::lossless && shelf_.library.settings.uses_deltas;
+        const bool may_depend = shelf_.level() != Level::lossless && may_depend_;
         const Digest base = may_depend && recipe.is_lossy(*kv_) ? choose_base(root, match, end, recipe) : Digest();
         const Match draft = may_depend && save_.draft && !base ? choose_draft(match.length(), end, recipe) : Match();
         state::Built drafted;
@@ -174,16 +228,24 @@ class Saver {
         if (draft.length()) {
             end = draft.length();
             const store::Link whole{{}, {}, draft.path.back().id, {}, match.length(), end};
-            drafted = reconstruct_draft(shelf_, *recipe.profile, {whole}, tokens, pool_);
+            drafted = reconstruct_draft(shelf_, *recipe.profile, {whole}, tokens, pool_, stop_);
             hint.kv = drafted.kv;
             recipe.hint = &hint;
         }
         if (!recipe.profile && recipe.is_lossy(*kv_) && save_.can_calibrate) {
             suggest_calibration(store_, shelf_.identity.profile_key());
         }
+        std::vector<codec::Coded> chunks;
+        try {
+            chunks = codec::encode(*kv_, tokens, earlier.pieces, match.length(), end, recipe, pool_, &stop_);
+        } catch (const Error &error) { // it decodes what it predicts from
+            if (error.status() == KVSEQ_ERR_FORMAT && shelf_.check(match, match.length(), match.length())) {
+                shelf_.check(store_.path_through(base), 0, SIZE_MAX);
+            }
+            throw;
+        }
         Chain chain;
-        for (codec::Coded &coded :
-             codec::encode(*kv_, tokens, earlier.pieces, match.length(), end, recipe, pool_, &stop_)) {
+        for (codec::Coded &coded : chunks) {
             Record record;
             // However it is coded, it may have been computed on whatever this session restored.
             record.header.level = shelf_.level();
@@ -194,7 +256,7 @@ class Saver {
             }
             record.header.raw_bytes = coded.count * kv_->shape.token_bytes();
             record.payload = std::move(coded.payload);
-            extend(chain, root, match, tokens, coded.begin, coded.begin + coded.count, std::move(record));
+            extend(chain, root, match, coded.begin, coded.begin + coded.count, std::move(record));
         }
         return chain;
     }
@@ -207,15 +269,17 @@ class Saver {
             return codec::encode_rest(bytes, {}, {}, {}, {}, pool_);
         }
         add_converter(*window.kv);
-        const auto earlier = before && before->begin > window.kv->begin ? store_.read(before->id) : std::nullopt;
+        const auto earlier = before && before->begin > window.kv->begin
+                                 ? store_.read(before->id, record_check(shelf_.library.profiles))
+                                 : std::nullopt;
         return codec::encode_rest(bytes, window, save_.tokens, shelf_.recipe(), earlier ? earlier->payload : View(),
                                   pool_);
     }
 
     Chain checkpoint_record(const Digest &root, const Checkpoint &checkpoint) {
         const uint32_t at = checkpoint.position;
-        const Match match = store_.match(root, first_of(save_.tokens, at), shelf_.level());
-        const auto existing = store_.snapshot(match, shelf_.checkpoint_level());
+        const Match match = stored_path(root, first_of(save_.tokens, at));
+        const auto existing = shelf_.checkpoint(match);
         Chain chain;
         if (match.length() == at && !(existing && existing->begin == at)) {
             Record record;
@@ -224,19 +288,20 @@ class Saver {
             record.header.raw_bytes = checkpoint.state.size();
             record.payload = encode(checkpoint, existing);
             record.header.profile = codec::profile_of_rest(record.payload);
-            extend(chain, root, match, save_.tokens, at, at, std::move(record));
+            extend(chain, root, match, at, at, std::move(record));
         }
         return chain;
     }
 
     const Shelf &shelf_;
-    const store::Store &store_;
+    const store::Store store_;
     const Save &save_;
     const std::atomic<bool> &stop_;
     Pool pool_;
     std::optional<state::Kv> kv_;
+    bool may_depend_ = shelf_.library.settings.uses_deltas; // on a base or a draft
     uint64_t written_ = 0;
-    uint32_t begin_ = UINT32_MAX; // of what it codes
+    uint32_t begin_ = UINT32_MAX; // of its new tokens
 };
 
 } // namespace

@@ -18,6 +18,7 @@ struct Save {
     std::vector<Checkpoint> checkpoints;
     std::set<int32_t> message_ends; // the tokens that end one
     size_t n_prompt = 0;            // the tokens after these are the answer
+    size_t last_user_end = 0;
     bool can_calibrate = true;
     std::shared_ptr<const Shelf> draft; // to predict from, where it has these tokens; may be null
 

@@ -1,90 +1,98 @@
 #include "host/save_queue.h"
 
 #include "base/log.h"
-#include "base/threads.h"
 
 #include <utility>
 
 namespace kvseq::host {
 
-SaveQueue::~SaveQueue() {
-    flush();
-    if (thread_.joinable()) {
-        thread_.join();
-    }
-}
+SaveQueue::SaveQueue(size_t most_bytes, Background background)
+    : most_bytes_(most_bytes), background_(std::move(background)) {}
 
-void SaveQueue::make_room(size_t bytes, const void *shelf, const Tokens &tokens) {
-    std::unique_lock lock(mutex_);
-    const auto fits = [&] { return bytes_ == 0 || bytes_ + bytes <= most_bytes_; };
-    for (auto &[job, stop] : entries_) {
-        if (!fits() && job.is_replaceable && job.shelf == shelf &&
-            common_prefix(job.tokens, tokens) == job.tokens.size()) {
-            stop = true;
+bool SaveQueue::make_room(size_t bytes, double seconds, const void *shelf, const Tokens &tokens) {
+    std::unique_lock lock(state_->mutex);
+    const std::list<Entry> &entries = state_->entries;
+    const auto waiting_bytes = [&] {
+        size_t sum = 0;
+        for (const Entry &entry : entries) {
+            sum += &entry == &entries.front() ? 0 : entry.job.bytes;
         }
+        return sum;
+    };
+    const auto fits = [&] {
+        const bool is_alone = waiting_bytes() == 0 && (entries.empty() || entries.front().job.bytes == 0);
+        return is_alone || waiting_bytes() + bytes <= most_bytes_;
+    };
+    if (!fits()) {
+        state_->stop_if([&](const Job &job) {
+            return job.is_replaceable && job.shelf == shelf && common_prefix(job.tokens, tokens) == job.tokens.size();
+        });
     }
-    changed_.wait(lock, fits);
+    // A stopped job is waited for, since that frees its state, but it is no reason to give up the one that replaces it.
+    return state_->changed.wait_for(lock, as_duration(seconds), fits) || (entries.front().stop && waiting_bytes() == 0);
 }
 
 void SaveQueue::push(Job job) {
-    const std::scoped_lock lock(mutex_);
-    if (entries_.empty()) {
-        if (thread_.joinable()) {
-            thread_.join();
-        }
-        thread_ = std::thread([this] { serve(); }); // it starts by waiting for the lock
+    const std::scoped_lock lock(state_->mutex);
+    if (state_->entries.empty()) {
+        background_.start([state = state_] { state->serve(); }); // it starts by waiting for the lock
     }
-    entries_.emplace_back().job = std::move(job);
-    bytes_ += entries_.back().job.bytes;
+    state_->entries.emplace_back().job = std::move(job);
 }
 
-size_t SaveQueue::longest(const void *shelf, const Tokens &tokens) const {
+size_t SaveQueue::pending_prefix(const void *shelf, const Tokens &tokens) {
+    const std::scoped_lock lock(state_->mutex);
+    return state_->longest(shelf, tokens);
+}
+
+bool SaveQueue::wait_for(const void *shelf, const Tokens &tokens, size_t count, double seconds) {
+    std::unique_lock lock(state_->mutex);
+    return state_->changed.wait_for(lock, as_duration(seconds), [&] { return state_->longest(shelf, tokens) < count; });
+}
+
+void SaveQueue::flush(const Deadline &deadline) {
+    std::unique_lock lock(state_->mutex);
+    const auto is_done = [&] { return state_->entries.empty() || state_->entries.back().stop; };
+    if (!state_->changed.wait_for(lock, as_duration(deadline.left()), is_done)) {
+        state_->stop_if([](const Job &) { return true; });
+    }
+}
+
+size_t SaveQueue::State::longest(const void *shelf, const Tokens &tokens) const {
     size_t most = 0;
-    for (const Entry &entry : entries_) {
-        most = std::max(most, entry.job.shelf == shelf ? common_prefix(entry.job.tokens, tokens) : 0);
+    for (const Entry &entry : entries) {
+        if (entry.job.shelf == shelf && !entry.stop) {
+            most = std::max(most, common_prefix(entry.job.tokens, tokens));
+        }
     }
     return most;
 }
 
-size_t SaveQueue::pending_prefix(const void *shelf, const Tokens &tokens) {
-    const std::scoped_lock lock(mutex_);
-    return longest(shelf, tokens);
-}
-
-bool SaveQueue::wait_for(const void *shelf, const Tokens &tokens, size_t count, double seconds) {
-    std::unique_lock lock(mutex_);
-    return wait_until(changed_, lock, seconds, [&] { return longest(shelf, tokens) < count; });
-}
-
-void SaveQueue::flush(double seconds) {
-    std::unique_lock lock(mutex_);
-    const auto is_empty = [&] { return entries_.empty(); };
-    if (!wait_until(changed_, lock, seconds, is_empty)) {
-        for (Entry &entry : entries_) {
-            entry.stop = true;
-        }
-        changed_.wait(lock, is_empty);
+void SaveQueue::State::stop_if(const std::function<bool(const Job &)> &condition) {
+    if (!entries.empty() && condition(entries.front().job)) {
+        entries.front().stop = true;
     }
+    const Entry *running = entries.empty() ? nullptr : &entries.front();
+    entries.remove_if([&](const Entry &entry) { return &entry != running && condition(entry.job); });
 }
 
-void SaveQueue::serve() {
+void SaveQueue::State::serve() {
     lower_thread_priority();
-    std::unique_lock lock(mutex_);
-    while (!entries_.empty()) {
-        Entry &entry = entries_.front();
+    std::unique_lock lock(mutex);
+    while (!entries.empty()) {
+        Entry &entry = entries.front();
         lock.unlock();
         try {
             std::exchange(entry.job.work, nullptr)(entry.stop); // and free its state, without the lock
         } catch (const std::exception &error) {
             // A full disk fails every save alike, and once is enough to say so.
-            if (const std::string cause = error.what(); !entry.stop && std::exchange(last_failure_, cause) != cause) {
+            if (const std::string cause = error.what(); !entry.stop && std::exchange(last_failure, cause) != cause) {
                 warn("not stored: ", cause);
             }
         }
         lock.lock();
-        bytes_ -= entry.job.bytes;
-        entries_.pop_front();
-        changed_.notify_all();
+        entries.pop_front();
+        changed.notify_all();
     }
 }
 

@@ -1,18 +1,15 @@
 // Runs saves off the host's thread, one at a time, and bounds the bytes that wait.
 #pragma once
 
+#include "base/background.h"
 #include "base/bytes.h"
 
-#include <atomic>
-#include <condition_variable>
-#include <deque>
-#include <functional>
-#include <memory>
-#include <mutex>
-#include <thread>
+#include <list>
 
 namespace kvseq::host {
 
+// A job that is stopped no longer counts, and nothing waits for it: it may be stuck in the disk. So a job must own
+// all that it uses.
 class SaveQueue {
   public:
     struct Job {
@@ -23,40 +20,39 @@ class SaveQueue {
         bool is_replaceable = false; // by a later save of the same tokens and more
     };
 
-    // Jobs may queue up to `most_bytes`; a larger one queues alone.
-    explicit SaveQueue(size_t most_bytes) : most_bytes_(most_bytes) {}
-    ~SaveQueue();
-    SaveQueue(const SaveQueue &) = delete;
-    SaveQueue &operator=(const SaveQueue &) = delete;
+    // Up to `most_bytes` may wait behind the job that runs; a larger job queues alone.
+    SaveQueue(size_t most_bytes, Background background);
 
-    // Returns when a state of `bytes` may be copied and pushed. A full queue first stops the replaceable
-    // saves that `tokens` continue, and only then waits.
-    void make_room(size_t bytes, const void *shelf = nullptr, const Tokens &tokens = {});
+    // Waits up to `seconds`, and returns whether a state of `bytes` may be copied and pushed. A full queue first
+    // stops the replaceable saves that `tokens` continue.
+    bool make_room(size_t bytes, double seconds, const void *shelf = nullptr, const Tokens &tokens = {});
     void push(Job job);
     // The longest prefix of `tokens` that an unfinished save holds.
     size_t pending_prefix(const void *shelf, const Tokens &tokens);
-    // Waits for those saves to hold fewer than `count` of the tokens, and returns whether they do. In
-    // both of these, negative `seconds` are no limit.
+    // Waits up to `seconds` for those saves to hold fewer than `count` of the tokens, and returns whether they do.
     bool wait_for(const void *shelf, const Tokens &tokens, size_t count, double seconds);
-    // Stops the jobs that are left after `seconds`.
-    void flush(double seconds = -1);
+    // Waits for all jobs, and stops those that are left at the deadline.
+    void flush(const Deadline &deadline);
 
   private:
     struct Entry {
         Job job;
         std::atomic<bool> stop{false};
     };
+    struct State {
+        std::mutex mutex;
+        std::condition_variable changed;
+        std::list<Entry> entries; // the first is running
+        std::string last_failure;
 
-    size_t longest(const void *shelf, const Tokens &tokens) const;
-    void serve();
+        size_t longest(const void *shelf, const Tokens &tokens) const;
+        void stop_if(const std::function<bool(const Job &)> &condition);
+        void serve();
+    };
 
     const size_t most_bytes_;
-    std::mutex mutex_;
-    std::condition_variable changed_;
-    std::deque<Entry> entries_; // the first is running
-    size_t bytes_ = 0;
-    std::string last_failure_;
-    std::thread thread_; // ends when the queue is empty
+    const Background background_;
+    const std::shared_ptr<State> state_ = std::make_shared<State>();
 };
 
 } // namespace kvseq::host

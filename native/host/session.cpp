@@ -17,45 +17,72 @@ Settings checked(const Settings &settings) {
     return settings;
 }
 
+DigestKeeper keeper_in(SaveQueue &queue, const store::Store &store) {
+    return [&queue, &store](const store::Record &memo) {
+        queue.push({[store, memo](const std::atomic<bool> &stop) { store_digest(store.until(stop), memo); }});
+    };
+}
+
 } // namespace
 
 Session::Host::Host(const Settings &given, llama_context *context, const llama_context_params &made_with,
                     bool is_follower)
     : settings(given), params(made_with),
       facts(ModelFacts::read(given.model, made_with.rope_freq_base, made_with.rope_freq_scale)),
-      reads_target(is_follower), memory(context, Probe(context, facts, 0, is_follower)) {}
+      reads_target(is_follower), memory(context, Probe(context, facts, 0, is_follower)) {
+    params.n_ctx = api().llama_n_ctx_seq(context);
+}
 
 Session::Session(const Settings &settings, llama_context *context, const llama_context_params &params)
-    : library_(checked(settings)), target_(settings, context, params, false),
-      identity_(settings, target_.facts, params, files_),
-      ledger_(target_.memory.probe.is_ranged ? kRangedQueueBytes : kWholeQueueBytes) {
+    : library_(std::make_shared<Library>(checked(settings))), target_(settings, context, params, false),
+      ledger_(*library_, target_.memory.probe, api().llama_model_get_vocab(api().llama_get_model(context)),
+              target_.memory.probe.is_ranged ? kRangedQueueBytes : kWholeQueueBytes),
+      files_{{}, keeper_in(ledger_.queue, library_->store)},
+      identity_(settings, target_.facts, target_.params, files_) {
     if (target_.memory.probe.is_empty) {
         fail(KVSEQ_ERR_MODEL, "this context keeps no state of its own");
     }
     if (!settings.profile.empty()) {
-        library_.profiles.current(identity_.profile_key());
+        library_->profiles.current(identity_.profile_keys());
     }
-    const llama_vocab *vocabulary = api().llama_model_get_vocab(api().llama_get_model(context));
-    for (int32_t token = 0, count = vocabulary_size(context); token < count; ++token) {
-        if (api().llama_vocab_is_eog(vocabulary, token)) {
-            ledger_.message_ends.insert(token);
+    open_store();
+}
+
+// None of this is needed for a first request, so it gets little time.
+void Session::open_store() {
+    auto costs = library_->background.start([shelf = scope_for(library_->settings, 0)->target] {
+        const Library &library = shelf->library;
+        const std::string weights = shelf->identity.weights.hex();
+        try {
+            shelf->root.find_or_add(library.store.until(library.is_closed));
+            return std::pair(library.store.number("prefill:" + weights), library.store.number("restore:" + weights));
+        } catch (const Error &error) {
+            if (!library.is_closed) {
+                warn("the cache is not usable: ", error.what());
+            }
+            return std::pair(0.0, 0.0);
         }
-    }
-    try {
-        scope_for(settings, 0)->target->root.find_or_add(library_.store);
-        ledger_.prefill_cost = library_.store.number("prefill:" + identity_.weights.hex());
-        ledger_.restore_cost = library_.store.number("restore:" + identity_.weights.hex());
-    } catch (const Error &error) {
-        warn("the cache is not usable: ", error.what());
+    });
+    if (is_ready(costs, kLeastPatience)) {
+        std::tie(ledger_.prefill_cost, ledger_.restore_cost) = costs.get();
     }
 }
 
 Session::~Session() {
+    slots_.clear();
+    library_->store.lock().hurry();
     try {
         flush(-1);
     } catch (const std::exception &error) {
         warn("visits not recorded: ", error.what());
     }
+    library_->is_closed = true;
+    for (const std::shared_future<void> &fetch : ledger_.fetches) {
+        if (library_->settings.shared->calls_host()) {
+            fetch.wait();
+        }
+    }
+    library_->background.wait(kLeastPatience); // all have been told to stop, and only the disk can hold one up
 }
 
 void Session::attach_draft(const Settings &settings, llama_context *context, const llama_context_params &params,
@@ -64,14 +91,14 @@ void Session::attach_draft(const Settings &settings, llama_context *context, con
         fail(KVSEQ_ERR_ARGUMENT, "attach one draft, with all of the target's sequences, before any prompt");
     }
     Settings located = settings;
-    located.directory = library_.store.config().directory;
-    located.max_bytes = library_.store.config().max_bytes;
-    files_.try_emplace(located.model, gguf_digest(library_.store, located.model, "draft model"));
+    located.directory = library_->store.config().directory;
+    located.max_bytes = library_->store.config().max_bytes;
+    const Digest weights = files_.of(library_->store, located.model, "draft model");
     if (draft_.emplace(located, context, params, reads_target).memory.probe.is_empty) {
         draft_.reset(); // it reads the target's own cache
     }
-    if (library_.settings.predictor == Predictor::draft &&
-        !library_.profiles.current(identity_.profile_key(files_[located.model]))) {
+    if (library_->settings.predictor == Predictor::draft &&
+        !library_->profiles.current(identity_.profile_keys(weights))) {
         warn("the draft predictor is not used until you run `kvseq calibrate -m MODEL -md DRAFT`");
     }
     scopes_.clear();
@@ -103,7 +130,7 @@ std::shared_ptr<Session::Scope> Session::scope_for(const Settings &request, int3
         drafting.space = request.space;
         Identity own(drafting, draft_->facts, draft_->params, files_);
         if (draft_->reads_target) {
-            own.parts["target"] = scope->adapters.hex();
+            own.follow(identity);
         }
         scope->draft =
             std::make_shared<const Shelf>(library_, own, draft_->facts, drafting.model, draft_->memory.probe);
@@ -133,7 +160,7 @@ void Session::begin(int32_t sequence, const Settings *request, Tokens prompt, si
     if (n_held > prompt.size()) {
         fail(KVSEQ_ERR_ARGUMENT, "more tokens are held than the prompt has");
     }
-    const Settings &settings = request ? *request : library_.settings;
+    const Settings &settings = request ? *request : library_->settings;
     const size_t n_exact = slot.request ? slot.request->n_exact() : SIZE_MAX;
     slot.request.reset();
     slot.scope = scope_for(settings, sequence);
@@ -183,9 +210,17 @@ Tokens Session::draft(int32_t sequence, const Tokens &tokens, size_t most) {
 }
 
 uint64_t Session::store_size() const {
-    uint64_t size = 0;
-    library_.store.query([&](store::Index &index) { size = library_.store.config().usage(index); });
-    return size;
+    const std::scoped_lock lock(size_mutex_);
+    const bool is_stalled = size_read_.valid() && !is_ready(size_read_);
+    if (!is_stalled) {
+        size_read_ = library_->background.start([store = library_->store] {
+            uint64_t size = 0;
+            store.query([&](store::Index &index) { size = store.config().usage(index); });
+            return size;
+        });
+        last_size_ = is_ready(size_read_, kLeastPatience) ? size_read_.get() : last_size_;
+    }
+    return last_size_;
 }
 
 void Session::note_prefill(size_t n_tokens, double seconds) {
@@ -198,28 +233,33 @@ void Session::queue_visits() {
     if (ledger_.visits.empty()) {
         return;
     }
-    ledger_.visits.back().set = {{"prefill:" + identity_.weights.hex(), ledger_.prefill_cost},
-                                 {"restore:" + identity_.weights.hex(), ledger_.restore_cost}};
-    ledger_.queue.push({[this, visits = std::exchange(ledger_.visits, {})](auto &) { library_.store.record(visits); }});
+    for (const auto &[name, cost] : {std::pair{"prefill:", ledger_.prefill_cost}, {"restore:", ledger_.restore_cost}}) {
+        if (cost > 0) {
+            ledger_.visits.back().set[name + identity_.weights.hex()] = cost;
+        }
+    }
+    ledger_.queue.push({[store = library_->store, visits = std::exchange(ledger_.visits, {})](
+                            const std::atomic<bool> &stop) { store.until(stop).record(visits); }});
 }
 
 void Session::flush(double seconds) {
+    const Deadline deadline(seconds);
     queue_visits();
-    ledger_.queue.flush(seconds);
+    ledger_.queue.flush(deadline);
 }
 
 void Session::confirm(const Tokens &tokens, bool pin) {
     flush(-1);
-    const Shelf &shelf = *scope_for(library_.settings, 0)->target;
-    const bool replay = library_.settings.level == Level::replay;
+    const Shelf &shelf = *scope_for(library_->settings, 0)->target;
+    const bool replay = library_->settings.level == Level::replay;
     const Tokens wanted = first_of(tokens, tokens.size() - !(can_rewind() || replay));
-    const auto root = shelf.root.find(library_.store);
+    const auto root = shelf.root.find(library_->store);
     const Found found = replay && root ? Found{shelf.match(*root, wanted, Level::replay)} : shelf.lookup(wanted);
     if (found.length() < wanted.size()) {
         fail(KVSEQ_ERR_IO, "only ", found.length(), " of the prompt's ", tokens.size(), " tokens are stored");
     }
     if (pin && !wanted.empty()) {
-        store::pin(library_.store, found.checkpoint ? found.checkpoint->id : found.match.path.back().id, true);
+        store::pin(library_->store, found.checkpoint ? found.checkpoint->id : found.match.path.back().id, true);
     }
 }
 

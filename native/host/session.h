@@ -31,7 +31,7 @@ class Session {
     // A context, and all that its KV depends on but the request.
     struct Host {
         Settings settings;
-        llama_context_params params;
+        llama_context_params params; // with the `n_ctx` of one sequence
         ModelFacts facts;
         bool reads_target;
         Memory memory;
@@ -52,16 +52,21 @@ class Session {
     std::shared_ptr<Scope> scope_for(const Settings &request, int32_t sequence);
     Slot &slot_of(int32_t sequence);
     Slot &begun(int32_t sequence);
+    void open_store();
     void queue_visits();
 
-    Library library_;
-    FileDigests files_;
+    const std::shared_ptr<Library> library_;
     Host target_;
     std::optional<Host> draft_;
+    Ledger ledger_;
+    FileDigests files_;
     const Identity identity_;
-    Ledger ledger_;                            // its queue stops before the library goes
     std::list<std::shared_ptr<Scope>> scopes_; // the last used first
     std::map<int32_t, Slot> slots_;
+
+    mutable std::mutex size_mutex_;
+    mutable std::future<uint64_t> size_read_;
+    mutable uint64_t last_size_ = 0;
 };
 
 } // namespace kvseq::host

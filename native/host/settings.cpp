@@ -71,6 +71,28 @@ Adapter parse_scaled(const std::string &name, const std::string &value) {
     return {parse_path(name, value.substr(0, colon)), static_cast<float>(scale)};
 }
 
+Override parse_override(const std::string &text) {
+    constexpr int64_t kMostExact = int64_t{1} << 53;
+    const size_t equals = text.find('='), colon = text.find(':', equals);
+    if (equals > 0 && colon != std::string::npos) {
+        const std::string key = text.substr(0, equals), value = text.substr(colon + 1);
+        const std::string type = text.substr(equals + 1, colon - equals - 1);
+        if (type == "int") {
+            return {key, parse_integer(key, value, -kMostExact, kMostExact)};
+        }
+        if (type == "float") {
+            return {key, parse_number(key, value, -HUGE_VAL, HUGE_VAL)};
+        }
+        if (type == "bool" && (value == "true" || value == "false")) {
+            return {key, value == "true"};
+        }
+        if (type == "str") {
+            return {key, value};
+        }
+    }
+    fail(KVSEQ_ERR_ARGUMENT, "override-kv must be KEY=TYPE:VALUE, with int, float, bool or str, not '", text, "'");
+}
+
 } // namespace
 
 std::string environment(const char *name) {
@@ -175,6 +197,8 @@ void Settings::set(const std::string &name, const std::string &value) {
         (name == "lora" ? loras : control_vectors).push_back({parse_path(name, value)});
     } else if (name == "lora-scaled" || name == "control-vector-scaled") {
         (name == "lora-scaled" ? loras : control_vectors).push_back(parse_scaled(name, value));
+    } else if (name == "override-kv") {
+        metadata.push_back(parse_override(value));
     } else if (name == "override") {
         overrides.push_back(value);
     } else if (name == "ctx-size") {
@@ -235,6 +259,7 @@ store::Store Settings::store() const {
     config.directory = folder();
     config.max_bytes = max_bytes;
     config.hides_deltas = !uses_deltas;
+    config.is_warming = is_warming;
     if (const std::string size = environment("KVSEQ_MAX_SIZE"); max_bytes == 0 && !size.empty()) {
         try {
             config.max_bytes = parse_size(size);

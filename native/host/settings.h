@@ -6,11 +6,19 @@
 
 #include <ggml.h>
 
+#include <variant>
+
 namespace kvseq::host {
 
 struct Adapter {
     Path path;
     float scale = 1;
+};
+
+// One of llama.cpp's --override-kv. The alternatives are in the order of llama_model_kv_override_type.
+struct Override {
+    std::string key;
+    std::variant<int64_t, double, bool, std::string> value;
 };
 
 // The numbers are stored.
@@ -25,13 +33,15 @@ struct Settings {
     uint32_t top_k = 4;
     bool reuse_edits = false;
     bool uses_deltas = true; // not for a prompt that is to be published
+    bool is_warming = false; // as in store::Config
     std::shared_ptr<const store::Remote> shared;
     std::optional<double> shared_seconds;
     std::string space; // the namespace
     int n_threads = 0;
     std::vector<Adapter> loras, control_vectors;
     std::optional<std::pair<int, int>> control_vector_layers;
-    std::vector<std::string> overrides;
+    std::vector<Override> metadata;
+    std::vector<std::string> overrides; // of unknown meaning
 
     uint32_t n_ctx = 0;
     std::optional<int> n_gpu_layers;

@@ -1,6 +1,7 @@
 #include "host/shelf.h"
 
 #include "base/log.h"
+#include "host/record_check.h"
 #include "host/stored_draft.h"
 #include "host/values.h"
 #include "store/inventory.h"
@@ -12,30 +13,55 @@ size_t Excerpt::start_of(size_t position) const {
     return std::find_if(pieces.begin(), pieces.end(), holds_it)->begin;
 }
 
-Shelf::Shelf(Library &owner, const Identity &whose, const ModelFacts &facts, const Path &model, const Probe &probe)
-    : library(owner), identity(whose), root(whose, facts, model, probe),
+Shelf::Shelf(const std::shared_ptr<Library> &owner, const Identity &whose, const ModelFacts &facts, const Path &model,
+             const Probe &probe)
+    : library(*owner), identity(whose), root(whose, facts, model, probe),
       geometry(probe.layout ? geometry_of(facts, probe.layout->shape) : codec::Geometry()),
-      window_geometry(host::window_geometry(facts)) {}
+      window_geometry(host::window_geometry(facts)), owner_(owner) {}
 
-bool Shelf::keeps(const Digest &id, const Digest &profile) const {
-    if (!profile || library.profiles.has(profile)) {
-        return true;
+std::optional<Fault> Shelf::profile_fault(const Digest &profile) const {
+    const std::optional<Error> error = profile ? library.profiles.obstacle(profile) : std::nullopt;
+    if (!error) {
+        return std::nullopt;
     }
-    warn("dropping entries whose profile ", profile.hex(), " is missing or damaged");
-    library.store.erase(id);
-    return false;
+    library.store.complain(error->is_loss()
+                               ? join("entries are not used: their profile ", profile.hex(), " is missing or damaged")
+                               : join("entries are not used: ", error->what()));
+    return error->fault();
 }
 
-store::Match Shelf::with_profiles(store::Match path) const {
-    Digest checked;
-    for (const store::Link link : path.path) {
-        if (link.profile != checked && !keeps(link.id, link.profile)) {
-            path.cut(link.begin);
-            break;
+store::Match Shelf::match(const Digest &top, const Tokens &tokens, Level worst) const {
+    store::Filter filter{worst};
+    bool met_unreadable = false;
+    for (;;) { // until it finds a path that needs no further profile to be left out
+        store::Match found = library.store.match(top, tokens, filter, recent_.start_for(top, worst, tokens));
+        std::set<Digest> needed;
+        for (const store::Link &link : found.path) {
+            needed.insert(link.profile);
         }
-        checked = link.profile;
+        const size_t n_lacking = filter.lacking_profiles.size();
+        for (const Digest &profile : needed) {
+            if (const auto fault = profile_fault(profile)) {
+                filter.lacking_profiles.insert(profile);
+                met_unreadable |= fault == Fault::unreadable;
+            }
+        }
+        if (filter.lacking_profiles.size() == n_lacking) {
+            found.met_unreadable |= met_unreadable;
+            recent_.remember(top, worst, tokens, found);
+            return found;
+        }
     }
-    return path;
+}
+
+std::optional<store::Row> Shelf::checkpoint(const store::Match &path) const {
+    store::Filter filter{checkpoint_level()};
+    std::optional<store::Row> found = library.store.snapshot(path, filter);
+    while (found && profile_fault(found->profile)) {
+        filter.lacking_profiles.insert(found->profile);
+        found = library.store.snapshot(path, filter);
+    }
+    return found;
 }
 
 Found Shelf::lookup(const Tokens &tokens) const {
@@ -51,7 +77,7 @@ Found Shelf::lookup(const Tokens &tokens) const {
         }
     }
     if (probe().rest != Rest::none) {
-        found.checkpoint = library.store.snapshot(found.match, checkpoint_level());
+        found.checkpoint = checkpoint(found.match);
         found.match.cut(found.checkpoint ? found.checkpoint->begin : 0);
     }
     return found;
@@ -64,7 +90,7 @@ Excerpt Shelf::read(const store::Match &path, size_t first, size_t last) const {
         if (link.end <= codec::segment_of(first) || link.begin >= last) {
             continue;
         }
-        auto record = library.store.read(link.id);
+        auto record = library.store.read(link.id, [](const store::Record &own) { codec::Payload::read(own.payload); });
         if (!record || record->header.end() < link.end) {
             break;
         }
@@ -95,17 +121,37 @@ std::shared_ptr<const codec::Base> Shelf::read_base(const store::Match &path, ui
     return complete ? std::make_shared<const codec::Base>(std::move(base)) : nullptr;
 }
 
+bool Shelf::check(const store::Match &path, size_t first, size_t last) const {
+    std::vector<Digest> needed;
+    std::set<Digest> bases;
+    for (const store::Link &link : path.path) {
+        if (link.end > codec::segment_of(first) && link.begin < last) {
+            needed.push_back(link.id);
+            bases.insert(link.base);
+        }
+    }
+    for (const Digest &base : bases) {
+        for (const store::Link &link : library.store.path_through(base).path) {
+            needed.push_back(link.id);
+        }
+    }
+    const store::Check decodes = record_check(library.profiles);
+    return std::all_of(needed.begin(), needed.end(),
+                       [&](const Digest &id) { return library.store.read(id, decodes).has_value(); });
+}
+
 state::Built Shelf::decode(const Excerpt &excerpt, const Tokens &tokens, size_t first, int32_t sequence, View trailer,
-                           Pool &pool) const {
+                           Pool &pool, const std::atomic<bool> &stop) const {
     state::Layout layout = probe().layout->for_range(sequence, tokens, excerpt.start_of(first), excerpt.end());
     layout.trailer = trailer.copy();
     state::Built built = state::build(layout);
     add_converter(built.kv);
-    decode_into(built.kv, excerpt, tokens, pool);
+    decode_into(built.kv, excerpt, tokens, pool, stop);
     return built;
 }
 
-void Shelf::decode_into(const state::Kv &out, const Excerpt &excerpt, const Tokens &tokens, Pool &pool) const {
+void Shelf::decode_into(const state::Kv &out, const Excerpt &excerpt, const Tokens &tokens, Pool &pool,
+                        const std::atomic<bool> &stop) const {
     for (size_t i = 0; i < excerpt.pieces.size();) { // one profile at a time, since each may read another draft
         const Digest id = excerpt.records[i].header.profile;
         std::vector<codec::Piece> pieces;
@@ -119,9 +165,9 @@ void Shelf::decode_into(const state::Kv &out, const Excerpt &excerpt, const Toke
         const ProfilePointer profile = id && !wanted.empty() ? library.profiles.by_id(id) : nullptr;
         const bool is_drafted = profile && !profile->draft.layers.empty();
         const state::Built draft =
-            is_drafted ? reconstruct_draft(*this, *profile, wanted, tokens, pool) : state::Built();
+            is_drafted ? reconstruct_draft(*this, *profile, wanted, tokens, pool, stop) : state::Built();
         const codec::Hint hint{codec::Hint::Kind::draft, draft.kv};
-        codec::decode(pieces, tokens, out, library.profiles.source(), pool, is_drafted ? &hint : nullptr);
+        codec::decode(pieces, tokens, out, library.profiles.source(), pool, is_drafted ? &hint : nullptr, &stop);
     }
 }
 
@@ -129,7 +175,7 @@ codec::Recipe Shelf::recipe() const {
     codec::Recipe recipe{level(), nullptr, 0, geometry};
     recipe.window_geometry = window_geometry;
     if (level() != Level::lossless) {
-        use_profile(recipe, library.profiles.current(identity.profile_key()));
+        use_profile(recipe, library.profiles.current(identity.profile_keys()));
     }
     return recipe;
 }

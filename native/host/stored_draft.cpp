@@ -1,16 +1,6 @@
 #include "host/stored_draft.h"
 
 namespace kvseq::host {
-namespace {
-
-store::Match path_through(const store::Store &store, const Digest &id) {
-    store::Match path;
-    store.query(
-        [&](store::Index &index) { path = store::path_to(index, id, index.find(id).value_or(store::Row()).end); });
-    return path;
-}
-
-} // namespace
 
 state::Shape draft_shape(const codec::Profile &profile) {
     state::Shape shape;
@@ -23,13 +13,14 @@ state::Shape draft_shape(const codec::Profile &profile) {
 }
 
 state::Built reconstruct_draft(const Shelf &shelf, const codec::Profile &profile,
-                               const std::vector<store::Link> &chunks, const Tokens &tokens, Pool &pool) {
+                               const std::vector<store::Link> &chunks, const Tokens &tokens, Pool &pool,
+                               const std::atomic<bool> &stop) {
     state::Layout layout;
     layout.shape = draft_shape(profile);
     state::Built all = state::build(layout.for_range(0, {}, chunks.front().begin, chunks.back().end));
     // The last chunk's path nearly always serves all the others, unless the draft's prefix has several variants.
     for (auto chunk = chunks.rbegin(); chunk != chunks.rend();) {
-        store::Match path = path_through(shelf.library.store, chunk->base);
+        const store::Match path = shelf.library.store.path_through(chunk->base);
         const auto is_served = [&](const store::Link &target) {
             return std::any_of(path.path.begin(), path.path.end(),
                                [&](const store::Link &own) { return own.id == target.base && own.end >= target.end; });
@@ -39,11 +30,10 @@ state::Built reconstruct_draft(const Shelf &shelf, const codec::Profile &profile
         chunk = std::find_if_not(chunk, chunks.rend(), is_served);
         const uint32_t first = chunk[-1].begin;
 
-        path = shelf.with_profiles(std::move(path));
         const Excerpt excerpt = shelf.read(path, first, last);
         require_sound(excerpt.end() == last, "a chunk lacks its draft");
         const state::Built part = state::build(layout.for_range(0, {}, excerpt.start_of(first), last));
-        shelf.decode_into(part.kv, excerpt, tokens, pool);
+        shelf.decode_into(part.kv, excerpt, tokens, pool, stop);
         all.kv.copy_from(part.kv, first, last);
     }
     return all;

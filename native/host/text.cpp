@@ -56,11 +56,31 @@ std::string clean_text(View bytes, const std::string &origin) {
     return clean;
 }
 
-std::string read_text(const Path &path) {
-    if (path == "-") {
-        return clean_text(std::string(std::istreambuf_iterator<char>(std::cin), {}), "standard input");
+std::string origin_of(const Path &path) { return path == "-" ? "standard input" : path.string(); }
+
+std::string read_bytes(const Path &path, size_t most) {
+    if (path != "-") {
+        return InputFile(path).read_all(most).view().text();
     }
-    return clean_text(InputFile(path).read_all().view(), path.string());
+    std::string bytes;
+    for (std::istreambuf_iterator<char> in(std::cin), end; bytes.size() < most && in != end; ++in) {
+        bytes += *in;
+    }
+    return bytes;
 }
+
+std::string read_text(const Path &path) { return clean_text(read_bytes(path), origin_of(path)); }
+
+std::string read_prompt_bytes(const Path &path) {
+    constexpr size_t kMostMiB = 64, kMostBytes = kMostMiB << 20;
+    std::string bytes = read_bytes(path, kMostBytes + 1);
+    if (bytes.size() > kMostBytes) {
+        fail(KVSEQ_ERR_ARGUMENT, "the prompt is longer than the context: ", origin_of(path), " is over the limit of ",
+             kMostMiB, " MiB");
+    }
+    return bytes;
+}
+
+std::string read_prompt(const Path &path) { return clean_text(read_prompt_bytes(path), origin_of(path)); }
 
 } // namespace kvseq::host

@@ -13,14 +13,15 @@ template <class Call> auto naming_the_store(const Call &call) {
 
 } // namespace
 
-Transfer::Transfer(const Settings &settings, double default_seconds)
-    : remote_(settings.shared), seconds_(settings.shared_seconds.value_or(default_seconds)) {
+Transfer::Transfer(const Settings &settings, double default_seconds, const std::atomic<bool> *stop)
+    : remote_(settings.shared), seconds_(settings.shared_seconds.value_or(default_seconds)), stop_(stop) {
     if (!remote_) {
         fail(KVSEQ_ERR_ARGUMENT, "this needs a shared store: give it with --shared");
     }
 }
 
 double Transfer::seconds_left() const {
+    check_stop(stop_);
     const double left = seconds_ - clock_.seconds();
     if (left <= 0) {
         fail(KVSEQ_ERR_IO, "it did not answer in time");

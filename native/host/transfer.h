@@ -13,8 +13,8 @@ class Transfer {
     // Objects on their way at once, which hides a round trip's time and bounds memory.
     static constexpr size_t kWidth = 8;
 
-    // Throws KVSEQ_ERR_ARGUMENT if the settings name no shared store.
-    Transfer(const Settings &settings, double default_seconds);
+    // Throws KVSEQ_ERR_ARGUMENT if the settings name no shared store. `*stop` ends it early.
+    Transfer(const Settings &settings, double default_seconds, const std::atomic<bool> *stop = nullptr);
 
     std::optional<Bytes> get(const std::string &name);
     // An object that differs is replaced, which mends a damaged one.
@@ -29,6 +29,7 @@ class Transfer {
 
     std::shared_ptr<const store::Remote> remote_;
     double seconds_;
+    const std::atomic<bool> *stop_;
     Stopwatch clock_;
     std::atomic<uint64_t> sent_{0}, received_{0};
 };

@@ -28,24 +28,41 @@ Json differences(const Json &stored, const Json &wanted) {
     return found;
 }
 
+// Null unless the first difference between the two is how a line ends.
+const char *line_end_cause(const std::string &stored, const std::string &prompt) {
+    const size_t at = std::mismatch(stored.begin(), stored.end(), prompt.begin(), prompt.end()).first - stored.begin();
+    const auto has = [&](const std::string &text, const std::string &end) {
+        return text.compare(at, end.size(), end) == 0;
+    };
+    if (has(stored, "\n") && has(prompt, "\r\n")) {
+        return "line ends: the prompt has CRLF where the stored one has LF";
+    }
+    if (has(stored, "\r\n") && has(prompt, "\n")) {
+        return "line ends: the prompt has LF where the stored one has CRLF";
+    }
+    return nullptr;
+}
+
 } // namespace
 
 PromptSearch::PromptSearch(const Settings &settings, const std::string &prompt)
-    : level_(settings.level), store_(settings.store()), vocabulary_(settings, true),
-      tokens_(vocabulary_.tokenize(prompt)) {
+    : level_(settings.level), store_(settings.store()), vocabulary_(settings, true) {
     if (prompt.empty()) {
         fail(KVSEQ_ERR_ARGUMENT, "the prompt is empty");
     }
-    const Identity identity = Identity::of(settings, ModelFacts::read(settings.model, 0, 0));
+    const ModelFacts facts = vocabulary_.facts();
+    tokens_ = vocabulary_.tokenize_prompt(prompt, longest_stored_prompt(settings, facts));
+    const Identity identity = Identity::for_prompt(settings, facts, tokens_.size());
     std::vector<store::Row> roots;
     store_.query([&](store::Index &index) { roots = index.of_kind(store::Kind::root); });
     for (const store::Row &root : roots) {
         const Json description = describe_root(store_, root.id), parts = description.value("identity", Json::object());
-        Candidate candidate{root.id, differences(parts, identity.parts), store_.match(root.id, tokens_, level_),
-                            store_.match(root.id, tokens_, Level::replay)};
+        const bool is_alias = std::count(identity.aliases.begin(), identity.aliases.end(), parts) != 0;
+        Candidate candidate{root.id, is_alias ? Json::array() : differences(parts, identity.parts),
+                            store_.match(root.id, tokens_, {level_}), store_.match(root.id, tokens_, {Level::replay})};
         candidate.needs_checkpoint = description.value("checkpoints", false);
         if (candidate.needs_checkpoint) {
-            const auto snapshot = store_.snapshot(candidate.at_any, level_);
+            const auto snapshot = store_.snapshot(candidate.at_any, {level_});
             candidate.at_level = candidate.at_any;
             candidate.at_level.cut(snapshot ? snapshot->begin : 0);
         }
@@ -107,7 +124,7 @@ Json PromptSearch::explain() const {
         report["reason"] = continuation.empty() ? "continues" : "diverges";
     }
     if (known > 0) { // the paper's trie metric: how surprising it is that two prompts agree this far
-        const double chance = store::probability(store_, own->root, own->at_any.path);
+        const double chance = store::Probabilities(store_).of(own->root, own->at_any.path);
         report["probability"] = chance;
         report["prefix_bits"] = std::max(0.0, -std::log2(chance));
     }
@@ -118,6 +135,9 @@ Json PromptSearch::explain() const {
                           {"before", vocabulary_.text(tokens_, known - std::min(known, kContextTokens), known)},
                           {"stored", vocabulary_.text(continuation, 0, kContextTokens)},
                           {"prompt", vocabulary_.text(tokens_, known, known + kContextTokens)}};
+        if (const char *cause = line_end_cause(report["fork"]["stored"], report["fork"]["prompt"])) {
+            report["cause"] = cause;
+        }
     }
     return report;
 }
@@ -127,7 +147,7 @@ std::vector<store::Match> PromptSearch::holders() const {
     for (const Candidate &candidate : candidates_) {
         for (const Level level : {Level::lossless, Level::high, Level::compact, Level::replay}) {
             store::Match match =
-                candidate.differences.empty() ? store_.match(candidate.root, tokens_, level) : store::Match();
+                candidate.differences.empty() ? store_.match(candidate.root, tokens_, {level}) : store::Match();
             if (match.length() == tokens_.size() && match.path.back().level == level) {
                 found.push_back(std::move(match));
             }

@@ -83,6 +83,7 @@ KVSEQ_API void kvseq_buffer_free(kvseq_buffer *buffer);
  *   lora, control-vector                  a path; may be repeated
  *   lora-scaled, control-vector-scaled    "PATH:SCALE"; may be repeated
  *   control-vector-layers                 "FIRST:LAST"; default: all
+ *   override-kv        "KEY=TYPE:VALUE", as in llama.cpp; may be repeated
  *   override           any text that stands for a further change to the model; may be repeated
  *   ctx-size, flash-attn, cache-type-k, cache-type-v, rope-freq-base, rope-freq-scale
  *                      as in llama.cpp, for the functions that load the model themselves
@@ -166,13 +167,15 @@ typedef struct kvseq_step {
 } kvseq_step;
 
 /* Does what is due now that the sequence holds `n_held` of the prompt's tokens: restores, where that gains
- * more than it costs, or takes a checkpoint. Other threads do the decoding, and this waits for them up to
- * `seconds`, or to the end if that is negative. A damaged or unreadable store is a miss and a warning. */
+ * more than it costs, or takes a checkpoint. Other threads read and decode, and this waits for them up to
+ * `seconds`, or to the end if that is negative. A store that is damaged, unreadable, of a newer version or
+ * slower than prefilling is a miss and a warning. */
 KVSEQ_API kvseq_status kvseq_advance(kvseq_cache *cache, int32_t sequence, size_t n_held, double seconds,
                                      kvseq_step *step);
 
 /* Stores whichever of the sequence's first `n_tokens` tokens are not yet stored. It copies the state and
- * returns; compression and writing follow on other threads, and their failures are warnings.
+ * returns; compression and writing follow on other threads, and their failures are warnings. If earlier saves
+ * hold too much memory, it waits for them no longer than these tokens take to prefill, and then stores nothing.
  *
  * The KV must be a function of the tokens: never shifted, free of images, and built only on what this
  * cache restored. Fails with KVSEQ_ERR_ARGUMENT if the sequence does not hold that many. */
@@ -183,21 +186,24 @@ KVSEQ_API kvseq_status kvseq_save(kvseq_cache *cache, int32_t sequence, const in
 KVSEQ_API size_t kvseq_draft(kvseq_cache *cache, int32_t sequence, const int32_t *tokens, size_t n_tokens,
                              int32_t *draft, size_t most);
 
-/* The store's bytes on disk; 0 if `cache` is NULL. Any thread may call it at any time. */
+/* The store's bytes on disk, or the last answer if the disk is slow to tell; 0 if `cache` is NULL. Any thread may
+ * call it at any time. */
 KVSEQ_API uint64_t kvseq_store_size(const kvseq_cache *cache);
 
 /* Tells how long the host took to prefill some tokens, which decides when a restore is worth it. */
 KVSEQ_API void kvseq_note_prefill(kvseq_cache *cache, size_t n_tokens, double seconds);
 
 /* Waits until every save is on disk. If `seconds` is not negative, gives up on the rest after that long;
- * saves go from a prompt's start to its end, so what was written stays of use. */
+ * saves go from a prompt's start to its end, so what was written stays of use. Saves fail once another process
+ * has held the store's lock for 30 seconds without writing. */
 KVSEQ_API kvseq_status kvseq_flush(kvseq_cache *cache, double seconds);
 
 /* Flushes, and fails with KVSEQ_ERR_IO unless this prompt would be restored to its last token. If `pin` is not 0,
  * keeps it from eviction. */
 KVSEQ_API kvseq_status kvseq_confirm(kvseq_cache *cache, const int32_t *tokens, size_t n_tokens, int pin);
 
-/* Flushes and frees. It does not touch the context, which may be gone. `cache` may be NULL. */
+/* Flushes, with 2 seconds in place of those 30, and frees. It does not wait again for what a flush gave up on.
+ * It does not touch the context, which may be gone. `cache` may be NULL. */
 KVSEQ_API void kvseq_detach(kvseq_cache *cache);
 
 /* ---- Looking after the store ---- */

@@ -19,33 +19,43 @@ std::vector<Row> chunks_under(Index &index, const Digest &parent) {
 
 } // namespace
 
-double probability(const Store &store, const Digest &root, const std::vector<Link> &path) {
-    double chance = 1;
-    store.query([&](Index &index) {
-        chance = 1;
-        const auto visits = [now = store.config().heat()](const Row &row) {
-            return std::exp2(std::max(row.heat - now, -200.0));
-        };
-        for (size_t i = 0; i <= path.size(); ++i) {
-            const Link link = i ? path[i - 1] : Link{root};
-            const Row own = index.find(link.id).value_or(Row());
-            const std::vector<Row> forks = chunks_under(index, link.id);
-            // The ways on, at or after a position: each fork, and the chunk's own end if nothing continues it.
-            const auto ways_from = [&](uint32_t position) {
-                double sum = 0;
-                bool continued = i == 0;
-                for (const Row &fork : forks) {
-                    sum += fork.begin >= position ? visits(fork) : 0;
-                    continued |= fork.begin == own.end;
-                }
-                return sum + (continued ? 0 : visits(own));
-            };
-            const auto next = i < path.size() ? index.find(path[i].id) : std::nullopt;
-            if (const double all = ways_from(0); all > 0) {
-                chance *= (next ? visits(*next) : ways_from(link.end)) / all;
-            }
+Probabilities::Probabilities(const Store &store) {
+    std::vector<Row> rows;
+    store.query([&](Index &index) { rows = index.all(); });
+    const double now = store.config().heat();
+    for (const Row &row : rows) {
+        if (row.kind == Kind::chunk) {
+            Node &node = nodes_[row.id];
+            node.visits = std::exp2(std::max(row.heat - now, -200.0));
+            node.end = row.end;
+            nodes_[row.parent].forks[row.begin] += node.visits;
         }
-    });
+    }
+}
+
+// The ways on, at or after a position: each fork, and the chunk's own end if nothing continues it.
+double Probabilities::ways_from(const Digest &id, uint32_t position) const {
+    const auto found = nodes_.find(id);
+    if (found == nodes_.end()) {
+        return 0;
+    }
+    const Node &node = found->second;
+    double sum = node.forks.count(node.end) ? 0 : node.visits;
+    for (auto fork = node.forks.lower_bound(position); fork != node.forks.end(); ++fork) {
+        sum += fork->second;
+    }
+    return sum;
+}
+
+double Probabilities::of(const Digest &root, const std::vector<Link> &path) const {
+    double chance = 1;
+    for (size_t i = 0; i <= path.size(); ++i) {
+        const Link link = i ? path[i - 1] : Link{root};
+        const auto next = i < path.size() ? nodes_.find(path[i].id) : nodes_.end();
+        if (const double all = ways_from(link.id, 0); all > 0) {
+            chance *= (next != nodes_.end() ? next->second.visits : ways_from(link.id, link.end)) / all;
+        }
+    }
     return chance;
 }
 

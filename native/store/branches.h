@@ -5,8 +5,25 @@
 
 namespace kvseq::store {
 
-// The share of the root's visits that came this way, by the counts at each fork.
-double probability(const Store &store, const Digest &root, const std::vector<Link> &path);
+// The visit counts at every fork, read at once. That takes time in proportion to the store's size.
+class Probabilities {
+  public:
+    explicit Probabilities(const Store &store);
+
+    // The share of the root's visits that came this way.
+    double of(const Digest &root, const std::vector<Link> &path) const;
+
+  private:
+    struct Node {
+        double visits = 0;
+        uint32_t end = 0;
+        std::map<uint32_t, double> forks; // the visits of the chunks that hang from it, by position
+    };
+
+    double ways_from(const Digest &id, uint32_t position) const;
+
+    std::map<Digest, Node> nodes_;
+};
 
 // The likeliest stored sequences that leave `match`, or that it is a delta of. None holds a delta or is worse than
 // `worst`, and none goes much past position `most`.

@@ -21,6 +21,24 @@ struct Survey {
     bool is_answer = true;
 };
 
+// False too if the chunk cannot be read, so that nothing is dropped on a guess.
+bool is_within_message(const Store &store, Branch branch, bool goes_on,
+                       const std::function<bool(int32_t)> &ends_message) {
+    Header header;
+    try {
+        header = read_header(store.config().record(branch.chunk));
+    } catch (const Error &) {
+        return false;
+    }
+    const size_t end = goes_on ? header.end() : header.end() - 1; // an answer's own end is its last token
+    for (size_t at = std::max(branch.from, header.begin); at < end; ++at) {
+        if (ends_message(header.tokens[at - header.begin])) {
+            return false;
+        }
+    }
+    return true;
+}
+
 Survey survey(const Store &store, Index &index, Branch branch, const std::function<bool(int32_t)> &ends_message) {
     Survey found;
     std::vector<Branch> pending{branch};
@@ -34,10 +52,7 @@ Survey survey(const Store &store, Index &index, Branch branch, const std::functi
         }
         found.is_answer &= count < kLongestAnswer && ends_message;
         if (found.is_answer) {
-            const Header header = read_header(store.config().record(id));
-            for (size_t at = std::max(from, header.begin); at + !goes_on < header.end(); ++at) {
-                found.is_answer &= !ends_message(header.tokens[at - header.begin]);
-            }
+            found.is_answer = is_within_message(store, {id, from}, goes_on, ends_message);
         }
     }
     return found;
@@ -49,7 +64,7 @@ struct Kept {
 };
 
 // The one to drop, or none.
-std::vector<Kept>::iterator least_useful(std::vector<Kept> &kept, uint32_t end) {
+std::vector<Kept>::iterator least_useful(std::vector<Kept> &kept, uint32_t end, uint32_t last_user_end) {
     auto least = kept.end();
     double least_use = 0;
     size_t count = 0;
@@ -60,7 +75,7 @@ std::vector<Kept>::iterator least_useful(std::vector<Kept> &kept, uint32_t end) 
         }
         ++count;
         bytes += at->row.bytes;
-        if (at != kept.begin() && static_cast<size_t>(kept.end() - at) > kNewest) {
+        if (at != kept.begin() && static_cast<size_t>(kept.end() - at) > kNewest && at->row.begin != last_user_end) {
             const double use = 1.0 * (at[1].row.begin - at[-1].row.begin) / (end - at->row.begin + 1);
             if (least == kept.end() || use < least_use) {
                 least = at;
@@ -73,16 +88,15 @@ std::vector<Kept>::iterator least_useful(std::vector<Kept> &kept, uint32_t end) 
 
 } // namespace
 
-void thin_checkpoints(const Store &store, const Match &match, uint32_t answer,
-                      const std::function<bool(int32_t)> &ends_message) {
+void thin_checkpoints(const Store &store, const Match &match, const Turns &turns) {
     store.change([&](Transaction &change) {
         Index &index = change.index();
         std::vector<Kept> kept;
         for (size_t i = 0; i < match.path.size(); ++i) {
             const Link &link = match.path[i];
             const auto leaves = [&](uint32_t position, Branch branch) {
-                const bool may_be_answer = position >= answer && position < match.length();
-                const Survey found = survey(store, index, branch, may_be_answer ? ends_message : nullptr);
+                const bool may_be_answer = position >= turns.answer && position < match.length();
+                const Survey found = survey(store, index, branch, may_be_answer ? turns.ends_message : nullptr);
                 for (const Row &row : found.is_answer ? found.checkpoints : std::vector<Row>()) {
                     row.pinned ? 0 : change.erase(row.id);
                 }
@@ -105,8 +119,10 @@ void thin_checkpoints(const Store &store, const Match &match, uint32_t answer,
                 leaves(link.end, {link.id, link.end});
             }
         }
-        for (auto least = kept.end(); (least = least_useful(kept, match.length())) != kept.end(); kept.erase(least)) {
+        const auto next_to_drop = [&] { return least_useful(kept, match.length(), turns.last_user_end); };
+        for (auto least = next_to_drop(); least != kept.end(); least = next_to_drop()) {
             change.erase(least->row.id);
+            kept.erase(least);
         }
     });
 }

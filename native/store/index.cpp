@@ -25,6 +25,11 @@ constexpr const char *kDiskBytes = "disk_bytes";
 
 [[noreturn]] void fail_with(sqlite3 *db, int code) {
     const std::string why = db ? sqlite3_errmsg(db) : sqlite3_errstr(code);
+    int system_error = 0;
+    if (db && sqlite3_file_control(db, "main", SQLITE_FCNTL_LAST_ERRNO, &system_error) == SQLITE_OK && system_error) {
+        // SQLite would report a read that fails with EIO as corruption.
+        fail(KVSEQ_ERR_IO, "cannot use the index: ", std::generic_category().message(system_error));
+    }
     switch (code & 0xff) {
     case SQLITE_BUSY:
     case SQLITE_LOCKED:
@@ -61,14 +66,16 @@ double blocks(uint64_t bytes) { return static_cast<double>(round_up(bytes, kBloc
 class Index::Statement {
   public:
     // The values must outlive the statement.
-    template <class... Values> Statement(sqlite3 *db, const std::string &sql, const Values &...values) : db_(db) {
-        if (const int code = sqlite3_prepare_v2(db, sql.c_str(), -1, &handle_, nullptr)) {
-            fail_with(db, code);
+    template <class... Values>
+    Statement(Index &index, const std::string &sql, const Values &...values)
+        : db_(index.db_), handle_(index.prepared_[sql]) {
+        if (const int code = handle_ ? SQLITE_OK : sqlite3_prepare_v2(db_, sql.c_str(), -1, &handle_, nullptr)) {
+            fail_with(db_, code);
         }
         [[maybe_unused]] int place = 0;
         (bind(++place, values), ...);
     }
-    ~Statement() { sqlite3_finalize(handle_); }
+    ~Statement() { sqlite3_reset(handle_); }
     Statement(const Statement &) = delete;
     Statement &operator=(const Statement &) = delete;
 
@@ -111,11 +118,11 @@ class Index::Statement {
     }
 
     sqlite3 *db_;
-    sqlite3_stmt *handle_ = nullptr;
+    sqlite3_stmt *&handle_;
 };
 
 Index::Index(const Path &path, Mode mode) {
-    if (!is_present(path)) {
+    if (is_missing(path)) {
         throw IndexDamaged("it is missing");
     }
     try {
@@ -136,16 +143,25 @@ Index::Index(const Path &path, Mode mode) {
         if (mode == Mode::create) {
             execute(kSchema);
         }
-        if (Statement(db_, "PRAGMA user_version").first_value() != kSchemaVersion) {
-            throw IndexDamaged("its version is unknown");
+        const double version = Statement(*this, "PRAGMA user_version").first_value();
+        if (version < 1) {
+            throw IndexDamaged("it has no version");
         }
+        require_supported("index version", static_cast<uint64_t>(version), kSchemaVersion);
     } catch (...) {
-        sqlite3_close(db_);
+        close();
         throw;
     }
 }
 
-Index::~Index() { sqlite3_close(db_); }
+Index::~Index() { close(); }
+
+void Index::close() {
+    for (const auto &[sql, statement] : prepared_) {
+        sqlite3_finalize(statement);
+    }
+    sqlite3_close(db_);
+}
 
 void Index::execute(const char *sql) {
     if (const int code = sqlite3_exec(db_, sql, nullptr, nullptr, nullptr)) {
@@ -155,15 +171,23 @@ void Index::execute(const char *sql) {
 
 void Index::commit() { execute("COMMIT"); }
 
+void Index::sync() {
+    sqlite3_file *file = nullptr;
+    sqlite3_file_control(db_, "main", SQLITE_FCNTL_FILE_POINTER, static_cast<void *>(&file));
+    if (const int code = file->pMethods->xSync(file, SQLITE_SYNC_FULL)) {
+        fail_with(db_, code);
+    }
+}
+
 void Index::check() {
-    Statement pages(db_, "PRAGMA integrity_check(1)");
+    Statement pages(*this, "PRAGMA integrity_check(1)");
     if (!pages.step() || pages.blob(0).text() != "ok") {
         throw IndexDamaged("its pages are inconsistent");
     }
-    Statement total(db_, "SELECT total((bytes + ?1 - 1) / ?1 * ?1) FROM records", kBlockBytes);
-    Statement miscounted(db_, "SELECT count(*) FROM records AS r "
-                              "WHERE children != " +
-                                  needing("r.id"));
+    Statement total(*this, "SELECT total((bytes + ?1 - 1) / ?1 * ?1) FROM records", kBlockBytes);
+    Statement miscounted(*this, "SELECT count(*) FROM records AS r "
+                                "WHERE children != " +
+                                    needing("r.id"));
     if (total.first_value() != number(kDiskBytes) || miscounted.first_value() != 0) {
         throw IndexDamaged("its totals are wrong");
     }
@@ -172,7 +196,7 @@ void Index::check() {
 template <class... Values> std::vector<Row> Index::select(const char *clauses, const Values &...values) {
     const std::string columns = "SELECT id, parent, profile, kind, level, first, last, bytes, raw_bytes, heat, "
                                 "last_used, pinned, base FROM records ";
-    Statement query(db_, columns + clauses, values...);
+    Statement query(*this, columns + clauses, values...);
     std::vector<Row> rows;
     while (query.step()) {
         if (query.integer(3) > static_cast<uint64_t>(Kind::conversation) ||
@@ -206,9 +230,9 @@ std::vector<Row> Index::children(const Digest &parent, uint32_t from) {
 
 std::vector<Row> Index::deltas_of(const Digest &base) { return select("WHERE base > zeroblob(16) AND base = ?", base); }
 
-std::optional<Row> Index::deepest_snapshot(const Digest &parent, uint32_t most, Level worst) {
-    return first_of(select("WHERE parent = ? AND kind = ? AND first <= ? AND level <= ? ORDER BY first DESC, level",
-                           parent, Kind::snapshot, most, worst));
+std::vector<Row> Index::snapshots(const Digest &parent, uint32_t most, Level worst) {
+    return select("WHERE parent = ? AND kind = ? AND first <= ? AND level <= ? ORDER BY first DESC, level", parent,
+                  Kind::snapshot, most, worst);
 }
 
 std::vector<Row> Index::orphans() {
@@ -218,45 +242,40 @@ std::vector<Row> Index::orphans() {
         Digest{});
 }
 
-std::optional<Row> Index::victim(const Spared &spared) {
-    return first_of(
-        select("INDEXED BY by_worth WHERE children = 0 AND pinned = 0 AND id NOT IN (?, ?) ORDER BY worth LIMIT 1",
-               spared[0], spared[1]));
+std::optional<Row> Index::victim(const Spared &spared, double most_heat) {
+    return first_of(select("INDEXED BY by_worth WHERE children = 0 AND pinned = 0 AND id NOT IN (?, ?) AND heat <= ? "
+                           "ORDER BY worth LIMIT 1",
+                           spared[0], spared[1], most_heat));
 }
 
 uint64_t Index::disk_bytes() { return static_cast<uint64_t>(std::clamp(number(kDiskBytes), 0.0, 1e18)); }
 
 uint64_t Index::own_bytes() {
-    const auto pragma = [&](const char *name) { return Statement(db_, join("PRAGMA ", name)).first_value(); };
+    const auto pragma = [&](const char *name) { return Statement(*this, join("PRAGMA ", name)).first_value(); };
     return static_cast<uint64_t>((pragma("page_count") - pragma("freelist_count")) * pragma("page_size"));
 }
 
 void Index::insert(const Row &row, const Digest &edge) {
-    Statement(db_, "INSERT INTO records VALUES (?1, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, " + needing("?1") + ", ?)",
+    Statement(*this, "INSERT INTO records VALUES (?1, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, " + needing("?1") + ", ?)",
               row.id, row.parent, row.profile, row.kind, row.level, row.begin, row.end, row.bytes, row.raw_bytes,
               row.heat, row.last_used, row.pinned, edge, worth(row), row.base)
         .step();
-    Statement(db_, "UPDATE records SET children = children + (id = ?1) + (id = ?2) WHERE id IN (?1, ?2)", row.parent,
+    Statement(*this, "UPDATE records SET children = children + (id = ?1) + (id = ?2) WHERE id IN (?1, ?2)", row.parent,
               row.base)
         .step();
     set_number(kDiskBytes, number(kDiskBytes) + blocks(row.bytes));
 }
 
 void Index::update(const Row &row) {
-    if (const auto old = find(row.id); old && old->bytes != row.bytes) {
-        set_number(kDiskBytes, number(kDiskBytes) + blocks(row.bytes) - blocks(old->bytes));
-    }
-    Statement(db_,
-              "UPDATE records SET last = ?, bytes = ?, raw_bytes = ?, heat = ?, last_used = ?, pinned = ?, worth = ? "
-              "WHERE id = ?",
-              row.end, row.bytes, row.raw_bytes, row.heat, row.last_used, row.pinned, worth(row), row.id)
+    Statement(*this, "UPDATE records SET heat = ?, last_used = ?, pinned = ?, worth = ? WHERE id = ?", row.heat,
+              row.last_used, row.pinned, worth(row), row.id)
         .step();
 }
 
 void Index::erase(const Digest &id) {
     if (const auto row = find(id)) {
-        Statement(db_, "DELETE FROM records WHERE id = ?", id).step();
-        Statement(db_, "UPDATE records SET children = children - (id = ?1) - (id = ?2) WHERE id IN (?1, ?2)",
+        Statement(*this, "DELETE FROM records WHERE id = ?", id).step();
+        Statement(*this, "UPDATE records SET children = children - (id = ?1) - (id = ?2) WHERE id IN (?1, ?2)",
                   row->parent, row->base)
             .step();
         set_number(kDiskBytes, number(kDiskBytes) - blocks(row->bytes));
@@ -265,20 +284,29 @@ void Index::erase(const Digest &id) {
 
 std::map<std::string, double> Index::numbers() {
     std::map<std::string, double> all;
-    for (Statement query(db_, "SELECT name, value FROM numbers"); query.step();) {
+    for (Statement query(*this, "SELECT name, value FROM numbers"); query.step();) {
         all[query.blob(0).text()] = query.real(1);
     }
     return all;
 }
 
 double Index::number(const std::string &name) {
-    return Statement(db_, "SELECT value FROM numbers WHERE name = ?", name).first_value();
+    return Statement(*this, "SELECT value FROM numbers WHERE name = ?", name).first_value();
 }
 
 void Index::set_number(const std::string &name, double value) {
-    Statement(db_, "INSERT OR REPLACE INTO numbers VALUES (?, ?)", name, value).step();
+    Statement(*this, "INSERT OR REPLACE INTO numbers VALUES (?, ?)", name, value).step();
 }
 
-void Index::clear_numbers() { Statement(db_, "DELETE FROM numbers WHERE name != ?", std::string(kDiskBytes)).step(); }
+void Index::trim_numbers(const std::string &prefix, size_t count) {
+    const std::string pattern = prefix + "*";
+    Statement(*this,
+              "DELETE FROM numbers WHERE name IN "
+              "(SELECT name FROM numbers WHERE name GLOB ? ORDER BY value DESC LIMIT -1 OFFSET ?)",
+              pattern, count)
+        .step();
+}
+
+void Index::clear_numbers() { Statement(*this, "DELETE FROM numbers WHERE name != ?", std::string(kDiskBytes)).step(); }
 
 } // namespace kvseq::store

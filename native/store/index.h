@@ -7,6 +7,7 @@
 #include <map>
 
 struct sqlite3;
+struct sqlite3_stmt;
 
 namespace kvseq::store {
 
@@ -47,6 +48,8 @@ class Index {
     Index &operator=(const Index &) = delete;
 
     void commit();
+    // Makes what was committed survive a power cut.
+    void sync();
     // Throws IndexDamaged unless every page and total is consistent. Reads all of it.
     void check();
 
@@ -55,19 +58,20 @@ class Index {
     std::vector<Row> on_edge(const Digest &edge);
     std::vector<Row> children(const Digest &parent, uint32_t from = 0);
     std::vector<Row> deltas_of(const Digest &base);
-    std::optional<Row> deepest_snapshot(const Digest &parent, uint32_t most, Level worst);
+    // Those up to position `most`, the deepest first.
+    std::vector<Row> snapshots(const Digest &parent, uint32_t most, Level worst);
     std::vector<Row> of_kind(Kind kind);
     std::vector<Row> all();
     std::vector<Row> orphans();
-    // The record that no other needs and that is worth least, pins and `spared` aside.
-    std::optional<Row> victim(const Spared &spared);
+    // The record that no other needs and that is worth least: pins, `spared` and those above `most_heat` aside.
+    std::optional<Row> victim(const Spared &spared, double most_heat);
     // Of all records, in whole blocks.
     uint64_t disk_bytes();
     // Of the index itself, once committed.
     uint64_t own_bytes();
 
     void insert(const Row &row, const Digest &edge);
-    // Writes the fields that can change: size, visits and pin.
+    // Writes the visits and the pin.
     void update(const Row &row);
     void erase(const Digest &id);
 
@@ -75,13 +79,17 @@ class Index {
     double number(const std::string &name);
     void set_number(const std::string &name, double value);
     void clear_numbers();
+    // Of the numbers whose names start with `prefix`, keeps the `count` largest.
+    void trim_numbers(const std::string &prefix, size_t count);
 
   private:
     class Statement;
     template <class... Values> std::vector<Row> select(const char *clauses, const Values &...values);
     void execute(const char *sql);
+    void close();
 
     sqlite3 *db_ = nullptr;
+    std::map<std::string, sqlite3_stmt *> prepared_; // by their SQL
 };
 
 } // namespace kvseq::store

@@ -144,7 +144,7 @@ size_t remove(const Store &store, const Digest &id, uint32_t from, const Shorten
                     Record record = read_record(store.config().record(row->id));
                     cut(record, needed - row->begin, shorten);
                     change.set_pinned(*row, false);
-                    change.put(record);
+                    change.put(record, row->heat);
                     ++count;
                 }
                 break;
@@ -162,10 +162,14 @@ size_t remove(const Store &store, const Digest &id, uint32_t from, const Shorten
 
 size_t purge(const Store &store) {
     size_t count = 0;
-    if (is_present(store.config().folder())) {
+    if (!is_missing(store.config().folder())) {
         const auto erase_all = [&](Transaction &change) {
-            for (const Row &row : change.index().all()) {
-                count += change.erase(row.id);
+            // By the files, since one that is unreadable or unsupported may have no row.
+            for (const Path &path : list_folder(store.config().folder())) {
+                if (const auto id = Digest::parse(path.stem().string()); id && path == store.config().record(*id)) {
+                    change.erase(*id);
+                    ++count;
+                }
             }
             change.index().clear_numbers();
         };
@@ -174,44 +178,54 @@ size_t purge(const Store &store) {
     return count;
 }
 
-Verdict verify(const Store &store, const std::function<bool(const Digest &)> &available) {
+size_t remove_with_profile(const Store &store, const Digest &profile) {
+    size_t count = 0;
+    store.change([&](Transaction &change) {
+        for (const Row &row : change.index().all()) {
+            count += row.profile == profile ? change.erase(row.id) : 0;
+        }
+    });
+    return count;
+}
+
+Verdict verify(const Store &store, const Check &check) {
     Verdict verdict;
-    if (!is_present(store.config().folder())) {
+    if (is_missing(store.config().folder())) {
         return verdict;
     }
-    const auto locked = [&](bool suspect, const std::function<void(Transaction &)> &body) {
-        for (std::string &repair : Transaction::run(store.config(), 30, suspect, body)) {
-            verdict.repairs.push_back(std::move(repair));
-        }
-    };
     // Reading everything can take minutes, so it is done without the lock.
-    std::vector<Row> rows, suspects, stranded;
+    std::vector<Row> rows, suspects;
     store.query([&](Index &index) { rows = index.all(); });
     verdict.n_records = rows.size();
     for (const Row &row : rows) {
         try {
-            const Header header = read_record(store.config().record(row.id)).header;
-            if (header.profile && !available(header.profile)) {
-                stranded.push_back(row);
-            } else if (header.end() != row.end || header.level != row.level || header.kind != row.kind) {
+            const Record record = read_record(store.config().record(row.id));
+            check(record);
+            const Header &header = record.header;
+            if (header.end() != row.end || header.level != row.level || header.kind != row.kind) {
                 suspects.push_back(row);
             }
-        } catch (const Error &) {
-            suspects.push_back(row);
+        } catch (const Error &error) {
+            if (error.is_loss()) {
+                suspects.push_back(row);
+            } else {
+                verdict.skipped.push_back(not_used(row.id, error));
+            }
         }
     }
+    const auto locked = [&](bool suspect, const std::function<void(Transaction &)> &body) {
+        const Findings found = store.change_quietly(body, suspect, WriterLock::kLongPatience);
+        verdict.repairs.insert(verdict.repairs.end(), found.repairs.begin(), found.repairs.end());
+        verdict.skipped.insert(verdict.skipped.end(), found.skipped.begin(), found.skipped.end());
+    };
     locked(false, [&](Transaction &change) {
         for (const Row &row : suspects) {
-            change.examine(row.id);
-        }
-        for (const Row &row : stranded) {
-            if (const size_t erased = change.erase(row.id)) {
-                verdict.repairs.push_back(
-                    join("removed ", erased, " records: profile ", row.profile.hex(), " is missing"));
-            }
+            change.remove_if_damaged(row.id, check);
         }
     });
     locked(true, [](Transaction &) {});
+    std::sort(verdict.skipped.begin(), verdict.skipped.end());
+    verdict.skipped.erase(std::unique(verdict.skipped.begin(), verdict.skipped.end()), verdict.skipped.end());
     return verdict;
 }
 

@@ -47,12 +47,14 @@ size_t remove(const Store &store, const Digest &id, uint32_t from, const Shorten
 // Removes every record, and the statistics. Returns how many records there were.
 size_t purge(const Store &store);
 
-struct Verdict {
+// Removes the records that were coded with a profile, and all that needs them. Returns how many that was.
+size_t remove_with_profile(const Store &store, const Digest &profile);
+
+struct Verdict : Findings {
     size_t n_records = 0;
-    std::vector<std::string> repairs;
 };
 
-// Reads every record in full. Removes the damaged, and those whose profile is not `available`.
-Verdict verify(const Store &store, const std::function<bool(const Digest &)> &available);
+// Reads and checks every record in full, and removes the damaged.
+Verdict verify(const Store &store, const Check &check);
 
 } // namespace kvseq::store

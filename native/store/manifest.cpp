@@ -52,7 +52,9 @@ Bytes Manifest::write() const {
 Manifest Manifest::read(View bytes) {
     Reader in(bytes);
     require_sound(in.get<uint32_t>() == kManifestMagic, "not a kvseq manifest");
-    require_sound(in.get<uint32_t>() == kManifestVersion, "a manifest of an unknown version");
+    const auto version = in.get<uint32_t>();
+    require_sound(version > 0, "a manifest of version 0");
+    require_supported("manifest version", version, kManifestVersion);
     const auto sum = in.get<uint64_t>();
     require_sound(sum == checksum(Reader(in).rest()), "a manifest fails its checksum");
     Manifest manifest;

@@ -28,15 +28,19 @@ template <class File> Frame read_frame(const File &file, const std::string &name
     const Bytes preamble = file.read(0, kPreambleBytes);
     Reader lead(preamble);
     require_sound(lead.get<uint32_t>() == kRecordMagic, "not a kvseq record");
-    require_sound(lead.get<uint32_t>() == kRecordVersion, "a record of an unknown version");
+    const auto version = lead.get<uint32_t>();
+    require_sound(version > 0, "a record of version 0");
+    require_supported("record version", version, kRecordVersion);
     const Bytes fields = file.read(kPreambleBytes, lead.get<uint32_t>());
     require_sound(lead.get<uint64_t>() == checksum(fields), "a record's header fails its checksum");
 
     Reader in(fields);
     Frame frame;
     Header &header = frame.header;
-    header.kind = static_cast<Kind>(in.varint(static_cast<uint64_t>(Kind::conversation)));
-    header.level = static_cast<Level>(in.varint(static_cast<uint64_t>(Level::replay)));
+    header.kind = in.get<Kind>();
+    header.level = in.get<Level>();
+    require_supported("record kind", static_cast<uint64_t>(header.kind), static_cast<uint64_t>(Kind::conversation));
+    require_supported("level", static_cast<uint64_t>(header.level), static_cast<uint64_t>(Level::replay));
     header.id = in.get<Digest>();
     header.parent = in.get<Digest>();
     header.profile = in.get<Digest>();

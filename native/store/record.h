@@ -40,6 +40,7 @@ struct Record {
     void name();
     // The bytes that go before the payload.
     Bytes framing() const;
+    uint64_t file_size() const { return framing().size() + payload.size(); }
 };
 
 // The key of the edges that leave `parent` at `position` with `token`. The index holds no tokens, only these.
@@ -48,7 +49,10 @@ Digest edge_key(const Digest &parent, uint32_t position, int32_t token);
 // The key of the roots whose ids share their first half with `root`.
 Digest family_of(Digest root);
 
-// These throw KVSEQ_ERR_IO for a missing file, and KVSEQ_ERR_FORMAT for a damaged one.
+// Throws if a record's payload does not decode. It is given by whoever knows what payloads hold, and may be empty.
+using Check = std::function<void(const Record &)>;
+
+// What these throw says by its Fault why the record cannot be used.
 Header read_header(const Path &path);
 Record read_record(const Path &path);
 Record parse_record(View file, const Digest &id);

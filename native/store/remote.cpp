@@ -1,17 +1,13 @@
 #include "store/remote.h"
 
-#include <future>
-#include <thread>
+#include "base/background.h"
 
 namespace kvseq::store {
 namespace {
 
-// No call into a hung mount can be interrupted, so it is made on a thread that can be left behind.
 template <class Work> auto within(double seconds, Work work) {
-    std::packaged_task<decltype(work())()> task(std::move(work));
-    auto result = task.get_future();
-    std::thread(std::move(task)).detach();
-    if (result.wait_for(std::chrono::duration<double>(seconds)) != std::future_status::ready) {
+    auto result = Background().start(std::move(work));
+    if (!is_ready(result, seconds)) {
         fail(KVSEQ_ERR_IO, "it did not answer in time");
     }
     return result.get();

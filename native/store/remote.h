@@ -16,6 +16,8 @@ class Remote {
     virtual std::optional<Bytes> get(const std::string &name, double seconds) const = 0;
     // Readers see the old object or the new one.
     virtual void put(const std::string &name, Bytes content, double seconds) const = 0;
+    // Whether those run the host's code, which must not be called once its cache is detached.
+    virtual bool calls_host() const { return false; }
 };
 
 // A folder, which may be a network mount that hangs.

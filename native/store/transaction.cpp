@@ -10,6 +10,14 @@ constexpr double kHalfLifeSeconds = 2 * 24 * 3600;
 constexpr uint64_t kDefaultCap = uint64_t{20} << 30;
 // What one more row can add to the index and to the folder, if every tree splits a page at once.
 constexpr uint64_t kGrowthBytes = 12 * kBlockBytes;
+constexpr uint64_t kAmpleFreeBytes = uint64_t{1} << 30;
+constexpr const char *kMostHeld = "most_held_bytes";
+
+// The largest number, if the system cannot tell.
+uint64_t free_bytes(const Path &directory) {
+    std::error_code unknown;
+    return std::filesystem::space(directory, unknown).available;
+}
 
 } // namespace
 
@@ -28,39 +36,45 @@ uint64_t Config::capacity(Index &index) const {
     if (max_bytes) {
         return max_bytes;
     }
-    std::error_code unknown;
-    const uint64_t free = std::filesystem::space(directory, unknown).available, used = usage(index);
-    return std::max(unknown ? kDefaultCap : std::min(kDefaultCap, (free + used) / 4), used);
+    const uint64_t used = usage(index), quarter = free_bytes(directory) / 4 + used / 4;
+    const auto most_held = static_cast<uint64_t>(std::clamp(index.number(kMostHeld), 0.0, 1e18));
+    return std::max({std::min(kDefaultCap, quarter), used, most_held});
 }
 
-std::vector<std::string> Transaction::run(const Config &config, double patience, bool suspect,
-                                          const std::function<void(Transaction &)> &change) {
-    Files &files = *config.files;
-    if (!is_present(config.folder())) {
-        files.make_folder(config.directory);
-        files.make_folder(config.folder());
+// A store within its quarter leaves three times its size free. So this only holds once other files have grown.
+bool Config::is_disk_full(Index &index) const {
+    return max_bytes == 0 && free_bytes(directory) < std::min(kAmpleFreeBytes, 2 * usage(index));
+}
+
+Findings Transaction::run(const Config &config, bool suspect, const std::function<void(Transaction &)> &change) {
+    try {
+        const Index readable(config.index(), Index::Mode::read); // or else nothing is touched
+    } catch (const IndexDamaged &) {
+        suspect = true;
     }
-    const FileLock lock(config.folder() / "kvseq.lock", patience);
+    Files &files = *config.files;
     suspect |= is_present(config.marker());
     files.write(config.marker(), {});
     files.sync(config.folder());
 
-    std::vector<std::string> repairs;
+    Findings findings;
     const auto attempt = [&](bool check) {
-        Transaction transaction(config, repairs);
+        Transaction transaction(config, findings);
         transaction.open(check);
         change(transaction);
         files.sync(config.folder()); // the files are durable before the index points to them
         transaction.index().commit();
+        files.sync_with(config.index(), [&] { transaction.index().sync(); });
+        if (transaction.is_reconciled_) {
+            files.remove(config.marker());
+        }
     };
     try {
         attempt(suspect);
     } catch (const IndexDamaged &) {
         attempt(true);
     }
-    files.sync(config.index());
-    files.remove(config.marker());
-    return repairs;
+    return findings;
 }
 
 void Transaction::open(bool suspect) {
@@ -78,10 +92,17 @@ void Transaction::open(bool suspect) {
         index_.emplace(config_.index(), Index::Mode::create);
         reconcile();
         if (existed || index_->disk_bytes()) {
-            repairs_.push_back(join(damage.what(), "; rebuilt it"));
+            findings_.repairs.push_back(join(damage.what(), "; rebuilt it"));
         }
     }
     capacity_ = config_.capacity(*index_);
+    remember_size();
+}
+
+void Transaction::remember_size() {
+    const double before = index_->number(kMostHeld);
+    const double most = std::max(before, static_cast<double>(config_.usage(*index_)));
+    index_->set_number(kMostHeld, std::min(most, static_cast<double>(capacity_)));
 }
 
 void Transaction::reconcile() {
@@ -105,24 +126,30 @@ void Transaction::reconcile() {
             if (row && row.mapped().bytes == size_of(path)) {
                 continue;
             }
+            Header header;
             try {
-                enter(read_header(path));
+                header = read_header(path);
             } catch (const Error &error) {
-                if (error.status() != KVSEQ_ERR_FORMAT) {
-                    throw;
-                }
-                repairs_.push_back(join("removed record ", id->hex(), ": ", error.what()));
-                erase(*id);
+                is_reconciled_ &= error.fault() != Fault::unreadable;
+                deal_with(*id, error);
+                continue;
             }
+            enter(header, config_.heat());
         }
     }
     for (const auto &[id, row] : unseen) {
         if (const size_t erased = erase(id); erased > 1) {
-            repairs_.push_back(join("record ", id.hex(), " is missing; removed the ", erased - 1, " that needed it"));
+            findings_.repairs.push_back(
+                join("record ", id.hex(), " is missing; removed the ", erased - 1, " that needed it"));
         }
     }
+    const auto was_skipped = [&](const Digest &id) {
+        return id && !index_->find(id) && !is_missing(config_.record(id));
+    };
     for (const Row &row : index_->orphans()) {
-        erase(row.id);
+        if (!was_skipped(row.parent) && !was_skipped(row.base)) {
+            erase(row.id);
+        }
     }
     for (const Row &row : index_->all()) {
         const bool pinned = pins.erase(row.id) != 0;
@@ -131,31 +158,33 @@ void Transaction::reconcile() {
         }
     }
     for (const Digest &id : pins) {
-        config_.files->remove(config_.pin(id));
+        if (!was_skipped(id)) {
+            config_.files->remove(config_.pin(id));
+        }
     }
 }
 
-void Transaction::enter(const Header &header) {
+void Transaction::enter(const Header &header, double heat) {
     Row row{header.id,       header.parent, header.profile,
             header.base,     header.kind,   header.level,
             header.begin,    header.end(),  size_of(config_.record(header.id)),
             header.raw_bytes};
     const auto old = index_->find(header.id);
-    row.heat = old ? old->heat : config_.heat();
+    row.heat = old ? old->heat : heat;
     row.last_used = old ? old->last_used : config_.clock();
     row.pinned = header.kind == Kind::conversation || (old && old->pinned);
     index_->erase(header.id);
     index_->insert(row, header.edge());
 }
 
-bool Transaction::make_room(uint64_t bytes, const Spared &spared, double hottest) {
+bool Transaction::make_room(uint64_t bytes, const Spared &spared, double most_heat) {
     const uint64_t needed = bytes ? round_up(bytes, kBlockBytes) + kGrowthBytes : 0;
     if (needed > capacity_) {
         return false;
     }
     while (config_.usage(*index_) + needed > capacity_) {
-        const auto victim = index_->victim(spared);
-        if (!victim || victim->heat > hottest) {
+        const auto victim = index_->victim(spared, most_heat);
+        if (!victim) {
             return false;
         }
         erase(victim->id);
@@ -163,9 +192,17 @@ bool Transaction::make_room(uint64_t bytes, const Spared &spared, double hottest
     return true;
 }
 
-void Transaction::put(const Record &record) {
-    config_.files->replace(config_.record(record.header.id), {record.framing(), record.payload}, true);
-    enter(record.header);
+void Transaction::put(const Record &record, double heat) {
+    const Path path = config_.record(record.header.id);
+    try {
+        read_header(path);
+    } catch (const Error &error) {
+        if (!error.is_loss()) {
+            throw;
+        }
+    }
+    config_.files->replace(path, {record.framing(), record.payload}, true);
+    enter(record.header, heat);
 }
 
 size_t Transaction::erase(const Digest &id) {
@@ -187,20 +224,31 @@ size_t Transaction::erase(const Digest &id) {
     return count;
 }
 
-void Transaction::examine(const Digest &id) {
+void Transaction::remove_if_damaged(const Digest &id, const Check &check) {
     if (!index_->find(id)) {
         return; // evicted since the caller saw it
     }
-    Header header;
+    Record record;
     try {
-        header = read_record(config_.record(id)).header;
+        record = read_record(config_.record(id));
+        if (check) {
+            check(record);
+        }
     } catch (const Error &error) {
-        const size_t erased = erase(id);
-        repairs_.push_back(
-            join("removed record ", id.hex(), " and the ", erased - 1, " that needed it: ", error.what()));
+        deal_with(id, error);
         return;
     }
-    enter(header);
+    enter(record.header, config_.heat());
+}
+
+void Transaction::deal_with(const Digest &id, const Error &error) {
+    if (!error.is_loss()) {
+        findings_.skipped.push_back(not_used(id, error));
+        return;
+    }
+    const size_t n_needing = std::max<size_t>(erase(id), 1) - 1;
+    findings_.repairs.push_back(
+        join("removed record ", id.hex(), " and the ", n_needing, " that needed it: ", error.what()));
 }
 
 void Transaction::set_pinned(Row row, bool pinned) {

@@ -42,6 +42,7 @@ class FaultyFiles : public Files {
         }
         listed_ = list_folder(path);
     }
+    void sync_with(const Path &path, const std::function<void()> &) override { sync(path); }
 
     void cut_power(const Path &folder, Random &random) {
         for (const Path &path : list_folder(folder)) {
@@ -102,7 +103,7 @@ void fail_at_every_step(bool lose_power) {
         files.operations_left = attempt / 3;
         const kvseq_status status = status_of([&] {
             cache.save(second);
-            cache.remove(cache.store.match(cache.root, doomed, Level::high).path.back());
+            cache.remove(cache.store.match(cache.root, doomed, {Level::high}).path.back());
         });
         CHECK(status == KVSEQ_OK || status == KVSEQ_ERR_IO);
         survived += status == KVSEQ_OK;
@@ -129,10 +130,9 @@ TEST(any_damaged_or_deleted_file_heals) {
         const Tokens tokens = random_tokens(random, 30, 1000);
         cache.save(tokens);
         const bool index = i % 2;
-        const Path victim =
-            index
-                ? cache.store.config().index()
-                : cache.store.config().record(cache.store.match(cache.root, tokens, Level::high).path[random() % 4].id);
+        const Path victim = index ? cache.store.config().index()
+                                  : cache.store.config().record(
+                                        cache.store.match(cache.root, tokens, {Level::high}).path[random() % 4].id);
         Bytes content = InputFile(victim).read_all().view().copy();
         if (i % 3 == 0) {
             content.resize(random() % content.size());

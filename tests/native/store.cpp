@@ -55,7 +55,7 @@ TEST(removing_an_entry_leaves_exactly_what_others_share) {
         while (!kept.empty()) {
             const Tokens doomed = kept.back();
             kept.pop_back();
-            CHECK(cache.remove(cache.store.match(cache.root, doomed, Level::high).path.back()) > 0);
+            CHECK(cache.remove(cache.store.match(cache.root, doomed, {Level::high}).path.back()) > 0);
             size_t shared = 0;
             for (const Tokens &other : kept) {
                 CHECK(cache.restore(other) == other.size());
@@ -77,7 +77,7 @@ TEST(a_shared_prefix_and_a_pin_outlive_a_flood) {
     const Tokens pinned = random_tokens(random, 40, 1000), shared = random_tokens(random, 80, 1000),
                  once = random_tokens(random, 40, 1000);
     cache.save(pinned);
-    store::pin(cache.store, cache.store.match(cache.root, pinned, Level::high).path.back().id, true);
+    store::pin(cache.store, cache.store.match(cache.root, pinned, {Level::high}).path.back().id, true);
     cache.save(once);
     for (int i = 0; i < 6; ++i) {
         const Tokens prompt = shared + random_tokens(random, 10, 1000);

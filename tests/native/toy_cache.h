@@ -4,6 +4,7 @@
 
 #include "base/log.h"
 #include "check.h"
+#include "store/admission.h"
 #include "store/inventory.h"
 
 #include <atomic>
@@ -31,6 +32,7 @@ class TemporaryFolder {
 // Spares tests that never lose power the wait for the disk.
 struct UnsyncedFiles : Files {
     void sync(const Path &) override {}
+    void sync_with(const Path &, const std::function<void()> &) override {}
 };
 inline UnsyncedFiles unsynced;
 
@@ -52,11 +54,12 @@ struct ToyCache {
 
     store::Store::Outcome save(const Tokens &tokens, Level level = Level::high) const {
         store::Store::Outcome outcome = store::Store::Outcome::stale;
+        Digest contested;
         for (int tries = 0; outcome == store::Store::Outcome::stale && tries < 20; ++tries) {
             if (!store.read(root) && !store.replace({{store::Kind::root, Level::lossless, root}, {}})) {
                 return store::Store::Outcome::full;
             }
-            const store::Match match = store.match(root, tokens, level);
+            const store::Match match = store.match(root, tokens, {level});
             std::vector<store::Record> chain;
             for (uint32_t begin = match.length(); begin < tokens.size(); begin = chain.back().header.end()) {
                 const size_t end = std::min(tokens.size(), round_up(begin + 1, chunk_tokens));
@@ -67,15 +70,24 @@ struct ToyCache {
                 chain.push_back({{store::Kind::chunk, level, {}, parent, {}, {}, begin, own.size() * 100, own},
                                  payload(tokens, begin, end)});
                 chain.back().name();
+                chain.back().header.id = store.unused_name(chain.back().header.id);
             }
-            outcome = chain.empty() ? store::Store::Outcome::stored : store.append(chain);
+            std::vector<Digest> keys;
+            for (const store::Record &record : chain) {
+                keys.push_back(store::prefix_key(root, tokens, record.header.end()));
+            }
+            outcome = chain.empty() ? store::Store::Outcome::stored : store.append({chain, keys, 0, chain[0].header.edge() == contested});
+            contested = chain.empty() ? Digest() : chain[0].header.edge();
+            if (outcome == store::Store::Outcome::full) {
+                store.refuse(keys);
+            }
         }
         return outcome;
     }
 
     // How many tokens came back. Whatever comes back must be right.
     size_t restore(const Tokens &tokens, Level level = Level::high, bool visit = false) const {
-        const store::Match match = store.match(root, tokens, level);
+        const store::Match match = store.match(root, tokens, {level});
         for (const store::Link &link : match.path) {
             const auto record = store.read(link.id);
             if (!record || record->header.end() < link.end) {
@@ -98,7 +110,7 @@ struct ToyCache {
     }
 
     size_t repairs() const {
-        return store::verify(store, [](const Digest &) { return true; }).repairs.size();
+        return store::verify(store, [](const store::Record &) {}).repairs.size();
     }
 };
 

@@ -1,0 +1,31 @@
+// The paths that a cache matched last. A chat's next turn goes on from one, and so costs no more for the number of
+// turns before it.
+#pragma once
+
+#include "store/store.h"
+
+#include <list>
+
+namespace kvseq::host {
+
+// Threads may share one.
+class RecentPaths {
+  public:
+    // A start for Store::match(). Going on from it overlooks any other stored copy of the same prefix, so it is
+    // empty unless it saves many steps, and leaves few tokens that such a copy could add.
+    store::Match start_for(const Digest &root, Level worst, const Tokens &tokens);
+    void remember(const Digest &root, Level worst, const Tokens &tokens, const store::Match &match);
+
+  private:
+    struct Entry {
+        Digest root;
+        Level worst;
+        Tokens tokens;
+        std::vector<store::Link> path;
+    };
+
+    std::mutex mutex_;
+    std::list<Entry> entries_; // the last used first
+};
+
+} // namespace kvseq::host
