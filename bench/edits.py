@@ -8,12 +8,14 @@ from __future__ import annotations
 import argparse
 import os
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
 import llama_cpp
 import models
 import numpy as np
+from baseline import round_cache
 from common import PROSE, empty_cache, print_table
 from numpy.typing import NDArray
 
@@ -91,12 +93,20 @@ def measure(case: Case, before: str, after: str, folder: Path) -> dict[str, Any]
         answer, n_reused = case.answer(after), cache.restored_tokens
         row: dict[str, Any] = {"evaluated %": 100 - 100 * n_reused / len(prompt), "KL, reused": error()}
     store.purge()
-    bytes_to_store(before)
-    row["delta %"] = 100 * bytes_to_store(after) / first
-    bytes_to_store(after, namespace="alone")
-    for name, namespace in (("KL, delta", None), ("KL, alone", "alone")):
-        with pykvseq.attach(llm, folder, namespace=namespace):
-            row[name] = error()
+    bytes_to_store(before, deltas=True)
+    row["delta %"] = 100 * bytes_to_store(after, deltas=True) / first
+    bytes_to_store(after)
+    for name, deltas in (("delta", True), ("alone", False)):
+        with pykvseq.attach(llm, folder, deltas=deltas):
+            row[f"KL, {name}"] = error()
+        with pykvseq.attach(llm, folder, deltas=deltas):
+            began = time.perf_counter()
+            case.answer(after, 1)
+            row[f"seconds, {name}"] = time.perf_counter() - began
+    llm.reset()
+    llm.eval(prompt[:-1])
+    round_cache(llm, "q5_0")
+    row["KL, q5_0"] = error()
     return row | {"answer, prefilled": text(expected), "answer, reused": text(answer)}
 
 

@@ -33,6 +33,7 @@ def attach(
     *,
     namespace: str | None = None,
     reuse_edits: bool = False,
+    deltas: bool = False,
     shared: PathLike | None = None,
     shared_timeout: float | None = None,
 ) -> Cache:
@@ -48,6 +49,7 @@ def attach(
         max_size: Bytes, or text such as "20G". Default: KVSEQ_MAX_SIZE, or else a quarter of the disk's room.
         namespace: Entries are shared within one namespace only.
         reuse_edits: After a short edit to a stored prompt, reuse the KV that follows it. This is approximate.
+        deltas: Code near-duplicate prompts against each other. This is smaller, and can break the level's promise.
         shared: A folder or an fsspec URL to restore from, behind the local store. Nothing is published to it.
         shared_timeout: The most seconds that one prompt may wait for it. Default: 10.
 
@@ -57,6 +59,7 @@ def attach(
     """
     settings = {"directory": directory, "level": level, "max_size": max_size, "namespace": namespace}
     sharing = {"shared": shared, "shared_timeout": shared_timeout}
+    switches = {"reuse_edits": bool(reuse_edits), "deltas": bool(deltas)}
     try:
         use_llama()  # first: another version's Llama may lack what is read below
         if isinstance(llm.draft_model, TrieDraftModel) and len(llm.scores) < len(llm.input_ids):
@@ -65,7 +68,7 @@ def attach(
             if cache._llm() is llm:
                 cache.close()
         llm.n_tokens = 0
-        return Cache(llm, Session(llm, reuse_edits="on" if reuse_edits else "off", **settings, **sharing))
+        return Cache(llm, Session(llm, **settings, **sharing, **switches))
     except LlamaError as error:
         log.warning("kvseq: running without the cache: %s", error)
         return Cache(llm, None)

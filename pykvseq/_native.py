@@ -126,7 +126,8 @@ def options(**values: object) -> Any:
     for name, value in values.items():
         for item in value if isinstance(value, list) else [value]:
             if item is not None:
-                check(lib.kvseq_options_set(handle, name.replace("_", "-").encode(), c_string(item)))
+                text = ("on" if item else "off") if isinstance(item, bool) else item
+                check(lib.kvseq_options_set(handle, name.replace("_", "-").encode(), c_string(text)))
     return handle
 
 

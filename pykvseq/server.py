@@ -28,12 +28,14 @@ def main() -> None:
     parser.add_argument("--kvseq-level", metavar="LEVEL", default="high", help="as for kvseq run (default: high)")
     parser.add_argument("--kvseq-max-size", metavar="SIZE", help="the cache's cap (default: $KVSEQ_MAX_SIZE)")
     parser.add_argument("--kvseq-shared", metavar="URL", help="a shared store to restore from: a folder or a URL")
+    parser.add_argument("--kvseq-deltas", action="store_true", help="as kvseq run's --deltas")
     flags, sys.argv[1:] = parser.parse_known_args()
     settings = {
         "directory": flags.kvseq_dir,
         "level": flags.kvseq_level,
         "max_size": flags.kvseq_max_size,
         "shared": flags.kvseq_shared,
+        "deltas": flags.kvseq_deltas,
     }
     try:
         _native.options(**settings)

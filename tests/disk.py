@@ -8,7 +8,8 @@ import reference
 import xxhash
 
 # The file RULE holds "CALL NUMBER PART". That call, on paths that contain PART, fails with the number as errno. With 0
-# it hangs until the file is removed, and with -1 it is logged to RULE.log. For statvfs the number is the free bytes.
+# it hangs until the file is removed, with -1 it is logged to RULE.log, and with less it takes that many milliseconds.
+# For statvfs the number is the free bytes.
 INTERPOSER = r"""
 #include <dlfcn.h>
 #include <errno.h>
@@ -40,6 +41,7 @@ static int fails(const char *call, const char *path) {
             usleep(5000);
             continue;
         }
+        if (number < -1) return usleep(-1000 * number);
         snprintf(log, sizeof log, "%s.log", getenv("RULE"));
         int file = syscall(SYS_openat, AT_FDCWD, log, O_WRONLY | O_APPEND | O_CREAT, 0600);
         dprintf(file, "%s\n", path);
@@ -98,6 +100,9 @@ class Disk:
 
     def hanging(self, call, part):
         return self._under(call, 0, part)
+
+    def slow(self, call, milliseconds, part):
+        return self._under(call, -milliseconds, part)
 
     def with_free(self, count):
         return self._under("statvfs", int(count), "/")

@@ -103,16 +103,17 @@ def test_the_cap_holds_and_a_pin_survives_it(model, text, store, monkeypatch):
     assert folder_size(store) <= 2_000_000
 
 
-def test_prompts_used_once_never_displace_one_used_often(small):
-    llm, system = load(small(), n_ctx=2048), letters(1100)
+@pytest.mark.parametrize("flags", [[], ["--deltas"]], ids=str)
+def test_prompts_used_once_never_displace_one_used_often(small, flags):
+    llm, system, deltas = load(small(), n_ctx=2048), letters(1100), {"deltas": True} if flags else {}
 
     def ask(prompt, **options):
-        with pykvseq.attach(llm, **options) as cache:
+        with pykvseq.attach(llm, **options, **deltas) as cache:
             prefilled(llm, prompt)
         return cache.restored_tokens
 
     def stored(prompt):
-        return pykvseq.Store().why(small(), prompt)["stored_tokens"]
+        return pykvseq.Store().why(small(), prompt, **deltas)["stored_tokens"]
 
     for question in range(6):
         ask(f"{system}{question}?{letters(20, question)}")
@@ -124,7 +125,7 @@ def test_prompts_used_once_never_displace_one_used_often(small):
 
     newcomer = letters(1300, "new")
     assert next(tries for tries in range(12) if ask(newcomer, max_size=cap) == 1299) > 2
-    kvseq("warm", "-m", small(), "-p", letters(600, "asked for"), "--max-size", cap)
+    kvseq("warm", "-m", small(), "-p", letters(600, "asked for"), "--max-size", cap, *flags)
 
 
 def test_verify_reports_and_repairs(model, text, store):

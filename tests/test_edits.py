@@ -1,8 +1,24 @@
-"""Near-duplicate prompts: deltas, which always apply, and reuse after an edit, which must be asked for."""
+"""Near-duplicate prompts: deltas, and reuse after an edit. Both must be asked for."""
 
+import collections
+
+import numpy as np
 import pytest
+from baseline import round_cache
 from llama_server import serving
-from support import in_full, kl, kvseq, load, log_probabilities, prefilled, report, run
+from support import (
+    in_full,
+    kl,
+    kvseq,
+    letters,
+    load,
+    log_probabilities,
+    prefilled,
+    report,
+    run,
+    sequence_buffer,
+    set_sequence,
+)
 
 import pykvseq
 
@@ -31,24 +47,78 @@ def tail_after(llm, prompt, tail):
     return log_probabilities(llm, tail)
 
 
+def test_levels_keep_their_promise_on_unseen_text_and_its_near_duplicate(profile, model, text):
+    llm = load(model, logits_all=True, flash_attn=True)
+
+    def error_once_stored(prompts, tail, reference, **options):
+        for tokens in prompts:
+            with pykvseq.attach(llm, **options):
+                llm.eval(tokens)
+        with pykvseq.attach(llm, **options) as cache:
+            next(llm.generate(tokens + tail[:1]))
+            assert cache.restored_tokens == len(tokens)
+        llm.n_tokens = len(tokens)
+        pykvseq.Store().purge()
+        return kl(reference, log_probabilities(llm, tail))
+
+    errors = collections.defaultdict(list)
+    for start in (0, 4000, 8000):
+        body = llm.tokenize(text(660, start).encode())
+        first, edited = (llm.tokenize(f"{name} is the user.\n".encode()) + body[:500] for name in ("Ann", "Bob"))
+        tail = body[500:] + body[150:246]
+        llm.reset()
+        llm.eval(edited)
+        exact, reference = sequence_buffer(llm), log_probabilities(llm, tail)
+        for baseline in ("q5_0", "q4_0"):
+            set_sequence(llm, exact, edited)
+            round_cache(llm, baseline)
+            errors[baseline].append(kl(reference, log_probabilities(llm, tail)))
+        errors["high"].append(error_once_stored([first, edited], tail, reference))
+        assert errors["high"][-1] == error_once_stored([edited], tail, reference)  # the first changes nothing
+        errors["compact"].append(error_once_stored([edited], tail, reference, level="compact"))
+        errors["delta"].append(error_once_stored([first, edited], tail, reference, deltas=True))
+
+    mean = {name: np.mean(values) for name, values in errors.items()}
+    assert mean["high"] <= mean["q5_0"]
+    assert max(mean["compact"], mean["delta"]) <= mean["q4_0"]
+
+
+def test_deltas_are_only_for_who_asks(small):
+    first, edited = (f"{day}{letters(600)}" for day in ("Monday", "Friday"))
+
+    def cost(prompt, *flags):
+        before = coded_bytes()
+        assert run(small(), prompt, *flags)["cached_tokens"] < 10
+        return coded_bytes() - before
+
+    whole = cost(first, "--deltas")
+    assert cost(edited, "--deltas") < 0.8 * whole
+    assert report("cache", "why", "-m", small(), "-p", edited)["differences"][0]["part"] == "deltas"
+    assert min(cost(first), cost(edited)) > 0.95 * whole
+    with serving(small(), "--kvseq-deltas") as server:
+        assert (
+            server.http.post("/completion", json={"prompt": edited, "n_predict": 0}).json()["timings"]["prompt_n"] == 1
+        )
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("calibrated", [False, True], ids=["uncalibrated", "calibrated"])
-def test_a_delta_changes_bytes_and_not_fidelity(request, model, prompt, text, calibrated):
+def test_a_delta_is_small_and_nearly_as_faithful(request, model, prompt, text, calibrated):
     if calibrated:
         request.getfixturevalue("profile")
     llm = load(model, n_ctx=1280, logits_all=True)
     tail = llm.tokenize((text(80, 900) + text(80, 300)).encode())
-    run(model, prompt())
+    run(model, prompt(), "--deltas")
     first = coded_bytes()
     for opening in (LATER, LONGER):
         before = coded_bytes()
-        run(model, prompt(opening))
+        run(model, prompt(opening), "--deltas")
         assert coded_bytes() - before < (0.35 if opening == LATER else 0.6) * first
 
     reference, errors = tail_after(llm, prompt(LONGER), tail), []
-    run(model, prompt(LONGER), "--namespace", "alone")
-    for namespace in (None, "alone"):
-        with pykvseq.attach(llm, namespace=namespace) as cache:
+    run(model, prompt(LONGER))
+    for deltas in (True, False):
+        with pykvseq.attach(llm, deltas=deltas) as cache:
             errors.append(kl(reference, tail_after(llm, prompt(LONGER), tail)))
         assert cache.restored_tokens > 900
     assert errors[0] < 1.4 * errors[1]
@@ -56,16 +126,16 @@ def test_a_delta_changes_bytes_and_not_fidelity(request, model, prompt, text, ca
 
 def test_removing_or_evicting_a_base_strands_no_delta(model, prompt, text):
     for opening in (prompt(), prompt(LATER), prompt(LONGER)):
-        run(model, opening)
-    kvseq("cache", "remove", "-m", model, "-p", prompt(LATER))
-    assert run(model, prompt(LONGER))["evaluated_tokens"] == 1  # its base is not the other delta
+        run(model, opening, "--deltas")
+    kvseq("cache", "remove", "-m", model, "-p", prompt(LATER), "--deltas")
+    assert run(model, prompt(LONGER), "--deltas")["evaluated_tokens"] == 1  # its base is not the other delta
 
-    run(model, text(100, 5000), "--max-size", stats()["bytes"] - 100_000)
+    kvseq("warm", "-m", model, "-p", text(100, 5000), "--max-size", stats()["bytes"] - 100_000, "--deltas")
     assert report("cache", "verify")["repairs"] == []
-    assert run(model, prompt())["evaluated_tokens"] == 1  # the delta gave way first
+    assert run(model, prompt(), "--deltas")["evaluated_tokens"] == 1  # the delta gave way first
 
-    run(model, prompt(LONGER))
-    kvseq("cache", "remove", "-m", model, "-p", prompt())
+    run(model, prompt(LONGER), "--deltas")
+    kvseq("cache", "remove", "-m", model, "-p", prompt(), "--deltas")
     assert report("cache", "verify")["repairs"] == []
     assert stats()["tokens"] < 150
 

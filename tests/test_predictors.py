@@ -231,18 +231,20 @@ def test_a_draft_never_has_more_tokens_than_were_asked_for(small):
         ]
 
 
-def test_the_server_drafts_across_a_context_shift(small):
-    with serving(small(), "-c", 256, "-np", 1, "--context-shift", "--spec-type", "kvseq-trie") as server:
-        for count in range(56, 66):
-            request = {"prompt": letters(200), "n_predict": count, "ignore_eos": True, "temperature": 0}
-            request["grammar"] = "root ::= [a-z]+"  # random bytes are no UTF-8
-            assert server.http.post("/completion", json=request).json()["tokens_predicted"] == count
+def test_the_server_drafts_across_a_context_shift(tiny, text):
+    with serving(tiny("llama"), "-c", 256, "-np", 1, "--context-shift", "--spec-type", "kvseq-trie") as server:
+        outcomes = [server.complete(text(200), count, ignore_eos=True) for count in range(56, 66)]
+    assert [outcome["predicted_n"] for outcome in outcomes] == list(range(56, 66))
+    assert outcomes[-1]["draft_n_accepted"] > 0
 
 
 def test_calibrating_with_a_draft_makes_both_profiles(twins, twin_calibration, text, tmp_path):
     model, state = twins[0], tmp_path / "state"
     assert "no profile" not in kvseq("run", "-m", model, "-p", text(100), "-n", 1).stderr
     save_state(model, state, text(100), flash_attn=True)
-    for flags, made in [([], twin_calibration["linear"]), (["-md", twins[1], "--predictor", "draft"], twin_calibration)]:
+    for flags, made in [
+        ([], twin_calibration["linear"]),
+        (["-md", twins[1], "--predictor", "draft"], twin_calibration),
+    ]:
         kvseq("compress", state, "-m", model, "-o", tmp_path / "packed", *flags)
         assert report("inspect", tmp_path / "packed")["profile"] in made["profile"]

@@ -34,7 +34,9 @@ def call(*words, **options):
 
 def stand_in_library(folder, source, *flags):
     """Make a libllama that has some functions changed, and takes all the others from the real one."""
-    shared_library(folder / "libllama.so", source, *flags, "-Wl,--no-as-needed", LIBRARY, f"-Wl,-rpath,{LIBRARY.parent}")
+    shared_library(
+        folder / "libllama.so", source, *flags, "-Wl,--no-as-needed", LIBRARY, f"-Wl,-rpath,{LIBRARY.parent}"
+    )
     for other in LIBRARY.parent.glob("lib[gm]*"):
         (folder / other.name).symlink_to(other)
 

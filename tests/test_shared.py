@@ -103,13 +103,16 @@ def test_only_what_is_chosen_is_published(tiny, text, shared):
     assert not any(str(model).encode() in path.read_bytes() for path in objects(shared))
     assert report("cache", "push", "-m", model, "-p", text(100), "--shared", shared)["bytes_sent"] == 0
 
-    run(model, "A secret.\n" + text(400))
-    run(model, "A notice.\n" + text(400))
-    assert "delta" in refusal("cache", "push", "-m", model, "-p", "A notice.\n" + text(400), "--shared", shared)
+    secret, notice, bulletin = (
+        ("-m", model, "-p", f"A {word}.\n{text(400)}") for word in ("secret", "notice", "bulletin")
+    )
+    for prompt in (secret, notice):
+        kvseq("warm", *prompt, "--deltas")
+    assert "delta" in refusal("cache", "push", *notice, "--deltas", "--shared", shared)
     assert published_tokens(shared) == 100
-    assert warm(model, "A bulletin.\n" + text(400), shared)["published"]
-    kvseq("warm", "-m", model, "-p", "A notice.\n" + text(400), "--no-deltas")
-    assert report("cache", "push", "-m", model, "-p", "A notice.\n" + text(400), "--shared", shared)["tokens"] == 404
+    assert report("warm", *bulletin, "--deltas", "--shared", shared)["published"]
+    kvseq("warm", *notice, "--deltas", "--no-deltas")
+    assert report("cache", "push", *notice, "--deltas", "--shared", shared)["tokens"] == 404
 
 
 def test_the_umask_decides_who_may_read(tiny, text, shared):

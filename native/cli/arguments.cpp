@@ -27,6 +27,7 @@ constexpr Flag kFlags[] = {
     {"@prompt", "binary-file", "-bf", "FILE", false, "the same, with its bytes as they are: CRLF stays CRLF"},
     {"@cache", "level", "", "LEVEL", true, "lossless, high (default), compact or replay"},
     {"@cache", "namespace", "", "NAME", true, "share entries only within this namespace"},
+    {"@cache", "deltas", "", "", true, "code near-duplicate prompts against each other; smaller, and less faithful"},
     {"@cache", "shared", "", "DIR", true, "a shared store to restore from; only warm and cache push publish to it"},
     {"@cache", "shared-timeout", "", "SECONDS", true, "how long to wait for it (default: 10, or 3600 to push or pull)"},
     {"@context", "ctx-size", "-c", "N", true, "context size (default: as much as is needed)"},

@@ -7,7 +7,7 @@ namespace kvseq::cli {
 int warm(const Arguments &given) {
     Arguments arguments = given;
     const bool publishes = arguments.has("shared");
-    arguments.options.uses_deltas = !publishes && !arguments.has("no-deltas");
+    arguments.options.may_depend = !publishes && !arguments.has("no-deltas");
     arguments.options.is_warming = true;
     arguments.require("model");
     arguments.require_words(0, "");

@@ -16,8 +16,8 @@ constexpr float kFarthestSteps = 2000;
 constexpr float kWorstError = 1;
 constexpr size_t kLeastRowsToSort = 32;
 constexpr float kThreshold = 0.52F;
-// A twin's row is taken as it is if its error is within this many times a coded row's. Calibration leaves
-// about that much in reserve; at 1, a delta would cost two fifths of a first copy, not a quarter.
+// A twin's row is taken as it is if its error is within this many times a coded row's. At 1, a delta would
+// cost two fifths of a first copy, not a quarter, and still be less faithful than one.
 constexpr float kTwinError = 1.5F;
 
 bool all_within(const float *values, size_t count, float limit) {

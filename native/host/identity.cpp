@@ -120,6 +120,9 @@ Json spell(Json files, const std::vector<std::string> &overrides, const Json &ro
     if (params.type_v != GGML_TYPE_F16) {
         parts["cache_type_v"] = cache_type_name(params.type_v);
     }
+    if (settings.makes_deltas) { // they are less faithful than their level, so only those who ask may find them
+        parts["deltas"] = true;
+    }
     if (!settings.space.empty()) {
         parts["namespace"] = secure_digest(settings.space).hex(); // a namespace may be a secret
     }
@@ -128,6 +131,7 @@ Json spell(Json files, const std::vector<std::string> &overrides, const Json &ro
 
 Digest profile_key_of(Json parts, const Digest &draft) {
     parts.erase("namespace");
+    parts.erase("deltas");
     parts.erase("long_rope_by");
     if (draft) {
         parts["draft"] = draft.hex();

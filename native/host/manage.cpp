@@ -190,9 +190,9 @@ std::vector<store::Link> targets(const Settings &settings, const std::optional<s
 store::Match chosen_path(Settings settings, const std::optional<std::string> &id,
                          const std::optional<std::string> &prompt) {
     const store::Store store = settings.store();
-    settings.uses_deltas = false;
+    settings.may_depend = false;
     if (prompt && PromptSearch(settings, *prompt).holders().empty()) {
-        settings.uses_deltas = true; // so that publish() can say why a delta will not do
+        settings.may_depend = true; // so that publish() can say why a delta will not do
     }
     const std::vector<store::Link> links = targets(settings, id, prompt, false);
     const auto serves = std::find_if(links.rbegin(), links.rend(),

@@ -221,7 +221,8 @@ class Saver {
         begin_ = std::min(begin_, match.length());
         recipe.ends = likely_ends(begin_);
         const bool may_depend = shelf_.level() != Level::lossless && may_depend_;
-        const Digest base = may_depend && recipe.is_lossy(*kv_) ? choose_base(root, match, end, recipe) : Digest();
+        const bool tries_delta = may_depend && shelf_.library.settings.makes_deltas && recipe.is_lossy(*kv_);
+        const Digest base = tries_delta ? choose_base(root, match, end, recipe) : Digest();
         const Match draft = may_depend && save_.draft && !base ? choose_draft(match.length(), end, recipe) : Match();
         state::Built drafted;
         codec::Hint hint;
@@ -299,7 +300,7 @@ class Saver {
     const std::atomic<bool> &stop_;
     Pool pool_;
     std::optional<state::Kv> kv_;
-    bool may_depend_ = shelf_.library.settings.uses_deltas; // on a base or a draft
+    bool may_depend_ = shelf_.library.settings.may_depend; // on a base or a draft
     uint64_t written_ = 0;
     uint32_t begin_ = UINT32_MAX; // of its new tokens
 };

@@ -168,6 +168,8 @@ void Settings::set(const std::string &name, const std::string &value) {
         top_k = parse_integer(name, value, 1, 255);
     } else if (name == "reuse-edits") {
         reuse_edits = parse_switch(name, value).value_or(false);
+    } else if (name == "deltas") {
+        makes_deltas = parse_switch(name, value).value_or(false);
     } else if (name == "control-vector-layers") {
         const size_t colon = std::min(value.find(':'), value.size());
         control_vector_layers = {parse_integer(name, value.substr(0, colon), -1, 4096),
@@ -258,7 +260,7 @@ store::Store Settings::store() const {
     store::Config config;
     config.directory = folder();
     config.max_bytes = max_bytes;
-    config.hides_deltas = !uses_deltas;
+    config.hides_deltas = !may_depend;
     config.is_warming = is_warming;
     if (const std::string size = environment("KVSEQ_MAX_SIZE"); max_bytes == 0 && !size.empty()) {
         try {

@@ -32,7 +32,8 @@ struct Settings {
     Predictor predictor = Predictor::linear;
     uint32_t top_k = 4;
     bool reuse_edits = false;
-    bool uses_deltas = true; // not for a prompt that is to be published
+    bool makes_deltas = false;
+    bool may_depend = true;  // on a base or a draft; not a prompt that is to be published
     bool is_warming = false; // as in store::Config
     std::shared_ptr<const store::Remote> shared;
     std::optional<double> shared_seconds;

@@ -74,6 +74,8 @@ KVSEQ_API void kvseq_buffer_free(kvseq_buffer *buffer);
  *   model-draft        a draft model's path, for those predictors and for calibrating
  *   top-k              how many next tokens "topk" evaluates; default: 4
  *   reuse-edits        "on" to reuse the stored KV after a short edit, which is approximate; default: "off"
+ *   deltas             "on" to code near-duplicates against each other, which can break a level's promise;
+ *                      such caches share entries only among themselves; default: "off"
  *   profile            a profile's path, in place of the one in the folder
  *   namespace          entries are shared within one namespace only
  *   shared             a folder that holds a shared store: a cache reads it, and only "push" writes

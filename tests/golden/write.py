@@ -16,7 +16,7 @@ from support import kvseq, save_state
 import pykvseq
 
 BODY = "".join(f"Line{number}:{'ab' * (number % 5)};" for number in range(28))
-# Each is stored in the cache, with those flags. The second becomes a delta of the first.
+# Each is stored in the cache, with those flags. In folder 1, the second is a delta of the first.
 PROMPTS = {
     f"Monday.{BODY}": [],
     f"Friday.{BODY}": [],

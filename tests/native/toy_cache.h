@@ -76,7 +76,8 @@ struct ToyCache {
             for (const store::Record &record : chain) {
                 keys.push_back(store::prefix_key(root, tokens, record.header.end()));
             }
-            outcome = chain.empty() ? store::Store::Outcome::stored : store.append({chain, keys, 0, chain[0].header.edge() == contested});
+            outcome = chain.empty() ? store::Store::Outcome::stored
+                                    : store.append({chain, keys, 0, chain[0].header.edge() == contested});
             contested = chain.empty() ? Digest() : chain[0].header.edge();
             if (outcome == store::Store::Outcome::full) {
                 store.refuse(keys);
