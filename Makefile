@@ -31,6 +31,7 @@ compare: install .venv/lint
 bench: install server plain-server .venv/lint
 	$(BIN)/python bench/run.py $(INPUTS)
 	$(BIN)/python bench/server.py $(INPUTS)
+	$(BIN)/python bench/waits.py
 
 # clang-tidy reads the sources in the batches that they are compiled in.
 BATCHES = $(shell find build/wheel -name 'unity_*.cxx')

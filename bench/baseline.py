@@ -8,15 +8,14 @@ import struct
 import gguf
 import llama_cpp
 import numpy as np
+from numpy.typing import NDArray
 
 _BLOCK = 64  # of the Hadamard rotation
 
 
-def _hadamard() -> np.ndarray:
-    matrix = np.ones((1, 1), np.float32)
-    while len(matrix) < _BLOCK:
-        matrix = np.kron(matrix, np.float32([[1, 1], [1, -1]]) / np.sqrt(np.float32(2)))
-    return matrix
+def _hadamard() -> NDArray[np.float32]:
+    signs = [[(-1) ** (row & column).bit_count() for column in range(_BLOCK)] for row in range(_BLOCK)]
+    return (np.array(signs) / np.sqrt(_BLOCK)).astype(np.float32)
 
 
 def round_cache(llm: llama_cpp.Llama, cache_type: str) -> None:

@@ -67,7 +67,8 @@ int open(const char *path, int flags, ...) {
 int open64(const char *, int, ...) __attribute__((alias("open")));
 
 ssize_t pread(int file, void *to, size_t size, off_t at) {
-    return fails_on("read", file) || (at >= 4096 && fails_on("read-far", file)) ? -1 : syscall(SYS_pread64, file, to, size, at);
+    if (at + size > 4096 && fails_on("read-far", file)) return -1;
+    return fails_on("read", file) ? -1 : syscall(SYS_pread64, file, to, size, at);
 }
 ssize_t pread64(int, void *, size_t, off_t) __attribute__((alias("pread")));
 

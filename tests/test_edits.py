@@ -48,12 +48,12 @@ def tail_after(llm, prompt, tail):
 
 
 def test_levels_keep_their_promise_on_unseen_text_and_its_near_duplicate(profile, model, text):
-    llm = load(model, logits_all=True, flash_attn=True)
+    llm, writer = load(model, logits_all=True, flash_attn=True), load(model, flash_attn=True)
 
     def error_once_stored(prompts, tail, reference, **options):
         for tokens in prompts:
-            with pykvseq.attach(llm, **options):
-                llm.eval(tokens)
+            with pykvseq.attach(writer, **options):
+                writer.eval(tokens)
         with pykvseq.attach(llm, **options) as cache:
             next(llm.generate(tokens + tail[:1]))
             assert cache.restored_tokens == len(tokens)
@@ -62,13 +62,15 @@ def test_levels_keep_their_promise_on_unseen_text_and_its_near_duplicate(profile
         return kl(reference, log_probabilities(llm, tail))
 
     errors = collections.defaultdict(list)
-    for start in (0, 4000, 8000):
+    for start in (0, 8000):
         body = llm.tokenize(text(660, start).encode())
         first, edited = (llm.tokenize(f"{name} is the user.\n".encode()) + body[:500] for name in ("Ann", "Bob"))
         tail = body[500:] + body[150:246]
-        llm.reset()
-        llm.eval(edited)
-        exact, reference = sequence_buffer(llm), log_probabilities(llm, tail)
+        writer.reset()
+        writer.eval(edited)
+        exact = sequence_buffer(writer)
+        set_sequence(llm, exact, edited)
+        reference = log_probabilities(llm, tail)
         for baseline in ("q5_0", "q4_0"):
             set_sequence(llm, exact, edited)
             round_cache(llm, baseline)

@@ -10,6 +10,7 @@ import sqlite3
 import pytest
 import xxhash
 from disk import Record, contents, stored
+from llama_server import serving
 from support import kvseq, letters, load, prefilled, python, refusal, report, run
 
 import pykvseq
@@ -132,6 +133,21 @@ def test_a_checkpoint_that_does_not_decode_goes_alone(small, store):
     damaged.payload = cut_last_byte(damaged.payload)
     damaged.write()
     assert [cached(model, letters(200))[0] for _ in range(2)] == [100, 199]
+
+
+@pytest.mark.parametrize("family", ["lfm2", "gemma3"])
+def test_a_restore_that_fails_midway_leaves_the_slot_what_it_held(small, store, disk, family):
+    def ask(server, count):
+        request = {"prompt": letters(count), "n_predict": 1, "n_probs": 1, "grammar": "root ::= [a-z]+"}
+        reply = server.http.post("/completion", json=request).json()
+        return reply["timings"]["cache_n"], reply["completion_probabilities"][0]["top_logprobs"][0]["logprob"]
+
+    flags = "-c", 8192, "-np", 1, "--kvseq-level", "lossless"
+    with serving(small(family), *flags) as server:
+        _, expected = ask(server, 4500)
+    with disk.failing("read-far", errno.EIO, stored(store)[-2].path.name), serving(small(family), *flags) as server:
+        ask(server, 100)
+        assert ask(server, 4500) == (100, pytest.approx(expected, abs=0.01))
 
 
 def raise_record(files):

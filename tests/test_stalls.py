@@ -40,15 +40,16 @@ with disk.hanging("sync", "/"):
     assert run(small(), four_prompts()[3])["cached_tokens"] == 203  # the saves went on afterwards
 
 
-def test_requests_do_not_wait_for_room_behind_a_save_that_hangs(model, disk):
+def test_saves_that_pile_up_are_kept_as_far_as_memory_allows(model, disk):
     program = """
 from support import PROSE
-tokens = llm.tokenize(PROSE.encode())
+tokens = llm.tokenize(PROSE.encode())[:1000]
 with disk.hanging("sync", "/"):
-    for start in (0, 1000, 2000):  # two are more than may wait
-        next(llm.generate(tokens[start : start + 400]))
+    for ending in range(1000, 1016):  # each is a state of 23 MB, and 256 MiB may wait
+        next(llm.generate([*tokens, ending, 5]))
 """
     assert "earlier saves are still being written" in in_child(program, model).stderr
+    assert len(pykvseq.Store().list()["entries"]) in (11, 12)  # one more if a save was running, and not waiting
 
 
 def test_requests_do_not_wait_for_a_lock(small, store, caplog):
@@ -75,7 +76,7 @@ def test_requests_do_not_wait_for_a_locked_index(small, store, caplog):
         index.execute("BEGIN EXCLUSIVE")
         assert prefilled(llm, letters(200)) == 200
         index.close()
-    assert "slower to read than the prompt is to prefill" in caplog.text or "index is busy" in caplog.text
+    assert "slower to read than the prompt is to prefill" in caplog.text
 
 
 @pytest.mark.parametrize("stall", ['disk.hanging("sync", "/")', 'locked(Path(os.environ["KVSEQ_DIR"]))'])

@@ -68,7 +68,7 @@ class Deadline {
   public:
     explicit Deadline(double seconds) : seconds_(seconds) {}
 
-    bool is_unlimited() const { return seconds_ < 0; }
+    bool is_unlimited() const { return seconds_ < 0 || std::isnan(seconds_); }
     bool has_passed() const { return left() == 0; }
     double left() const { return is_unlimited() ? HUGE_VAL : std::max(seconds_ - clock_.seconds(), 0.0); }
 

@@ -23,8 +23,8 @@ struct Ledger {
     std::list<std::shared_future<void>> fetches; // from the shared store
     std::shared_future<void> slow_fetch;         // the last that a request gave up on
 
-    Ledger(const Library &library, const Probe &probe, const llama_vocab *vocabulary, size_t queue_bytes)
-        : probe_cost(probe.seconds_per_token), messages(vocabulary), queue(queue_bytes, library.background),
+    Ledger(const Library &library, const Probe &probe, const llama_vocab *vocabulary, SaveQueue::Limits limits)
+        : probe_cost(probe.seconds_per_token), messages(vocabulary), queue(limits, library.background),
           reads(library.background) {}
 
     double prefill_seconds(size_t n_tokens) const {

@@ -359,7 +359,7 @@ void Request::save_track(Track &track, const Tokens &tokens, const Deadline &dea
     const size_t bytes = !holds_kv ? 0
                          : ranged  ? (n_tokens - first) * memory.probe.layout->shape.token_bytes()
                                    : api().llama_state_seq_get_size_ext(memory.context, sequence_, 0);
-    const double patience = std::min(room_patience(n_tokens - found.length()), deadline.left());
+    const double patience = std::min(room_patience(n_tokens - std::max(found.length(), n_pending)), deadline.left());
     if (!ledger_.queue.make_room(bytes, patience, is_replaceable ? &place : nullptr, save->tokens)) {
         place.library.store.complain("not stored: earlier saves are still being written");
         return;

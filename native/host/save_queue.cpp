@@ -6,30 +6,23 @@
 
 namespace kvseq::host {
 
-SaveQueue::SaveQueue(size_t most_bytes, Background background)
-    : most_bytes_(most_bytes), background_(std::move(background)) {}
+SaveQueue::SaveQueue(Limits limits, Background background) : limits_(limits), background_(std::move(background)) {}
 
 bool SaveQueue::make_room(size_t bytes, double seconds, const void *shelf, const Tokens &tokens) {
     std::unique_lock lock(state_->mutex);
     const std::list<Entry> &entries = state_->entries;
-    const auto waiting_bytes = [&] {
-        size_t sum = 0;
-        for (const Entry &entry : entries) {
-            sum += &entry == &entries.front() ? 0 : entry.job.bytes;
-        }
-        return sum;
+    const auto is_within = [&](size_t limit) {
+        const size_t running = entries.empty() ? 0 : entries.front().job.bytes;
+        return state_->bytes == 0 || state_->bytes - running + bytes <= limit;
     };
-    const auto fits = [&] {
-        const bool is_alone = waiting_bytes() == 0 && (entries.empty() || entries.front().job.bytes == 0);
-        return is_alone || waiting_bytes() + bytes <= most_bytes_;
-    };
-    if (!fits()) {
+    if (!is_within(limits_.usual)) {
         state_->stop_if([&](const Job &job) {
             return job.is_replaceable && job.shelf == shelf && common_prefix(job.tokens, tokens) == job.tokens.size();
         });
     }
-    // A stopped job is waited for, since that frees its state, but it is no reason to give up the one that replaces it.
-    return state_->changed.wait_for(lock, as_duration(seconds), fits) || (entries.front().stop && waiting_bytes() == 0);
+    state_->changed.wait_for(lock, as_duration(seconds), [&] { return is_within(limits_.usual); });
+    // A stopped job that has yet to free its state is no reason to give up the one that replaces it.
+    return is_within(limits_.most) || (entries.front().stop && state_->bytes == entries.front().job.bytes);
 }
 
 void SaveQueue::push(Job job) {
@@ -37,6 +30,7 @@ void SaveQueue::push(Job job) {
     if (state_->entries.empty()) {
         background_.start([state = state_] { state->serve(); }); // it starts by waiting for the lock
     }
+    state_->bytes += job.bytes;
     state_->entries.emplace_back().job = std::move(job);
 }
 
@@ -69,11 +63,15 @@ size_t SaveQueue::State::longest(const void *shelf, const Tokens &tokens) const 
 }
 
 void SaveQueue::State::stop_if(const std::function<bool(const Job &)> &condition) {
-    if (!entries.empty() && condition(entries.front().job)) {
-        entries.front().stop = true;
+    for (auto entry = entries.begin(); entry != entries.end();) {
+        entry->stop = entry->stop || condition(entry->job);
+        if (entry->stop && entry != entries.begin()) {
+            bytes -= entry->job.bytes;
+            entry = entries.erase(entry);
+        } else {
+            ++entry;
+        }
     }
-    const Entry *running = entries.empty() ? nullptr : &entries.front();
-    entries.remove_if([&](const Entry &entry) { return &entry != running && condition(entry.job); });
 }
 
 void SaveQueue::State::serve() {
@@ -91,6 +89,7 @@ void SaveQueue::State::serve() {
             }
         }
         lock.lock();
+        bytes -= entry.job.bytes;
         entries.pop_front();
         changed.notify_all();
     }

@@ -20,11 +20,16 @@ class SaveQueue {
         bool is_replaceable = false; // by a later save of the same tokens and more
     };
 
-    // Up to `most_bytes` may wait behind the job that runs; a larger job queues alone.
-    SaveQueue(size_t most_bytes, Background background);
+    // Of the bytes that wait behind the job that runs. A larger job queues alone.
+    struct Limits {
+        size_t usual; // more is worth a short wait for the host
+        size_t most;  // more is not stored
+    };
 
-    // Waits up to `seconds`, and returns whether a state of `bytes` may be copied and pushed. A full queue first
-    // stops the replaceable saves that `tokens` continue.
+    SaveQueue(Limits limits, Background background);
+
+    // Waits up to `seconds` for the usual limit, and returns whether a state of `bytes` may be copied and pushed.
+    // It first stops the replaceable saves that `tokens` continue.
     bool make_room(size_t bytes, double seconds, const void *shelf = nullptr, const Tokens &tokens = {});
     void push(Job job);
     // The longest prefix of `tokens` that an unfinished save holds.
@@ -43,6 +48,7 @@ class SaveQueue {
         std::mutex mutex;
         std::condition_variable changed;
         std::list<Entry> entries; // the first is running
+        size_t bytes = 0;
         std::string last_failure;
 
         size_t longest(const void *shelf, const Tokens &tokens) const;
@@ -50,7 +56,7 @@ class SaveQueue {
         void serve();
     };
 
-    const size_t most_bytes_;
+    const Limits limits_;
     const Background background_;
     const std::shared_ptr<State> state_ = std::make_shared<State>();
 };

@@ -8,7 +8,8 @@ namespace {
 
 constexpr size_t kMostPendingVisits = 64, kMostScopes = 16;
 // Of copies that wait to be saved. A host with ranged access serves others, and had better spend memory than stall.
-constexpr size_t kWholeQueueBytes = size_t{16} << 20, kRangedQueueBytes = size_t{1} << 30;
+constexpr SaveQueue::Limits kWholeQueue{size_t{16} << 20, size_t{256} << 20};
+constexpr SaveQueue::Limits kRangedQueue{size_t{1} << 30, size_t{1} << 30};
 
 Settings checked(const Settings &settings) {
     if (settings.kl || settings.predictor == Predictor::topk) {
@@ -36,7 +37,7 @@ Session::Host::Host(const Settings &given, llama_context *context, const llama_c
 Session::Session(const Settings &settings, llama_context *context, const llama_context_params &params)
     : library_(std::make_shared<Library>(checked(settings))), target_(settings, context, params, false),
       ledger_(*library_, target_.memory.probe, api().llama_model_get_vocab(api().llama_get_model(context)),
-              target_.memory.probe.is_ranged ? kRangedQueueBytes : kWholeQueueBytes),
+              target_.memory.probe.is_ranged ? kRangedQueue : kWholeQueue),
       files_{{}, keeper_in(ledger_.queue, library_->store)},
       identity_(settings, target_.facts, target_.params, files_) {
     if (target_.memory.probe.is_empty) {

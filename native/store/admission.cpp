@@ -7,8 +7,8 @@ namespace {
 
 constexpr double kSameHeat = 0.5; // visits within a factor of 1.4 count as equal
 constexpr const char *kRefused = "refused:";
-// A refusal takes about 40 bytes of the index. One is remembered for every so many bytes of the cap.
-constexpr uint64_t kBytesForRefusal = 4 * kBlockBytes, kMostRefusals = 4096;
+// Each takes about 50 bytes of the index, so all fit in the room that every write leaves under the cap.
+constexpr size_t kMostRefusals = 512;
 
 std::string refusal_name(const Digest &key) { return kRefused + key.hex().substr(0, 16); }
 
@@ -42,11 +42,10 @@ bool admit(Transaction &change, const Record &record, const Digest &key, const S
 }
 
 void count_refusals(Transaction &change, const std::vector<Digest> &keys) {
-    const size_t most = std::min(change.capacity() / kBytesForRefusal, kMostRefusals);
-    for (size_t i = 0; i < std::min(keys.size(), most); ++i) {
+    for (size_t i = 0; i < std::min(keys.size(), kMostRefusals); ++i) {
         change.index().set_number(refusal_name(keys[i]), demand_for(change, keys[i]));
     }
-    change.index().trim_numbers(kRefused, most);
+    change.index().trim_numbers(kRefused, kMostRefusals);
 }
 
 } // namespace kvseq::store
