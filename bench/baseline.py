@@ -15,7 +15,7 @@ _BLOCK = 64  # of the Hadamard rotation
 
 def _hadamard() -> NDArray[np.float32]:
     signs = [[(-1) ** (row & column).bit_count() for column in range(_BLOCK)] for row in range(_BLOCK)]
-    return (np.array(signs) / np.sqrt(_BLOCK)).astype(np.float32)
+    return np.array(signs, np.float32) / np.float32(_BLOCK**0.5)
 
 
 def round_cache(llm: llama_cpp.Llama, cache_type: str) -> None:

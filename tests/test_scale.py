@@ -4,6 +4,7 @@ import contextlib
 import json
 import sqlite3
 
+import pytest
 from support import letters, load, python, report
 
 import pykvseq
@@ -29,12 +30,13 @@ def test_a_turn_opens_no_more_files_for_the_turns_before_it(small, disk):
     assert 0 < max(counts[80:]) <= max(counts[20:40])
 
 
-def test_a_turn_rewrites_no_more_rows_for_the_turns_before_it(small, store):
+@pytest.mark.parametrize(("family", "n_rows"), [("llama", 2), ("lfm2", 5)])  # the old end and the new, with checkpoints
+def test_a_turn_rewrites_no_more_rows_for_the_turns_before_it(small, store, family, n_rows):
     def rows():
         with contextlib.closing(sqlite3.connect(store / "store" / "kvseq.index")) as index:
             return set(index.execute("SELECT id, heat, last_used FROM records"))
 
-    llm, tokens, counts = load(small()), [], []
+    llm, tokens, counts = load(small(family)), [], []
     with pykvseq.attach(llm) as cache:
         for turn in range(30):
             tokens += [3 + turn] * 16
@@ -42,7 +44,7 @@ def test_a_turn_rewrites_no_more_rows_for_the_turns_before_it(small, store):
             next(llm.generate(tokens))
             cache.flush()
             counts.append(len(rows() - before))
-    assert sorted(counts[20:])[-2] == 2  # all but a turn with which a new hour starts
+    assert sorted(counts[20:])[-2] == n_rows  # all but a turn with which a new hour starts
 
 
 def test_listing_asks_the_index_no_more_for_more_entries(small, disk):

@@ -85,13 +85,15 @@ struct Search {
 // A conversation that goes on from its end is recent, but no likelier for that to be wanted once it is
 // over: counting its turns lets finished chats crowd out live ones. So only other visits add up.
 void warm(const Config &config, Index &index, const std::vector<Link> &path) {
-    const auto last = path.empty() ? std::nullopt : index.find(path.back().id);
-    const bool goes_on = last && last->kind == Kind::chunk && last->end == path.back().end && index.is_leaf(last->id);
+    const auto is_chunk = [](const Link &link) { return link.begin < link.end; }; // a checkpoint may follow them
+    const auto tip = std::find_if(path.rbegin(), path.rend(), is_chunk);
+    const auto last = tip == path.rend() ? std::nullopt : index.find(tip->id);
+    const bool goes_on = last && last->end == tip->end && index.is_leaf(last->id);
     // Its last chunk keeps all before it from eviction, so those are renewed once an hour, and not at every turn.
     const double now = config.clock();
     const bool is_renewed =
         goes_on && std::floor(last->last_used / kRenewalSeconds) == std::floor(now / kRenewalSeconds);
-    for (auto link = is_renewed ? path.end() - 1 : path.begin(); link != path.end(); ++link) {
+    for (auto link = is_renewed ? std::prev(tip.base()) : path.begin(); link != path.end(); ++link) {
         if (auto row = index.find(link->id)) {
             // Sharing a chunk's first few tokens says little about the rest.
             const double share = row->end > row->begin ? 1.0 * (link->end - link->begin) / (row->end - row->begin) : 1;
@@ -99,6 +101,17 @@ void warm(const Config &config, Index &index, const std::vector<Link> &path) {
             row->heat = goes_on ? std::max(row->heat, heat) : add_heat(row->heat, heat);
             row->last_used = now;
             index.update(*row);
+        }
+    }
+}
+
+// One that is gone by now, damaged or unsupported is as good as read.
+void require_readable(const Path &record) {
+    try {
+        read_header(record);
+    } catch (const Error &error) {
+        if (error.fault() == Fault::unreadable) {
+            throw;
         }
     }
 }
@@ -284,6 +297,7 @@ std::optional<Record> Store::read(const Digest &id, const Check &check) const {
 
 Digest Store::unused_name(Digest id) const {
     while (is_present(config_.record(id))) {
+        require_readable(config_.record(id));
         const Digest next = secure_digest({&id, sizeof id});
         std::copy(next.bytes.begin() + 8, next.bytes.end(), id.bytes.begin() + 8); // a root stays in its family
     }

@@ -74,7 +74,8 @@ class Store {
     std::optional<Record> read(const Digest &id, const Check &check = {}) const;
     // Keeps this process's lookups from using a record.
     void set_aside(const Digest &id) const;
-    // `id` if no file has that name, or else another made from it.
+    // `id` if no file has that name, or else another made from it. Throws if that file cannot be read: it may be
+    // the very record that is about to be written.
     Digest unused_name(Digest id) const;
 
     enum class Outcome : uint8_t {
