@@ -71,10 +71,12 @@ def turns(model: Path, scratch: Path) -> Rows:
         llm.reset()
         return [milliseconds(ask, llm, tokens[:end]) + milliseconds(flush) for end in range(16, len(tokens) + 1, 16)]
 
-    llm = load(model)
-    plain = times(int)
-    with pykvseq.attach(llm, empty_cache(scratch, calibrated=False)) as cache:
-        added = np.subtract(times(cache.flush), plain)
+    llm, plain, cached = load(model), [], []
+    for _ in range(5):
+        plain.append(times(int))
+        with pykvseq.attach(llm, empty_cache(scratch, calibrated=False)) as cache:
+            cached.append(times(cache.flush))
+    added = np.median(cached, axis=0) - np.median(plain, axis=0)
     return [{"turn": turn, "ms": float(np.median(added[turn - 5 : turn + 4]))} for turn in (16, 128, 248, 272)]
 
 
