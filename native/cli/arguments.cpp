@@ -57,6 +57,8 @@ constexpr Flag kFlags[] = {
     {"", "tokens", "", "N", true, "tokens to fit on (default: 16384), or to measure with (2048)"},
     {"", "name", "", "NAME", false, "the conversation to resume or start"},
     {"", "system-prompt", "-sys", "TEXT", false, "the system prompt of a new conversation"},
+    {"", "reasoning", "-rea", "on|off|auto", false, "whether the model thinks first, if its template can say (default: auto)"},
+    {"", "chat-template-kwargs", "", "JSON", false, "an object of further variables for the chat template"},
     {"", "no-cache", "", "", false, "neither restore nor store"},
     {"", "pin", "", "", false, "keep the entry from eviction"},
     {"", "no-deltas", "", "", false, "store it so that it needs no other prompt, and can be pushed"},
