@@ -114,6 +114,46 @@ def test_a_model_in_the_download_cache(tiny, tmp_path):
     assert "not in llama.cpp's download cache" in refusal("run", "-hf", "some/Tiny-GGUF:Q2_K", "-p", "Hi", **options)
 
 
+SIDE_FILES = ["mmproj", "imatrix", "mtp-a", "dflash-a", "dspark-a", "eagle3-a"]
+
+
+@pytest.mark.parametrize(
+    ("tag", "wanted", "others"),
+    [
+        *(("", "one/x-Q5_0", [f"one/{name}-Q8_0"]) for name in SIDE_FILES),
+        (":Q8_0", "one/x-Q8_0", [f"one/{name}-Q8_0" for name in SIDE_FILES]),
+        (":Q8_0", None, [f"one/{name}-Q8_0" for name in SIDE_FILES]),
+        ("", "one/x-MTP-Q8_0", ["one/a-Q5_0"]),
+        ("", "one/x-Q4_K_M", ["one/a-Q8_0"]),
+        (":F16", "one/x.f16", ["one/a-BF16", "one/a_F16"]),
+        (":UD", "one/UD-Q2_K/x", ["one/a"]),
+        ("", "one/x-Q8_0-00001-of-00002", ["one/a-Q8_0-00002-of-00002"]),
+        ("", "one/best-of-05-Q8_0", ["one/a"]),
+        ("", "one/x-Q5_0", ["branch/x-Q4_K_M", "an-old-one/x-Q4_K_M"]),
+        (":Q8_0", "branch/x-Q8_0", ["one/x-Q5_0", "an-old-one/x-Q8_0"]),
+    ],
+)
+def test_which_download_is_the_model(tmp_path, tag, wanted, others):
+    repository = tmp_path / "models--some--x"
+    (repository / "refs").mkdir(parents=True)
+    (repository / "refs" / "main").write_text("one")
+    (repository / "refs" / "dev").write_text("branch\n")
+    for name in filter(None, [wanted, *others]):
+        path = repository / "snapshots" / f"{name}.gguf"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("The refusal of this names the file that was chosen.")
+    line = refusal("run", "-hf", f"some/x{tag}", "-p", "Hi", env={"LLAMA_CACHE": str(tmp_path)})
+    assert (f"snapshots/{wanted}.gguf" if wanted else "not in llama.cpp's download cache") in line
+
+
+def test_a_download_whose_blob_is_gone_is_passed_over(small, tmp_path):
+    snapshot = tmp_path / "models--some--x" / "snapshots" / "abc"
+    snapshot.mkdir(parents=True)
+    (snapshot / "x-Q4_K_M.gguf").symlink_to("../../blobs/gone")
+    (snapshot / "x-Q8_0.gguf").symlink_to(small())
+    kvseq("run", "-hf", "some/x", "-p", "Hi", "-n", 1, env={"LLAMA_CACHE": str(tmp_path)})
+
+
 def chat(model, *lines, flags=()):
     done = kvseq("chat", "-m", model, "--name", "trip", "--temp", 0, "-n", 12, *flags, stdin="\n".join(lines).encode())
     return done.stdout, [tuple(map(int, pair)) for pair in re.findall(r"(\d+) of (\d+) tokens reused", done.stderr)]
