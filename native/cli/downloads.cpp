@@ -38,7 +38,7 @@ bool is_side_file(const std::string &name) {
 bool is_later_part(const std::string &stem) {
     const std::string pattern = "-#####-of-#####";
     const std::string ending = lower(stem.substr(stem.size() - std::min(stem.size(), pattern.size())));
-    const auto fits = [](char wanted, unsigned char c) { return wanted == '#' ? std::isdigit(c) != 0 : c == wanted; };
+    const auto fits = [](char wanted, char c) { return wanted == '#' ? c >= '0' && c <= '9' : c == wanted; };
     return std::equal(pattern.begin(), pattern.end(), ending.begin(), ending.end(), fits) &&
            ending.compare(0, 6, "-00001") != 0;
 }
