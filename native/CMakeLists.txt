@@ -54,8 +54,9 @@ add_library(kvseq SHARED)
 target_link_libraries(kvseq PRIVATE kvseq_host)
 target_include_directories(kvseq PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
 
-# llama.cpp's template engine, which its C API does not offer. It runs once for each chat message.
-set(jinja_sources json.cpp unicode.cpp jinja/lexer.cpp jinja/parser.cpp jinja/runtime.cpp jinja/string.cpp jinja/value.cpp)
+# llama.cpp's template engine, which its C API does not offer. It runs too seldom to be worth optimizing.
+set(jinja_sources json.cpp unicode.cpp
+  jinja/caps.cpp jinja/lexer.cpp jinja/parser.cpp jinja/runtime.cpp jinja/string.cpp jinja/value.cpp)
 list(TRANSFORM jinja_sources PREPEND ${llama}/common/)
 add_library(kvseq_jinja STATIC ${jinja_sources})
 target_compile_features(kvseq_jinja PRIVATE cxx_std_17)

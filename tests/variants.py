@@ -99,13 +99,14 @@ def projector(path, text_width=64):
     return path
 
 
-def _add_vocabulary(writer, source):
+def _add_vocabulary(writer, source, words):
     """Return its size."""
     if source is None:
+        kinds = [gguf.TokenType.UNKNOWN, *[gguf.TokenType.CONTROL] * 2, *[gguf.TokenType.BYTE] * 256]
         writer.add_tokenizer_model("llama")
-        writer.add_token_list(["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))])
-        writer.add_token_types([gguf.TokenType.UNKNOWN, *[gguf.TokenType.CONTROL] * 2, *[gguf.TokenType.BYTE] * 256])
-        return 259
+        writer.add_token_list(["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *words])
+        writer.add_token_types(kinds + [gguf.TokenType.NORMAL] * len(words))
+        return 259 + len(words)
     fields = gguf.GGUFReader(source).fields
     for key, field in fields.items():
         if key.startswith("tokenizer."):
@@ -113,17 +114,21 @@ def _add_vocabulary(writer, source):
     return len(fields["tokenizer.ggml.tokens"].data)
 
 
-def tiny(path, family, vocabulary_from=None, long_rope_after=None, **options):
+def tiny(path, family, vocabulary_from=None, long_rope_after=None, template=None, reply=None, **options):
     """Write a small random model, with the real one's vocabulary and chat template, or else with bytes for tokens.
 
     The families: "llama"; "gemma3", whose sixth layer alone has no sliding window; the hybrid "lfm2"; the recurrent
     "mamba"; "mtp", which has a drafting head; and "eagle3", which drafts for the "llama".
     With `long_rope_after`, it has LongRoPE factors that differ only in slow dimensions, which no probe can see.
+    One with bytes for tokens may have a chat `template`, and a `reply`: one more token, which it always predicts.
     """
     random = np.random.RandomState(2)  # its stream never changes, and tests/golden depends on that
     architecture = "hy_v3" if family == "mtp" else family
     writer = gguf.GGUFWriter(path, architecture, **options)
-    n_tokens = _add_vocabulary(writer, vocabulary_from)
+    n_tokens = _add_vocabulary(writer, vocabulary_from, [reply] if reply else [])
+    if template:
+        writer.add_chat_template(template)
+        writer.add_add_space_prefix(False)
     width, inner, n_layers = 64, 128, {"gemma3": 6, "eagle3": 1, "llama": 2, "mamba": 2}.get(family, 3)
     writer.add_block_count(n_layers)
     writer.add_context_length(16384)
@@ -174,6 +179,8 @@ def tiny(path, family, vocabulary_from=None, long_rope_after=None, **options):
     for key, number in numbers.get(family, {}).items():
         writer.add_uint32(f"{architecture}.{key}", number)
     tensors = {"token_embd.weight": random.normal(0, 0.1, (n_tokens, width))}
+    if reply:  # one dimension outweighs the rest, and the output shares these weights
+        tensors["token_embd.weight"][:, 0] = [100] * (n_tokens - 1) + [200]
     tensors |= norms("token_embd_norm" if family == "lfm2" else "output_norm")
     if long_rope_after:
         writer.add_rope_scaling_type(gguf.RopeScalingType.LONGROPE)

@@ -40,6 +40,33 @@ std::optional<std::string> read_message(bool interactive) {
     return std::nullopt;
 }
 
+// The template's variables. -rea takes llama.cpp's spellings, and overrides an enable_thinking in the JSON.
+Json template_kwargs(const Arguments &arguments) {
+    constexpr int kDeepest = 64; // copying and rendering a value recurse
+    const auto limit_depth = [](int depth, Json::parse_event_t, const Json &) {
+        if (depth > kDeepest) {
+            throw UsageError("--chat-template-kwargs is nested too deeply");
+        }
+        return true;
+    };
+    Json kwargs = Json::parse(arguments.value("chat-template-kwargs", "{}"), limit_depth, false);
+    if (!kwargs.is_object()) {
+        throw UsageError(R"(--chat-template-kwargs takes a JSON object, such as '{"reasoning_effort": "low"}')");
+    }
+    if (kwargs.contains("enable_thinking") && !kwargs["enable_thinking"].is_boolean()) {
+        throw UsageError("enable_thinking in --chat-template-kwargs takes true or false, without quotes");
+    }
+    const std::string reasoning = arguments.value("reasoning", "auto");
+    if (reasoning == "on" || reasoning == "enabled" || reasoning == "true" || reasoning == "1") {
+        kwargs["enable_thinking"] = true;
+    } else if (reasoning == "off" || reasoning == "disabled" || reasoning == "false" || reasoning == "0") {
+        kwargs["enable_thinking"] = false;
+    } else if (reasoning != "auto" && reasoning != "-1") {
+        throw UsageError(join("--reasoning takes on, off or auto, not '", reasoning, "'"));
+    }
+    return kwargs;
+}
+
 } // namespace
 
 int chat(const Arguments &arguments) {
@@ -48,8 +75,10 @@ int chat(const Arguments &arguments) {
     const int64_t most = arguments.integer("predict", -1, -1, INT32_MAX);
     const bool interactive = isatty(STDIN_FILENO);
     const std::string name = arguments.value("name", kUnnamed);
+    const Json kwargs = template_kwargs(arguments);
 
     Engine engine(arguments);
+    const ChatTemplate chat_template(engine.model(), kwargs);
     const host::Conversation conversation(arguments.options, name);
     Json messages = arguments.has("name") ? conversation.load() : Json::array();
     if (!messages.empty()) {
@@ -68,7 +97,7 @@ int chat(const Arguments &arguments) {
         // The reply's place is kept from the start, so that roles still alternate after a crash.
         Json asked = messages;
         asked.push_back({{"role", "user"}, {"content", *message}});
-        const Tokens prompt = chat_prompt(engine.model(), asked);
+        const Tokens prompt = chat_template.prompt(asked);
         engine.reserve(prompt.size(), most);
         messages = asked;
         messages.push_back({{"role", "assistant"}, {"content", ""}});

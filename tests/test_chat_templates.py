@@ -1,0 +1,168 @@
+"""`kvseq chat` with the templates that the pinned llama.cpp ships, judged by the tokens that it stores."""
+
+import contextlib
+import json
+import re
+from pathlib import Path
+
+import pytest
+import reference
+import variants
+from support import build_setting, in_full, kvseq, records, refusal
+
+GEMMA_2, GPT_OSS, QWEN_3 = "google-gemma-2-2b-it", "openai-gpt-oss-120b", "Qwen-Qwen3-0.6B"
+TRANSLATE_GEMMA, DEEPSEEK = "google-translategemma-4b-it", "deepseek-ai-DeepSeek-V4"
+ALWAYS_TRIED = {GEMMA_2, GPT_OSS, QWEN_3, TRANSLATE_GEMMA, "IFM-K2-Horizon", "fireworks-ai-llama-3-firefunction-v2"}
+
+ANALYSIS, FINAL = "<|channel|>analysis<|message|>", "<|channel|>final<|message|>"
+NEXT = "<|end|><|start|>assistant"
+
+
+def shipped_folder():
+    return Path(build_setting("llama_tree")) / "models" / "templates"
+
+
+def shipped(name):
+    return (shipped_folder() / f"{name}.jinja").read_text(encoding="utf-8")
+
+
+def every_template():
+    """All but those for speech synthesis, which take no conversation."""
+    names = set()
+    with contextlib.suppress(FileNotFoundError):  # before `make sanitized`, other files' tests can still be collected
+        names = {path.stem for path in shipped_folder().glob("*.jinja") if not path.stem.endswith("-tts")}
+    return sorted(ALWAYS_TRIED) + in_full(*sorted(names - ALWAYS_TRIED))
+
+
+def stored_prompt(store, length):
+    """Spell the stored prompt that has so many tokens, with [BOS] and [EOS] for the control tokens."""
+    chunks = {}
+    for path in records(store):
+        header = reference.Bytes(path.read_bytes()[22:])
+        name, parent, _, _ = (header.take(16) for _ in range(4))
+        begin, _, tokens = header.var(), header.var(), header.tokens()
+        if tokens:
+            chunks[name] = parent, begin, tokens
+
+    def path_to(name):
+        if name not in chunks:
+            return []
+        parent, begin, tokens = chunks[name]
+        return path_to(parent)[:begin] + tokens
+
+    (tokens,) = (path for path in map(path_to, chunks) if len(path) == length)
+    pieces = [b"[UNK]", b"[BOS]", b"[EOS]", *(bytes([byte]) for byte in range(256))]
+    return b"".join(pieces[token] for token in tokens).decode().replace("▁", " ")
+
+
+@pytest.fixture
+def chat(tmp_path, store):
+    """Chat with a model that always gives the same reply, and return the last turn's prompt."""
+
+    def converse(template, *lines, reply="Indeed.", flags=()):
+        model = tmp_path / "model.gguf"
+        if not model.exists():
+            variants.tiny(model, "llama", template=template, reply=reply)
+        words = "chat", "-m", model, "-n", 1, "--temp", 0, "-t", 1, "--level", "lossless", *flags
+        done = kvseq(*words, stdin="\n".join(lines).encode())
+        assert done.stdout == f"{reply}\n" * len(lines)
+        return stored_prompt(store, int(re.findall(r"of (\d+) tokens reused", done.stderr)[-1]))
+
+    return converse
+
+
+def kwargs(**variables):
+    return "--chat-template-kwargs", json.dumps(variables)
+
+
+@pytest.mark.parametrize("system", ["", "Be </s> brief."], ids=["plain", "sys"])
+@pytest.mark.parametrize("name", every_template())
+def test_three_turns(chat, name, system):
+    lines = "First </s> one", "Second </s> one", "Third </s> one"
+    flags = kwargs(source_lang_code="de", target_lang_code="fr") if name == TRANSLATE_GEMMA else ()
+    flags += ("-sys", system) if system else ()
+    prompt = chat(shipped(name), *lines, reply="Hmm.</think>Indeed." if system else "Indeed.", flags=flags)
+    assert system in prompt
+    assert re.search(".*Indeed.*".join(lines), prompt, re.DOTALL)
+
+
+@pytest.mark.parametrize("message", ["a</s>b<s>", "a</\ufdd0s>b<s>"])
+def test_a_message_stays_text_through_a_filter(chat, message):
+    template = "{{ [messages[0].content, eos_token] | join('-') }}"
+    assert chat(template, message) == "[BOS]a</s>b<s>-[EOS]"
+
+
+def test_a_system_prompt_joins_the_first_message_if_the_template_refuses_it(chat):
+    assert chat(shipped(GEMMA_2), "Hi", flags=["-sys", "Be brief."]) == (
+        "[BOS]<start_of_turn>user\nBe brief.\nHi<end_of_turn>\n<start_of_turn>model\n"
+    )
+
+
+def test_a_system_prompt_joins_the_first_message_if_the_template_drops_it(chat):
+    template = "{% for m in messages if m.role != 'system' %}({{ m.content }}){% endfor %}"
+    assert chat(template, "Hi", flags=["-sys", "Be brief."]) == "[BOS](Be brief.\nHi)"
+
+
+@pytest.mark.parametrize(
+    ("reply", "answer"),
+    [
+        (f"{ANALYSIS}Hmm.{NEXT}{FINAL}Yes.", "Yes."),
+        (f"{FINAL}Yes.", "Yes."),
+        (f"{ANALYSIS}Hmm.{NEXT}{ANALYSIS}Hmm.{NEXT}{FINAL}Yes.", "Yes."),
+        (f"<|channel|>commentary<|message|>Hmm.{NEXT}{FINAL}Yes.", "Yes."),
+        (f"{ANALYSIS}Hmm, cut sho", ""),
+    ],
+)
+def test_only_the_final_channel_of_a_reply_is_its_content(chat, reply, answer):
+    assert chat(shipped(GPT_OSS), "One", "Two", reply=reply).endswith(
+        f"One{NEXT}{FINAL}{answer}<|end|><|start|>user<|message|>Two{NEXT}"
+    )
+
+
+def test_a_resumed_reply_is_split_too(chat):
+    options = {"reply": f"{ANALYSIS}Hmm.{NEXT}{FINAL}Yes.", "flags": ["--name", "trip"]}
+    chat(shipped(GPT_OSS), "One", **options)
+    assert f"One{NEXT}{FINAL}Yes.<|end|>" in chat(shipped(GPT_OSS), "Two", **options)
+
+
+@pytest.mark.parametrize(
+    ("flags", "turn"), [((), "<think>Hmm.</think>Yes."), (kwargs(preserve_reasoning=False), "</think>Yes.")]
+)
+def test_reasoning_that_the_generation_prompt_opened(chat, flags, turn):
+    prompt = chat(shipped(DEEPSEEK), "One", "Two", reply="Hmm.</think>Yes.", flags=flags)
+    assert re.search(f"One<.Assistant.>{turn}", prompt)
+
+
+@pytest.mark.parametrize(
+    ("flags", "thinks"),
+    [
+        ((), True),
+        (("-rea", "auto"), True),
+        (("-rea", "on"), True),
+        (("--reasoning", "off"), False),
+        (kwargs(enable_thinking=False), False),
+        (("-rea", "on", *kwargs(enable_thinking=False)), True),
+    ],
+)
+def test_enable_thinking(chat, flags, thinks):
+    assert chat("{{ messages[0].content }} {{ enable_thinking }}", "Hi", flags=flags) == f"[BOS]Hi {thinks}"
+
+
+def test_kwargs_are_variables_and_stay_text(chat):
+    template = "{{ messages[0].content }} {{ a.b[1] }} {{ c }} {{ reasoning_strength }}{{ eos_token }}"
+    flags = kwargs(a={"b": [1, 2]}, c="</s>", reasoning_effort="low", messages=[])
+    assert chat(template, "Hi", flags=flags) == "[BOS]Hi 2 </s> low[EOS]"
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        (("-rea", "maybe"), "takes on, off or auto, not 'maybe'"),
+        (("--chat-template-kwargs", "{a: 1}"), "takes a JSON object"),
+        (("--chat-template-kwargs", "[]"), "takes a JSON object"),
+        (("--chat-template-kwargs", '{"a":' + "[" * 50000 + "]" * 50000 + "}"), "nested too deeply"),
+        (kwargs(enable_thinking="false"), "true or false"),
+    ],
+)
+def test_bad_values_are_refused(small, flags, complaint):
+    assert complaint in refusal("chat", "-m", small(), *flags, status=2)
