@@ -1,5 +1,6 @@
 #include "codec/container.h"
 
+#include "codec/exact_chunks.h"
 #include "codec/rest.h"
 #include "codec/token_trie.h"
 
@@ -64,6 +65,17 @@ Tokens stand_in_tokens(const state::Kv &kv) {
     return tokens;
 }
 
+void write_chunks(Writer &out, std::vector<Coded> chunks) {
+    size_t most = out.bytes.size();
+    for (const Coded &coded : chunks) {
+        most += kMostVarintBytes + coded.payload.size();
+    }
+    out.bytes.reserve(most);
+    for (Coded &coded : chunks) {
+        out.block(std::exchange(coded.payload, {}));
+    }
+}
+
 } // namespace
 
 Container Container::read(View file) {
@@ -95,10 +107,12 @@ Container Container::read(View file) {
     return container;
 }
 
-Bytes pack(View state, const state::Parsed &parsed, const Digest &weights, Recipe recipe, Pool &pool) {
+Bytes pack(View state, const state::Parsed &parsed, const Digest &weights, Recipe recipe, Pool &pool,
+           const ReleaseInput &release) {
     recipe.ends = {0, parsed.layout.n_tokens};
     const Tokens &own = parsed.layout.head.tokens;
-    const bool lacks_tokens = parsed.kv && own.size() < parsed.kv->n_tokens && recipe.is_lossy(*parsed.kv);
+    const bool is_lossy = parsed.kv && recipe.is_lossy(*parsed.kv);
+    const bool lacks_tokens = is_lossy && own.size() < parsed.kv->n_tokens;
     const Tokens stand_ins = lacks_tokens ? stand_in_tokens(*parsed.kv) : Tokens();
     std::vector<Coded> chunks;
     const bool replay = recipe.level == Level::replay;
@@ -106,7 +120,7 @@ Bytes pack(View state, const state::Parsed &parsed, const Digest &weights, Recip
         fail(KVSEQ_ERR_FORMAT, "the state has ", own.size(), " tokens, and replay holds at most ", kMostReplayed);
     }
     bool lossless = !replay;
-    for (uint32_t begin = 0; parsed.kv && !replay && begin < parsed.kv->n_tokens; begin += kSegmentTokens) {
+    for (uint32_t begin = 0; is_lossy && begin < parsed.kv->n_tokens; begin += kSegmentTokens) {
         for (Coded &coded :
              encode(*parsed.kv, lacks_tokens ? stand_ins : own, {}, begin, parsed.kv->n_tokens, recipe, pool)) {
             lossless &= is_lossless(coded.payload);
@@ -130,8 +144,10 @@ Bytes pack(View state, const state::Parsed &parsed, const Digest &weights, Recip
         parsed.layout.write(out);
         replay ? out.block(encode_tokens(own)) : write_tokens(out, own);
         write_tokens(out, lossless ? Tokens() : stand_ins);
-        for (Coded &coded : chunks) {
-            out.block(std::exchange(coded.payload, {}));
+        if (is_lossy) {
+            write_chunks(out, std::move(chunks));
+        } else if (!replay) {
+            write_exact_chunks(out, *parsed.kv, pool, release);
         }
     }
     return sealed(std::move(out.bytes));
@@ -148,14 +164,20 @@ Bytes with_forward(View file, View forward) {
 }
 
 Buffer<uint8_t> unpack(const Container &container, const ProfileSource &profiles, const state::Converter *converter,
-                       Pool &pool, const Hint *hint) {
+                       Pool &pool, const Hint *hint, const ReleaseInput &release) {
     Buffer<uint8_t> bytes = decode_rest(container.rest, container.tokens, profiles, converter, pool);
     if (!container.is_opaque()) {
         state::Layout layout = container.layout;
         layout.trailer = bytes.view().copy();
         state::Built built = state::build(layout);
         built.kv.converter = converter;
-        decode(container.pieces, container.tokens, built.kv, profiles, pool, hint);
+        const std::vector<Piece> &pieces = container.pieces;
+        const auto is_exact = [](const Piece &piece) { return is_lossless(piece.payload); };
+        if (!pieces.empty() && std::all_of(pieces.begin(), pieces.end(), is_exact)) {
+            read_exact_chunks(Chain(pieces), built.kv, pool, release);
+        } else {
+            decode(pieces, container.tokens, built.kv, profiles, pool, hint);
+        }
         bytes = std::move(built.bytes);
     }
     require_sound(bytes.size() == container.raw_bytes, "a .kvsq file's sizes disagree");

@@ -1,6 +1,7 @@
 // The .kvsq file: one llama.cpp state, as the same chunks that the store keeps.
 #pragma once
 
+#include "base/pages.h"
 #include "codec/codec.h"
 #include "state/state.h"
 
@@ -23,12 +24,15 @@ struct Container {
 };
 
 // `state` is what `parsed` was made from. It is kept whole and lossless if `parsed` has no neutral form.
-Bytes pack(View state, const state::Parsed &parsed, const Digest &weights, Recipe recipe, Pool &pool);
+// If the recipe is not lossy, `release` gets each tensor once it is coded.
+Bytes pack(View state, const state::Parsed &parsed, const Digest &weights, Recipe recipe, Pool &pool,
+           const ReleaseInput &release = {});
 // The same file, with that `forward`.
 Bytes with_forward(View file, View forward);
 
 // Without pieces, the attention cache is left as zeros. `converter` is for the types other than f16.
+// If all pieces are lossless, `release` gets their sections once they are decoded.
 Buffer<uint8_t> unpack(const Container &container, const ProfileSource &profiles, const state::Converter *converter,
-                       Pool &pool, const Hint *hint = nullptr);
+                       Pool &pool, const Hint *hint = nullptr, const ReleaseInput &release = {});
 
 } // namespace kvseq::codec

@@ -142,7 +142,7 @@ Buffer<uint8_t> unpack_with_forward(const Settings &given, const codec::Containe
 
 } // namespace
 
-Bytes compress(const Settings &settings, View state) {
+Bytes compress(const Settings &settings, View state, const ReleaseInput &release) {
     const Digest weights = gguf_digest(settings.store(), settings.model);
     const ModelFacts facts = ModelFacts::read(settings.model, settings.rope_freq_base, settings.rope_freq_scale);
     state::Parsed parsed = state::parse(state, facts.has_values);
@@ -152,7 +152,7 @@ Bytes compress(const Settings &settings, View state) {
         if (parsed.kv) {
             add_converter(*parsed.kv);
         }
-        return codec::pack(state, parsed, weights, {}, pool);
+        return codec::pack(state, parsed, weights, {}, pool, release);
     }
 
     add_converter(*parsed.kv);
@@ -163,7 +163,7 @@ Bytes compress(const Settings &settings, View state) {
     if (recipe.level == Level::replay) {
         if (!can_replay(settings, facts, tokens_of(parsed.layout))) {
             note(kNoReplay, ", so it is kept losslessly");
-            return codec::pack(state, parsed, weights, {}, pool);
+            return codec::pack(state, parsed, weights, {}, pool, release);
         }
         const Forward forward{Predictor::linear, 0, identity.profile_key()};
         return codec::with_forward(codec::pack(state, parsed, weights, recipe, pool), forward.write());
@@ -172,14 +172,14 @@ Bytes compress(const Settings &settings, View state) {
         return pack_with_predictor(actual, state, parsed, identity, recipe, pool);
     }
     use_profile(recipe, Profiles(settings).current(identity.profile_keys()), settings.kl);
-    Bytes packed = codec::pack(state, parsed, weights, recipe, pool);
+    Bytes packed = codec::pack(state, parsed, weights, recipe, pool, release);
     if (!recipe.profile && recipe.geometry.fits(*parsed.kv)) {
         suggest_calibration(settings.store(), identity.profile_key());
     }
     return packed;
 }
 
-Buffer<uint8_t> decompress(const Settings &settings, View packed) {
+Buffer<uint8_t> decompress(const Settings &settings, View packed, const ReleaseInput &release) {
     const Digest weights = gguf_digest(settings.store(), settings.model);
     const codec::Container container = codec::Container::read(packed);
     if (container.weights != weights) {
@@ -191,7 +191,7 @@ Buffer<uint8_t> decompress(const Settings &settings, View packed) {
         return unpack_with_forward(settings, container, pool);
     }
     Profiles profiles(settings);
-    return codec::unpack(container, profiles.source(), &converter(), pool);
+    return codec::unpack(container, profiles.source(), &converter(), pool, nullptr, release);
 }
 
 Json inspect(View packed) {

@@ -313,6 +313,41 @@ TEST(states_keep_their_layout_through_a_container) {
     }
 }
 
+TEST(a_lossless_container_holds_the_stores_chunks_and_reads_nothing_that_it_has_released) {
+    for (const bool transposed : {false, true}) {
+        for (const int n_threads : {1, 10}) { // one tensor at a time, and three
+            Pool pool(n_threads);
+            const Synthetic source(kSegmentTokens + 300, transposed, 2, 1);
+            std::vector<Coded> chunks;
+            extend(chunks, source, source.layout.n_tokens, {});
+            const Bytes original = source.built.bytes.view().copy();
+            const auto overwrite = [](View part) { std::fill_n(const_cast<uint8_t *>(part.data), part.size, 0xff); };
+            const auto is_mostly_released = [](const Bytes &bytes) {
+                return static_cast<size_t>(std::count(bytes.begin(), bytes.end(), 0xff)) > bytes.size() * 8 / 10;
+            };
+
+            Bytes input = original;
+            Bytes packed = pack(input, state::parse(input), {}, {}, pool, overwrite);
+            CHECK(is_mostly_released(input));
+            const Container container = Container::read(packed);
+            CHECK(container.pieces.size() == chunks.size());
+            for (size_t i = 0; i < chunks.size(); ++i) {
+                CHECK(container.pieces[i].payload.copy() == chunks[i].payload);
+            }
+            CHECK(unpack(container, nullptr, nullptr, pool, nullptr, overwrite).view().copy() == original);
+            CHECK(is_mostly_released(packed));
+        }
+    }
+}
+
+TEST(releasing_pages_spares_the_bytes_on_either_side) {
+    const Buffer<uint8_t> bytes(size_t{1} << 20);
+    std::fill_n(bytes.data(), bytes.size(), 1);
+    release_pages({bytes.data(), 100});
+    release_pages({&bytes[1], bytes.size() - 2});
+    CHECK(bytes[0] == 1 && bytes[bytes.size() - 1] == 1);
+}
+
 TEST(no_container_is_written_that_could_not_be_read) {
     Pool pool(1);
     const Synthetic source(9, true, 1, 1);
