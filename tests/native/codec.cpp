@@ -326,8 +326,8 @@ TEST(a_lossless_container_holds_the_stores_chunks_and_reads_nothing_that_it_has_
                 return static_cast<size_t>(std::count(bytes.begin(), bytes.end(), 0xff)) > bytes.size() * 8 / 10;
             };
 
-            Bytes input = original;
-            Bytes packed = pack(input, state::parse(input), {}, {}, pool, overwrite);
+            const Bytes input = source.built.bytes.view().copy();
+            const Bytes packed = pack(input, state::parse(input), {}, {}, pool, overwrite);
             CHECK(is_mostly_released(input));
             const Container container = Container::read(packed);
             CHECK(container.pieces.size() == chunks.size());
