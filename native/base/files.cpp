@@ -139,7 +139,10 @@ std::vector<Path> list_folder(const Path &folder) {
 
 uint64_t size_of(const Path &path) {
     struct stat status{};
-    return stat(path.c_str(), &status) == 0 ? status.st_size : 0;
+    if (stat(path.c_str(), &status) != 0 && !means_missing(errno)) {
+        fail_on("read", path);
+    }
+    return status.st_size;
 }
 
 bool is_present(const Path &path) { return access(path.c_str(), F_OK) == 0; }

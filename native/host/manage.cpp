@@ -72,11 +72,12 @@ class Vocabularies {
     std::map<std::string, std::unique_ptr<Model>> models_;
 };
 
-Json preview(const Model *model, const Tokens &tokens) {
-    if (!model) {
+Json preview(const Model *model, const store::Store &store, const store::Entry &entry) {
+    const Tokens tokens = store::tokens_of(store, entry.path);
+    const size_t n = tokens.size();
+    if (!model || n < entry.last.end) {
         return nullptr;
     }
-    const size_t n = tokens.size();
     return n <= 2 * kPreviewTokens
                ? model->text(tokens, 0, n)
                : model->text(tokens, 0, kPreviewTokens) + " ... " + model->text(tokens, n - kPreviewTokens, n);
@@ -109,7 +110,7 @@ Json list(const Settings &settings) {
              {"prefix_bits", std::max(0.0, -std::log2(chance))},
              {"last_used", std::llround(entry.last.last_used)},
              {"pinned", entry.last.pinned},
-             {"text", preview(model, store::tokens_of(store, entry.path))}});
+             {"text", preview(model, store, entry)}});
     }
     for (const store::Row &row : inventory.conversations) {
         if (const auto record = store.read(row.id, json_in)) {

@@ -23,13 +23,17 @@ constexpr const char *kSchema = R"(
 
 constexpr const char *kDiskBytes = "disk_bytes";
 
-[[noreturn]] void fail_with(sqlite3 *db, int code) {
-    const std::string why = db ? sqlite3_errmsg(db) : sqlite3_errstr(code);
+// SQLite reports a read that fails with EIO as corruption, and its integrity check does so whatever the error.
+void require_readable_file(sqlite3 *db) {
     int system_error = 0;
     if (db && sqlite3_file_control(db, "main", SQLITE_FCNTL_LAST_ERRNO, &system_error) == SQLITE_OK && system_error) {
-        // SQLite would report a read that fails with EIO as corruption.
         fail(KVSEQ_ERR_IO, "cannot use the index: ", std::generic_category().message(system_error));
     }
+}
+
+[[noreturn]] void fail_with(sqlite3 *db, int code) {
+    const std::string why = db ? sqlite3_errmsg(db) : sqlite3_errstr(code);
+    require_readable_file(db);
     switch (code & 0xff) {
     case SQLITE_BUSY:
     case SQLITE_LOCKED:
@@ -182,6 +186,7 @@ void Index::sync() {
 void Index::check() {
     Statement pages(*this, "PRAGMA integrity_check(1)");
     if (!pages.step() || pages.blob(0).text() != "ok") {
+        require_readable_file(db_);
         throw IndexDamaged("its pages are inconsistent");
     }
     Statement total(*this, "SELECT total((bytes + ?1 - 1) / ?1 * ?1) FROM records", kBlockBytes);

@@ -53,7 +53,7 @@ Findings Transaction::run(const Config &config, bool suspect, const std::functio
         suspect = true;
     }
     Files &files = *config.files;
-    suspect |= is_present(config.marker());
+    suspect |= !is_missing(config.marker());
     files.write(config.marker(), {});
     files.sync(config.folder());
 
@@ -85,7 +85,7 @@ void Transaction::open(bool suspect) {
             reconcile();
         }
     } catch (const IndexDamaged &damage) {
-        const bool existed = is_present(config_.index());
+        const bool existed = !is_missing(config_.index());
         index_.reset();
         config_.files->remove(config_.index());
         config_.files->write(config_.index(), {});
@@ -123,11 +123,11 @@ void Transaction::reconcile() {
             pins.insert(*id);
         } else if (path == config_.record(*id)) {
             const auto row = unseen.extract(*id);
-            if (row && row.mapped().bytes == size_of(path)) {
-                continue;
-            }
             Header header;
             try {
+                if (row && row.mapped().bytes == size_of(path)) {
+                    continue;
+                }
                 header = read_header(path);
             } catch (const Error &error) {
                 is_reconciled_ &= error.fault() != Fault::unreadable;
