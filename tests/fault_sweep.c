@@ -9,6 +9,7 @@
 #include <stdarg.h>
 #include <stdatomic.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
 #include <sys/stat.h>
@@ -21,7 +22,8 @@ static char folder[PATH_BYTES], calls[MOST_CALLS][PATH_BYTES];
 static atomic_int is_armed, n_calls;
 static int failing, error;
 
-// Call number `nth` fails with that errno. With 0 the process is killed instead.
+// Call number `nth` fails with that errno. With a negative one, so does each later call of that name on that path.
+// With 0 the process is killed instead.
 void sweep_arm(const char *under, int nth, int with) {
     snprintf(folder, sizeof folder, "%s", under);
     failing = nth, error = with, n_calls = 0, is_armed = 1;
@@ -40,13 +42,14 @@ static int at_path(const char *call, const char *path) {
     }
     const int nth = n_calls++;
     snprintf(calls[nth % MOST_CALLS], PATH_BYTES, "%s .%s", call, path + strlen(folder));
-    if (nth != failing) {
+    const int lasts = error < 0 && nth > failing && strcmp(calls[nth % MOST_CALLS], calls[failing]) == 0;
+    if (nth != failing && !lasts) {
         return 0;
     }
     if (error == 0) {
         raise(SIGKILL);
     }
-    return errno = error;
+    return errno = abs(error);
 }
 
 static int at_file(const char *call, int file) {
@@ -98,7 +101,7 @@ DIR *opendir(const char *path) { return at_path("opendir", path) ? NULL : REAL(o
 struct dirent *readdir(DIR *list) { return at_file("readdir", dirfd(list)) ? NULL : REAL(readdir)(list); }
 
 // Each case waits for saves, which at their low priority would starve on a busy machine.
-int setpriority(int which, unsigned who, int priority) { return 0; }
+int setpriority(int which, id_t who, int priority) { return 0; }
 
 // Linux frees the descriptor even when close fails.
 int close(int file) {

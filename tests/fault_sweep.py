@@ -24,8 +24,10 @@ from support import letters, load, sequence_buffer
 import pykvseq
 from pykvseq._session import Session
 
-KILL = 0
-FAULTS = errno.EIO, errno.EACCES, errno.EMFILE, errno.ENOMEM, errno.ENOSPC, KILL
+# A record is read again before it is removed, so only an error that lasts shows what is made of that second read.
+KILL, LASTING = 0, -errno.EIO
+FAULTS = {getattr(errno, name): name for name in ("EIO", "EACCES", "EMFILE", "ENOMEM", "ENOSPC")}
+FAULTS |= {KILL: "SIGKILL", LASTING: "lasting EIO"}
 
 PROMPTS = letters(270), letters(40) + "1" + letters(23, 1), "2" + letters(40, 2)
 NEW = letters(30) + "3" + letters(23, 3)
@@ -135,7 +137,7 @@ class Scenario:
             answer, calls = self.run(nth, fault)
             assert kinds(calls[nth : nth + 1]) == kinds([self.calls[nth]]), "that call did not fail"
             self.check_answer(answer)
-        self.check_store(fault)
+        self.check_store(may_tear_index=fault == KILL or (fault == LASTING and "pwrite" in self.calls[nth]))
 
     def check_restored(self, prompt, n_tokens, state):
         expected = expected_state(self.host, self.filled, prompt[: n_tokens + 1])
@@ -155,7 +157,7 @@ class Scenario:
         elif not self.operation.startswith("verify"):
             self.check_restored(self.prompts[0] if self.operation.startswith("restore") else self.new, *answer)
 
-    def check_store(self, fault):
+    def check_store(self, may_tear_index):
         with self.host.attached(self.folder) as cache:
             for prompt, least in self.least.items():
                 n_tokens, state = self.host.restore(cache, prompt)
@@ -172,7 +174,7 @@ class Scenario:
         del sizes["kvseq.index"], sizes["kvseq.lock"]
         indexed = {f"{name}.rec": size for name, size, _ in rows} | {f"{name}.pin": 0 for name, _, pin in rows if pin}
         assert sizes == indexed, "the index and the folder differ"
-        if fault != KILL and self.operation != "verify without index":
+        if not may_tear_index and self.operation != "verify without index":
             assert numbers.get("misses", 0) > 0, "a sound index was rebuilt"
 
 
@@ -228,7 +230,7 @@ def sweep(folder, model, level, profile, operations, sample):
         cases = [(nth, fault) for nth in range(len(scenario.calls)) for fault in FAULTS]
         for nth, fault in random.Random(operation).sample(cases, sample) if sample else cases:
             (call,) = kinds([scenario.calls[nth]])
-            case = f"{operation}, {errno.errorcode.get(fault, 'SIGKILL')} at call {nth}, {call}"
+            case = f"{operation}, {FAULTS[fault]} at call {nth}, {call}"
             print(case, file=sys.stderr)  # the last line tells where a crash was
             counts[call] += 1
             try:

@@ -1,4 +1,4 @@
-"""Each file operation in the cache's folder, SQLite's too, fails with each of five errors, and is killed at."""
+"""Each file operation in the cache's folder, SQLite's too, fails in turn; and the process is killed at each."""
 
 import collections
 import concurrent.futures
