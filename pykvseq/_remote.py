@@ -30,13 +30,20 @@ def _within(seconds: float, work: Callable[[], bytes | None]) -> bytes | None:
     return outcome.result()
 
 
+def _s3_error_code(error: OSError) -> str | None:
+    response = getattr(error.__cause__, "response", None)  # of botocore's ClientError
+    return response.get("Error", {}).get("Code") if isinstance(response, dict) else None
+
+
 class Remote:
     def __init__(self, url: str) -> None:
+        # To read in parallel, s3fs first asks for an object's size: a HEAD, and on a miss a LIST too.
+        options = {"max_concurrency": 1} if url.startswith(("s3://", "s3a://")) else {}
         try:
             import fsspec
 
             self._files: Any
-            self._files, self._root = fsspec.url_to_fs(url)
+            self._files, self._root = fsspec.url_to_fs(url, **options)
         except ImportError as error:
             raise ArgumentError(f'a shared store at a URL needs the "shared" extra: {error}') from None
         except (ValueError, OSError) as error:
@@ -51,8 +58,9 @@ class Remote:
     def _get(self, path: str) -> bytes | None:
         try:
             return bytes(self._files.cat_file(path))
-        except FileNotFoundError:
-            self._require_container()
+        except FileNotFoundError as error:
+            if _s3_error_code(error) != "NoSuchKey":  # which says that the bucket exists
+                self._require_container()
             return None
 
     def _require_container(self) -> None:

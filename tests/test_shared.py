@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 import fsspec
 import pytest
 import reference
+from aiobotocore.httpsession import AIOHTTPSession
 from llama_server import serving, wait_until
 from support import ROOT, kvseq, load, prefilled, refusal, report, run
 
@@ -261,6 +262,7 @@ def test_a_stopped_or_corrupt_s3_server_is_a_miss(seaweed, url, tiny, text, else
     pykvseq.Store().push(url, model=model, prompt=text(300))
 
     seaweed.send_signal(signal.SIGSTOP)  # it accepts connections, and never answers
+    os.waitpid(seaweed.pid, os.WUNTRACED)
     try:
         assert evaluated_from(url, model, text(300), elsewhere()[1], shared_timeout=0.5) == 300
         with pytest.raises(pykvseq.StorageError, match="in time"):
@@ -309,7 +311,28 @@ def test_a_closed_port_is_named(seaweed, url, tiny, text, monkeypatch):
 
 
 def test_a_missing_bucket_is_named_and_an_empty_one_is_not(url, tiny, text, elsewhere, caplog):
-    assert evaluated_from(f"{url}/not/yet", tiny("llama"), text(100), elsewhere()[1]) == 100
+    fsspec.filesystem("s3").mkdir("empty")
+    for empty in ("s3://empty", f"{url}/not/yet"):
+        assert evaluated_from(empty, tiny("llama"), text(100), elsewhere()[1]) == 100
     assert "not fetched" not in caplog.text
     assert evaluated_from("s3://no-such-bucket/kv", tiny("llama"), text(100), elsewhere()[1]) == 100
     assert "the bucket no-such-bucket does not exist" in caplog.text
+
+
+def test_a_miss_in_s3_is_one_request_and_so_is_a_hit(url, tiny, text, elsewhere, monkeypatch):
+    model, sent, send = tiny("llama"), [], AIOHTTPSession.send
+
+    def send_and_note(self, request):
+        sent.append((request.method, request.url))
+        return send(self, request)
+
+    monkeypatch.setattr(AIOHTTPSession, "send", send_and_note)
+    assert evaluated_from(url, model, text(300), elsewhere()[1], level="lossless") == 300
+    assert [method for method, _ in sent] == ["GET"]
+
+    run(model, text(300), "--level", "lossless")
+    pykvseq.Store().push(url, model=model, prompt=text(300), level="lossless")
+    sent.clear()
+    assert evaluated_from(url, model, text(300), elsewhere()[1], level="lossless") == 1
+    assert {method for method, _ in sent} == {"GET"}
+    assert len(sent) == len(set(sent))
