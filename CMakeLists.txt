@@ -6,7 +6,8 @@ project(kvseq VERSION ${version} LANGUAGES C CXX)
 
 set(KVSEQ_LLAMA_LIB_DIR "" CACHE PATH "The folder of a built libllama; by default plain CMake builds one")
 set(KVSEQ_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
-option(KVSEQ_DEVELOPER "Build the tests and benchmarks, with warnings as errors" OFF)
+option(KVSEQ_DEVELOPER "Build the tests and benchmarks" OFF)
+option(KVSEQ_WERROR "Treat warnings as errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)

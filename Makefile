@@ -8,6 +8,8 @@ PIN := $(shell sed -n 's/.*"llama-cpp-python==\([0-9.]*\)".*/\1/p' pyproject.tom
 BIN := .venv/bin
 # CI, and QUICK=1, compile only what the tests need of llama.cpp, and optimize less: see cmake/quick.cmake.
 QUICK ?= $(CI)
+# Warnings are errors only where asked for: a user's compiler may have some that ours has not.
+WERROR ?= $(CI)
 WHEELS := $(CACHE)/$(if $(QUICK),quick-)wheels
 QUICK_WHEEL = -Ccmake.define.LLAVA_BUILD=OFF -Ccmake.define.CMAKE_PROJECT_llama.cpp_INCLUDE="$(CURDIR)/cmake/quick.cmake"
 NATIVE = $(shell find native tests/native tests/fuzz bench -name '*.cpp' -o -name '*.h')
@@ -52,7 +54,7 @@ format: .venv/lint
 install: .venv/ready
 	@echo "Building kvseq (a few minutes, the first time)"
 	$(BIN)/pip install --quiet --no-build-isolation -Cbuild-dir=build/wheel -Ccmake.define.KVSEQ_DEVELOPER=ON \
-		-Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON ".[pinned,server,shared]"
+		-Ccmake.define.KVSEQ_WERROR=$(if $(WERROR),ON,OFF) -Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON ".[pinned,server,shared]"
 
 BUILD_SERVER = $(BIN)/cmake -DSITE="$$($(SITE))" -DQUICK="$(QUICK)"
 server: install
@@ -69,7 +71,7 @@ plain-server: .venv/ready
 # The native tests again, through plain CMake, under AddressSanitizer and UndefinedBehaviorSanitizer.
 SITE = $(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("platlib"))'
 CONFIGURE = $(BIN)/cmake -S . -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS=-O1 -DKVSEQ_DEVELOPER=ON \
-	-DCMAKE_PREFIX_PATH="$$($(SITE))" -DKVSEQ_LLAMA_LIB_DIR="$$($(SITE))/llama_cpp/lib"
+	-DKVSEQ_WERROR=$(if $(WERROR),ON,OFF) -DCMAKE_PREFIX_PATH="$$($(SITE))" -DKVSEQ_LLAMA_LIB_DIR="$$($(SITE))/llama_cpp/lib"
 sanitized: .venv/ready
 	$(CONFIGURE) -B build/sanitized -DKVSEQ_SANITIZE=address,undefined
 	$(BIN)/cmake --build build/sanitized --target kvseq-tests

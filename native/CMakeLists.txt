@@ -13,7 +13,7 @@ target_include_directories(kvseq_flags SYSTEM INTERFACE
   ${KVSEQ_EIGEN_INCLUDE})
 # Without contraction, every CPU rounds the codec's arithmetic alike. The other two only allow vectorizing.
 target_compile_options(kvseq_flags INTERFACE -ffp-contract=off -fno-math-errno -fno-trapping-math -Wall -Wextra
-  -Wno-psabi -Wno-missing-field-initializers $<$<BOOL:${KVSEQ_DEVELOPER}>:-Werror>)
+  -Wno-psabi -Wno-missing-field-initializers $<$<BOOL:${KVSEQ_WERROR}>:-Werror>)
 target_link_libraries(kvseq_flags INTERFACE Threads::Threads ${CMAKE_DL_LIBS})
 if(KVSEQ_SANITIZE)
   target_compile_options(kvseq_flags INTERFACE -fsanitize=${KVSEQ_SANITIZE} -fno-sanitize-recover=all)

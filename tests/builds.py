@@ -22,6 +22,6 @@ def build(name, *flags, targets):
     """Start from what `make sanitized` found."""
     folder = ROOT / "build" / name
     known = (f"-DKVSEQ_{key}={build_setting(key)}" for key in ("LLAMA_LIB_DIR", "EIGEN_INCLUDE", "SQLITE_INCLUDE"))
-    cmake("-S", ROOT, "-B", folder, "-G", "Ninja", "-DKVSEQ_DEVELOPER=ON", *known, *flags)
+    cmake("-S", ROOT, "-B", folder, "-G", "Ninja", "-DKVSEQ_DEVELOPER=ON", "-DKVSEQ_WERROR=ON", *known, *flags)
     cmake("--build", folder, "--target", *targets)
     return folder

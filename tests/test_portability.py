@@ -1,6 +1,6 @@
-"""The native tests again: for ARM under qemu, with clang and libc++ as on a Mac, and under ThreadSanitizer.
+"""The native tests again: for ARM under qemu, with clang and libc++ as on a Mac, with GCC 11, and under TSan.
 
-On Debian these need g++-aarch64-linux-gnu, qemu-user, clang, libc++-dev and libc++abi-dev.
+On Debian these need g++-11, g++-aarch64-linux-gnu, qemu-user, clang, libc++-dev and libc++abi-dev.
 """
 
 import json
@@ -33,6 +33,11 @@ def test_arm_gives_the_same_bytes():
 def test_clang_and_libcxx():
     flags = "-DCMAKE_C_COMPILER=clang", "-DCMAKE_CXX_COMPILER=clang++", "-DCMAKE_CXX_FLAGS=-stdlib=libc++"
     run_all(build("clang", *flags, targets=["kvseq-tests", "kvseq_cli"]) / "bin" / "kvseq-tests")
+
+
+def test_the_gcc_of_ubuntu_22_04():
+    flags = "-DCMAKE_C_COMPILER=gcc-11", "-DCMAKE_CXX_COMPILER=g++-11"
+    run_all(build("gcc-11", *flags, targets=["kvseq-tests", "kvseq_cli"]) / "bin" / "kvseq-tests")
 
 
 def test_no_data_races(tiny, text, tmp_path):

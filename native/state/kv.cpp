@@ -15,8 +15,13 @@ void transpose_block(const uint8_t *from, size_t from_stride, uint8_t *to, size_
     }
     for (int round = 0; round < 3; ++round) {
         for (size_t i = 0; i < 4; ++i) {
+#ifdef __clang__
             mixed[2 * i] = __builtin_shufflevector(rows[i], rows[i + 4], 0, 8, 1, 9, 2, 10, 3, 11);
             mixed[2 * i + 1] = __builtin_shufflevector(rows[i], rows[i + 4], 4, 12, 5, 13, 6, 14, 7, 15);
+#else // GCC has clang's builtin only from version 12
+            mixed[2 * i] = __builtin_shuffle(rows[i], rows[i + 4], Eight{0, 8, 1, 9, 2, 10, 3, 11});
+            mixed[2 * i + 1] = __builtin_shuffle(rows[i], rows[i + 4], Eight{4, 12, 5, 13, 6, 14, 7, 15});
+#endif
         }
         std::copy_n(mixed, 8, rows);
     }
