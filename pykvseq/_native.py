@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import importlib.metadata
 import json
@@ -69,13 +70,19 @@ def check(status: int) -> None:
         raise _ERRORS.get(status, _errors.KvseqError)(_text(lib.kvseq_last_error()))
 
 
-def _forward_log(_level: int, message: Any, _user: Any) -> None:
+# The two callbacks are ctypes', as llama-cpp-python's are. ffi.callback() can need memory that is both writable and
+# executable, which Apple Silicon refuses.
+def _as_pointer(callback: Any, c_type: str) -> Any:
+    return ffi.cast(c_type, ctypes.cast(callback, ctypes.c_void_p).value or 0)
+
+
+@ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)
+def _forward_log(_level: int, message: bytes, _user: int | None) -> None:
     # Notes too: they are rare, each asks something of the user, and logging hides all below a warning.
-    log.warning("kvseq: %s", _text(message))
+    log.warning("kvseq: %s", os.fsdecode(message))
 
 
-_log_handler = ffi.callback("kvseq_log_fn", _forward_log)
-lib.kvseq_set_log(_log_handler, ffi.NULL)
+lib.kvseq_set_log(_as_pointer(_forward_log, "kvseq_log_fn"), ffi.NULL)
 
 
 @functools.cache
@@ -96,16 +103,19 @@ def c_string(value: object) -> bytes:
     return encoded
 
 
-def _transfer(name: Any, data: Any, size: int, seconds: float, result: Any, user: Any) -> int:
+@ctypes.CFUNCTYPE(
+    ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_double, ctypes.c_void_p, ctypes.c_void_p
+)
+def _transfer(name: bytes, data: int | None, size: int, seconds: float, result: int, user: int) -> int:
     status: int = lib.KVSEQ_OK
     try:
-        answer = ffi.from_handle(user).transfer(_text(name), ffi.buffer(data, size)[:] if data else None, seconds)
-    except Exception as error:
+        remote = ffi.from_handle(ffi.cast("void *", user))
+        answer = remote.transfer(os.fsdecode(name), ctypes.string_at(data, size) if data else None, seconds)
+    except BaseException as error:  # if one escaped, ctypes would return an arbitrary status
         status, answer = lib.KVSEQ_ERR_IO, (str(error) or type(error).__name__).encode(errors="replace")
-    return status if answer is None else lib.kvseq_buffer_new(answer, len(answer), result) or status
-
-
-_transfer_handler = ffi.callback("kvseq_transfer_fn", _transfer, lib.KVSEQ_ERR_INTERNAL)
+    if answer is None:
+        return status
+    return lib.kvseq_buffer_new(answer, len(answer), ffi.cast("kvseq_buffer **", result)) or status
 
 
 def options(**values: object) -> Any:
@@ -122,7 +132,7 @@ def options(**values: object) -> Any:
 
     handle = ffi.gc(lib.kvseq_options_new(), free)
     if remote is not None:
-        check(lib.kvseq_options_set_shared(handle, _transfer_handler, remote))
+        check(lib.kvseq_options_set_shared(handle, _as_pointer(_transfer, "kvseq_transfer_fn"), remote))
     for name, value in values.items():
         for item in value if isinstance(value, list) else [value]:
             if item is not None:

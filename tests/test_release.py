@@ -12,7 +12,7 @@ from pathlib import Path
 import llama_cpp
 import pytest
 from builds import build, cmake, shared_library
-from support import ROOT, refusal, save_state
+from support import ROOT, python, refusal, save_state
 
 import pykvseq
 
@@ -134,3 +134,17 @@ def test_a_c_program_links_to_what_cmake_installs(tiny, text, tmp_path):
     assert "came back exactly" in call(tmp_path / "example" / "roundtrip", tiny("llama"), tmp_path / "state").stdout
     words = tmp_path / "prefix" / "bin" / "kvseq", "run", "-m", tiny("llama"), "-p", text(50), "-n", 1, "--json"
     assert [json.loads(call(*words).stdout)["cached_tokens"] for _ in range(2)] == [0, 49]
+
+
+def test_python_needs_no_memory_that_is_writable_and_executable(small):
+    """Apple Silicon refuses it to ffi.callback()."""
+    program = """
+import sys, cffi, support
+def refuse(*_): raise MemoryError("Cannot allocate write+execute memory for ffi.callback()")
+cffi.FFI.callback = refuse
+import pykvseq
+llm = support.load(sys.argv[1])
+with pykvseq.attach(llm, shared="file:///no/such/folder"):
+    support.prefilled(llm, support.letters(300))
+"""
+    assert "the folder /no/such does not exist" in python(program, small()).stderr

@@ -1,10 +1,10 @@
 #include "base/threads.h"
 
+#include "base/cores.h"
 #include "base/error.h"
 
 #include <algorithm>
 #include <pthread.h>
-#include <sched.h>
 #include <sys/resource.h>
 #include <system_error>
 #include <utility>
@@ -20,16 +20,23 @@ template <class Ready> void wait_briefly(const Ready &ready) {
     }
 }
 
+// A new thread takes over its parent's nice value on Linux, but not its quality-of-service class on macOS.
+std::thread start_at_own_priority(std::function<void()> work) {
+#ifdef __APPLE__
+    return std::thread([work = std::move(work), quality = qos_class_self()] {
+        pthread_set_qos_class_self_np(quality, 0);
+        work();
+    });
+#else
+    return std::thread(std::move(work));
+#endif
+}
+
 } // namespace
 
 int default_threads() {
-#ifdef __linux__
-    cpu_set_t allowed;
-    if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) {
-        return CPU_COUNT(&allowed);
-    }
-#endif
-    return std::max(1, static_cast<int>(std::thread::hardware_concurrency()));
+    static const int count = count_performance_cores();
+    return count;
 }
 
 void lower_thread_priority() {
@@ -51,7 +58,7 @@ Pool::Pool(int n_threads) {
     threads_.reserve(wanted);
     for (int i = 1; i < wanted; ++i) {
         try {
-            threads_.emplace_back([this] { serve(); });
+            threads_.push_back(start_at_own_priority([this] { serve(); }));
         } catch (const std::system_error &) {
             break; // fewer threads do the same work
         }

@@ -12,10 +12,10 @@
 
 namespace kvseq {
 
-// The cores that this process may use.
+// One for each performance core that this process may use.
 int default_threads();
 
-// Lets the host's own threads go first. Threads started from this one inherit that.
+// Lets the host's own threads go first. A pool that this thread starts has the same priority.
 void lower_thread_priority();
 
 class Pool {
