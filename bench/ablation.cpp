@@ -61,7 +61,7 @@ Sensitivity sensitivity_of(const codec::Profile &profile) {
 Json ablation(const host::Settings &settings, const Path &fit_text, const Path &test_text) {
     host::capture_llama_log();
     const host::Model model(settings, false);
-    const host::ModelFacts facts = host::ModelFacts::read(settings.model, 0, 0);
+    const host::ModelFacts facts = host::ModelFacts::read(settings.model, {});
     host::Profiles profiles(settings);
     const host::ProfilePointer installed = profiles.current(host::Identity::of(settings, facts).profile_keys());
     if (!installed) {

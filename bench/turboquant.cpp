@@ -76,7 +76,7 @@ double turboquant(const codec::Geometry &geometry, const state::Kv &kv, int bits
 }
 
 Json turboquant(const Path &model, const Path &from, const Path &to, int bits) {
-    const host::ModelFacts facts = host::ModelFacts::read(model, 0, 0);
+    const host::ModelFacts facts = host::ModelFacts::read(model, {});
     const Buffer<uint8_t> state = InputFile(from).read_all();
     const state::Kv kv = calibrate::kv_of(state.view(), facts.has_values);
     Pool pool(0);

@@ -169,6 +169,19 @@ def test_sizes(spelled, size):
     assert report("cache", "stats", "--max-size", spelled, env={"KVSEQ_MAX_SIZE": "1"})["max_bytes"] == size
 
 
+def test_a_cap_below_the_index_is_refused_with_the_least_that_works(small, store):
+    warm = "warm", "-m", small(), "-p", "Hi", "--level", "replay"
+    assert "the least that works is 100 KiB" in refusal(*warm, "--max-size", "30k", status=2)
+    assert "the least that works is 100 KiB" in refusal(*warm, status=2, env={"KVSEQ_MAX_SIZE": "30k"})
+    with pytest.raises(pykvseq.ArgumentError, match="100 KiB"):
+        pykvseq.attach(load(small()), max_size=30_000)
+    assert not store.exists()
+    kvseq(*warm, "--max-size", "40 KiB", status=1)
+    assert report("cache", "stats")["bytes"] <= 40 * 1024
+    kvseq(*warm, "--max-size", "100 KiB")
+    assert report("cache", "stats")["bytes"] <= 100 * 1024
+
+
 @pytest.mark.parametrize("spelled", ["0", "-5M", "1,5G", "G", "5X", "1e99", "1.2.3M"])
 def test_what_is_no_size(spelled):
     assert f"KVSEQ_MAX_SIZE: '{spelled}' is not a size" in refusal(

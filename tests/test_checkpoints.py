@@ -1,11 +1,14 @@
 """Models that cannot rewind, in each front end. Their weights are random, so they are judged by exact logits."""
 
 import contextlib
+import os
 
+import gguf
 import numpy as np
 import pytest
+import variants
 from llama_server import serving
-from support import load, records, run
+from support import kvseq, load, run
 
 import pykvseq
 
@@ -59,6 +62,22 @@ def test_a_conversation_hits_however_it_goes_on(tiny, text, vocabulary, family, 
     expect_to_reuse(upto(system), system, text(30, 5000))  # a new chat
 
 
+def test_gpt_oss_has_checkpoints_where_its_messages_end(tmp_path):
+    markup = ["<s>", "</s>", "<|start|>", "<|message|>", "<|end|>", "<|return|>", "<|call|>"]
+    writer = gguf.GGUFWriter(tmp_path / "vocabulary.gguf", "llama")
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(["<unk>", *markup, *(f"<0x{byte:02X}>" for byte in range(256))])
+    writer.add_token_types([gguf.TokenType.UNKNOWN, *[gguf.TokenType.CONTROL] * 7, *[gguf.TokenType.BYTE] * 256])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    model = variants.tiny(tmp_path / "model.gguf", "gemma3", tmp_path / "vocabulary.gguf")
+    system = f"<|start|>system<|message|>{'Be_brief.' * 20}<|end|>"
+    n_system = len(load(model).tokenize(system.encode(), special=True))
+    prompts = [f"{system}<|start|>user<|message|>{question}<|end|><|start|>assistant" for question in ("Why?", "How?")]
+    assert [run(model, prompt)["cached_tokens"] for prompt in prompts] == [0, n_system]
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_fork_inside_a_message_hits_the_third_time(tiny, text, family):
     cached = [run(tiny(family), text(200) + ending * 20)["cached_tokens"] for ending in ("☃", " a", " b")]
@@ -73,17 +92,17 @@ def test_front_ends_share_checkpoints_whatever_their_layout(tiny, text, family):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_restored_state_is_never_trimmed_too_far(tiny, text, family):
-    def last_logits(llm, count):
+    def logits_after(llm, count):
         llm.eval([next(llm.generate(llm.tokenize(text(count).encode()), temp=0))])
         return llm.scores[count].copy()
 
-    expected = last_logits(load(tiny(family), logits_all=True), 90)
+    expected = logits_after(load(tiny(family), logits_all=True), 90)
     run(tiny(family), text(100), "--level", "lossless")
     llm = load(tiny(family), logits_all=True)
     with pykvseq.attach(llm, level="lossless") as cache:
-        last_logits(llm, 100)
+        logits_after(llm, 100)
         assert cache.restored_tokens == 99
-        np.testing.assert_allclose(last_logits(llm, 90), expected, atol=0.02)
+        np.testing.assert_allclose(logits_after(llm, 90), expected, atol=0.02)
 
 
 def test_the_server_does_not_trim_into_a_lost_window(tiny, text):
@@ -101,32 +120,98 @@ def test_lossless_never_takes_a_checkpoint_that_followed_a_lossy_restore(tiny, t
     assert run(model, text(60), "--level", "lossless")["cached_tokens"] == 0
 
 
-@pytest.mark.parametrize("keeps_answers", [True, False], ids=["as generated", "reasoning dropped"])
-@pytest.mark.parametrize(
+class Chat:
+    """Turns in tokens, on a Llama, with a count of the checkpoints that reach the disk."""
+
+    def __init__(self, model, system, store, keeps_answers):
+        self.llm, self.store, self.keeps_answers = load(model, n_ctx=32768), store, keeps_answers
+        self.end = self.llm.tokenize(b"<|im_end|>\n<|im_start|>", special=True)
+        self.tokens = self.llm.tokenize(system.encode()) + self.end
+        self.written = {}
+
+    def ask(self, question):
+        """Return how many of the prompt's tokens were evaluated."""
+        self.tokens += question + self.end
+        self.llm.evaluated.clear()
+        answer = [token for token, _ in zip(self.llm.generate(self.tokens, temp=0), range(8), strict=False)]
+        self.tokens += (answer if self.keeps_answers else [question[0] + 300] * 4) + self.end
+        self.written |= checkpoint_sizes(self.store)
+        return sum(self.llm.evaluated) - (len(answer) - 1)
+
+    def check_wear(self):
+        kept = checkpoint_sizes(self.store)
+        self.written |= kept
+        print(f"wrote {len(self.written)}, {sum(self.written.values())} B; kept {len(kept)}, {sum(kept.values())} B")
+        assert len(kept) <= 9 < len(self.written)
+        assert sum(self.written.values()) <= 10 * sum(kept.values())
+
+
+def checkpoint_sizes(store):
+    sizes = {}
+    for path in store.glob("store/*.rec"):
+        with contextlib.suppress(FileNotFoundError), path.open("rb") as file:  # a save may be thinning them
+            if file.read(21)[20] == 2:  # the kind, in docs/format.md
+                sizes[path] = file.seek(0, os.SEEK_END)
+    return sizes
+
+
+EITHER_ANSWERS = pytest.mark.parametrize("keeps_answers", [True, False], ids=["as generated", "reasoning dropped"])
+LONG_CHATS = pytest.mark.parametrize(
     ("family", "n_turns"), [("lfm2", 40), *(pytest.param(f, 200, marks=pytest.mark.full) for f in FAMILIES)]
 )
-def test_checkpoints_stay_within_a_budget(tiny, text, store, keeps_answers, family, n_turns):
-    llm = load(tiny(family), n_ctx=8192)
-    end, written = llm.tokenize(b"<|im_end|>\n<|im_start|>", special=True), {}
-    tokens = llm.tokenize(text(100).encode()) + end
-    for turn in range(n_turns):
-        tokens += [100 + turn] * 10 + end
-        with pykvseq.attach(llm) as cache:
-            answer = [token for token, _ in zip(llm.generate(tokens, temp=0), range(8), strict=False)]
-        assert turn == 0 or cache.restored_tokens >= len(tokens) - 30
-        tokens += (answer if keeps_answers else [200 + turn] * 4) + end
-        written |= {path: path.stat().st_size for path in checkpoints(store)}
-    assert len(checkpoints(store)) <= 9 < 2 * n_turns < len(written)
-    kept, everything = (sum(path.stat().st_size for path in paths) for paths in (checkpoints(store), records(store)))
-    print(f"{family}: wrote {len(written)}, {sum(written.values())} B; kept {kept} B, beside {everything - kept} B")
 
-    with pykvseq.attach(llm) as cache:
-        next(llm.generate(tokens[:103] + [7] * 10))
+
+@EITHER_ANSWERS
+@LONG_CHATS
+def test_short_turns_between_restarts_write_few_checkpoints(tiny, text, store, keeps_answers, family, n_turns):
+    chat = Chat(tiny(family), text(100), store, keeps_answers)
+    for turn in range(n_turns):
+        with pykvseq.attach(chat.llm):
+            assert chat.ask([100 + turn] * 10) <= 128 + 30
+    chat.check_wear()
+
+    with pykvseq.attach(chat.llm) as cache:
+        next(chat.llm.generate(chat.tokens[:103] + [7] * 10))
     assert cache.restored_tokens == 101
 
 
-def checkpoints(store):
-    return [path for path in records(store) if path.read_bytes()[20] == 2]  # the kind, in docs/format.md
+@EITHER_ANSWERS
+@LONG_CHATS
+def test_long_turns_in_one_process_write_few_checkpoints(tiny, text, store, keeps_answers, family, n_turns):
+    chat = Chat(tiny(family), text(100), store, keeps_answers)
+    with pykvseq.attach(chat.llm):
+        for turn in range(n_turns):
+            chat.ask([100 + turn] * 140)
+    chat.check_wear()
+    with pykvseq.attach(chat.llm):
+        assert chat.ask([7] * 10) <= 128 + 30
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_checkpoint_that_is_not_written_restores_from_memory(tiny, text, store, family):
+    chat = Chat(tiny(family), text(100), store, keeps_answers=False)
+    with pykvseq.attach(chat.llm, level="lossless") as cache:
+        for turn in range(12):
+            evaluated = chat.ask([100 + turn] * 10)
+            assert turn == 0 or evaluated <= 30
+            cache.flush()
+        restored = next(chat.llm.generate(chat.tokens, temp=0)), last_logits(chat.llm)
+    assert len(chat.written) < 12
+    plain = load(tiny(family))
+    assert next(plain.generate(chat.tokens, temp=0)) == restored[0]
+    np.testing.assert_allclose(restored[1], last_logits(plain), atol=0.02)
+
+
+def last_logits(llm):
+    return np.ctypeslib.as_array(llm._ctx.get_logits_ith(-1), (llm.n_vocab(),)).copy()
+
+
+def test_warm_writes_its_checkpoint_however_near_the_one_before(tiny):
+    prompts = [render(*(f"Message {i}." for i in range(count))) for count in range(2, 14, 2)]
+    for prompt in prompts:
+        kvseq("warm", "-m", tiny("lfm2"), "-p", prompt)
+    outcome = run(tiny("lfm2"), prompts[-1])
+    assert outcome["cached_tokens"] == outcome["prompt_tokens"] - 1
 
 
 def rows(first, last):

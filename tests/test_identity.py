@@ -6,7 +6,7 @@ import pytest
 import variants
 from golden.identities import FOLDER, OVERRIDES, PROMPT, SERVER_OVERRIDES, long_rope
 from llama_server import serving
-from support import kvseq, letters, load, prefilled, report, run, save_state
+from support import kvseq, letters, load, prefilled, refusal, report, run, save_state
 
 import pykvseq
 
@@ -90,3 +90,47 @@ def test_what_the_first_release_stored_under_other_spellings_still_hits(small, s
 def test_short_factors_that_the_first_release_stored_as_long_are_not_served(long_model, store):
     shutil.copytree(FOLDER, store)
     assert evaluated(long_model, PROMPT, n_ctx=1024) == len(PROMPT) + 4
+
+
+def split_model(folder, **options):
+    """Write a model whose RoPE factors are not in its first file, and return that file."""
+    variants.tiny(folder / "split.gguf", "llama", split_max_tensors=2, **options)
+    return min(folder.glob("split-*.gguf"))
+
+
+def test_longrope_factors_count_in_any_file_of_a_split_model(tmp_path):
+    model, prompt = split_model(tmp_path, long_rope_after=512), letters(400)
+    assert b"rope_factors_long" not in model.read_bytes()
+    assert [evaluated(model, prompt, n_ctx=n_ctx) for n_ctx in (1024, 512, 1024, 512)] == [400, 400, 1, 1]
+
+
+YARN_FLAGS = "--rope-scaling", "yarn", "--rope-scale", 4, "--yarn-orig-ctx", 256, "--yarn-beta-fast", 16
+YARN_OPTIONS = {"rope_scaling_type": 2, "rope_freq_scale": 0.25, "yarn_orig_ctx": 256, "yarn_beta_fast": 16}
+
+
+def test_every_front_end_spells_yarn_alike(small):
+    prompt = letters(300)
+    assert run(small(), prompt, *YARN_FLAGS)["cached_tokens"] == 0
+    assert served(small(), prompt, *YARN_FLAGS) == 1
+    assert evaluated(small(), prompt, **YARN_OPTIONS) == 1
+    assert run(small(), prompt, "--rope-scale", 4)["cached_tokens"] == 0
+    assert "use none, linear or yarn" in refusal("run", "-m", small(), "-p", "x", "--rope-scaling", "ntk", status=2)
+
+
+def test_the_codec_undoes_the_rotation_that_yarn_made(small, tmp_path):
+    save_state(small(), tmp_path / "state", "ab" * 400, **YARN_OPTIONS)
+
+    def compressed_size(*flags):
+        kvseq("compress", tmp_path / "state", "-m", small(), "-o", tmp_path / "out.kvsq", "--level", "compact", *flags)
+        return (tmp_path / "out.kvsq").stat().st_size
+
+    others = [(), ("--rope-scale", 4), (*YARN_FLAGS, "--yarn-orig-ctx", 4096), (*YARN_FLAGS, "--yarn-ext-factor", 0.5)]
+    assert compressed_size(*YARN_FLAGS) < min(compressed_size(*flags) for flags in others)
+
+
+def test_a_profile_calibrated_with_yarn_serves_a_host_that_uses_it(small, caplog):
+    kvseq("calibrate", "-m", small(), "-c", 768, "--tokens", 4096, *YARN_FLAGS)
+    evaluated(small(), letters(300), **YARN_OPTIONS)
+    assert "calibrate" not in caplog.text
+    evaluated(small(), letters(300))
+    assert "calibrate" in caplog.text

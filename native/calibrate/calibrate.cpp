@@ -91,8 +91,7 @@ class Calibration {
   public:
     Calibration(const host::Settings &settings, Progress &progress)
         : settings_(settings), progress_(progress), model_(settings, false),
-          facts_(host::ModelFacts::read(settings.model, settings.rope_freq_base, settings.rope_freq_scale)),
-          pool_(settings.n_threads) {
+          facts_(host::ModelFacts::read(settings.model, settings.rope)), pool_(settings.n_threads) {
         const size_t tail = kTailTokens, context = settings.n_ctx ? settings.n_ctx : model_.trained_context();
         if (context < kShortestPrefix + tail) {
             fail(KVSEQ_ERR_ARGUMENT, "calibrating needs a context of at least ", kShortestPrefix + tail,

@@ -9,9 +9,20 @@ llama_context_params params_of(const Settings &settings) {
     params.n_ctx = settings.n_ctx;
     params.type_k = settings.type_k;
     params.type_v = settings.type_v;
-    params.rope_freq_base = settings.rope_freq_base;
-    params.rope_freq_scale = settings.rope_freq_scale;
+    params.rope_freq_base = settings.rope.base;
+    params.rope_freq_scale = settings.rope.scale;
+    params.rope_scaling_type = settings.rope.scaling;
+    params.yarn_ext_factor = settings.rope.yarn_mix;
+    params.yarn_attn_factor = settings.rope.yarn_attention;
+    params.yarn_beta_fast = settings.rope.yarn_fast;
+    params.yarn_beta_slow = settings.rope.yarn_slow;
+    params.yarn_orig_ctx = settings.rope.yarn_context;
     return params;
+}
+
+RopeOptions rope_options_of(const llama_context_params &params) {
+    return {params.rope_freq_base,   params.rope_freq_scale, params.rope_scaling_type, params.yarn_ext_factor,
+            params.yarn_attn_factor, params.yarn_beta_fast,  params.yarn_beta_slow,    params.yarn_orig_ctx};
 }
 
 Batch::Batch(llama_context *context) : context_(context), batch_(api().llama_batch_ext_init(context)) {

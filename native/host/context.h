@@ -8,6 +8,7 @@ namespace kvseq::host {
 
 // llama.cpp's defaults, with those of the settings that the KV depends on.
 llama_context_params params_of(const Settings &settings);
+RopeOptions rope_options_of(const llama_context_params &params);
 
 // Tokens to evaluate together.
 class Batch {

@@ -188,6 +188,10 @@ Identity::Identity(const Settings &settings, const ModelFacts &facts, const llam
         layers && (layers->first > 1 || layers->second < static_cast<int>(facts.n_layers))) {
         named["control_vector_layers"] = *layers;
     }
+    // The first release did not see such factors, and stored KV of the long ones under the name of the short ones.
+    if (facts.has_long_rope_in_later_file && params.n_ctx <= longest_short_context(settings, facts)) {
+        named["long_rope_by"] = "n_ctx_seq";
+    }
     parts = spell(named, {}, rope_of(settings, facts, params, false), settings, params);
     if (!settings.metadata.empty()) {
         parts["metadata"] = metadata_of(settings);

@@ -24,6 +24,7 @@
     F(llama_batch_ext_add_token) F(llama_batch_ext_set_embd_state) F(llama_batch_ext_set_pos) F(llama_batch_ext_set_output_logits) \
     F(llama_process) F(llama_synchronize) F(llama_get_logits_ith) F(llama_perf_context) \
     F(llama_perf_context_reset) F(llama_vocab_n_tokens) F(llama_vocab_is_eog) F(llama_vocab_is_control) \
+    F(llama_vocab_type) F(llama_vocab_get_attr) \
     F(llama_vocab_bos) F(llama_vocab_eos) F(llama_vocab_get_add_bos) F(llama_tokenize) F(llama_token_to_piece) \
     F(llama_sampler_chain_default_params) F(llama_sampler_chain_init) F(llama_sampler_chain_add) \
     F(llama_sampler_init_greedy) F(llama_sampler_init_dist) F(llama_sampler_init_top_k) \

@@ -11,7 +11,7 @@ class Messages {
   public:
     explicit Messages(const llama_vocab *vocabulary);
 
-    // A message ends with any end-of-generation token.
+    // A message ends with any end-of-generation token, or with <|end|>.
     const std::set<int32_t> &end_tokens() const { return end_tokens_; }
     // The position after each message.
     std::vector<size_t> ends(const Tokens &tokens) const;

@@ -10,6 +10,7 @@ namespace kvseq::host {
 namespace {
 
 constexpr size_t kHashBlock = size_t{1} << 20;
+constexpr const char *kLongFactors = "rope_factors_long.weight";
 
 Digest hash_files(const std::vector<Path> &paths) {
     Writer digests;
@@ -58,32 +59,66 @@ Digest remembered_digest(const store::Store &store, const std::vector<Path> &pat
     return load<Digest>(memo.payload.data());
 }
 
-std::vector<float> rope_frequencies(const GgufFile &file, const ModelFacts &facts, double base, double scale) {
-    const auto number = [&](const char *key, double otherwise) {
-        return file.number(facts.architecture + key, otherwise);
-    };
-    const double rotated = std::clamp<double>(number(".rope.dimension_count", facts.head_k), 0, facts.head_k);
-    base = base > 0 ? base : number(".rope.freq_base", 10000);
-    scale = scale > 0 ? scale : 1 / number(".rope.scaling.factor", 1);
-    std::vector<float> factors(static_cast<size_t>(rotated) / 2, 1);
-    for (const char *name : {"rope_factors_long.weight", "rope_freqs.weight"}) {
-        if (const auto tensor = file.tensor(name); tensor && tensor->columns * tensor->rows == factors.size()) {
-            factors = file.read_floats(*tensor);
+// The values of a tensor in any of a model's files; empty if none has it.
+std::vector<float> read_tensor(const std::vector<GgufFile> &files, const char *name) {
+    for (const GgufFile &file : files) {
+        if (const auto tensor = file.tensor(name)) {
+            return file.read_floats(*tensor);
         }
     }
-    // YaRN scales only the pairs that turn less than 32 times over the original context, and fully below once.
-    const bool yarn = file.text(facts.architecture + ".rope.scaling.type") == "yarn";
-    const double original = number(".rope.scaling.original_context_length", number(".context_length", 1));
+    return {};
+}
+
+// A context's options, with the model's own values where it sets none, as llama.cpp fills them in.
+RopeOptions with_defaults(RopeOptions rope, const GgufFile &file, const ModelFacts &facts) {
+    const bool is_own_scaling = rope.scaling == LLAMA_ROPE_SCALING_TYPE_UNSPECIFIED;
+    const bool is_yarn = is_own_scaling ? facts.rope_scaling == "yarn" : rope.scaling == LLAMA_ROPE_SCALING_TYPE_YARN;
+    const bool is_unscaled =
+        is_own_scaling ? facts.rope_scaling == "none" : rope.scaling == LLAMA_ROPE_SCALING_TYPE_NONE;
+    if (rope.base == 0) {
+        rope.base = static_cast<float>(file.number(facts.architecture + ".rope.freq_base", 10000));
+    }
+    if (is_unscaled) {
+        rope.scale = 1;
+    } else if (rope.scale == 0) {
+        rope.scale = facts.rope_scale;
+    }
+    if (rope.yarn_mix < 0) {
+        rope.yarn_mix = is_yarn ? 1 : 0;
+    }
+    rope.yarn_fast = rope.yarn_fast < 0 ? facts.yarn_fast : rope.yarn_fast;
+    rope.yarn_slow = rope.yarn_slow < 0 ? facts.yarn_slow : rope.yarn_slow;
+    if (rope.yarn_context == 0) {
+        rope.yarn_context = facts.original_context ? facts.original_context : facts.trained_context;
+    }
+    return rope;
+}
+
+std::vector<float> rope_frequencies(const std::vector<GgufFile> &files, const ModelFacts &facts,
+                                    const RopeOptions &options) {
+    const RopeOptions rope = with_defaults(options, files[0], facts);
+    const double base = rope.base, scale = rope.scale, original = rope.yarn_context;
+    const double rotated = std::clamp<double>(
+        files[0].number(facts.architecture + ".rope.dimension_count", facts.head_k), 0, facts.head_k);
+    std::vector<float> factors(static_cast<size_t>(rotated) / 2, 1);
+    for (const char *name : {kLongFactors, "rope_freqs.weight"}) {
+        if (const std::vector<float> found = read_tensor(files, name); found.size() == factors.size()) {
+            factors = found;
+        }
+    }
+    // YaRN scales only the pairs that turn less than `yarn_fast` times over the original context, and fully those
+    // that turn less than `yarn_slow` times.
     const auto pair_turning = [&](double turns) {
         return rotated * std::log(original / (turns * 2 * M_PI)) / (2 * std::log(base));
     };
-    const double fast = std::max(0.0, std::floor(pair_turning(32))),
-                 slow = std::min(rotated - 1, std::ceil(pair_turning(1)));
+    const double fast = std::max(0.0, std::floor(pair_turning(rope.yarn_fast))),
+                 slow = std::min(rotated - 1, std::ceil(pair_turning(rope.yarn_slow)));
 
     std::vector<float> frequencies;
     for (size_t i = 0; i < factors.size(); ++i) {
         const auto pair = static_cast<double>(i);
-        const double scaled = yarn ? std::clamp((pair - fast) / std::max(slow - fast, 1e-3), 0.0, 1.0) : 1;
+        const double ramp = std::clamp((pair - fast) / std::max(slow - fast, 1e-3), 0.0, 1.0);
+        const double scaled = rope.yarn_mix == 0 ? 1 : 1 - rope.yarn_mix * (1 - ramp);
         const double frequency = std::pow(base, -2 * pair / rotated) / factors[i] * (1 + scaled * (scale - 1));
         frequencies.push_back(std::abs(frequency) < 1e3 ? static_cast<float>(frequency) : 0);
     }
@@ -124,7 +159,6 @@ void read_rope_defaults(const GgufFile &file, ModelFacts &facts) {
     facts.yarn_slow = number(".rope.scaling.yarn_beta_slow", facts.yarn_slow);
     facts.trained_context = length(".context_length");
     facts.original_context = length(".rope.scaling.original_context_length");
-    facts.has_long_rope = file.tensor("rope_factors_long.weight").has_value();
 }
 
 } // namespace
@@ -173,9 +207,13 @@ Digest gguf_digest(const store::Store &store, const Path &path, const char *what
     return remembered_digest(store, model_files(path), keep);
 }
 
-ModelFacts ModelFacts::read(const Path &path, float rope_base, float rope_scale) {
+ModelFacts ModelFacts::read(const Path &path, const RopeOptions &rope) {
     require_gguf(path);
-    const GgufFile file(path, KVSEQ_ERR_MODEL);
+    std::vector<GgufFile> files;
+    for (const Path &part : model_files(path)) {
+        files.emplace_back(part, KVSEQ_ERR_MODEL);
+    }
+    const GgufFile &file = files[0]; // it has the metadata
     ModelFacts facts;
     facts.architecture = file.text("general.architecture");
     facts.name = file.has("general.name") ? file.text("general.name") : path.stem().string();
@@ -193,10 +231,12 @@ ModelFacts ModelFacts::read(const Path &path, float rope_base, float rope_scale)
     facts.head_k = count(".attention.key_length", head);
     facts.head_v = count(".attention.value_length", head);
     facts.has_values = count(".attention.key_length_mla") == 0;
-    facts.frequencies = rope_frequencies(file, facts, rope_base, rope_scale);
+    read_rope_defaults(file, facts);
+    facts.has_long_rope = !read_tensor(files, kLongFactors).empty();
+    facts.has_long_rope_in_later_file = facts.has_long_rope && !file.tensor(kLongFactors);
+    facts.frequencies = rope_frequencies(files, facts, rope);
     facts.window_head_k = count(".attention.key_length_swa", facts.head_k);
     facts.window_frequencies = frequencies_in_window(file, facts);
-    read_rope_defaults(file, facts);
 
     static constexpr std::array kPlain{"llama", "qwen2", "qwen2moe", "qwen3", "qwen3moe", "gpt2", "gemma", "granite"};
     facts.plain = std::find(kPlain.begin(), kPlain.end(), facts.architecture) != kPlain.end() &&

@@ -36,9 +36,9 @@ struct ModelFacts {
     std::string rope_scaling;
     uint32_t trained_context = 0, original_context = 0; // the second is 0 if the file has none
     bool has_long_rope = false;                         // contexts longer than the original one rotate differently
+    bool has_long_rope_in_later_file = false;
 
-    // `rope_base` and `rope_scale` override the model's, unless 0.
-    static ModelFacts read(const Path &path, float rope_base, float rope_scale);
+    static ModelFacts read(const Path &path, const RopeOptions &rope);
 
     bool fits(const state::Shape &shape) const;
 };

@@ -99,7 +99,7 @@ Buffer<uint8_t> unpack_with_forward(const Settings &given, const codec::Containe
     const state::Layout &layout = container.layout;
     require_sound(!container.is_opaque(), "a forward pass for an opaque state");
     const Settings settings = with_types(given, layout.shape);
-    const ModelFacts facts = ModelFacts::read(settings.model, settings.rope_freq_base, settings.rope_freq_scale);
+    const ModelFacts facts = ModelFacts::read(settings.model, settings.rope);
     const Forward forward = Forward::read(container.forward);
     if (const auto keys = Identity::of(settings, facts).profile_keys();
         !std::count(keys.begin(), keys.end(), forward.key)) {
@@ -144,7 +144,7 @@ Buffer<uint8_t> unpack_with_forward(const Settings &given, const codec::Containe
 
 Bytes compress(const Settings &settings, View state, const ReleaseInput &release) {
     const Digest weights = gguf_digest(settings.store(), settings.model);
-    const ModelFacts facts = ModelFacts::read(settings.model, settings.rope_freq_base, settings.rope_freq_scale);
+    const ModelFacts facts = ModelFacts::read(settings.model, settings.rope);
     state::Parsed parsed = state::parse(state, facts.has_values);
     check_state(parsed, facts);
     Pool pool(settings.n_threads);

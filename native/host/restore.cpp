@@ -23,7 +23,7 @@ struct PrefixDecoder {
     Buffer<uint8_t> decode_checkpoint(Pool &pool, const std::atomic<bool> &stop) const {
         Library &library = shelf->library;
         const Digest &id = found.checkpoint->id;
-        const auto record = library.store.read(id);
+        const auto record = shelf->read_checkpoint(id);
         if (!record) {
             return {};
         }

@@ -21,9 +21,7 @@ class Model {
     Model(const Settings &settings, bool vocabulary_only);
 
     const Settings &settings() const { return settings_; }
-    ModelFacts facts() const {
-        return ModelFacts::read(settings_.model, settings_.rope_freq_base, settings_.rope_freq_scale);
-    }
+    ModelFacts facts() const { return ModelFacts::read(settings_.model, settings_.rope); }
     llama_model *get() const { return model_.get(); }
     const llama_vocab *vocabulary() const { return api().llama_model_get_vocab(get()); }
     // The devices that it runs on, as ggml names them.

@@ -271,7 +271,7 @@ class Saver {
         }
         add_converter(*window.kv);
         const auto earlier = before && before->begin > window.kv->begin
-                                 ? store_.read(before->id, record_check(shelf_.library.profiles))
+                                 ? shelf_.read_checkpoint(before->id, record_check(shelf_.library.profiles))
                                  : std::nullopt;
         return codec::encode_rest(bytes, window, save_.tokens, shelf_.recipe(), earlier ? earlier->payload : View(),
                                   pool_);
@@ -290,8 +290,33 @@ class Saver {
             record.payload = encode(checkpoint, existing);
             record.header.profile = codec::profile_of_rest(record.payload);
             extend(chain, root, match, at, at, std::move(record));
+            if (store::may_defer(store_, match, chain.front())) {
+                defer(root, match, std::move(chain.front()));
+                return {};
+            }
         }
         return chain;
+    }
+
+    void defer(const Digest &root, const Match &path, Record checkpoint) const {
+        store::DeferredCheckpoints::Conversation conversation{root, save_.tokens};
+        conversation.n_settled = settled_length();
+        conversation.last_user_end = save_.last_user_end;
+        conversation.checkpoints = {{std::make_shared<Record>(std::move(checkpoint)), key_at(path.length()), path}};
+        shelf_.library.deferred.add(store_, std::move(conversation));
+    }
+
+    // A template may render anew all after the user's last message, and whatever follows the prompt's messages.
+    size_t settled_length() const {
+        if (save_.last_user_end > 0) {
+            return save_.last_user_end;
+        }
+        for (size_t end = save_.n_prompt; end > 0; --end) {
+            if (save_.message_ends.count(save_.tokens[end - 1])) {
+                return end;
+            }
+        }
+        return save_.n_prompt;
     }
 
     const Shelf &shelf_;

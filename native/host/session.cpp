@@ -1,6 +1,7 @@
 #include "host/session.h"
 
 #include "base/log.h"
+#include "host/context.h"
 #include "store/inventory.h"
 
 namespace kvseq::host {
@@ -28,8 +29,7 @@ DigestKeeper keeper_in(SaveQueue &queue, const store::Store &store) {
 
 Session::Host::Host(const Settings &given, llama_context *context, const llama_context_params &made_with,
                     bool is_follower)
-    : settings(given), params(made_with),
-      facts(ModelFacts::read(given.model, made_with.rope_freq_base, made_with.rope_freq_scale)),
+    : settings(given), params(made_with), facts(ModelFacts::read(given.model, rope_options_of(made_with))),
       reads_target(is_follower), memory(context, Probe(context, facts, 0, is_follower)) {
     params.n_ctx = api().llama_n_ctx_seq(context);
 }
@@ -199,6 +199,7 @@ void Session::save(int32_t sequence, const Tokens &tokens) {
     try {
         queue_visits(); // first, so that eviction knows of them
         slot.scope->drafter.learn(first_of(tokens, slot.request->n_exact()), slot.request->n_old());
+        has_saved_since_flush_ = true;
         slot.request->save(tokens);
     } catch (const std::exception &error) {
         warn("not stored: ", error.what());
@@ -243,19 +244,32 @@ void Session::queue_visits() {
                             const std::atomic<bool> &stop) { store.until(stop).record(visits); }});
 }
 
+void Session::queue_deferred_checkpoints(uint32_t least_gap) {
+    ledger_.queue.push({[library = library_, least_gap](const std::atomic<bool> &stop) {
+        library->deferred.write(library->store.until(stop), least_gap);
+    }});
+}
+
 void Session::flush(double seconds) {
     const Deadline deadline(seconds);
     queue_visits();
+    if (std::exchange(has_saved_since_flush_, false)) {
+        queue_deferred_checkpoints(store::kLeastCheckpointGap);
+    }
     ledger_.queue.flush(deadline);
 }
 
 void Session::confirm(const Tokens &tokens, bool pin) {
+    queue_deferred_checkpoints(1);
     flush(-1);
     const Shelf &shelf = *scope_for(library_->settings, 0)->target;
     const bool replay = library_->settings.level == Level::replay;
     const Tokens wanted = first_of(tokens, tokens.size() - !(can_rewind() || replay));
     const auto root = shelf.root.find(library_->store);
     const Found found = replay && root ? Found{shelf.match(*root, wanted, Level::replay)} : shelf.lookup(wanted);
+    if (found.checkpoint && library_->deferred.find(found.checkpoint->id)) {
+        fail(KVSEQ_ERR_IO, "the store did not take the prompt's last checkpoint");
+    }
     if (found.length() < wanted.size()) {
         fail(KVSEQ_ERR_IO, "only ", found.length(), " of the prompt's ", tokens.size(), " tokens are stored");
     }

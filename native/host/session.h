@@ -54,6 +54,7 @@ class Session {
     Slot &begun(int32_t sequence);
     void open_store();
     void queue_visits();
+    void queue_deferred_checkpoints(uint32_t least_gap);
 
     const std::shared_ptr<Library> library_;
     Host target_;
@@ -64,6 +65,7 @@ class Session {
     std::list<std::shared_ptr<Scope>> scopes_; // the last used first
     std::map<int32_t, Slot> slots_;
 
+    bool has_saved_since_flush_ = false;
     mutable std::mutex size_mutex_;
     mutable std::future<uint64_t> size_read_;
     mutable uint64_t last_size_ = 0;

@@ -35,6 +35,54 @@ ggml_type parse_cache_type(const std::string &name) {
     fail(KVSEQ_ERR_ARGUMENT, "unknown cache type '", name, "': use ", known);
 }
 
+llama_rope_scaling_type parse_rope_scaling(const std::string &name) {
+    if (name == "none") {
+        return LLAMA_ROPE_SCALING_TYPE_NONE;
+    }
+    if (name == "linear") {
+        return LLAMA_ROPE_SCALING_TYPE_LINEAR;
+    }
+    if (name == "yarn") {
+        return LLAMA_ROPE_SCALING_TYPE_YARN;
+    }
+    fail(KVSEQ_ERR_ARGUMENT, "unknown RoPE scaling '", name, "': use none, linear or yarn");
+}
+
+void set_rope_option(RopeOptions &rope, const std::string &name, const std::string &value) {
+    const auto at_least = [&](double least) { return static_cast<float>(parse_number(name, value, least, 1e12)); };
+    if (name == "rope-freq-base") {
+        rope.base = at_least(0);
+    } else if (name == "rope-freq-scale") {
+        rope.scale = at_least(0);
+    } else if (name == "rope-scale") {
+        rope.scale = 1 / at_least(1e-6);
+    } else if (name == "rope-scaling") {
+        rope.scaling = parse_rope_scaling(value);
+    } else if (name == "yarn-ext-factor") {
+        rope.yarn_mix = at_least(-1);
+    } else if (name == "yarn-attn-factor") {
+        rope.yarn_attention = at_least(-1);
+    } else if (name == "yarn-beta-fast") {
+        rope.yarn_fast = at_least(-1);
+    } else if (name == "yarn-beta-slow") {
+        rope.yarn_slow = at_least(-1);
+    } else if (name == "yarn-orig-ctx") {
+        rope.yarn_context = parse_integer(name, value, 0, 1 << 24);
+    } else {
+        fail(KVSEQ_ERR_ARGUMENT, "unknown option '", name, "'");
+    }
+}
+
+uint64_t parse_cap(const std::string &text) {
+    constexpr uint64_t kEmptyStoreKiB = 40, kOneEntryKiB = 100;
+    const uint64_t bytes = parse_size(text);
+    if (bytes < kEmptyStoreKiB * 1024) {
+        fail(KVSEQ_ERR_ARGUMENT, "a cap of '", text, "' is less than the store's index alone; the least that works is ",
+             kOneEntryKiB, " KiB");
+    }
+    return bytes;
+}
+
 std::optional<bool> parse_switch(const std::string &name, const std::string &value) {
     if (value == "on" || value == "1" || value == "true") {
         return true;
@@ -186,7 +234,7 @@ void Settings::set(const std::string &name, const std::string &value) {
     } else if (name == "profile") {
         profile = parse_path(name, value);
     } else if (name == "max-size") {
-        max_bytes = parse_size(value);
+        max_bytes = parse_cap(value);
     } else if (name == "level") {
         level = parse_level(value);
     } else if (name == "kl") {
@@ -212,9 +260,8 @@ void Settings::set(const std::string &name, const std::string &value) {
         flash_attention = parse_switch(name, value);
     } else if (name == "cache-type-k" || name == "cache-type-v") {
         (name == "cache-type-k" ? type_k : type_v) = parse_cache_type(value);
-    } else if (name == "rope-freq-base" || name == "rope-freq-scale") {
-        (name == "rope-freq-base" ? rope_freq_base : rope_freq_scale) =
-            static_cast<float>(parse_number(name, value, 0, 1e12));
+    } else if (name.rfind("rope-", 0) == 0 || name.rfind("yarn-", 0) == 0) {
+        set_rope_option(rope, name, value);
     } else if (name == "text") {
         texts.push_back(parse_path(name, value));
     } else if (name == "tokens") {
@@ -264,7 +311,7 @@ store::Store Settings::store() const {
     config.is_warming = is_warming;
     if (const std::string size = environment("KVSEQ_MAX_SIZE"); max_bytes == 0 && !size.empty()) {
         try {
-            config.max_bytes = parse_size(size);
+            config.max_bytes = parse_cap(size);
         } catch (const Error &error) {
             fail(KVSEQ_ERR_ARGUMENT, "KVSEQ_MAX_SIZE: ", error.what());
         }

@@ -4,7 +4,7 @@
 #include "store/remote.h"
 #include "store/store.h"
 
-#include <ggml.h>
+#include <llama.h>
 
 #include <variant>
 
@@ -19,6 +19,14 @@ struct Adapter {
 struct Override {
     std::string key;
     std::variant<int64_t, double, bool, std::string> value;
+};
+
+// What llama_context_params has of RoPE. Each default stands for the model's own value.
+struct RopeOptions {
+    float base = 0, scale = 0;
+    llama_rope_scaling_type scaling = LLAMA_ROPE_SCALING_TYPE_UNSPECIFIED;
+    float yarn_mix = -1, yarn_attention = -1, yarn_fast = -1, yarn_slow = -1;
+    uint32_t yarn_context = 0;
 };
 
 // The numbers are stored.
@@ -48,7 +56,7 @@ struct Settings {
     std::optional<int> n_gpu_layers;
     std::optional<bool> flash_attention;
     ggml_type type_k = GGML_TYPE_F16, type_v = GGML_TYPE_F16;
-    float rope_freq_base = 0, rope_freq_scale = 0;
+    RopeOptions rope;
 
     std::vector<Path> texts;
     uint32_t n_tokens = 0;

@@ -55,13 +55,22 @@ store::Match Shelf::match(const Digest &top, const Tokens &tokens, Level worst) 
 }
 
 std::optional<store::Row> Shelf::checkpoint(const store::Match &path) const {
+    // Memory first: one that is written in between is then seen twice, and not missed.
+    const std::optional<store::Row> deferred = library.deferred.last_on(path);
     store::Filter filter{checkpoint_level()};
     std::optional<store::Row> found = library.store.snapshot(path, filter);
     while (found && profile_fault(found->profile)) {
         filter.lacking_profiles.insert(found->profile);
         found = library.store.snapshot(path, filter);
     }
-    return found;
+    return deferred && (!found || deferred->begin > found->begin) ? deferred : found;
+}
+
+std::optional<store::Record> Shelf::read_checkpoint(const Digest &id, const store::Check &check) const {
+    if (const auto deferred = library.deferred.find(id)) {
+        return *deferred;
+    }
+    return library.store.read(id, check);
 }
 
 Found Shelf::lookup(const Tokens &tokens) const {

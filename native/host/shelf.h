@@ -5,6 +5,7 @@
 #include "host/profiles.h"
 #include "host/recent_paths.h"
 #include "host/root.h"
+#include "store/deferred.h"
 
 namespace kvseq::host {
 
@@ -13,6 +14,7 @@ struct Library {
     const Settings settings;
     const store::Store store;
     Profiles profiles;
+    store::DeferredCheckpoints deferred;
     std::atomic<double> shared_failed_at{0}; // by the store's clock
     const Background background;
     std::atomic<bool> is_closed{false};
@@ -66,6 +68,8 @@ class Shelf {
     // The longest stored path, and the last checkpoint along one, among records whose profiles can be had.
     store::Match match(const Digest &top, const Tokens &tokens, Level worst) const;
     std::optional<store::Row> checkpoint(const store::Match &path) const;
+    // From memory or from the store; nothing if it cannot be read.
+    std::optional<store::Record> read_checkpoint(const Digest &id, const store::Check &check = {}) const;
     Found lookup(const Tokens &tokens) const;
     // What is needed to decode positions [first, last) of a path. It stops short of a record that cannot be read.
     Excerpt read(const store::Match &path, size_t first, size_t last) const;

@@ -87,7 +87,8 @@ KVSEQ_API void kvseq_buffer_free(kvseq_buffer *buffer);
  *   control-vector-layers                 "FIRST:LAST"; default: all
  *   override-kv        "KEY=TYPE:VALUE", as in llama.cpp; may be repeated
  *   override           any text that stands for a further change to the model; may be repeated
- *   ctx-size, flash-attn, cache-type-k, cache-type-v, rope-freq-base, rope-freq-scale
+ *   ctx-size, flash-attn, cache-type-k, cache-type-v, rope-freq-base, rope-freq-scale, rope-scale, rope-scaling,
+ *   yarn-orig-ctx, yarn-ext-factor, yarn-attn-factor, yarn-beta-fast, yarn-beta-slow
  *                      as in llama.cpp, for the functions that load the model themselves
  *   text               a file to calibrate or measure on, which may be repeated; or a prompt for kvseq_manage()
  *   tokens             how many tokens to calibrate on, or to measure with */
@@ -197,7 +198,8 @@ KVSEQ_API void kvseq_note_prefill(kvseq_cache *cache, size_t n_tokens, double se
 
 /* Waits until every save is on disk. If `seconds` is not negative, gives up on the rest after that long;
  * saves go from a prompt's start to its end, so what was written stays of use. Saves fail once another process
- * has held the store's lock for 30 seconds without writing. */
+ * has held the store's lock for 30 seconds without writing. In a long conversation with a model that needs
+ * checkpoints, one within 128 tokens of the last on disk stays in memory. */
 KVSEQ_API kvseq_status kvseq_flush(kvseq_cache *cache, double seconds);
 
 /* Flushes, and fails with KVSEQ_ERR_IO unless this prompt would be restored to its last token. If `pin` is not 0,

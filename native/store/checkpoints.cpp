@@ -5,9 +5,6 @@
 namespace kvseq::store {
 namespace {
 
-constexpr size_t kNewest = 4; // before the last message, before the answer, before the last token, and at the end
-constexpr size_t kMostKept = 8;
-constexpr uint64_t kMostBytes = 512'000'000;
 constexpr size_t kLongestAnswer = 64; // chunks
 
 // What leaves a path: the rest of a chunk from position `from` on, and all that hangs from that rest.
@@ -75,7 +72,8 @@ std::vector<Kept>::iterator least_useful(std::vector<Kept> &kept, uint32_t end, 
         }
         ++count;
         bytes += at->row.bytes;
-        if (at != kept.begin() && static_cast<size_t>(kept.end() - at) > kNewest && at->row.begin != last_user_end) {
+        if (at != kept.begin() && static_cast<size_t>(kept.end() - at) > kNewestCheckpoints &&
+            at->row.begin != last_user_end) {
             const double use = 1.0 * (at[1].row.begin - at[-1].row.begin) / (end - at->row.begin + 1);
             if (least == kept.end() || use < least_use) {
                 least = at;
@@ -83,7 +81,7 @@ std::vector<Kept>::iterator least_useful(std::vector<Kept> &kept, uint32_t end, 
             }
         }
     }
-    return count > kMostKept || bytes > kMostBytes ? least : kept.end();
+    return count > kMostCheckpoints || bytes > kMostCheckpointBytes ? least : kept.end();
 }
 
 } // namespace

@@ -5,6 +5,11 @@
 
 namespace kvseq::store {
 
+// Of one conversation. The newest lie before the last message, before the answer, before the last token, and at the
+// end.
+constexpr size_t kNewestCheckpoints = 4, kMostCheckpoints = 8;
+constexpr uint64_t kMostCheckpointBytes = 512'000'000;
+
 // What thinning knows of a path's messages.
 struct Turns {
     // A branch from this position on, in which no message ends before the last token, is an answer that was replaced.
