@@ -34,6 +34,7 @@ bench: install server plain-server .venv/lint
 	$(BIN)/python bench/run.py $(INPUTS)
 	$(BIN)/python bench/server.py $(INPUTS)
 	$(BIN)/python bench/waits.py
+	$(BIN)/python bench/lossless.py
 
 # clang-tidy reads the sources in the batches that they are compiled in.
 BATCHES = $(shell find build/wheel -name 'unity_*.cxx')

@@ -75,8 +75,7 @@ class Bench:
 
     def large(self) -> Rows:
         """A synthetic state with an 8B model's shape, in memory"""
-        cases = (3200, "high"), (32000, "high"), (3300, "lossless"), (33000, "lossless")
-        return [row for case in cases for row in native("growth", *case)]
+        return [row for n_tokens in (3200, 32000) for row in native("growth", n_tokens, "high")]
 
 
 if __name__ == "__main__":

@@ -196,7 +196,7 @@ def test_a_checkpoint_that_is_not_written_restores_from_memory(tiny, text, store
             assert turn == 0 or evaluated <= 30
             cache.flush()
         restored = next(chat.llm.generate(chat.tokens, temp=0)), last_logits(chat.llm)
-    assert len(chat.written) < 12
+    assert len(chat.written) < 2 * 12  # a turn takes four
     plain = load(tiny(family))
     assert next(plain.generate(chat.tokens, temp=0)) == restored[0]
     np.testing.assert_allclose(restored[1], last_logits(plain), atol=0.02)
