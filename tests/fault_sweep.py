@@ -159,6 +159,9 @@ class Scenario:
 
     def check_store(self, may_tear_index):
         with self.host.attached(self.folder) as cache:
+            if self.operation == "verify without index":  # a record that it skipped is entered by the next writer
+                self.host.restore(cache, self.new)
+                cache.flush()
             for prompt, least in self.least.items():
                 n_tokens, state = self.host.restore(cache, prompt)
                 assert n_tokens >= least, "stored tokens were not restored"

@@ -140,9 +140,11 @@ Index::Index(const Path &path, Mode mode) {
         } else {
             // The store syncs, and marks unfinished changes, by itself. So SQLite needs no journal file,
             // and keeps readers out only while it copies pages.
-            execute(mode == Mode::create ? "PRAGMA auto_vacuum = FULL" : "");
             execute("PRAGMA journal_mode = MEMORY; PRAGMA synchronous = OFF; PRAGMA secure_delete = ON;"
-                    "PRAGMA cache_spill = OFF; BEGIN IMMEDIATE");
+                    "PRAGMA cache_spill = OFF");
+            // This writes, so it comes after: a journal file that a crash left would keep every reader out.
+            execute(mode == Mode::create ? "PRAGMA auto_vacuum = FULL" : "");
+            execute("BEGIN IMMEDIATE");
         }
         if (mode == Mode::create) {
             execute(kSchema);
