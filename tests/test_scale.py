@@ -30,7 +30,7 @@ def test_a_turn_opens_no_more_files_for_the_turns_before_it(small, disk):
     assert 0 < max(counts[80:]) <= max(counts[20:40])
 
 
-@pytest.mark.parametrize(("family", "n_rows"), [("llama", 2), ("lfm2", 5)])  # the old end and the new, with checkpoints
+@pytest.mark.parametrize(("family", "n_rows"), [("llama", 2), ("lfm2", 3)])  # the old end, the new, and a checkpoint
 def test_a_turn_rewrites_no_more_rows_for_the_turns_before_it(small, store, family, n_rows):
     def rows():
         with contextlib.closing(sqlite3.connect(store / "store" / "kvseq.index")) as index:
