@@ -76,13 +76,13 @@ def _as_pointer(callback: Any, c_type: str) -> Any:
     return ffi.cast(c_type, ctypes.cast(callback, ctypes.c_void_p).value or 0)
 
 
-@ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)
 def _forward_log(_level: int, message: bytes, _user: int | None) -> None:
     # Notes too: they are rare, each asks something of the user, and logging hides all below a warning.
     log.warning("kvseq: %s", os.fsdecode(message))
 
 
-lib.kvseq_set_log(_as_pointer(_forward_log, "kvseq_log_fn"), ffi.NULL)
+_log_handler = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)(_forward_log)
+lib.kvseq_set_log(_as_pointer(_log_handler, "kvseq_log_fn"), ffi.NULL)
 
 
 @functools.cache
@@ -103,9 +103,6 @@ def c_string(value: object) -> bytes:
     return encoded
 
 
-@ctypes.CFUNCTYPE(
-    ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_double, ctypes.c_void_p, ctypes.c_void_p
-)
 def _transfer(name: bytes, data: int | None, size: int, seconds: float, result: int, user: int) -> int:
     status: int = lib.KVSEQ_OK
     try:
@@ -116,6 +113,11 @@ def _transfer(name: bytes, data: int | None, size: int, seconds: float, result: 
     if answer is None:
         return status
     return lib.kvseq_buffer_new(answer, len(answer), ffi.cast("kvseq_buffer **", result)) or status
+
+
+_transfer_handler = ctypes.CFUNCTYPE(
+    ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_double, ctypes.c_void_p, ctypes.c_void_p
+)(_transfer)
 
 
 def options(**values: object) -> Any:
@@ -132,7 +134,7 @@ def options(**values: object) -> Any:
 
     handle = ffi.gc(lib.kvseq_options_new(), free)
     if remote is not None:
-        check(lib.kvseq_options_set_shared(handle, _as_pointer(_transfer, "kvseq_transfer_fn"), remote))
+        check(lib.kvseq_options_set_shared(handle, _as_pointer(_transfer_handler, "kvseq_transfer_fn"), remote))
     for name, value in values.items():
         for item in value if isinstance(value, list) else [value]:
             if item is not None:

@@ -13,7 +13,9 @@ constexpr Command kCommands[] = {
     {"run", "-m MODEL (-p TEXT | -f FILE) [flags]", "Complete a prompt, restoring whatever of it was seen before.",
      "@model @prompt @cache @context @variant @sampling @drafting predictor reuse-edits no-cache json", run},
     {"chat", "-m MODEL [--name NAME] [flags]", "Chat, in conversations that resume at once.",
-     "@model @cache @context @variant @sampling @drafting predictor reuse-edits name system-prompt reasoning chat-template-kwargs", chat},
+     "@model @cache @context @variant @sampling @drafting predictor reuse-edits name system-prompt reasoning "
+     "chat-template-kwargs",
+     chat},
     {"warm", "-m MODEL (-p TEXT | -f FILE) [--pin] [flags]",
      "Prefill a prompt and store it; with --shared, publish it too.",
      "@model @prompt @cache @context @variant model-draft predictor pin no-deltas json", warm},
