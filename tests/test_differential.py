@@ -211,10 +211,7 @@ def follows_a_restore(exchange, earlier):
 
 @pytest.mark.parametrize("seed", [0, *in_full(*range(1, 8))])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_random_traffic(request, tiny, store, family, seed):
-    if (family, seed) == ("gemma3", 1):
-        reason = "with -kvu, a state that the RAM cache loads into another slot is wrong, even without --kvseq"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
+def test_random_traffic(tiny, store, family, seed):
     layout = LAYOUTS[seed % len(LAYOUTS)]
     flags = [*layout, "-t", 1, "-ub", UBATCH, "--context-shift", "--keep", 24]
     flags += ["--override-kv", f"{family}.context_length=int:{CONTEXT}"]
@@ -228,9 +225,10 @@ def test_random_traffic(request, tiny, store, family, seed):
             where = f"request {i}, {exchange.action}"
             assert exchange.cached.logprobs or exchange.action == "cancel", where
             assert difference(exchange.plain, exchange.cached) <= ROUNDING, where
-            # The one exception is a known fault, which the next test holds to the full measure.
+            # The one exception is a known shortfall, which the last test holds to the full measure.
             if family == "llama" or not follows_a_restore(exchange, life.exchanges[:i]):
                 assert exchange.cached.n_reused >= exchange.plain.n_reused, where
+            assert sum(each.cached.n_reused - each.plain.n_reused for each in life.exchanges[: i + 1]) >= 0, where
 
     exchanges = [exchange for life in lives for exchange in life.exchanges]
     assert {exchange.action for exchange in exchanges} == {*ACTIONS, "at once"}
@@ -241,25 +239,34 @@ def test_random_traffic(request, tiny, store, family, seed):
     assert any(exchange.cached.n_reused > exchange.plain.n_reused for exchange in lives[1].exchanges)
 
 
-LOSES_WHAT_A_PREFILL_LEAVES = pytest.mark.xfail(
-    reason="among restored tokens the server has neither checkpoints of its own nor a window's earlier cells",
-    raises=AssertionError,
-    strict=True,
-)
+def test_a_batch_that_wraps_around_the_windows_cache_still_sees_the_restored_window(tiny):
+    """The window is restored behind another slot's cells, which are then freed, so the batch starts before it."""
+    traffic = Traffic(0)
+    chat, other = [message("user", traffic.words(100))], [message("user", traffic.words(20))]
+    with serving(tiny("gemma3"), "-t", 1, "-np", 2, "-kvu", "-ub", UBATCH, "--kvseq-level", "lossless") as server:
+        ask(server, traffic.request("new", chat), id_slot=0)
+        ask(server, traffic.request("new", other), id_slot=0)
+        turn = traffic.request("turn", [*chat, message("user", traffic.words(500))])
+        found = ask(server, turn)
+        assert found.n_reused > 100
+        assert difference(ask(server, turn, cache_prompt=False), found) <= ROUNDING
 
 
-@pytest.mark.parametrize(
-    "family", ["llama", *(pytest.param(family, marks=LOSES_WHAT_A_PREFILL_LEAVES) for family in ("lfm2", "gemma3"))]
-)
-def test_an_edit_among_restored_tokens_reuses_no_less_than_without_the_cache(tiny, family):
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_edit_among_restored_tokens_reuses_no_less_than_without_the_cache(request, tiny, family):
     first, other, edited = ([message("user", text)] for text in (" jam" * 700, " box" * 90, " jam" * 680 + " of" * 20))
 
     def reused(kvseq):
-        with serving(tiny(family), "-t", 1, "-np", 1, "--cache-ram", 0, kvseq=kvseq) as server:
+        with serving(tiny(family), "-t", 1, "-np", 1, "-ub", UBATCH, "--cache-ram", 0, kvseq=kvseq) as server:
             server.chat(first)
             server.chat(other)
             wait_until(lambda: not kvseq or pykvseq.Store().stats()["tokens"] >= length(first) + 50)
             server.chat(first)
             return server.chat(edited)["cache_n"]
 
-    assert reused(kvseq=True) >= reused(kvseq=False)
+    n_lost = reused(kvseq=False) - reused(kvseq=True)
+    assert n_lost <= UBATCH
+    if family == "gemma3":
+        reason = "a prefill leaves cells from before the window in the cache, and a restore does not"
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
+    assert n_lost <= 0
