@@ -15,7 +15,7 @@
     F(llama_version) F(llama_backend_init) F(llama_log_set) F(llama_model_default_params) \
     F(llama_context_default_params) F(llama_model_load_from_file) F(llama_model_free) F(llama_init_from_model) \
     F(llama_free) F(llama_get_model) F(llama_get_memory) F(llama_n_ctx_seq) F(llama_n_seq_max) F(llama_n_batch) \
-    F(llama_model_get_vocab) F(llama_model_n_ctx_train) F(llama_model_n_embd) F(llama_model_n_layer) \
+    F(llama_n_ubatch) F(llama_model_get_vocab) F(llama_model_n_ctx_train) F(llama_model_n_embd) F(llama_model_n_layer) \
     F(llama_model_n_embd_out) F(llama_model_n_params) F(llama_model_n_swa) F(llama_model_is_recurrent) F(llama_model_is_hybrid) F(llama_model_has_encoder) \
     F(llama_model_chat_template) F(llama_chat_apply_template) F(llama_adapter_lora_init) \
     F(llama_set_adapters_lora) F(llama_set_adapter_cvec) F(llama_memory_clear) F(llama_memory_seq_rm) \

@@ -11,6 +11,12 @@ constexpr size_t kLeastFork = 16; // tokens that a checkpoint at a fork must sav
 constexpr size_t kCatchUpTokens = 128;
 constexpr int kMostRestores = 3; // each but the first goes around a bad record
 
+// How far before a prompt's end llama-server takes the earlier of its two last checkpoints.
+size_t server_checkpoint_offset(const llama_context *context) {
+    constexpr size_t kLastOffset = 4;
+    return std::min<size_t>(api().llama_n_batch(context), api().llama_n_ubatch(context) + kLastOffset);
+}
+
 } // namespace
 
 Request::Request(Ledger &ledger, std::vector<Track> tracks, int32_t sequence, Tokens prompt, size_t n_held,
@@ -212,6 +218,7 @@ bool Request::needs_checkpoints() const {
 
 // Checkpoints go where later prompts are likely to leave this one: after the system prompt and the user's last
 // message, before the last message, before the answer, where this one left the trie, and before its last token.
+// One more goes where llama-server puts its own for an edit near the end, since a restore would skip that one.
 void Request::plan_checkpoints() {
     if (!needs_checkpoints() || prompt_.empty()) {
         return;
@@ -224,6 +231,9 @@ void Request::plan_checkpoints() {
     stops_ = {ends.begin(), ends.end()};
     stops_.insert({restorable.size(), ledger_.messages.last_user_end(restorable),
                    found_.n_known >= found_.length() + kLeastFork ? found_.n_known : 0});
+    if (const size_t offset = server_checkpoint_offset(tracks_[0].memory->context); offset < prompt_.size()) {
+        stops_.insert(prompt_.size() - offset);
+    }
     stops_.erase(stops_.begin(), stops_.lower_bound(std::max(n_ready_, found_.length() + 1)));
 }
 
