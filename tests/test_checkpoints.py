@@ -163,10 +163,7 @@ LONG_CHATS = pytest.mark.parametrize(
 
 @EITHER_ANSWERS
 @LONG_CHATS
-def test_short_turns_between_restarts_write_few_checkpoints(request, tiny, text, store, keeps_answers, family, n_turns):
-    if (family, keeps_answers) == ("gemma3", False):
-        reason = "a flush writes the checkpoint after an answer that the next turn replaces"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
+def test_short_turns_between_restarts_write_few_checkpoints(tiny, text, store, keeps_answers, family, n_turns):
     chat = Chat(tiny(family), text(100), store, keeps_answers)
     for turn in range(n_turns):
         with pykvseq.attach(chat.llm):

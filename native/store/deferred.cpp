@@ -127,8 +127,10 @@ void DeferredCheckpoints::write(const Store &store, Conversation &conversation, 
     Match written;
     auto &waiting = conversation.checkpoints;
     for (auto next = waiting.begin(); next != waiting.end();) {
-        const uint32_t gap =
-            position_of(*next) - stored_on(store, next->path, next->record->header.level).last_position;
+        // The next turn may replace all after the settled tokens, so their checkpoint stands in for near ones there.
+        const uint32_t position = position_of(*next), last = position_of(waiting.back());
+        const uint32_t reach = position == conversation.n_settled && last - position < least_gap ? last : position;
+        const uint32_t gap = reach - stored_on(store, next->path, next->record->header.level).last_position;
         if (gap < least_gap || store.append({{*next->record}, {next->key}}) != Store::Outcome::stored) {
             ++next;
             continue;

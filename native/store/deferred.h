@@ -37,7 +37,7 @@ class DeferredCheckpoints {
     std::optional<Row> last_on(const Match &path) const;
     // Null if it is not here.
     std::shared_ptr<const Record> find(const Digest &id) const;
-    // Stores those that lie at least `least_gap` tokens past a stored one. The others stay.
+    // Stores enough of them that none lies `least_gap` tokens past a stored one. The others stay.
     void write(const Store &store, uint32_t least_gap);
 
   private:
