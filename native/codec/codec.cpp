@@ -76,11 +76,9 @@ Bytes fineness_of(const Span &span, const Recipe &recipe) {
     return runs;
 }
 
-size_t tensors_in(const state::Shape &shape) { return shape.has_values() ? shape.tensors.size() : shape.n_layers(); }
-
 std::vector<Sections> encode_lossless(const state::Kv &kv, const std::vector<Span> &spans, Pool &pool,
                                       const std::atomic<bool> *stop) {
-    const size_t n_tensors = tensors_in(kv.shape);
+    const size_t n_tensors = count_exact_sections(kv.shape);
     std::vector<Sections> sections(spans.size(), Sections(n_tensors));
     pool.each(spans.size() * n_tensors, [&](size_t task) {
         check_stop(stop);
@@ -92,19 +90,13 @@ std::vector<Sections> encode_lossless(const state::Kv &kv, const std::vector<Spa
 }
 
 void decode_lossless(const Chain &run, const state::Kv &kv, Pool &pool, const std::atomic<bool> *stop) {
-    const size_t n_tensors = tensors_in(kv.shape), count = run.pieces.size();
+    const size_t n_tensors = count_exact_sections(kv.shape), count = run.pieces.size();
     pool.each(count * n_tensors, [&](size_t task) {
         check_stop(stop);
         const Piece &piece = run.pieces[task % count];
-        if (piece.begin < kv.begin) {
-            return;
+        if (piece.begin >= kv.begin) {
+            decode_exact_section(piece, run.payloads[task % count].sections, task / count, kv);
         }
-        const size_t i = task / count;
-        const std::vector<View> &sections = run.payloads[task % count].sections;
-        require_sound(sections.size() == n_tensors, "a chunk is of another shape");
-        const ExactRows decoded = ExactRows::decode(sections[i], piece.count);
-        require_sound(decoded.row_bytes == kv.shape.tensors[i].row_bytes, "a chunk is of another shape");
-        kv.write(kv.all_of(i), piece.begin, piece.used, decoded.rows.data(), decoded.row_bytes);
     });
 }
 

@@ -6,8 +6,6 @@
 namespace kvseq::codec {
 namespace {
 
-size_t count_tensors(const state::Shape &shape) { return shape.has_values() ? shape.tensors.size() : shape.n_layers(); }
-
 // As few as keep every thread busy: until they are done, these are held both raw and coded.
 size_t tensors_per_batch(size_t n_chunks, const Pool &pool) { return count_of(4 * pool.size(), n_chunks); }
 
@@ -56,7 +54,7 @@ class TensorSections {
 
 std::vector<TensorSections> encode_tensors(const state::Kv &kv, size_t n_chunks, Pool &pool,
                                            const ReleaseInput &release) {
-    const size_t n_tensors = count_tensors(kv.shape), batch = tensors_per_batch(n_chunks, pool);
+    const size_t n_tensors = count_exact_sections(kv.shape), batch = tensors_per_batch(n_chunks, pool);
     std::vector<TensorSections> tensors;
     for (size_t first = 0; first < n_tensors; first += batch) {
         const size_t last = std::min(first + batch, n_tensors);
@@ -102,19 +100,13 @@ void write_exact_chunks(Writer &out, const state::Kv &kv, Pool &pool, const Rele
 }
 
 void read_exact_chunks(const Chain &chunks, const state::Kv &out, Pool &pool, const ReleaseInput &release) {
-    const size_t n_tensors = count_tensors(out.shape), n_chunks = chunks.pieces.size();
-    for (const Payload &payload : chunks.payloads) {
-        require_sound(payload.sections.size() == n_tensors, "a chunk is of another shape");
-    }
+    const size_t n_tensors = count_exact_sections(out.shape), n_chunks = chunks.pieces.size();
     const size_t batch = tensors_per_batch(n_chunks, pool);
     for (size_t first = 0; first < n_tensors; first += batch) {
         const size_t last = std::min(first + batch, n_tensors);
         pool.each((last - first) * n_chunks, [&](size_t task) {
-            const size_t chunk = task % n_chunks, i = first + task / n_chunks;
-            const Piece &piece = chunks.pieces[chunk];
-            const ExactRows decoded = ExactRows::decode(chunks.payloads[chunk].sections[i], piece.count);
-            require_sound(decoded.row_bytes == out.shape.tensors[i].row_bytes, "a chunk is of another shape");
-            out.write(out.all_of(i), piece.begin, piece.used, decoded.rows.data(), decoded.row_bytes);
+            const size_t chunk = task % n_chunks, tensor = first + task / n_chunks;
+            decode_exact_section(chunks.pieces[chunk], chunks.payloads[chunk].sections, tensor, out);
         });
         for (size_t chunk = 0; release && chunk < n_chunks; ++chunk) {
             const View from = chunks.payloads[chunk].sections[0], to = chunks.payloads[chunk].sections[last - 1];

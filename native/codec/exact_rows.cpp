@@ -112,4 +112,15 @@ ExactRows ExactRows::decode(View section, size_t count) {
     return exact;
 }
 
+size_t count_exact_sections(const state::Shape &shape) {
+    return shape.has_values() ? shape.tensors.size() : shape.n_layers();
+}
+
+void decode_exact_section(const Piece &chunk, const std::vector<View> &sections, size_t tensor, const state::Kv &out) {
+    require_sound(sections.size() == count_exact_sections(out.shape), "a chunk is of another shape");
+    const ExactRows decoded = ExactRows::decode(sections[tensor], chunk.count);
+    require_sound(decoded.row_bytes == out.shape.tensors[tensor].row_bytes, "a chunk is of another shape");
+    out.write(out.all_of(tensor), chunk.begin, chunk.used, decoded.rows.data(), decoded.row_bytes);
+}
+
 } // namespace kvseq::codec

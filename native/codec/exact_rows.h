@@ -1,6 +1,7 @@
 // A lossless section: one tensor's rows, in whatever type the cache has.
 #pragma once
 
+#include "codec/piece.h"
 #include "state/kv.h"
 
 namespace kvseq::codec {
@@ -17,5 +18,11 @@ struct ExactRows {
     // Of the first `count` rows.
     Bytes encode(size_t count) const;
 };
+
+// One for each tensor, except MLA's empty Vs.
+size_t count_exact_sections(const state::Shape &shape);
+
+// Decodes one tensor of a lossless chunk into its place in `out`. Any sections are safe to pass.
+void decode_exact_section(const Piece &chunk, const std::vector<View> &sections, size_t tensor, const state::Kv &out);
 
 } // namespace kvseq::codec

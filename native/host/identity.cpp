@@ -19,11 +19,6 @@ double overridden(const Settings &settings, const ModelFacts &facts, const char 
     return own;
 }
 
-const char *scaling_name(llama_rope_scaling_type type) {
-    constexpr std::array kNames{"none", "linear", "yarn", "longrope"};
-    return type >= 0 && static_cast<size_t>(type) < kNames.size() ? kNames.at(type) : "";
-}
-
 // The RoPE settings that differ from the model's own. A host may ask for those with 0 or -1, or by their values.
 // With `as_given`, those of the second kind are included, as they were in the first release.
 Json rope_of(const Settings &settings, const ModelFacts &facts, const llama_context_params &params, bool as_given) {
@@ -34,7 +29,6 @@ Json rope_of(const Settings &settings, const ModelFacts &facts, const llama_cont
         }
     };
     const bool knows_own = !as_given && settings.metadata.empty() && settings.overrides.empty();
-    const uint32_t original = facts.original_context ? facts.original_context : facts.trained_context;
     // Only some architectures read these keys, so a value is the model's own if it is llama.cpp's and the file's.
     const auto is_own_yarn = [&](float value, float built_in, const char *key, float in_file) {
         return value < 0 || (value == built_in && value == overridden(settings, facts, key, in_file));
@@ -45,7 +39,7 @@ Json rope_of(const Settings &settings, const ModelFacts &facts, const llama_cont
          params.rope_freq_scale == 0 || (knows_own && params.rope_freq_scale == facts.rope_scale));
     note("scaling", params.rope_scaling_type,
          params.rope_scaling_type == LLAMA_ROPE_SCALING_TYPE_UNSPECIFIED ||
-             (knows_own && scaling_name(params.rope_scaling_type) == facts.rope_scaling));
+             (knows_own && params.rope_scaling_type == facts.rope_scaling));
     note("yarn_mix", params.yarn_ext_factor, params.yarn_ext_factor < 0);
     note("yarn_attention", params.yarn_attn_factor,
          is_own_yarn(params.yarn_attn_factor, 1, ".rope.scaling.yarn_attn_factor", facts.yarn_attention));
@@ -54,7 +48,7 @@ Json rope_of(const Settings &settings, const ModelFacts &facts, const llama_cont
     note("yarn_slow", params.yarn_beta_slow,
          is_own_yarn(params.yarn_beta_slow, 1, ".rope.scaling.yarn_beta_slow", facts.yarn_slow));
     note("yarn_context", params.yarn_orig_ctx,
-         params.yarn_orig_ctx == 0 || (knows_own && params.yarn_orig_ctx == original));
+         params.yarn_orig_ctx == 0 || (knows_own && params.yarn_orig_ctx == facts.yarn_context()));
     note("long", true, params.n_ctx <= longest_short_context(settings, facts));
     return rope;
 }

@@ -3,7 +3,9 @@
 #include "host/fetch.h"
 
 namespace kvseq::host {
+namespace {
 
+// A failure is a warning, and finds nothing.
 Found found_by(TimedRead<Found> &read, const Library &library) {
     try {
         return read.get();
@@ -12,6 +14,8 @@ Found found_by(TimedRead<Found> &read, const Library &library) {
         return {};
     }
 }
+
+} // namespace
 
 Lookup::Lookup(Ledger &ledger, Question question, Tokens prompt)
     : ledger_(ledger), question_(std::move(question)), prompt_(std::move(prompt)), n_pending_(pending_prefix()),

@@ -6,9 +6,6 @@
 
 namespace kvseq::host {
 
-// A failure is a warning, and finds nothing.
-Found found_by(TimedRead<Found> &read, const Library &library);
-
 class Lookup {
   public:
     struct Question {

@@ -71,25 +71,24 @@ std::vector<float> read_tensor(const std::vector<GgufFile> &files, const char *n
 
 // A context's options, with the model's own values where it sets none, as llama.cpp fills them in.
 RopeOptions with_defaults(RopeOptions rope, const GgufFile &file, const ModelFacts &facts) {
-    const bool is_own_scaling = rope.scaling == LLAMA_ROPE_SCALING_TYPE_UNSPECIFIED;
-    const bool is_yarn = is_own_scaling ? facts.rope_scaling == "yarn" : rope.scaling == LLAMA_ROPE_SCALING_TYPE_YARN;
-    const bool is_unscaled =
-        is_own_scaling ? facts.rope_scaling == "none" : rope.scaling == LLAMA_ROPE_SCALING_TYPE_NONE;
+    if (rope.scaling == LLAMA_ROPE_SCALING_TYPE_UNSPECIFIED) {
+        rope.scaling = facts.rope_scaling;
+    }
     if (rope.base == 0) {
         rope.base = static_cast<float>(file.number(facts.architecture + ".rope.freq_base", 10000));
     }
-    if (is_unscaled) {
+    if (rope.scaling == LLAMA_ROPE_SCALING_TYPE_NONE) {
         rope.scale = 1;
     } else if (rope.scale == 0) {
         rope.scale = facts.rope_scale;
     }
     if (rope.yarn_mix < 0) {
-        rope.yarn_mix = is_yarn ? 1 : 0;
+        rope.yarn_mix = rope.scaling == LLAMA_ROPE_SCALING_TYPE_YARN ? 1 : 0;
     }
     rope.yarn_fast = rope.yarn_fast < 0 ? facts.yarn_fast : rope.yarn_fast;
     rope.yarn_slow = rope.yarn_slow < 0 ? facts.yarn_slow : rope.yarn_slow;
     if (rope.yarn_context == 0) {
-        rope.yarn_context = facts.original_context ? facts.original_context : facts.trained_context;
+        rope.yarn_context = facts.yarn_context();
     }
     return rope;
 }
@@ -153,7 +152,7 @@ void read_rope_defaults(const GgufFile &file, ModelFacts &facts) {
     const float factor = number(".rope.scaling.factor", number(".rope.scale_linear", 0));
     facts.rope_scale = factor == 0 ? 1 : 1 / factor;
     const std::string scaling = file.text(facts.architecture + ".rope.scaling.type");
-    facts.rope_scaling = scaling.empty() ? "linear" : scaling;
+    facts.rope_scaling = rope_scaling_named(scaling.empty() ? "linear" : scaling);
     facts.yarn_attention = number(".rope.scaling.yarn_attn_factor", facts.yarn_attention);
     facts.yarn_fast = number(".rope.scaling.yarn_beta_fast", facts.architecture == "grok" ? 8 : facts.yarn_fast);
     facts.yarn_slow = number(".rope.scaling.yarn_beta_slow", facts.yarn_slow);
@@ -232,7 +231,8 @@ ModelFacts ModelFacts::read(const Path &path, const RopeOptions &rope) {
     facts.head_v = count(".attention.value_length", head);
     facts.has_values = count(".attention.key_length_mla") == 0;
     read_rope_defaults(file, facts);
-    facts.has_long_rope = !read_tensor(files, kLongFactors).empty();
+    facts.has_long_rope = std::any_of(files.begin(), files.end(),
+                                      [](const GgufFile &part) { return part.tensor(kLongFactors).has_value(); });
     facts.has_long_rope_in_later_file = facts.has_long_rope && !file.tensor(kLongFactors);
     facts.frequencies = rope_frequencies(files, facts, rope);
     facts.window_head_k = count(".attention.key_length_swa", facts.head_k);

@@ -33,13 +33,14 @@ struct ModelFacts {
     std::vector<float> window_frequencies;
     // What llama.cpp takes from the file where a context sets nothing. `rope_base` is 0 if the model derives it.
     float rope_base = 0, rope_scale = 1, yarn_attention = 1, yarn_fast = 32, yarn_slow = 1;
-    std::string rope_scaling;
+    llama_rope_scaling_type rope_scaling = LLAMA_ROPE_SCALING_TYPE_LINEAR;
     uint32_t trained_context = 0, original_context = 0; // the second is 0 if the file has none
     bool has_long_rope = false;                         // contexts longer than the original one rotate differently
     bool has_long_rope_in_later_file = false;
 
     static ModelFacts read(const Path &path, const RopeOptions &rope);
 
+    uint32_t yarn_context() const { return original_context ? original_context : trained_context; }
     bool fits(const state::Shape &shape) const;
 };
 

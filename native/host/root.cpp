@@ -16,7 +16,7 @@ std::vector<store::Row> family(const store::Store &store, const Digest &id) {
 } // namespace
 
 Root::Root(const Identity &identity, const ModelFacts &facts, const Path &model, Probe probe)
-    : spellings_(identity.spellings()), probe_(std::move(probe)) {
+    : spellings_(identity.spellings()), name_(Identity::name_of(spellings_.back())), probe_(std::move(probe)) {
     const Json description{{"identity", identity.parts},
                            {"name", facts.name},
                            {"path", std::filesystem::absolute(model).string()},

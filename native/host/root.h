@@ -18,12 +18,13 @@ class Root {
     // Nothing if it is not admitted.
     std::optional<Digest> find_or_add(const store::Store &store) const;
     // The same in every store, for store::prefix_key().
-    Digest name() const { return Identity::name_of(spellings_.back()); }
+    Digest name() const { return name_; }
 
   private:
     bool is_described_by(const Json &stored) const;
 
     std::vector<Json> spellings_;
+    Digest name_;
     Probe probe_;
     store::Record record_;
 };

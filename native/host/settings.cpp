@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <iomanip>
+#include <map>
 
 namespace kvseq::host {
 namespace {
@@ -36,16 +37,11 @@ ggml_type parse_cache_type(const std::string &name) {
 }
 
 llama_rope_scaling_type parse_rope_scaling(const std::string &name) {
-    if (name == "none") {
-        return LLAMA_ROPE_SCALING_TYPE_NONE;
+    const llama_rope_scaling_type type = rope_scaling_named(name);
+    if (type == LLAMA_ROPE_SCALING_TYPE_UNSPECIFIED || type == LLAMA_ROPE_SCALING_TYPE_LONGROPE) {
+        fail(KVSEQ_ERR_ARGUMENT, "unknown RoPE scaling '", name, "': use none, linear or yarn");
     }
-    if (name == "linear") {
-        return LLAMA_ROPE_SCALING_TYPE_LINEAR;
-    }
-    if (name == "yarn") {
-        return LLAMA_ROPE_SCALING_TYPE_YARN;
-    }
-    fail(KVSEQ_ERR_ARGUMENT, "unknown RoPE scaling '", name, "': use none, linear or yarn");
+    return type;
 }
 
 void set_rope_option(RopeOptions &rope, const std::string &name, const std::string &value) {
@@ -142,6 +138,15 @@ Override parse_override(const std::string &text) {
 }
 
 } // namespace
+
+llama_rope_scaling_type rope_scaling_named(const std::string &name) {
+    static const std::map<std::string, llama_rope_scaling_type> kTypes{{"none", LLAMA_ROPE_SCALING_TYPE_NONE},
+                                                                       {"linear", LLAMA_ROPE_SCALING_TYPE_LINEAR},
+                                                                       {"yarn", LLAMA_ROPE_SCALING_TYPE_YARN},
+                                                                       {"longrope", LLAMA_ROPE_SCALING_TYPE_LONGROPE}};
+    const auto found = kTypes.find(name);
+    return found == kTypes.end() ? LLAMA_ROPE_SCALING_TYPE_UNSPECIFIED : found->second;
+}
 
 std::string environment(const char *name) {
     const char *value = std::getenv(name);

@@ -29,6 +29,9 @@ struct RopeOptions {
     uint32_t yarn_context = 0;
 };
 
+// By its name in a GGUF file. Unspecified if there is no such name.
+llama_rope_scaling_type rope_scaling_named(const std::string &name);
+
 // The numbers are stored.
 enum class Predictor : uint8_t { linear, draft, topk };
 

@@ -199,9 +199,7 @@ Verdict verify(const Store &store, const Check &check) {
     verdict.n_records = rows.size();
     for (const Row &row : rows) {
         try {
-            const Record record = read_record(store.config().record(row.id));
-            check(record);
-            const Header &header = record.header;
+            const Header header = read_record(store.config().record(row.id), check).header;
             if (header.end() != row.end || header.level != row.level || header.kind != row.kind) {
                 suspects.push_back(row);
             }

@@ -120,7 +120,15 @@ Bytes Record::framing() const {
 }
 
 Header read_header(const Path &path) { return read_frame(InputFile(path), path.stem()).header; }
-Record read_record(const Path &path) { return read_whole(InputFile(path), path.stem()); }
+
+Record read_record(const Path &path, const Check &check) {
+    Record record = read_whole(InputFile(path), path.stem());
+    if (check) {
+        check(record);
+    }
+    return record;
+}
+
 Record parse_record(View file, const Digest &id) { return read_whole(MemoryFile{file}, id.hex()); }
 
 } // namespace kvseq::store

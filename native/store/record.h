@@ -54,7 +54,7 @@ using Check = std::function<void(const Record &)>;
 
 // What these throw says by its Fault why the record cannot be used.
 Header read_header(const Path &path);
-Record read_record(const Path &path);
+Record read_record(const Path &path, const Check &check = nullptr);
 Record parse_record(View file, const Digest &id);
 
 } // namespace kvseq::store

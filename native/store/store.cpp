@@ -269,11 +269,7 @@ Match Store::path_through(const Digest &id) const {
 
 std::optional<Record> Store::load(const Digest &id, const Check &check) const {
     try {
-        Record record = read_record(config_.record(id));
-        if (check) {
-            check(record);
-        }
-        return record;
+        return read_record(config_.record(id), check);
     } catch (const Error &error) {
         if (!error.is_loss()) {
             throw;

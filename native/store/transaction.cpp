@@ -230,10 +230,7 @@ void Transaction::remove_if_damaged(const Digest &id, const Check &check) {
     }
     Record record;
     try {
-        record = read_record(config_.record(id));
-        if (check) {
-            check(record);
-        }
+        record = read_record(config_.record(id), check);
     } catch (const Error &error) {
         deal_with(id, error);
         return;
