@@ -29,9 +29,9 @@ bool all_within(const float *values, size_t count, float limit) {
 // Adds in an order that does not depend on the vector width.
 template <class Term> float sum_of(size_t count, const Term &term) {
     std::array<float, rans::kGroup> sums{};
-    for (size_t c = 0; c < count; c += sums.size()) {
+    for (size_t c = 0; c < count; c += rans::kGroup) {
 #pragma GCC unroll 1
-        for (size_t i = 0; i < sums.size(); ++i) {
+        for (size_t i = 0; i < rans::kGroup; ++i) {
             sums[i] += term(c + i);
         }
     }
