@@ -7,6 +7,7 @@ import gguf
 import numpy as np
 import pytest
 import variants
+from disk import locked
 from llama_server import serving
 from support import kvseq, load, run
 
@@ -200,6 +201,25 @@ def test_a_checkpoint_that_is_not_written_restores_from_memory(tiny, text, store
     plain = load(tiny(family))
     assert next(plain.generate(chat.tokens, temp=0)) == restored[0]
     np.testing.assert_allclose(restored[1], last_logits(plain), atol=0.02)
+
+
+def test_tokens_that_wait_to_be_saved_get_no_second_set_of_checkpoints(tiny, text, store):
+    """The prefill stops at each checkpoint. One behind the newest would be written, only to be thinned away."""
+    llm = load(tiny("lfm2"))
+    opening = llm.tokenize(render(text(100), text(100, 1000)).encode(), special=True)
+
+    def batches(tokens):
+        llm.reset()
+        llm.evaluated.clear()
+        next(llm.generate(tokens))
+        return llm.evaluated
+
+    with pykvseq.attach(llm) as cache:
+        batches([7] * 20)
+        cache.flush()
+        with locked(store):
+            assert len(batches(opening)) == 4
+            assert batches(opening + [7] * 30) == [len(opening), 29, 1]
 
 
 def last_logits(llm):

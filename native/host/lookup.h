@@ -21,6 +21,8 @@ class Lookup {
 
     // Nothing if it must be called again.
     std::optional<Found> step(const Deadline &deadline);
+    // How many of the tokens were in saves still to be written, when it began.
+    size_t n_pending() const { return n_pending_; }
 
   private:
     enum class Phase : uint8_t { reading, fetching, awaiting_save, reading_again };

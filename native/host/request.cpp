@@ -68,6 +68,7 @@ Request::Phase Request::find_target(const Deadline &deadline) {
     if (!found) {
         return Phase::find_target;
     }
+    n_pending_ = lookup_->n_pending();
     lookup_.reset();
     const bool is_new = n_restores_ == 0 || found->last_record() != found_.last_record();
     found_ = std::move(*found);
@@ -229,12 +230,14 @@ void Request::plan_checkpoints() {
         ends.erase(ends.begin() + 1, ends.end() - 2);
     }
     stops_ = {ends.begin(), ends.end()};
+    const size_t fork = std::max<size_t>(found_.n_known, n_pending_);
     stops_.insert({restorable.size(), ledger_.messages.last_user_end(restorable),
-                   found_.n_known >= found_.length() + kLeastFork ? found_.n_known : 0});
+                   fork >= found_.length() + kLeastFork ? fork : 0});
     if (const size_t offset = server_checkpoint_offset(tracks_[0].memory->context); offset < prompt_.size()) {
         stops_.insert(prompt_.size() - offset);
     }
-    stops_.erase(stops_.begin(), stops_.lower_bound(std::max(n_ready_, found_.length() + 1)));
+    // A pending save brings its own checkpoints.
+    stops_.erase(stops_.begin(), stops_.lower_bound(std::max({n_ready_, found_.length() + 1, n_pending_})));
 }
 
 void Request::stop_here(const Deadline &deadline) {

@@ -82,6 +82,7 @@ class Request {
     std::optional<Lookup> lookup_;
     std::optional<TimedRead<std::optional<Edit>>> edit_search_;
     Found found_;
+    size_t n_pending_ = 0; // of the prompt's tokens, in saves that the lookup may not have seen
     std::optional<Restore> restore_;
     std::set<size_t> stops_;
     std::optional<Edit> edit_;
