@@ -252,12 +252,13 @@ def test_a_batch_that_wraps_around_the_windows_cache_still_sees_the_restored_win
         assert difference(ask(server, turn, cache_prompt=False), found) <= ROUNDING
 
 
+@pytest.mark.parametrize("ubatch", [UBATCH, 512])  # the second is llama.cpp's default
 @pytest.mark.parametrize("family", FAMILIES)
-def test_an_edit_among_restored_tokens_reuses_no_less_than_without_the_cache(request, tiny, family):
+def test_an_edit_among_restored_tokens_reuses_no_less_than_without_the_cache(request, tiny, family, ubatch):
     first, other, edited = ([message("user", text)] for text in (" jam" * 700, " box" * 90, " jam" * 680 + " of" * 20))
 
     def reused(kvseq):
-        with serving(tiny(family), "-t", 1, "-np", 1, "-ub", UBATCH, "--cache-ram", 0, kvseq=kvseq) as server:
+        with serving(tiny(family), "-t", 1, "-np", 1, "-ub", ubatch, "--cache-ram", 0, kvseq=kvseq) as server:
             server.chat(first)
             server.chat(other)
             wait_until(lambda: not kvseq or pykvseq.Store().stats()["tokens"] >= length(first) + 50)
@@ -265,7 +266,7 @@ def test_an_edit_among_restored_tokens_reuses_no_less_than_without_the_cache(req
             return server.chat(edited)["cache_n"]
 
     n_lost = reused(kvseq=False) - reused(kvseq=True)
-    assert n_lost <= UBATCH
+    assert n_lost <= ubatch
     if family == "gemma3":
         reason = "a prefill leaves cells from before the window in the cache, and a restore does not"
         request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
