@@ -25,7 +25,7 @@ import pykvseq
 from pykvseq._native import ffi, lib
 
 sys.path.append(str(ROOT / "tests"))
-builds, disk, variants = (importlib.import_module(name) for name in ("builds", "disk", "variants"))
+builds, disk, variants = (importlib.import_module(name) for name in ("builds", "disk", "tiny_models"))
 
 
 def milliseconds(work: Callable[..., object], *arguments: object) -> float:

@@ -7,7 +7,7 @@ from pathlib import Path
 import llama_cpp
 import models
 import pytest
-import variants
+import tiny_models
 from builds import shared_library
 from disk import INTERPOSER, Disk
 from hypothesis import settings
@@ -42,14 +42,14 @@ def requantized(model, tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny(model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tiny")
-    return functools.cache(lambda family: variants.tiny(folder / f"{family}.gguf", family, model))
+    return functools.cache(lambda family: tiny_models.tiny(folder / f"{family}.gguf", family, model))
 
 
 @pytest.fixture(scope="session")
 def small(tmp_path_factory):
     """Tiny models that load sooner, with a token for each byte: `letters` makes their prompts."""
     folder = tmp_path_factory.mktemp("small")
-    return functools.cache(lambda family="llama": variants.tiny(folder / f"{family}.gguf", family))
+    return functools.cache(lambda family="llama": tiny_models.tiny(folder / f"{family}.gguf", family))
 
 
 @pytest.fixture(scope="session")

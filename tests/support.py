@@ -73,7 +73,7 @@ def python(program, *words, timeout=300):
     done = subprocess.run(
         [sys.executable, "-c", program, *map(str, words)],
         cwd=ROOT / "tests",
-        env=os.environ | {"PYTHONPATH": str(ROOT / "bench")},
+        env=os.environ | {"PYTHONPATH": str(ROOT / "fixtures")},
         capture_output=True,
         text=True,
         timeout=timeout,

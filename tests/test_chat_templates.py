@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import reference
-import variants
+import tiny_models
 from support import build_setting, in_full, kvseq, records, refusal
 
 GEMMA_2, GPT_OSS, QWEN_3 = "google-gemma-2-2b-it", "openai-gpt-oss-120b", "Qwen-Qwen3-0.6B"
@@ -62,7 +62,7 @@ def chat(tmp_path, store):
     def converse(template, *lines, reply="Indeed.", flags=()):
         model = tmp_path / "model.gguf"
         if not model.exists():
-            variants.tiny(model, "llama", template=template, reply=reply)
+            tiny_models.tiny(model, "llama", template=template, reply=reply)
         words = "chat", "-m", model, "-n", 1, "--temp", 0, "-t", 1, "--level", "lossless", *flags
         done = kvseq(*words, stdin="\n".join(lines).encode())
         assert done.stdout == f"{reply}\n" * len(lines)

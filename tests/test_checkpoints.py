@@ -6,7 +6,7 @@ import os
 import gguf
 import numpy as np
 import pytest
-import variants
+import tiny_models
 from disk import locked
 from llama_server import serving
 from support import kvseq, load, run
@@ -72,7 +72,7 @@ def test_gpt_oss_has_checkpoints_where_its_messages_end(tmp_path):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.close()
-    model = variants.tiny(tmp_path / "model.gguf", "gemma3", tmp_path / "vocabulary.gguf")
+    model = tiny_models.tiny(tmp_path / "model.gguf", "gemma3", tmp_path / "vocabulary.gguf")
     system = f"<|start|>system<|message|>{'Be_brief.' * 20}<|end|>"
     n_system = len(load(model).tokenize(system.encode(), special=True))
     prompts = [f"{system}<|start|>user<|message|>{question}<|end|><|start|>assistant" for question in ("Why?", "How?")]

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-import variants
+import tiny_models
 from architectures import judge_apart, write_models
 from builds import cmake, shared_library
 from support import ROOT, build_setting, kvseq, load, report, run, sequence_buffer
@@ -92,7 +92,7 @@ def test_a_cache_on_vulkan_is_restored_exactly(vulkan, tmp_path, architecture, b
 
 @pytest.mark.full
 def test_ngl_puts_the_model_and_the_codec_on_vulkan(vulkan, text, tmp_path):
-    model, flags = variants.tiny(tmp_path / "tiny.gguf", "llama"), ("-ngl", 99)
+    model, flags = tiny_models.tiny(tmp_path / "tiny.gguf", "llama"), ("-ngl", 99)
     report("calibrate", "-m", model, "-c", 512, "--tokens", 512, *flags, env=vulkan)
     (tmp_path / "text").write_text(text(100))
     measured = report("measure", "-m", model, "-f", tmp_path / "text", *flags, env=vulkan)

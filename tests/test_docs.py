@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-import variants
+import tiny_models
 from support import COMMAND, PROSE, ROOT, kvseq
 
 PAGES = {path.name: path for path in (ROOT / "README.md", *(ROOT / "docs").glob("*.md"))}
@@ -22,7 +22,7 @@ def examples(page):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if any(examples(page))])
 def test_the_examples(page, tmp_path):
-    variants.tiny(tmp_path / "model.gguf", "llama")
+    tiny_models.tiny(tmp_path / "model.gguf", "llama")
     (tmp_path / "prompt.txt").write_text(PROSE[:500])
     lines, program = examples(page)
     environment = os.environ | {"PATH": f"{COMMAND.parent}{os.pathsep}{os.environ['PATH']}"}

@@ -5,7 +5,7 @@ import ctypes
 import gguf
 import llama_cpp
 import pytest
-import variants
+import tiny_models
 import zstandard
 from architectures import judge_apart, write_models
 from support import ROOT, kl, load, log_probabilities, report, run, sequence_buffer, set_sequence
@@ -88,7 +88,7 @@ def test_every_cache_type(model, text, kind):
 
 
 def test_a_split_model_is_known_by_all_its_files(model, text, tmp_path):
-    variants.tiny(tmp_path / "split.gguf", "llama", model, split_max_tensors=8)
+    tiny_models.tiny(tmp_path / "split.gguf", "llama", model, split_max_tensors=8)
     first, *_, last = sorted(tmp_path.glob("split-*.gguf"))
     assert [run(first, text(50))["cached_tokens"] for _ in range(2)] == [0, 49]
     last.write_bytes(last.read_bytes()[:-4] + bytes(4))
@@ -100,7 +100,7 @@ def test_a_split_model_is_known_by_all_its_files(model, text, tmp_path):
 def test_other_real_weights(model, text, tmp_path, weights):
     path = tmp_path / "model.gguf"
     if weights == "gpt2":
-        variants.gpt2(path)
+        tiny_models.gpt2(path)
     else:
         params = llama_cpp.llama_model_quantize_default_params()
         params.ftype, params.allow_requantize = llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_K_M, True

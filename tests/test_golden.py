@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import reference
-import variants
+import tiny_models
 import xxhash
 from golden.write import BODY, PROMPTS
 from support import kl, load, log_probabilities, run, sequence_buffer, set_sequence
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.parametrize(
 
 @pytest.fixture
 def model(tmp_path):
-    return variants.tiny(tmp_path / "model.gguf", "gemma3")
+    return tiny_models.tiny(tmp_path / "model.gguf", "gemma3")
 
 
 @pytest.fixture
@@ -41,7 +41,7 @@ def test_files(folder, expected, model, name):
 @pytest.mark.parametrize(("name", "family"), [("replay.kvsq", "gemma3"), ("topk.kvsq", "llama")])
 def test_files_that_run_the_model(folder, expected, tmp_path, name, family):
     """Their bits depend on the machine's arithmetic, so a new prefill is the judge."""
-    packed, model = (folder / name).read_bytes(), variants.tiny(tmp_path / "model.gguf", family)
+    packed, model = (folder / name).read_bytes(), tiny_models.tiny(tmp_path / "model.gguf", family)
     llm = load(model, logits_all=True)
     tokens = llm.tokenize(BODY.encode())[: pykvseq.inspect(packed)["tokens"]]
     llm.eval(tokens)

@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-import variants
+import tiny_models
 from golden.identities import FOLDER, OVERRIDES, PROMPT, SERVER_OVERRIDES, long_rope
 from llama_server import serving
 from support import kvseq, letters, load, prefilled, refusal, report, run, save_state
@@ -37,7 +37,7 @@ def test_longrope_goes_by_the_context_of_one_sequence(long_model):
 
 
 def test_longrope_follows_the_rounded_context_and_an_override(tmp_path):
-    model, prompt = variants.tiny(tmp_path / "model.gguf", "llama", long_rope_after=500), letters(200)
+    model, prompt = tiny_models.tiny(tmp_path / "model.gguf", "llama", long_rope_after=500), letters(200)
     assert [evaluated(model, prompt, n_ctx=size) for size in (256, 400, 1024)] == [200, 200, 1]  # 400 becomes 512
     moved = {"llama.rope.scaling.original_context_length": 2048}
     assert [evaluated(model, prompt, n_ctx=size, kv_overrides=moved) for size in (4096, 1024, 256)] == [200, 200, 1]
@@ -94,7 +94,7 @@ def test_short_factors_that_the_first_release_stored_as_long_are_not_served(long
 
 def split_model(folder, **options):
     """Write a model whose RoPE factors are not in its first file, and return that file."""
-    variants.tiny(folder / "split.gguf", "llama", split_max_tensors=2, **options)
+    tiny_models.tiny(folder / "split.gguf", "llama", split_max_tensors=2, **options)
     return min(folder.glob("split-*.gguf"))
 
 

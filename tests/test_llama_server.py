@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
-import variants
+import tiny_models
 from builds import shared_library
 from llama_server import PROGRAM, serving, wait_until
 from support import ROOT, in_full, kvseq, load, prefilled, report, run
@@ -88,7 +88,7 @@ def test_without_the_flag_or_cache_prompt_nothing_is_kept(model, text, store):
 
 
 def test_each_request_has_its_own_loras(model, text, tmp_path):
-    adapter = variants.lora(tmp_path / "a.gguf")
+    adapter = tiny_models.lora(tmp_path / "a.gguf")
     run(model, text(100), "--lora-scaled", f"{adapter}:0.5")
     for expected in ([1, 100, 100], [1, 1, 1]):
         with serving(model, "--lora", adapter) as server:
@@ -318,7 +318,7 @@ def test_the_text_before_an_image_is_cached_and_nothing_after_it(tiny, text, tmp
             {"role": "user", "content": [*parts, {"type": "text", "text": text(50)}]},
         ]
         with serving(
-            tiny("llama"), "--mmproj", variants.projector(tmp_path / "mmproj.gguf"), "--kvseq-level", "lossless"
+            tiny("llama"), "--mmproj", tiny_models.projector(tmp_path / "mmproj.gguf"), "--kvseq-level", "lossless"
         ) as server:
             return server.chat(messages, 6)
 

@@ -9,7 +9,7 @@ import sys
 import llama_cpp
 import numpy as np
 import pytest
-import variants
+import tiny_models
 from support import in_full, kvseq, load, prefilled, records, report, run
 
 import pykvseq
@@ -83,8 +83,8 @@ def test_lossless_never_builds_on_what_a_lossy_cache_restored(model, text):
 
 def test_each_part_of_the_identity_misses_and_is_explained(model, text, tmp_path):
     prompt = text(30)
-    first, second = variants.lora(tmp_path / "a.gguf"), variants.lora(tmp_path / "b.gguf", seed=1)
-    steering = variants.control_vector(tmp_path / "c.gguf")
+    first, second = tiny_models.lora(tmp_path / "a.gguf"), tiny_models.lora(tmp_path / "b.gguf", seed=1)
+    steering = tiny_models.control_vector(tmp_path / "c.gguf")
     run(model, prompt)
     for part, *flags in [
         ("lora", "--lora", first),
@@ -138,9 +138,9 @@ def test_the_probe_rejects_entries_that_llama_cpp_no_longer_computes(model, text
 def test_the_probe_rejects_other_values_of_the_same_shape(model, text):
     run(model, text(30))
     llm = load(model)
-    steering = np.random.default_rng(0).normal(0, 3, variants.WIDTH * variants.LAYERS).astype(np.float32)
+    steering = np.random.default_rng(0).normal(0, 3, tiny_models.WIDTH * tiny_models.LAYERS).astype(np.float32)
     pointer = steering.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
-    assert llama_cpp.llama_set_adapter_cvec(llm.ctx, pointer, len(steering), variants.WIDTH, 1, variants.LAYERS) == 0
+    assert llama_cpp.llama_set_adapter_cvec(llm.ctx, pointer, len(steering), tiny_models.WIDTH, 1, tiny_models.LAYERS) == 0
     with pykvseq.attach(llm):
         assert prefilled(llm, text(30)) == 30
 

@@ -1,7 +1,7 @@
 #include "calibrate/attention.h"
 
-#include "codec/sequence.h"
-#include "host/gguf_file.h"
+#include "codec/lossy_v1/sequence.h"
+#include "model/gguf_file.h"
 
 #include <cmath>
 #include <numeric>

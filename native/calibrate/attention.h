@@ -4,9 +4,9 @@
 #pragma once
 
 #include "calibrate/query_tap.h"
-#include "codec/rope.h"
-#include "host/gguf_file.h"
-#include "host/model.h"
+#include "codec/common/rope.h"
+#include "model/gguf_file.h"
+#include "model/facts.h"
 
 namespace kvseq::calibrate {
 

@@ -5,13 +5,13 @@
 #include "calibrate/fit.h"
 #include "calibrate/resources.h"
 #include "calibrate/steps.h"
-#include "host/forward.h"
-#include "host/identity.h"
-#include "host/probe.h"
-#include "host/profile_file.h"
-#include "host/profiles.h"
-#include "host/text.h"
-#include "host/values.h"
+#include "llama/forward.h"
+#include "model/identity.h"
+#include "llama/probe.h"
+#include "model/profile_file.h"
+#include "model/profiles.h"
+#include "base/text.h"
+#include "model/geometry.h"
 
 namespace kvseq::calibrate {
 namespace {

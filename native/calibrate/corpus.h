@@ -3,7 +3,7 @@
 
 #include "calibrate/progress.h"
 #include "calibrate/workspace.h"
-#include "host/runner.h"
+#include "llama/model.h"
 
 namespace kvseq::calibrate {
 

@@ -1,7 +1,7 @@
 #include "calibrate/fit.h"
 
 #include "calibrate/taps.h"
-#include "codec/run_encoder.h"
+#include "codec/lossy_v1/encoder.h"
 
 #include <cmath>
 #include <deque>

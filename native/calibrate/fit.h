@@ -2,7 +2,7 @@
 #pragma once
 
 #include "calibrate/sensitivity.h"
-#include "codec/design.h"
+#include "codec/common/profile_dims.h"
 
 namespace kvseq::calibrate {
 

@@ -1,6 +1,6 @@
 #include "calibrate/floor.h"
 
-#include "rans/wide.h"
+#include "entropy/rans/wide.h"
 
 #include <algorithm>
 #include <cmath>

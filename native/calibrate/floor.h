@@ -2,7 +2,7 @@
 #pragma once
 
 #include "calibrate/progress.h"
-#include "host/runner.h"
+#include "llama/model.h"
 
 namespace kvseq::calibrate {
 

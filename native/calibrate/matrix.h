@@ -3,7 +3,7 @@
 #pragma once
 
 #include "base/threads.h"
-#include "codec/kernels.h"
+#include "kernels/gemm.h"
 
 namespace kvseq::calibrate {
 

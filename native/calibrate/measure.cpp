@@ -3,10 +3,10 @@
 #include "calibrate/floor.h"
 #include "calibrate/methods.h"
 #include "calibrate/steps.h"
-#include "codec/token_trie.h"
-#include "host/probe.h"
-#include "host/text.h"
-#include "host/values.h"
+#include "entropy/token_trie.h"
+#include "llama/probe.h"
+#include "base/text.h"
+#include "model/geometry.h"
 
 namespace kvseq::calibrate {
 namespace {

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "calibrate/progress.h"
-#include "host/json.h"
-#include "host/settings.h"
+#include "base/json.h"
+#include "options/settings.h"
 
 namespace kvseq::calibrate {
 

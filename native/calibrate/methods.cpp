@@ -1,8 +1,8 @@
 #include "calibrate/methods.h"
 
 #include "calibrate/steps.h"
-#include "host/forward.h"
-#include "host/values.h"
+#include "llama/forward.h"
+#include "model/geometry.h"
 
 namespace kvseq::calibrate {
 namespace {

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "calibrate/trial.h"
-#include "host/identity.h"
-#include "host/profiles.h"
+#include "model/identity.h"
+#include "model/profiles.h"
 
 namespace kvseq::calibrate {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "calibrate/matrix.h"
-#include "host/runner.h"
+#include "llama/model.h"
 
 namespace kvseq::calibrate {
 

@@ -1,6 +1,6 @@
 #include "calibrate/resources.h"
 
-#include "host/settings.h"
+#include "options/settings.h"
 
 #include <fstream>
 #include <unistd.h>

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "calibrate/sensitivity.h"
-#include "host/json.h"
+#include "base/json.h"
 
 namespace kvseq::calibrate {
 

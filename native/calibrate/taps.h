@@ -2,7 +2,7 @@
 #pragma once
 
 #include "calibrate/matrix.h"
-#include "codec/sequence.h"
+#include "codec/lossy_v1/sequence.h"
 
 namespace kvseq::calibrate {
 

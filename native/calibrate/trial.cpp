@@ -1,8 +1,8 @@
 #include "calibrate/trial.h"
 
 #include "codec/container.h"
-#include "codec/values.h"
-#include "host/values.h"
+#include "codec/common/values.h"
+#include "model/geometry.h"
 
 #include <cmath>
 

@@ -5,7 +5,7 @@
 
 #include "calibrate/progress.h"
 #include "codec/codec.h"
-#include "host/runner.h"
+#include "llama/model.h"
 
 namespace kvseq::calibrate {
 

@@ -1,7 +1,7 @@
 #include "cli/arguments.h"
 
 #include "cli/downloads.h"
-#include "host/text.h"
+#include "base/text.h"
 
 #include <algorithm>
 #include <iomanip>

@@ -1,7 +1,7 @@
 // The command line. Flags are spelled as llama.cpp spells them.
 #pragma once
 
-#include "host/settings.h"
+#include "options/settings.h"
 
 #include <map>
 

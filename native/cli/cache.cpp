@@ -1,7 +1,7 @@
 #include "base/log.h"
 #include "cli/report.h"
-#include "host/llama_api.h"
-#include "host/text.h"
+#include "llama/binding.h"
+#include "base/text.h"
 
 #include <iostream>
 

@@ -1,5 +1,5 @@
 #include "cli/report.h"
-#include "host/llama_api.h"
+#include "llama/binding.h"
 
 #include <iostream>
 

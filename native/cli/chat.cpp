@@ -1,8 +1,8 @@
 #include "base/log.h"
 #include "cli/chat_template.h"
-#include "cli/engine.h"
-#include "host/conversations.h"
-#include "host/text.h"
+#include "cli/generator.h"
+#include "cli/conversations.h"
+#include "base/text.h"
 
 #include <csignal>
 #include <iostream>

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "cli/reasoning.h"
-#include "host/json.h"
-#include "host/runner.h"
+#include "base/json.h"
+#include "llama/model.h"
 
 #include <memory>
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cli/arguments.h"
-#include "host/json.h"
+#include "base/json.h"
 
 namespace kvseq::cli {
 

@@ -1,4 +1,4 @@
-#include "cli/engine.h"
+#include "cli/generator.h"
 
 #include <iostream>
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cli/arguments.h"
-#include "host/runner.h"
+#include "llama/model.h"
 
 namespace kvseq::cli {
 

@@ -1,10 +1,10 @@
 #include "codec/codec.h"
 
 #include "base/cpu.h"
-#include "codec/exact_rows.h"
-#include "codec/run_encoder.h"
-#include "codec/sinks.h"
-#include "codec/twins.h"
+#include "codec/lossless/exact_rows.h"
+#include "codec/lossy_v1/encoder.h"
+#include "codec/lossy_v1/sinks.h"
+#include "codec/lossy_v1/reference_rows.h"
 
 #include <algorithm>
 #include <unordered_map>

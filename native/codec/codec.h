@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/level.h"
-#include "codec/piece.h"
+#include "codec/common/chunk.h"
 
 namespace kvseq::codec {
 

@@ -1,8 +1,8 @@
 #include "codec/container.h"
 
-#include "codec/exact_chunks.h"
-#include "codec/rest.h"
-#include "codec/token_trie.h"
+#include "codec/lossless/exact_chunks.h"
+#include "codec/checkpoint.h"
+#include "entropy/token_trie.h"
 
 #include <unordered_map>
 

@@ -1,7 +1,7 @@
 // What each target defines. Targets recompute checksums, so that mutations reach the decoders behind them.
 #pragma once
 
-#include "synthetic.h"
+#include "fixtures/native/synthetic.h"
 
 namespace kvseq::test {
 

@@ -1,7 +1,7 @@
 // Profiles: whatever is accepted must be safe to encode and decode with.
 #include "fuzz.h"
-#include "host/llama_api.h"
-#include "host/profile_file.h"
+#include "llama/binding.h"
+#include "model/profile_file.h"
 
 namespace kvseq::test {
 namespace {

@@ -1,6 +1,6 @@
 // The four kinds of rANS stream. Every instruction set must agree on each input, and on whether to refuse it.
-#include "codec/lossless.h"
-#include "codec/token_trie.h"
+#include "codec/lossless/lossless.h"
+#include "entropy/token_trie.h"
 #include "fuzz.h"
 
 namespace kvseq::test {

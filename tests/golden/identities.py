@@ -7,7 +7,7 @@ import os
 import tempfile
 from pathlib import Path
 
-import variants
+import tiny_models
 from golden.write import forget_folder
 from llama_server import serving
 from support import kvseq, load, prefilled
@@ -31,12 +31,12 @@ SERVER_OVERRIDES = [
 
 
 def long_rope(folder):
-    return variants.tiny(folder / "long.gguf", "llama", long_rope_after=512)
+    return tiny_models.tiny(folder / "long.gguf", "llama", long_rope_after=512)
 
 
 def write(scratch):
     os.environ["KVSEQ_DIR"] = str(FOLDER)
-    model = variants.tiny(scratch / "model.gguf", "llama")
+    model = tiny_models.tiny(scratch / "model.gguf", "llama")
     llm = load(model, kv_overrides=OVERRIDES)
     with pykvseq.attach(llm):
         prefilled(llm, PROMPT)

@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-import variants
+import tiny_models
 import xxhash
 from support import kvseq, save_state
 
@@ -35,7 +35,7 @@ def forget_folder(record, scratch):
 
 def write(folder, scratch):
     os.environ["KVSEQ_DIR"] = str(folder / "cache")
-    model, state, expected = variants.tiny(scratch / "model.gguf", "gemma3"), scratch / "state", {}
+    model, state, expected = tiny_models.tiny(scratch / "model.gguf", "gemma3"), scratch / "state", {}
 
     def compress(name, text, *flags, **options):
         save_state(model, state, text, **options)
@@ -52,7 +52,7 @@ def write(folder, scratch):
     for prompt, flags in PROMPTS.items():
         kvseq("warm", "-m", model, "-p", prompt, *flags)
     pykvseq.Store().push(folder / "shared", model=model, prompt=next(iter(PROMPTS)))
-    model = variants.tiny(scratch / "rewinds.gguf", "llama")
+    model = tiny_models.tiny(scratch / "rewinds.gguf", "llama")
     kvseq("calibrate", "-m", model, "-c", 512, "--tokens", 2048)
     compress("topk.kvsq", BODY[:60], "--predictor", "topk")
     expected["stats"] = {name: pykvseq.Store().stats()[name] for name in ("chunks", "tokens", "hits", "misses")}
