@@ -12,7 +12,7 @@ QUICK ?= $(CI)
 WERROR ?= $(CI)
 WHEELS := $(CACHE)/$(if $(QUICK),quick-)wheels
 QUICK_WHEEL = -Ccmake.define.LLAVA_BUILD=OFF -Ccmake.define.CMAKE_PROJECT_llama.cpp_INCLUDE="$(CURDIR)/cmake/quick.cmake"
-NATIVE = $(shell find native tests/native tests/fuzz bench -name '*.cpp' -o -name '*.h')
+NATIVE = $(shell find native fixtures tests bench -name '*.cpp' -o -name '*.h')
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: demo test test-full compare bench lint format install sanitized fuzz server model-writer plain-server s3-server pin prerequisites clean

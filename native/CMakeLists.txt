@@ -23,20 +23,27 @@ if(KVSEQ_SANITIZE)
   endif()
 endif()
 
-file(GLOB codec_sources CONFIGURE_DEPENDS base/*.cpp rans/*.cpp state/*.cpp codec/*.cpp)
-add_library(kvseq_codec STATIC ${codec_sources} ${llama}/vendor/hash/sha256/sha256.c)
+include(../cmake/layers.cmake)
+kvseq_layer(base HOT)
+target_sources(kvseq_base PRIVATE ${llama}/vendor/hash/sha256/sha256.c)
 set_source_files_properties(${llama}/vendor/hash/sha256/sha256.c PROPERTIES COMPILE_OPTIONS -w)
-target_link_libraries(kvseq_codec PUBLIC kvseq_flags)
+kvseq_layer(entropy/rans HOT USES base)
+kvseq_layer(entropy HOT USES entropy/rans)
+kvseq_layer(kernels HOT USES base)
+kvseq_layer(state HOT USES base)
+kvseq_layer(codec/common HOT USES kernels state)
+kvseq_layer(codec/lossless HOT USES codec/common entropy)
+kvseq_layer(codec/lossy_v1 HOT USES codec/common entropy)
+kvseq_layer(codec HOT USES codec/lossless codec/lossy_v1)
 
-# All that needs no llama.cpp to run.
-file(GLOB store_sources CONFIGURE_DEPENDS store/*.cpp)
-add_library(kvseq_core STATIC ${store_sources})
-target_include_directories(kvseq_core SYSTEM PRIVATE ${KVSEQ_SQLITE_INCLUDE})
-target_link_libraries(kvseq_core PUBLIC kvseq_codec ${KVSEQ_SQLITE_LIBRARY})
+kvseq_layer(store USES base)
+target_include_directories(kvseq_store SYSTEM PRIVATE ${KVSEQ_SQLITE_INCLUDE})
+target_link_libraries(kvseq_store PRIVATE ${KVSEQ_SQLITE_LIBRARY})
 
-file(GLOB host_sources CONFIGURE_DEPENDS host/*.cpp calibrate/*.cpp)
+file(GLOB host_sources CONFIGURE_DEPENDS options/*.cpp model/*.cpp cache/*.cpp remote/*.cpp session/*.cpp admin/*.cpp
+  llama/*.cpp statefile/*.cpp api/*.cpp calibrate/*.cpp)
 add_library(kvseq_host OBJECT ${host_sources})
-target_link_libraries(kvseq_host PUBLIC kvseq_core)
+target_link_libraries(kvseq_host PUBLIC kvseq_codec kvseq_store)
 target_compile_definitions(kvseq_host PRIVATE KVSEQ_VERSION="${PROJECT_VERSION}")
 
 # Where a wheel's packages lie, seen from the prefix that its command is installed under.
@@ -47,7 +54,7 @@ if(SKBUILD)
 endif()
 set(definitions KVSEQ_LLAMA_PIN="${KVSEQ_LLAMA_PIN}" KVSEQ_LLAMA_VERSION="${KVSEQ_LLAMA_VERSION}"
   KVSEQ_LLAMA_LIB_DIR="${KVSEQ_LLAMA_LIB_DIR}" KVSEQ_SITE_PACKAGES="${site_packages}")
-set_property(SOURCE host/llama_api.cpp PROPERTY COMPILE_DEFINITIONS ${definitions})
+set_property(SOURCE llama/binding.cpp PROPERTY COMPILE_DEFINITIONS ${definitions})
 set(KVSEQ_LLAMA_DEFINITIONS ${definitions} PARENT_SCOPE)
 
 add_library(kvseq SHARED)
@@ -70,7 +77,7 @@ set_target_properties(kvseq_cli PROPERTIES OUTPUT_NAME kvseq)
 target_link_libraries(kvseq_cli PRIVATE kvseq_host kvseq_jinja)
 
 # Only the codec and the fitting are hot. The rest compiles several times sooner in batches, and less optimized.
-foreach(cold kvseq_core kvseq_host kvseq_cli)
+foreach(cold kvseq_host kvseq_cli)
   set_target_properties(${cold} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 16)
   target_compile_options(${cold} PRIVATE $<$<CONFIG:Release>:-O1>)
 endforeach()

@@ -1,6 +1,5 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-add_executable(kvseq-bench ${sources} ../tests/native/synthetic.cpp)
-target_include_directories(kvseq-bench PRIVATE ../tests/native)
-target_link_libraries(kvseq-bench PRIVATE kvseq_host)
+add_executable(kvseq-bench ${sources})
+target_link_libraries(kvseq-bench PRIVATE kvseq_host kvseq_fixtures)
 target_compile_options(kvseq-bench PRIVATE -O1)
 set_target_properties(kvseq-bench PROPERTIES UNITY_BUILD ON)

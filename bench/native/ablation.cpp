@@ -1,9 +1,9 @@
+#include "base/text.h"
 #include "bench.h"
 #include "calibrate/fit.h"
+#include "model/geometry.h"
 #include "model/identity.h"
 #include "model/profiles.h"
-#include "base/text.h"
-#include "model/geometry.h"
 
 namespace kvseq::bench {
 namespace {
@@ -12,9 +12,9 @@ using namespace calibrate;
 
 constexpr size_t kAblatedPrefix = 2048, kLength = kAblatedPrefix + kNextTokens;
 
-std::vector<Document> prefill_text(const host::Model &model, const host::Runner &runner, const Workspace &workspace,
+std::vector<Document> prefill_text(const LlamaModel &model, const LlamaContext &runner, const Workspace &workspace,
                                    const Path &path, size_t count) {
-    const Tokens tokens = model.tokenize(host::read_text(path));
+    const Tokens tokens = model.tokenize(read_text(path));
     if (tokens.size() < count * kLength) {
         fail(KVSEQ_ERR_ARGUMENT, path.string(), " has fewer than ", count * kLength, " tokens");
     }
@@ -23,7 +23,7 @@ std::vector<Document> prefill_text(const host::Model &model, const host::Runner 
     for (size_t i = 0; i < count; ++i) {
         const Tokens text(&tokens[i * kLength], &tokens[i * kLength] + kLength);
         prefill(runner, text, kAblatedPrefix, silent);
-        workspace.put(digest(text).hex(), host::copy_state(runner.get(), 0).view());
+        workspace.put(digest(text).hex(), copy_state(runner.get(), 0).view());
         Document &document = documents.emplace_back(Document{text, workspace.open(digest(text).hex())});
         document.kv = kv_of(document.state->view(), model.facts().has_values);
     }
@@ -33,14 +33,14 @@ std::vector<Document> prefill_text(const host::Model &model, const host::Runner 
 // The metrics that a profile's bases stand for.
 Sensitivity sensitivity_of(const codec::Profile &profile) {
     const codec::Geometry &geometry = profile.geometry;
-    Sensitivity result{{}, profile.n_exact};
+    Sensitivity result{{}, profile.n_sinks};
     for (const codec::Heads &layer : geometry.layers) {
         result.metrics.emplace_back(layer.n_parts());
     }
     for (size_t stage = 0; stage < profile.stages.size(); ++stage) {
         const codec::Slice slice = geometry.slice(stage);
         for (size_t part = 0; part < slice.n_parts(); ++part) {
-            const codec::Weights stored = profile.stages[stage].basis_weights(slice, part);
+            const kernels::WeightsI8 stored = profile.stages[stage].basis_weights(slice, part);
             const float *scales =
                 profile.stages[stage].floats(codec::StageModel::basis_scale) + slice.part_offset(part);
             Matrix basis(stored.outputs, stored.inputs), identity = basis;
@@ -58,17 +58,17 @@ Sensitivity sensitivity_of(const codec::Profile &profile) {
 
 } // namespace
 
-Json ablation(const host::Settings &settings, const Path &fit_text, const Path &test_text) {
-    host::capture_llama_log();
-    const host::Model model(settings, false);
-    const host::ModelFacts facts = host::ModelFacts::read(settings.model, {});
-    host::Profiles profiles(settings);
-    const host::ProfilePointer installed = profiles.current(host::Identity::of(settings, facts).profile_keys());
+Json ablation(const Settings &settings, const Path &fit_text, const Path &test_text) {
+    capture_llama_log();
+    const LlamaModel model(settings, false);
+    const ModelFacts facts = ModelFacts::read(settings.model, {});
+    Profiles profiles(settings);
+    const ProfilePointer installed = profiles.current(Identity::of(settings, facts).profile_keys());
     if (!installed) {
         fail(KVSEQ_ERR_PROFILE, "calibrate the model first");
     }
     const Workspace workspace(profiles.folder(), digest(std::string("ablation")));
-    const host::Runner runner(model, model.context_params(kLength + kQuoteTokens));
+    const LlamaContext runner(model, model.context_params(kLength + kQuoteTokens));
     const std::vector<Document> fit = prefill_text(model, runner, workspace, fit_text, 4);
     const std::vector<Document> test = prefill_text(model, runner, workspace, test_text, 2);
     Pool pool(0);
@@ -79,10 +79,10 @@ Json ablation(const host::Settings &settings, const Path &fit_text, const Path &
     }
 
     Json rows = Json::array();
-    const auto report = [&](const char *name, const codec::Recipe &recipe, double profile_bytes) {
+    const auto report = [&](const char *name, const codec::EncodeParams &encode_params, double profile_bytes) {
         Score score;
         for (const Trial &trial : trials) {
-            score.add(trial.score_coded(recipe), 1 / static_cast<double>(trials.size()));
+            score.add(trial.score_coded(encode_params), 1 / static_cast<double>(trials.size()));
         }
         rows.push_back({{"codec", name},
                         {"bits per value", score.bits},
@@ -90,10 +90,10 @@ Json ablation(const host::Settings &settings, const Path &fit_text, const Path &
                         {"restore s", score.restore_seconds},
                         {"maps MB", profile_bytes / 1e6}});
     };
-    const auto refit = [&](const char *name, const Design &design) {
+    const auto refit = [&](const char *name, const ProfileDims &dims) {
         Progress silent;
         const auto profile = std::make_shared<const codec::Profile>(
-            fit_profile(installed->geometry, {}, design, sensitivity_of(*installed), fit, 0, pool, silent));
+            fit_profile(installed->geometry, {}, dims, sensitivity_of(*installed), fit, 0, pool, silent));
         double bytes = 0;
         for (const codec::StageModel &stage : profile->stages) {
             for (const View &part : stage.parts) {
@@ -102,18 +102,18 @@ Json ablation(const host::Settings &settings, const Path &fit_text, const Path &
         }
         report(name, {Level::high, profile, installed->fidelity.high_step, {}}, bytes);
     };
-    report("no profile", {Level::high, nullptr, 0, host::geometry_of(facts, test[0].kv.shape)}, 0);
-    const Design full = Design::for_model(installed->geometry, host::api().llama_model_n_params(model.get()));
-    Design design = full;
-    design.memory = 0;
-    design.across_layers = design.rotate = design.along_sequence = false;
-    refit("heads weighed", design);
-    design.rotate = true;
-    refit("+ principal axes", design);
-    design.along_sequence = true;
-    refit("+ prediction along the sequence", design);
-    design.across_layers = true;
-    refit("+ from the layer before", design);
+    report("no profile", {Level::high, nullptr, 0, geometry_of(facts, test[0].kv.shape)}, 0);
+    const ProfileDims full = ProfileDims::for_model(installed->geometry, libllama().llama_model_n_params(model.get()));
+    ProfileDims dims = full;
+    dims.memory = 0;
+    dims.across_layers = dims.rotate = dims.along_sequence = false;
+    refit("heads weighed", dims);
+    dims.rotate = true;
+    refit("+ principal axes", dims);
+    dims.along_sequence = true;
+    refit("+ prediction along the sequence", dims);
+    dims.across_layers = true;
+    refit("+ from the layer before", dims);
     refit("+ from the memory of earlier layers", full);
     workspace.discard();
     return rows;

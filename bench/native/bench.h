@@ -1,9 +1,9 @@
 // The benchmarks that need kvseq's insides. Each returns rows for bench/run.py to print.
 #pragma once
 
+#include "base/json.h"
 #include "base/threads.h"
 #include "codec/common/geometry.h"
-#include "base/json.h"
 #include "options/settings.h"
 
 namespace kvseq::bench {
@@ -15,7 +15,7 @@ Json kernels();
 Json lookup();
 Json eviction();
 // Refits the model's profile without each step in turn, on one text, and measures on another.
-Json ablation(const host::Settings &settings, const Path &fit_text, const Path &test_text);
+Json ablation(const Settings &settings, const Path &fit_text, const Path &test_text);
 
 // The shortest of several runs, which is the least disturbed by other work.
 template <class Body> double best_seconds(int runs, const Body &body) {
@@ -30,7 +30,7 @@ template <class Body> double best_seconds(int runs, const Body &body) {
 
 // A round trip of a synthetic state with an 8B model's shape and profile.
 Json growth(uint32_t n_tokens, Level level);
-Json paper(const host::Settings &settings, const Path &text);
+Json paper(const Settings &settings, const Path &text);
 // Rounds a state in place, and returns the bits that a token would take.
 double turboquant(const codec::Geometry &geometry, const state::Kv &kv, int bits, Pool &pool);
 // The same, from one state's file to another.

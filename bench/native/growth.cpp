@@ -22,8 +22,9 @@ Json growth(uint32_t n_tokens, Level level) {
     // Prediction starts afresh with each segment, so copies of one gain nothing from one another.
     const uint32_t period = std::min(n_tokens, codec::kSegmentTokens);
     auto sample = std::make_unique<const test::Synthetic>(period, false, 32, 8, 128);
-    codec::Recipe recipe = sample->recipe(level, true, codec::Design::for_model(sample->geometry, 8'030'000'000));
-    recipe.step = 0.6F; // about a real model's rate
+    codec::EncodeParams encode_params =
+        sample->encode_params(level, true, codec::ProfileDims::for_model(sample->geometry, 8'030'000'000));
+    encode_params.step = 0.6F; // about a real model's rate
     state::Layout layout = sample->layout;
     layout.n_tokens = n_tokens;
     put(&layout.head.lead[8], n_tokens);
@@ -39,13 +40,13 @@ Json growth(uint32_t n_tokens, Level level) {
 
     Pool pool(0);
     const Stopwatch packing;
-    const Bytes packed = codec::pack(whole.bytes.view(), state::parse(whole.bytes.view()), {}, recipe, pool);
+    const Bytes packed = codec::pack(whole.bytes.view(), state::parse(whole.bytes.view()), {}, encode_params, pool);
     const double pack_seconds = packing.seconds(), raw = static_cast<double>(whole.bytes.size());
     const Digest original = digest(whole.bytes.view());
     whole = {};
     const Stopwatch unpacking;
-    const Buffer<uint8_t> restored =
-        codec::unpack(codec::Container::read(packed), [&](const Digest &) { return recipe.profile; }, nullptr, pool);
+    const Buffer<uint8_t> restored = codec::unpack(
+        codec::Container::read(packed), [&](const Digest &) { return encode_params.profile; }, nullptr, pool);
     const double unpack_seconds = unpacking.seconds();
     CHECK((digest(restored.view()) == original) == (level == Level::lossless));
     return {{{"level", name_of(level)},

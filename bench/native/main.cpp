@@ -1,11 +1,7 @@
 #include "bench.h"
-#include "support/check.h"
+#include "fixtures/native/check.h"
 
 #include <iostream>
-
-void kvseq::test::failed(const char *file, int line, const char *condition) {
-    fail(KVSEQ_ERR_INTERNAL, file, ":", line, ": not true: ", condition);
-}
 
 int main(int argc, char **argv) { // NOLINT(bugprone-exception-escape)
     using namespace kvseq;
@@ -26,11 +22,11 @@ int main(int argc, char **argv) { // NOLINT(bugprone-exception-escape)
     } else if (is("turboquant", 4)) {
         std::cout << dump(bench::turboquant(words[1], words[2], words[3], std::stoi(words[4])));
     } else if (is("ablation", 3)) {
-        host::Settings settings;
+        Settings settings;
         settings.model = words[1];
         std::cout << dump(bench::ablation(settings, words[2], words[3]));
     } else if (is("paper", 3)) {
-        host::Settings settings;
+        Settings settings;
         settings.model = words[1];
         settings.draft = words[2];
         std::cout << dump(Json::array({bench::paper(settings, words[3])}));

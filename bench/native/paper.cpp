@@ -1,4 +1,5 @@
 // The paper's claims, on one stretch of text: see docs/paper.md.
+#include "base/text.h"
 #include "bench.h"
 #include "calibrate/floor.h"
 #include "calibrate/matrix.h"
@@ -6,7 +7,6 @@
 #include "codec/container.h"
 #include "entropy/token_trie.h"
 #include "llama/forward.h"
-#include "base/text.h"
 #include "model/geometry.h"
 
 #include <cmath>
@@ -23,15 +23,14 @@ Json row_of(const std::string &name, const Score &score) {
         {"method", name}, {"bits per token", score.token_bits}, {"KL", score.kl}, {"restore s", score.restore_seconds}};
 }
 
-std::vector<double> surprisals(const host::Runner &runner, const Tokens &tokens) {
+std::vector<double> surprisals(const LlamaContext &runner, const Tokens &tokens) {
     runner.clear();
     std::vector<double> bits(1);
-    const int32_t size = host::vocabulary_size(runner.get());
-    for (size_t first = 0; first < kPrefix; first += host::Runner::kBatch) {
-        runner.evaluate(tokens, first, first + host::Runner::kBatch, first);
-        for (int32_t i = 0; i < static_cast<int32_t>(host::Runner::kBatch); ++i) {
-            const float *logits = host::api().llama_get_logits_ith(runner.get(), i),
-                        own = logits[tokens[first + i + 1]];
+    const int32_t size = vocabulary_size(runner.get());
+    for (size_t first = 0; first < kPrefix; first += LlamaContext::kBatch) {
+        runner.evaluate(tokens, first, first + LlamaContext::kBatch, first);
+        for (int32_t i = 0; i < static_cast<int32_t>(LlamaContext::kBatch); ++i) {
+            const float *logits = libllama().llama_get_logits_ith(runner.get(), i), own = logits[tokens[first + i + 1]];
             bits.push_back(std::log2(std::accumulate(logits, logits + size, 0.0, [&](double sum, float logit) {
                 return sum + std::exp(static_cast<double>(logit - own));
             })));
@@ -42,7 +41,7 @@ std::vector<double> surprisals(const host::Runner &runner, const Tokens &tokens)
 
 // By the token's surprisal: the weighed energy that each predictor leaves, as a share of all there is.
 Json residuals(const codec::Profile &profile, const state::Kv &kv, const state::Kv &expected,
-               const std::vector<double> &bits, const std::vector<codec::Coded> &chunks, Pool &pool) {
+               const std::vector<double> &bits, const std::vector<codec::EncodedChunk> &chunks, Pool &pool) {
     constexpr std::array kEdges{0.5, 2.0, 6.0, 1e9};
     std::array<std::array<double, 4>, kEdges.size()> sums{}; // tokens, energy, top-k's, default's
     const auto bin = [&](size_t t) -> auto & {
@@ -60,11 +59,11 @@ Json residuals(const codec::Profile &profile, const state::Kv &kv, const state::
             return out;
         };
         const Matrix actual = weighed(kv), guessed = weighed(expected);
-        for (const codec::Coded &chunk : chunks) {
+        for (const codec::EncodedChunk &chunk : chunks) {
             const codec::Payload payload = codec::Payload::read(chunk.payload);
             std::vector<int16_t> integers(chunk.count * width);
-            codec::decode_residuals(codec::Section::read(payload.sections[stage], chunk.count).residuals,
-                                    {chunk.count, width}, integers.data());
+            entropy::decode_residuals(codec::Section::read(payload.sections[stage], chunk.count).residuals,
+                                      {chunk.count, width}, integers.data());
             for (size_t t = std::max<size_t>(chunk.begin, codec::kSinkTokens); t < chunk.begin + chunk.count; ++t) {
                 bin(t)[0] += stage == 0;
                 for (size_t c = 0; c < width; ++c) {
@@ -86,13 +85,14 @@ Json residuals(const codec::Profile &profile, const state::Kv &kv, const state::
     return rows;
 }
 
-Json by_position(const host::Model &model, const Tokens &text, const codec::Recipe &recipe, Pool &pool) {
+Json by_position(const LlamaModel &model, const Tokens &text, const codec::EncodeParams &encode_params, Pool &pool) {
     constexpr uint32_t kStretch = 6 * codec::kChunkTokens;
     const Tokens tokens = first_of(text, std::min<size_t>(kLongest, model.trained_context()));
-    const host::Computed computed = host::prefill(model, tokens);
+    const Computed computed = prefill(model, tokens);
     std::vector<double> bytes(tokens.size() / kStretch + 1);
     for (uint32_t at = 0; at < tokens.size(); at += codec::kSegmentTokens) {
-        for (const codec::Coded &chunk : codec::encode(computed.kv, tokens, {}, at, tokens.size(), recipe, pool)) {
+        for (const codec::EncodedChunk &chunk :
+             codec::encode(computed.kv, tokens, {}, at, tokens.size(), encode_params, pool)) {
             bytes[chunk.begin / kStretch] += static_cast<double>(chunk.payload.size());
         }
     }
@@ -105,31 +105,31 @@ Json by_position(const host::Model &model, const Tokens &text, const codec::Reci
 
 } // namespace
 
-Json paper(const host::Settings &settings, const Path &path) {
-    host::capture_llama_log();
-    const host::Model model(settings, false);
-    const host::ModelFacts facts = model.facts();
-    const Tokens text = model.tokenize(host::read_text(path));
+Json paper(const Settings &settings, const Path &path) {
+    capture_llama_log();
+    const LlamaModel model(settings, false);
+    const ModelFacts facts = model.facts();
+    const Tokens text = model.tokenize(read_text(path));
     if (text.size() < kPrefix + kNextTokens) {
         fail(KVSEQ_ERR_ARGUMENT, path.string(), " is too short");
     }
-    const host::Runner runner(model, model.context_params(kPrefix + kTailTokens));
+    const LlamaContext runner(model, model.context_params(kPrefix + kTailTokens));
     Progress silent;
     Pool pool(0);
     const Stopwatch prefilling;
     prefill(runner, text, kPrefix, silent);
     Score replay;
     replay.restore_seconds = prefilling.seconds();
-    replay.token_bits = 8.0 * static_cast<double>(codec::encode_tokens(first_of(text, kPrefix)).size()) / kPrefix;
-    const Buffer<uint8_t> state = host::copy_state(runner.get(), 0);
+    replay.token_bits = 8.0 * static_cast<double>(entropy::encode_tokens(first_of(text, kPrefix)).size()) / kPrefix;
+    const Buffer<uint8_t> state = copy_state(runner.get(), 0);
     const state::Kv kv = kv_of(state.view(), facts.has_values);
-    const codec::Geometry geometry = host::geometry_of(facts, kv.shape);
+    const codec::Geometry geometry = geometry_of(facts, kv.shape);
     const Trial trial(runner, state.view(), facts, text, pool);
 
     Json curve = Json::array({row_of("replay", replay)});
     for (const uint32_t top_k : {0, 1, 4, 20}) {
-        host::Settings chosen = settings;
-        chosen.predictor = top_k ? host::Predictor::topk : host::Predictor::draft;
+        Settings chosen = settings;
+        chosen.predictor = top_k ? Predictor::topk : Predictor::draft;
         chosen.top_k = top_k;
         chosen.draft = top_k ? Path() : settings.draft;
         const Methods methods(chosen, model, geometry);
@@ -141,8 +141,8 @@ Json paper(const host::Settings &settings, const Path &path) {
         }
     }
 
-    codec::Recipe recipe{Level::high, nullptr, 0, geometry};
-    host::use_profile(recipe, host::Profiles(settings).current(host::Identity::of(settings, facts).profile_keys()));
+    codec::EncodeParams encode_params{Level::high, nullptr, 0, geometry};
+    use_profile(encode_params, Profiles(settings).current(Identity::of(settings, facts).profile_keys()));
     for (const int bits : {3, 4}) {
         const Buffer<uint8_t> rounded(state.size());
         std::copy_n(state.data(), state.size(), rounded.data());
@@ -150,18 +150,19 @@ Json paper(const host::Settings &settings, const Path &path) {
         Score alone = trial.score(rounded.view()), size;
         alone.token_bits = token_bits;
         curve.push_back(row_of(join("TurboQuant ", bits), alone));
-        Score both = trial.score(Trial(runner, rounded.view(), facts, text, pool).round_trip(recipe, size).view());
+        Score both =
+            trial.score(Trial(runner, rounded.view(), facts, text, pool).round_trip(encode_params, size).view());
         both.add(size, 1);
         curve.push_back(row_of(join("TurboQuant ", bits, ", then high"), both));
     }
 
     const Floor floor = measure_floor(runner, first_of(text, kPrefix), silent);
-    const host::Computed expected = host::expected_kv(model, model, trial.prefix(), 4);
+    const Computed expected = expected_kv(model, model, trial.prefix(), 4);
     return {{"curve", curve},
             {"floor", {{{"surprisal", floor.surprisal}, {"coded", floor.coded}, {"raw", 8 * kv.shape.token_bytes()}}}},
-            {"residuals", residuals(*recipe.profile, kv, expected.kv, surprisals(runner, text),
-                                    codec::encode(kv, text, {}, 0, kPrefix, recipe, pool), pool)},
-            {"positions", by_position(model, text, recipe, pool)}};
+            {"residuals", residuals(*encode_params.profile, kv, expected.kv, surprisals(runner, text),
+                                    codec::encode(kv, text, {}, 0, kPrefix, encode_params, pool), pool)},
+            {"positions", by_position(model, text, encode_params, pool)}};
 }
 
 } // namespace kvseq::bench

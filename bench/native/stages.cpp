@@ -1,7 +1,7 @@
 #include "base/cpu.h"
 #include "bench.h"
-#include "codec/container.h"
 #include "codec/common/payload.h"
+#include "codec/container.h"
 #include "codec/lossy_v1/section.h"
 #include "entropy/tables.h"
 
@@ -28,12 +28,12 @@ double entropy_of(const Counts &counts) {
 
 Json entropy(const Path &packed) {
     const Buffer<uint8_t> file = InputFile(packed).read_all();
-    std::vector<codec::ResidualStream> streams;
+    std::vector<entropy::ResidualStream> streams;
     size_t largest = 0;
-    for (const codec::Piece &piece : codec::Container::read(file.view()).pieces) {
+    for (const codec::ChunkView &piece : codec::Container::read(file.view()).chunks) {
         for (const View coded : codec::Payload::read(piece.payload).sections) {
             const codec::Section section = codec::Section::read(coded, piece.count);
-            if (codec::ResidualStream stream(section.residuals, {piece.count, section.width}); stream.n_live) {
+            if (entropy::ResidualStream stream(section.residuals, {piece.count, section.width}); stream.n_live) {
                 largest = std::max(largest, stream.contexts.size() * rans::kGroup);
                 streams.push_back(std::move(stream));
             }
@@ -44,7 +44,7 @@ Json entropy(const Path &packed) {
     std::vector<int16_t> symbols(largest);
     Counts counts;
     double n_symbols = 0, raw_bits = 0, coded_bits = 0;
-    for (const codec::ResidualStream &stream : streams) {
+    for (const entropy::ResidualStream &stream : streams) {
         raw_bits += 8.0 * static_cast<double>(rans::decode(stream.model(), stream.stream, symbols.data()).size());
         coded_bits += 8.0 * static_cast<double>(stream.stream.size);
         for (size_t i = 0; i < stream.contexts.size() * rans::kGroup; ++i, ++n_symbols) {
@@ -55,7 +55,7 @@ Json entropy(const Path &packed) {
     const auto rate = [&](Isa isa) {
         use_isa(isa);
         return n_symbols / 1e6 / best_seconds(15, [&] {
-                   for (const codec::ResidualStream &stream : streams) {
+                   for (const entropy::ResidualStream &stream : streams) {
                        rans::decode(stream.model(), stream.stream, symbols.data());
                    }
                });
@@ -83,23 +83,23 @@ Json kernels() {
     std::fill_n(from.data(), kCopyBytes, 1);
     return {row("7-bit by 7-bit product",
                 [&] {
-                    codec::multiply_coarse({coarse.data(), kSize}, ones.data(), kRows, {weights.data(), kSize, kSize},
-                                           ones.data(), {out.data(), kSize});
+                    kernels::multiply_i7({coarse.data(), kSize}, ones.data(), kRows, {weights.data(), kSize, kSize},
+                                         ones.data(), {out.data(), kSize});
                 }),
             row("16-bit by 8-bit product",
                 [&] {
-                    codec::multiply({{fixed.data(), kSize},
-                                     ones.data(),
-                                     kRows,
-                                     kSize,
-                                     {weights.data(), kSize, kSize},
-                                     nullptr,
-                                     {out.data(), kSize}});
+                    kernels::multiply({{fixed.data(), kSize},
+                                       ones.data(),
+                                       kRows,
+                                       kSize,
+                                       {weights.data(), kSize, kSize},
+                                       nullptr,
+                                       {out.data(), kSize}});
                 }),
             row("float product",
                 [&] {
-                    codec::multiply_floats({ones.data(), kSize}, false, {ones.data(), kSize}, {out.data(), kSize},
-                                           kRows, kSize, kSize);
+                    kernels::multiply_floats({ones.data(), kSize}, false, {ones.data(), kSize}, {out.data(), kSize},
+                                             kRows, kSize, kSize);
                 }),
             {{"kernel", "memcpy"},
              {"rate", kCopyBytes / 1e9 / best_seconds(9, [&] { std::memcpy(to.data(), from.data(), kCopyBytes); })},

@@ -76,11 +76,11 @@ double turboquant(const codec::Geometry &geometry, const state::Kv &kv, int bits
 }
 
 Json turboquant(const Path &model, const Path &from, const Path &to, int bits) {
-    const host::ModelFacts facts = host::ModelFacts::read(model, {});
+    const ModelFacts facts = ModelFacts::read(model, {});
     const Buffer<uint8_t> state = InputFile(from).read_all();
     const state::Kv kv = calibrate::kv_of(state.view(), facts.has_values);
     Pool pool(0);
-    const double token_bits = turboquant(host::geometry_of(facts, kv.shape), kv, bits, pool);
+    const double token_bits = turboquant(geometry_of(facts, kv.shape), kv, bits, pool);
     real_files().write(to, {state.view()});
     return {{{"bytes", token_bits * kv.n_tokens / 8}}};
 }

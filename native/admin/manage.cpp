@@ -1,20 +1,20 @@
 #include "admin/manage.h"
 
+#include "admin/why.h"
 #include "base/log.h"
+#include "base/text.h"
+#include "cache/record_check.h"
 #include "calibrate/workspace.h"
-#include "remote/fetch.h"
 #include "model/profile_file.h"
 #include "model/profiles.h"
+#include "remote/fetch.h"
 #include "remote/publish.h"
-#include "cache/record_check.h"
-#include "base/text.h"
-#include "admin/why.h"
 #include "store/branches.h"
 #include "store/inventory.h"
 
 #include <cmath>
 
-namespace kvseq::host {
+namespace kvseq {
 namespace {
 
 constexpr size_t kIdDigits = 12;
@@ -51,15 +51,15 @@ class Vocabularies {
   public:
     explicit Vocabularies(const Settings &settings) : settings_(settings) {}
 
-    const Model *find(const Json &root) {
+    const LlamaModel *find(const Json &root) {
         const std::string weights = root.value("identity", Json::object()).value("weights", "");
-        std::unique_ptr<Model> &model = models_[weights];
+        std::unique_ptr<LlamaModel> &model = models_[weights];
         for (const Path &path : {settings_.model, Path(root.value("path", ""))}) {
             Settings located = settings_;
             located.model = path;
             try {
                 if (!model && is_present(path) && gguf_digest(settings_.store(), path).hex() == weights) {
-                    model = std::make_unique<Model>(located, true);
+                    model = std::make_unique<LlamaModel>(located, true);
                 }
             } catch (const Error &) { // NOLINT(bugprone-empty-catch): the entry is listed without its text
             }
@@ -69,10 +69,10 @@ class Vocabularies {
 
   private:
     const Settings &settings_;
-    std::map<std::string, std::unique_ptr<Model>> models_;
+    std::map<std::string, std::unique_ptr<LlamaModel>> models_;
 };
 
-Json preview(const Model *model, const store::Store &store, const store::Entry &entry) {
+Json preview(const LlamaModel *model, const store::Store &store, const store::Entry &entry) {
     const Tokens tokens = store::tokens_of(store, entry.path);
     const size_t n = tokens.size();
     if (!model || n < entry.last.end) {
@@ -88,7 +88,7 @@ Json list(const Settings &settings) {
     const store::Inventory inventory = store::take_inventory(store);
     const store::Probabilities probabilities(store);
     Vocabularies vocabularies(settings);
-    std::map<Digest, std::pair<std::string, const Model *>> roots;
+    std::map<Digest, std::pair<std::string, const LlamaModel *>> roots;
     Json report{{"entries", Json::array()}, {"conversations", Json::array()}};
     for (const store::Entry &entry : inventory.entries) {
         if (!roots.count(entry.root)) {
@@ -254,4 +254,4 @@ Json manage(const Settings &settings, const std::string &action, const std::opti
          "': use stats, list, why, verify, pin, unpin, remove, purge, push or pull");
 }
 
-} // namespace kvseq::host
+} // namespace kvseq

@@ -4,9 +4,9 @@
 #include "base/json.h"
 #include "options/settings.h"
 
-namespace kvseq::host {
+namespace kvseq {
 
 Json manage(const Settings &settings, const std::string &action, const std::optional<std::string> &id,
             std::optional<std::string> prompt);
 
-} // namespace kvseq::host
+} // namespace kvseq

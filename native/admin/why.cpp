@@ -6,7 +6,7 @@
 
 #include <set>
 
-namespace kvseq::host {
+namespace kvseq {
 namespace {
 
 constexpr size_t kContextTokens = 16; // shown on each side of a fork
@@ -156,4 +156,4 @@ std::vector<store::Match> PromptSearch::holders() const {
     return found;
 }
 
-} // namespace kvseq::host
+} // namespace kvseq

@@ -4,7 +4,7 @@
 #include "cache/root.h"
 #include "llama/model.h"
 
-namespace kvseq::host {
+namespace kvseq {
 
 class PromptSearch {
   public:
@@ -28,9 +28,9 @@ class PromptSearch {
 
     Level level_;
     store::Store store_;
-    Model vocabulary_;
+    LlamaModel vocabulary_;
     Tokens tokens_;
     std::vector<Candidate> candidates_;
 };
 
-} // namespace kvseq::host
+} // namespace kvseq

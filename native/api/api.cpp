@@ -1,10 +1,10 @@
 // kvseq.h: checks arguments, and turns exceptions into statuses.
+#include "admin/manage.h"
 #include "base/log.h"
 #include "calibrate/calibrate.h"
 #include "calibrate/measure.h"
-#include "admin/manage.h"
-#include "statefile/statefile.h"
 #include "session/session.h"
+#include "statefile/statefile.h"
 
 #include <variant>
 
@@ -19,7 +19,7 @@ struct kvseq_buffer {
     }
 };
 
-struct kvseq_cache : host::Session {
+struct kvseq_cache : Session {
     using Session::Session;
 };
 
@@ -107,7 +107,7 @@ const char *kvseq_version(void) { return KVSEQ_VERSION; }
 void kvseq_set_log(kvseq_log_fn handler, void *user) { set_log_handler(handler, user); }
 
 kvseq_status kvseq_use_llama(const char *library_path) {
-    return guarded([&] { host::use_llama(required(library_path)); });
+    return guarded([&] { use_llama(required(library_path)); });
 }
 
 kvseq_status kvseq_buffer_new(const void *data, size_t size, kvseq_buffer **buffer) {
@@ -131,15 +131,15 @@ kvseq_status kvseq_options_set_shared(kvseq_options *options, kvseq_transfer_fn 
 }
 
 kvseq_status kvseq_compress(const kvseq_options *options, const void *state, size_t size, kvseq_buffer **packed) {
-    return deliver(packed, [&] { return host::compress(*required(options), view_of(state, size)); });
+    return deliver(packed, [&] { return compress(*required(options), view_of(state, size)); });
 }
 
 kvseq_status kvseq_decompress(const kvseq_options *options, const void *packed, size_t size, kvseq_buffer **state) {
-    return deliver(state, [&] { return host::decompress(*required(options), view_of(packed, size)); });
+    return deliver(state, [&] { return decompress(*required(options), view_of(packed, size)); });
 }
 
 kvseq_status kvseq_inspect(const void *packed, size_t size, kvseq_buffer **report) {
-    return deliver(report, [&] { return host::inspect(view_of(packed, size)); });
+    return deliver(report, [&] { return inspect(view_of(packed, size)); });
 }
 
 kvseq_status kvseq_attach(const kvseq_options *options, llama_context *context, const llama_context_params *params,
@@ -212,8 +212,8 @@ void kvseq_detach(kvseq_cache *cache) { delete cache; }
 kvseq_status kvseq_manage(const kvseq_options *options, const char *action, const char *id, const char *prompt,
                           size_t prompt_size, kvseq_buffer **report) {
     return deliver(report, [&] {
-        return host::manage(*required(options), required(action), id ? std::optional<std::string>(id) : std::nullopt,
-                            prompt ? std::optional(std::string(prompt, prompt_size)) : std::nullopt);
+        return manage(*required(options), required(action), id ? std::optional<std::string>(id) : std::nullopt,
+                      prompt ? std::optional(std::string(prompt, prompt_size)) : std::nullopt);
     });
 }
 

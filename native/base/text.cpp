@@ -6,7 +6,7 @@
 #include <iostream>
 #include <iterator>
 
-namespace kvseq::host {
+namespace kvseq {
 namespace {
 
 void append_utf8(std::string &out, uint32_t code) {
@@ -83,4 +83,4 @@ std::string read_prompt_bytes(const Path &path) {
 
 std::string read_prompt(const Path &path) { return clean_text(read_prompt_bytes(path), origin_of(path)); }
 
-} // namespace kvseq::host
+} // namespace kvseq

@@ -3,7 +3,7 @@
 
 #include "base/files.h"
 
-namespace kvseq::host {
+namespace kvseq {
 
 // Drops a byte order mark, reads UTF-16 that has one, and turns CRLF into LF, so that a prompt has the
 // same tokens however it was saved. Throws KVSEQ_ERR_FORMAT for any other encoding, naming `origin`.
@@ -20,4 +20,4 @@ std::string read_prompt(const Path &path);
 // What to call the file in a message.
 std::string origin_of(const Path &path);
 
-} // namespace kvseq::host
+} // namespace kvseq

@@ -2,7 +2,7 @@
 
 #include "store/branches.h"
 
-namespace kvseq::host {
+namespace kvseq {
 namespace {
 
 constexpr size_t kMostTokens = 200'000; // about 30 MB of votes
@@ -69,14 +69,14 @@ void Drafter::learn(const Tokens &tokens, size_t begin) {
     }
 }
 
-void Drafter::refresh(const std::shared_ptr<const Shelf> &shelf) {
+void Drafter::refresh(const std::shared_ptr<const PrefixCache> &cache) {
     const bool is_first = !age_;
     if (!reading_.valid() && (is_first || age_->seconds() > kRefreshSeconds)) {
         age_.emplace();
-        reading_ = shelf->library.background.start([shelf] {
+        reading_ = cache->resources.background.start([cache] {
             Votes votes;
-            if (const auto root = shelf->root.find(shelf->library.store)) {
-                store::each_passage(shelf->library.store, *root, kMostTokens,
+            if (const auto root = cache->root.find(cache->resources.store)) {
+                store::each_passage(cache->resources.store, *root, kMostTokens,
                                     [&](const Tokens &tokens, size_t begin, double visits) {
                                         count(votes, tokens, begin, static_cast<float>(std::clamp(visits, 1e-3, 1e6)));
                                     });
@@ -89,8 +89,9 @@ void Drafter::refresh(const std::shared_ptr<const Shelf> &shelf) {
     }
 }
 
-Tokens Drafter::propose(const std::shared_ptr<const Shelf> &shelf, const Tokens &tokens, size_t most, Pace &pace) {
-    refresh(shelf);
+Tokens Drafter::propose(const std::shared_ptr<const PrefixCache> &cache, const Tokens &tokens, size_t most,
+                        Pace &pace) {
+    refresh(cache);
     review(pace, tokens);
     pace.position = tokens.size();
     uint64_t path = hash_of(tokens, 0, tokens.size(), 0);
@@ -113,4 +114,4 @@ Tokens Drafter::propose(const std::shared_ptr<const Shelf> &shelf, const Tokens 
     return pace.last;
 }
 
-} // namespace kvseq::host
+} // namespace kvseq

@@ -7,7 +7,7 @@
 #include <future>
 #include <unordered_map>
 
-namespace kvseq::host {
+namespace kvseq {
 
 // How boldly to draft for one answer. A rejected token costs the host a fraction of an accepted one's gain,
 // so drafts grow while they are right, and pause while they are wrong.
@@ -21,7 +21,7 @@ struct Pace {
 class Drafter {
   public:
     // The first call, and one now and then, reads the shelf again on another thread.
-    Tokens propose(const std::shared_ptr<const Shelf> &shelf, const Tokens &tokens, size_t most, Pace &pace);
+    Tokens propose(const std::shared_ptr<const PrefixCache> &cache, const Tokens &tokens, size_t most, Pace &pace);
     // Counts tokens from `begin` on at once, ahead of their save.
     void learn(const Tokens &tokens, size_t begin);
 
@@ -34,11 +34,11 @@ class Drafter {
     using Votes = std::unordered_map<uint64_t, Vote>;
 
     static void count(Votes &votes, const Tokens &tokens, size_t begin, float weight);
-    void refresh(const std::shared_ptr<const Shelf> &shelf);
+    void refresh(const std::shared_ptr<const PrefixCache> &cache);
 
     Votes votes_;
     std::future<Votes> reading_;
     std::optional<Stopwatch> age_;
 };
 
-} // namespace kvseq::host
+} // namespace kvseq

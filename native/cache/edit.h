@@ -4,7 +4,7 @@
 
 #include "cache/restore.h"
 
-namespace kvseq::host {
+namespace kvseq {
 
 struct Edit {
     store::Match base;
@@ -15,10 +15,10 @@ struct Edit {
     size_t end = 0;    // and the base supplies the rest, up to here
 
     // For a prompt of which the sequence holds `n_held` tokens.
-    static std::optional<Edit> find(const Shelf &shelf, const Tokens &prompt, size_t n_held);
+    static std::optional<Edit> find(const PrefixCache &cache, const Tokens &prompt, size_t n_held);
     // Call when the sequence holds `stop` tokens. The result supplies those up to `end`, or none if the edit matters.
-    Source splice(std::shared_ptr<const Shelf> shelf, const Memory &memory, int32_t sequence,
+    Source splice(std::shared_ptr<const PrefixCache> cache, const Memory &memory, int32_t sequence,
                   const Tokens &prompt) const;
 };
 
-} // namespace kvseq::host
+} // namespace kvseq

@@ -2,21 +2,21 @@
 
 #include "llama/model.h"
 
-namespace kvseq::host {
+namespace kvseq {
 namespace {
 
 // gpt-oss goes on after this token, from its reasoning to its answer, so llama.cpp does not stop generating at it.
 bool is_end_markup(const llama_vocab *vocabulary, int32_t token) {
-    return (api().llama_vocab_get_attr(vocabulary, token) & LLAMA_TOKEN_ATTR_NORMAL) == 0 &&
+    return (libllama().llama_vocab_get_attr(vocabulary, token) & LLAMA_TOKEN_ATTR_NORMAL) == 0 &&
            piece_of(vocabulary, token, true) == "<|end|>";
 }
 
 } // namespace
 
 Messages::Messages(const llama_vocab *vocabulary) : vocabulary_(vocabulary) {
-    const bool has_text = api().llama_vocab_type(vocabulary) != LLAMA_VOCAB_TYPE_NONE;
-    for (int32_t token = 0, count = api().llama_vocab_n_tokens(vocabulary); token < count; ++token) {
-        if (api().llama_vocab_is_eog(vocabulary, token) || (has_text && is_end_markup(vocabulary, token))) {
+    const bool has_text = libllama().llama_vocab_type(vocabulary) != LLAMA_VOCAB_TYPE_NONE;
+    for (int32_t token = 0, count = libllama().llama_vocab_n_tokens(vocabulary); token < count; ++token) {
+        if (libllama().llama_vocab_is_eog(vocabulary, token) || (has_text && is_end_markup(vocabulary, token))) {
             end_tokens_.insert(token);
         }
     }
@@ -56,4 +56,4 @@ bool Messages::is_from_user(const Tokens &tokens, size_t begin, size_t end) cons
            heading.find("<tool_response>") == std::string::npos;
 }
 
-} // namespace kvseq::host
+} // namespace kvseq

@@ -5,7 +5,7 @@
 
 #include <set>
 
-namespace kvseq::host {
+namespace kvseq {
 
 class Messages {
   public:
@@ -25,4 +25,4 @@ class Messages {
     std::set<int32_t> end_tokens_;
 };
 
-} // namespace kvseq::host
+} // namespace kvseq

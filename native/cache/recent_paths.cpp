@@ -1,6 +1,6 @@
 #include "cache/recent_paths.h"
 
-namespace kvseq::host {
+namespace kvseq {
 namespace {
 
 constexpr size_t kMostPaths = 16, kLeastLinks = 16, kMostTokensLeft = 512;
@@ -38,4 +38,4 @@ void RecentPaths::remember(const Digest &root, Level worst, const Tokens &tokens
     entries_.resize(std::min(entries_.size(), kMostPaths));
 }
 
-} // namespace kvseq::host
+} // namespace kvseq

@@ -6,7 +6,7 @@
 
 #include <list>
 
-namespace kvseq::host {
+namespace kvseq {
 
 // Threads may share one.
 class RecentPaths {
@@ -28,4 +28,4 @@ class RecentPaths {
     std::list<Entry> entries_; // the last used first
 };
 
-} // namespace kvseq::host
+} // namespace kvseq

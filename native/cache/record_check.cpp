@@ -2,7 +2,7 @@
 
 #include "codec/checkpoint.h"
 
-namespace kvseq::host {
+namespace kvseq {
 
 Json json_in(const store::Record &record) {
     Json parsed = Json::parse(record.payload, nullptr, false);
@@ -24,7 +24,7 @@ store::Check record_check(Profiles &profiles) {
         if (header.kind == store::Kind::root || header.kind == store::Kind::conversation) {
             json_in(record);
         } else if (header.kind == store::Kind::snapshot) {
-            codec::check_rest(record.payload, own_profile);
+            codec::verify_checkpoint(record.payload, own_profile);
         } else if (header.kind == store::Kind::chunk && header.level != Level::replay) {
             const auto count = static_cast<uint32_t>(header.tokens.size());
             codec::check({header.begin, count, count, record.payload}, header.raw_bytes / count, own_profile);
@@ -32,4 +32,4 @@ store::Check record_check(Profiles &profiles) {
     };
 }
 
-} // namespace kvseq::host
+} // namespace kvseq

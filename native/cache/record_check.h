@@ -4,7 +4,7 @@
 #include "base/json.h"
 #include "model/profiles.h"
 
-namespace kvseq::host {
+namespace kvseq {
 
 // The payload of a root or a conversation. Throws if it is damaged.
 Json json_in(const store::Record &record);
@@ -13,4 +13,4 @@ Json json_in(const store::Record &record);
 // counts as unreadable. The result borrows `profiles`.
 store::Check record_check(Profiles &profiles);
 
-} // namespace kvseq::host
+} // namespace kvseq

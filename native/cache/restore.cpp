@@ -1,11 +1,11 @@
 #include "cache/restore.h"
 
 #include "base/log.h"
-#include "codec/checkpoint.h"
 #include "cache/record_check.h"
+#include "codec/checkpoint.h"
 #include "model/geometry.h"
 
-namespace kvseq::host {
+namespace kvseq {
 namespace {
 
 constexpr double kHistoryCost = 0.4;   // of a token that only serves for prediction
@@ -13,48 +13,48 @@ constexpr double kTurnSeconds = 0.005; // of appending, before other sequences g
 
 // The decoding thread's side of restoring a stored prefix.
 struct PrefixDecoder {
-    std::shared_ptr<const Shelf> shelf;
-    Found found;
+    std::shared_ptr<const PrefixCache> cache;
+    CacheHit found;
     Tokens tokens;
     size_t n_held;
     int32_t sequence;
 
     // Empty if it cannot be read.
     Buffer<uint8_t> decode_checkpoint(Pool &pool, const std::atomic<bool> &stop) const {
-        Library &library = shelf->library;
+        CacheResources &resources = cache->resources;
         const Digest &id = found.checkpoint->id;
-        const auto record = shelf->read_checkpoint(id);
+        const auto record = cache->read_checkpoint(id);
         if (!record) {
             return {};
         }
         try {
-            Buffer<uint8_t> rest =
-                codec::decode_rest(record->payload, tokens, library.profiles.source(), &converter(), pool, &stop);
-            return adapt_rest(shelf->probe(), std::move(rest), sequence, tokens);
+            Buffer<uint8_t> rest = codec::decode_checkpoint(record->payload, tokens, resources.profiles.source(),
+                                                            &converter(), pool, &stop);
+            return adapt_rest(cache->probe(), std::move(rest), sequence, tokens);
         } catch (const Error &error) {
-            if (error.status() == KVSEQ_ERR_FORMAT && library.store.read(id, record_check(library.profiles))) {
-                library.store.set_aside(id);
+            if (error.status() == KVSEQ_ERR_FORMAT && resources.store.read(id, record_check(resources.profiles))) {
+                resources.store.set_aside(id);
             }
             throw;
         }
     }
 
-    state::Built decode_chunks(const Excerpt &excerpt, size_t first, View trailer, Pool &pool,
+    state::Built decode_chunks(const LoadedChunks &loaded, size_t first, View trailer, Pool &pool,
                                const std::atomic<bool> &stop) const {
         try {
-            return shelf->decode(excerpt, tokens, first, sequence, trailer, pool, stop);
+            return cache->decode(loaded, tokens, first, sequence, trailer, pool, stop);
         } catch (const Error &error) {
             // Records that are each sound may still not decode together. They would keep good ones from being stored.
-            if (error.status() == KVSEQ_ERR_FORMAT && shelf->check(found.match, first, excerpt.end())) {
-                shelf->library.store.set_aside(excerpt.records.back().header.id);
+            if (error.status() == KVSEQ_ERR_FORMAT && cache->check(found.match, first, loaded.end())) {
+                cache->resources.store.set_aside(loaded.records.back().header.id);
             }
             throw;
         }
     }
 
     void operator()(Handover &host) const {
-        const Probe &probe = shelf->probe();
-        Pool pool(shelf->library.settings.n_threads);
+        const StateFormat &probe = cache->probe();
+        Pool pool(cache->resources.settings.n_threads);
         Buffer<uint8_t> rest = found.checkpoint ? decode_checkpoint(pool, host.stop) : Buffer<uint8_t>();
         if (found.checkpoint && rest.size() == 0) {
             return;
@@ -62,13 +62,13 @@ struct PrefixDecoder {
         const bool ranged = probe.is_ranged;
         for (size_t first = ranged ? n_held : 0, last = 0; probe.layout && first < tokens.size(); first = last) {
             last = std::min(tokens.size(), ranged ? round_up(first + 1, codec::kSegmentTokens) : SIZE_MAX);
-            const Excerpt excerpt = shelf->read(found.match, first, last);
-            if (excerpt.end() <= std::max(first, n_held) || (found.checkpoint && excerpt.end() < last)) {
+            const LoadedChunks loaded = cache->read(found.match, first, last);
+            if (loaded.end() <= std::max(first, n_held) || (found.checkpoint && loaded.end() < last)) {
                 return;
             }
             const View trailer = found.checkpoint && !ranged ? state::body_of(rest.view()) : View();
-            host.give({decode_chunks(excerpt, first, trailer, pool, host.stop), {}});
-            if (excerpt.end() < last) {
+            host.give({decode_chunks(loaded, first, trailer, pool, host.stop), {}});
+            if (loaded.end() < last) {
                 return;
             }
         }
@@ -80,11 +80,11 @@ struct PrefixDecoder {
 
 } // namespace
 
-Source stored_prefix(std::shared_ptr<const Shelf> shelf, const Found &found, const Tokens &prompt, size_t n_held,
-                     int32_t sequence) {
+Source stored_prefix(std::shared_ptr<const PrefixCache> cache, const CacheHit &found, const Tokens &prompt,
+                     size_t n_held, int32_t sequence) {
     const Tokens tokens = first_of(prompt, found.length());
     return {tokens, n_held, found.checkpoint.has_value(),
-            PrefixDecoder{std::move(shelf), found, tokens, n_held, sequence}};
+            PrefixDecoder{std::move(cache), found, tokens, n_held, sequence}};
 }
 
 void Handover::give(Part part) {
@@ -96,11 +96,11 @@ void Handover::give(Part part) {
     check_stop(&stop);
 }
 
-Restore::Restore(Ledger &ledger, const Library &library, Memory &memory, int32_t sequence, Source source)
-    : library_(library), memory_(memory), sequence_(sequence), tokens_(std::move(source.tokens)),
+Restore::Restore(Ledger &ledger, const CacheResources &resources, Memory &memory, int32_t sequence, Source source)
+    : resources_(resources), memory_(memory), sequence_(sequence), tokens_(std::move(source.tokens)),
       n_held_(source.n_held), needs_rest_(source.has_checkpoint), n_ready_(source.n_held),
       decoder_(ledger.reads, 0,
-               [decode = std::move(source.decode), handover = handover_, store = library.store] {
+               [decode = std::move(source.decode), handover = handover_, store = resources.store] {
                    try {
                        decode(*handover);
                    } catch (const std::exception &error) {
@@ -188,7 +188,7 @@ Restore::State Restore::step(const Deadline &deadline) {
             lock.unlock();
             is_exhausted_ = has_news && !current_;
             if (!has_news) {
-                library_.store.complain(join("not restored: ", decoder_.give_up().what()));
+                resources_.store.complain(join("not restored: ", decoder_.give_up().what()));
             }
             if (!current_) {
                 return finish();
@@ -212,4 +212,4 @@ Restore::State Restore::step(const Deadline &deadline) {
     return State::working;
 }
 
-} // namespace kvseq::host
+} // namespace kvseq

@@ -3,10 +3,10 @@
 // decoded and then replaced.
 #pragma once
 
-#include "session/ledger.h"
 #include "llama/context_engine.h"
+#include "session/ledger.h"
 
-namespace kvseq::host {
+namespace kvseq {
 
 // Where the decoding thread hands its results to the host's.
 class Handover {
@@ -42,12 +42,12 @@ struct Source {
 };
 
 // For `found`, which has more of the prompt than the `n_held` tokens.
-Source stored_prefix(std::shared_ptr<const Shelf> shelf, const Found &found, const Tokens &prompt, size_t n_held,
-                     int32_t sequence);
+Source stored_prefix(std::shared_ptr<const PrefixCache> cache, const CacheHit &found, const Tokens &prompt,
+                     size_t n_held, int32_t sequence);
 
 class Restore {
   public:
-    Restore(Ledger &ledger, const Library &library, Memory &memory, int32_t sequence, Source source);
+    Restore(Ledger &ledger, const CacheResources &resources, Memory &memory, int32_t sequence, Source source);
     // It does not wait for the decoder, which stops by itself.
     ~Restore();
     Restore(const Restore &) = delete;
@@ -71,7 +71,7 @@ class Restore {
     State finish();
     void stop_decoder();
 
-    const Library &library_;
+    const CacheResources &resources_;
     Memory &memory_;
     const int32_t sequence_;
     const Tokens tokens_;
@@ -85,4 +85,4 @@ class Restore {
     const double patience_;
 };
 
-} // namespace kvseq::host
+} // namespace kvseq

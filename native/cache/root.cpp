@@ -4,7 +4,7 @@
 #include "cache/record_check.h"
 #include "store/admission.h"
 
-namespace kvseq::host {
+namespace kvseq {
 namespace {
 
 std::vector<store::Row> family(const store::Store &store, const Digest &id) {
@@ -15,12 +15,12 @@ std::vector<store::Row> family(const store::Store &store, const Digest &id) {
 
 } // namespace
 
-Root::Root(const Identity &identity, const ModelFacts &facts, const Path &model, Probe probe)
+Root::Root(const Identity &identity, const ModelFacts &facts, const Path &model, StateFormat probe)
     : spellings_(identity.spellings()), name_(Identity::name_of(spellings_.back())), probe_(std::move(probe)) {
     const Json description{{"identity", identity.parts},
                            {"name", facts.name},
                            {"path", std::filesystem::absolute(model).string()},
-                           {"checkpoints", probe_.rest != Rest::none},
+                           {"checkpoints", probe_.rest != CheckpointKind::none},
                            {"probe", probe_.fingerprint}};
     record_.payload = View(dump(description)).copy();
     record_.header.kind = store::Kind::root;
@@ -92,4 +92,4 @@ Json describe_root(const store::Store &store, const Digest &id) {
     return description;
 }
 
-} // namespace kvseq::host
+} // namespace kvseq

@@ -2,16 +2,16 @@
 // identity has a second root when a new build of llama.cpp computes something else.
 #pragma once
 
-#include "model/identity.h"
 #include "llama/probe.h"
+#include "model/identity.h"
 
-namespace kvseq::host {
+namespace kvseq {
 
 class Root {
   public:
-    Root(const Identity &identity, const ModelFacts &facts, const Path &model, Probe probe);
+    Root(const Identity &identity, const ModelFacts &facts, const Path &model, StateFormat probe);
 
-    const Probe &probe() const { return probe_; }
+    const StateFormat &probe() const { return probe_; }
 
     // Roots can be evicted or purged at any time, so each operation looks again. One under an alias comes first.
     std::optional<Digest> find(const store::Store &store) const;
@@ -25,11 +25,11 @@ class Root {
 
     std::vector<Json> spellings_;
     Digest name_;
-    Probe probe_;
+    StateFormat probe_;
     store::Record record_;
 };
 
 // "identity", "name", "path" and "checkpoints"; an empty object if the record has gone.
 Json describe_root(const store::Store &store, const Digest &id);
 
-} // namespace kvseq::host
+} // namespace kvseq

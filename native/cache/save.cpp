@@ -1,16 +1,16 @@
 #include "cache/save.h"
 
-#include "codec/checkpoint.h"
-#include "codec/lossy_v1/reference_rows.h"
 #include "cache/record_check.h"
 #include "cache/stored_draft.h"
+#include "codec/checkpoint.h"
+#include "codec/lossy_v1/reference_rows.h"
 #include "model/geometry.h"
 #include "store/admission.h"
 #include "store/branches.h"
 #include "store/checkpoints.h"
 #include "store/inventory.h"
 
-namespace kvseq::host {
+namespace kvseq {
 namespace {
 
 using store::Match;
@@ -24,12 +24,12 @@ constexpr size_t kSaveTokens = 2048;
 
 class Saver {
   public:
-    Saver(const Shelf &shelf, const Save &save, const std::atomic<bool> &stop)
-        : shelf_(shelf), store_(shelf.library.store.until(stop)), save_(save), stop_(stop),
-          pool_(shelf.library.settings.n_threads) {
+    Saver(const PrefixCache &cache, const Save &save, const std::atomic<bool> &stop)
+        : cache_(cache), store_(cache.resources.store.until(stop)), save_(save), stop_(stop),
+          pool_(cache.resources.settings.n_threads) {
         if (save.attention.size()) {
-            kv_ = state::parse(save.attention.view(), shelf.probe().layout->shape.has_values()).kv;
-            if (!kv_ || kv_->shape != shelf.probe().layout->shape || kv_->end() < save.tokens.size()) {
+            kv_ = state::parse(save.attention.view(), cache.probe().layout->shape.has_values()).kv;
+            if (!kv_ || kv_->shape != cache.probe().layout->shape || kv_->end() < save.tokens.size()) {
                 fail(KVSEQ_ERR_LLAMA, "the sequence has gaps or repeated positions");
             }
             add_converter(*kv_);
@@ -38,15 +38,15 @@ class Saver {
 
     void run() {
         append_all(
-            [&](const Digest &root) { return shelf_.level() == Level::replay ? bare_edge(root) : next_chunks(root); });
+            [&](const Digest &root) { return cache_.level() == Level::replay ? bare_edge(root) : next_chunks(root); });
         for (const Checkpoint &checkpoint : save_.checkpoints) {
             append_all([&](const Digest &root) { return checkpoint_record(root, checkpoint); });
         }
-        if (const auto root = save_.checkpoints.empty() ? std::nullopt : shelf_.root.find(store_)) {
+        if (const auto root = save_.checkpoints.empty() ? std::nullopt : cache_.root.find(store_)) {
             // Answers before this save's first new token were dealt with when they were replaced.
             const store::Turns turns{std::max(first_message_end(), begin_), static_cast<uint32_t>(save_.last_user_end),
                                      [&](int32_t token) { return save_.message_ends.count(token) != 0; }};
-            store::thin_checkpoints(store_, shelf_.match(*root, save_.tokens, shelf_.level()), turns);
+            store::thin_checkpoints(store_, cache_.match(*root, save_.tokens, cache_.level()), turns);
         }
     }
 
@@ -85,7 +85,7 @@ class Saver {
         chain.push_back(std::move(record));
     }
 
-    Digest key_at(size_t position) const { return store::prefix_key(shelf_.root.name(), save_.tokens, position); }
+    Digest key_at(size_t position) const { return store::prefix_key(cache_.root.name(), save_.tokens, position); }
 
     // The keys of all that it would have stored from that position on; at 0, that includes the root.
     std::vector<Digest> keys_from(size_t first) const {
@@ -105,7 +105,7 @@ class Saver {
     void append_all(const std::function<Chain(const Digest &root)> &next) {
         Digest contested; // the edge on which the last try met a rival
         for (int retries = 0; retries <= kMostRetries && !stop_;) {
-            const auto root = shelf_.root.find_or_add(store_);
+            const auto root = cache_.root.find_or_add(store_);
             if (!root) {
                 throw store_.refuse(keys_from(0));
             }
@@ -144,7 +144,7 @@ class Saver {
 
     // A record that cannot be read now may be read later, so its tokens are not stored a second time.
     Match stored_path(const Digest &root, const Tokens &tokens) const {
-        Match match = shelf_.match(root, tokens, shelf_.level());
+        Match match = cache_.match(root, tokens, cache_.level());
         if (match.met_unreadable && match.length() < tokens.size()) {
             fail(KVSEQ_ERR_IO, "the entries that it continues cannot be read");
         }
@@ -164,43 +164,44 @@ class Saver {
     }
 
     // Sets the recipe's base to the stored sequence that aligns best, and returns the last chunk that is read of it.
-    Digest choose_base(const Digest &root, const Match &match, size_t end, codec::Recipe &recipe) const {
+    Digest choose_base(const Digest &root, const Match &match, size_t end, codec::EncodeParams &encode_params) const {
         codec::Alignment best;
         Match path;
-        for (const Match &other : store::neighbours(store_, root, match, recipe.level, end + codec::kChunkTokens)) {
+        for (const Match &other :
+             store::neighbours(store_, root, match, encode_params.level, end + codec::kChunkTokens)) {
             const codec::Alignment found =
                 codec::align(save_.tokens, match.length(), end, store::tokens_of(store_, other.path));
-            const Digest profile = recipe.profile ? recipe.profile->id : Digest();
+            const Digest profile = encode_params.profile ? encode_params.profile->id : Digest();
             const store::Link &last = other.path.back(); // only a chunk coded alike can serve
-            if (found.n_twins > best.n_twins && last.profile == profile && last.level == recipe.level) {
+            if (found.n_twins > best.n_twins && last.profile == profile && last.level == encode_params.level) {
                 best = found;
                 path = other;
             }
         }
         path.cut(best.base_end);
-        recipe.base = best.n_twins ? shelf_.read_base(path, best.base_begin) : nullptr;
-        return recipe.base ? path.path.back().id : Digest();
+        encode_params.base = best.n_twins ? cache_.read_base(path, best.base_begin) : nullptr;
+        return encode_params.base ? path.path.back().id : Digest();
     }
 
     // The draft's path, as far as it goes past `begin` and the recipe can be changed to one that reads it.
-    Match choose_draft(uint32_t begin, uint32_t end, codec::Recipe &recipe) const {
-        const Shelf &draft = *save_.draft;
+    Match choose_draft(uint32_t begin, uint32_t end, codec::EncodeParams &encode_params) const {
+        const PrefixCache &draft = *save_.draft;
         const auto root = draft.root.find(store_);
         Match path = root ? draft.match(*root, first_of(save_.tokens, end), draft.level()) : Match();
-        codec::Recipe mapped = recipe;
-        use_profile(mapped, shelf_.library.profiles.current(shelf_.identity.profile_keys(draft.identity.weights)));
+        codec::EncodeParams mapped = encode_params;
+        use_profile(mapped, cache_.resources.profiles.current(cache_.identity.profile_keys(draft.identity.weights)));
         if (path.length() <= begin || !mapped.profile || !mapped.is_lossy(*kv_) || !draft.probe().layout ||
             draft.probe().layout->shape != draft_shape(*mapped.profile)) {
             return {};
         }
-        recipe = std::move(mapped);
+        encode_params = std::move(mapped);
         return path;
     }
 
     Chain next_chunks(const Digest &root) {
         const Tokens &tokens = save_.tokens;
         Match match;
-        Excerpt earlier;
+        LoadedChunks earlier;
         for (int tries = 0; tries == 0 || std::max(earlier.end(), codec::segment_of(match.length())) < match.length();
              ++tries) {
             if (tries > kMostRetries) {
@@ -210,46 +211,47 @@ class Saver {
             if (match.length() == tokens.size() || !kv_ || match.length() < kv_->begin) {
                 return {}; // in the last case, what it continues has been evicted since
             }
-            if (shelf_.level() == Level::lossless) {
+            if (cache_.level() == Level::lossless) {
                 break; // it predicts from no earlier chunk
             }
-            earlier = shelf_.read(match, match.length(), match.length());
+            earlier = cache_.read(match, match.length(), match.length());
         }
 
         auto end = static_cast<uint32_t>(std::min(tokens.size(), round_up(match.length() + 1, kSaveTokens)));
-        codec::Recipe recipe = shelf_.recipe();
+        codec::EncodeParams encode_params = cache_.encode_params();
         begin_ = std::min(begin_, match.length());
-        recipe.ends = likely_ends(begin_);
-        const bool may_depend = shelf_.level() != Level::lossless && may_depend_;
-        const bool tries_delta = may_depend && shelf_.library.settings.makes_deltas && recipe.is_lossy(*kv_);
-        const Digest base = tries_delta ? choose_base(root, match, end, recipe) : Digest();
-        const Match draft = may_depend && save_.draft && !base ? choose_draft(match.length(), end, recipe) : Match();
+        encode_params.ends = likely_ends(begin_);
+        const bool may_depend = cache_.level() != Level::lossless && may_depend_;
+        const bool tries_delta = may_depend && cache_.resources.settings.makes_deltas && encode_params.is_lossy(*kv_);
+        const Digest base = tries_delta ? choose_base(root, match, end, encode_params) : Digest();
+        const Match draft =
+            may_depend && save_.draft && !base ? choose_draft(match.length(), end, encode_params) : Match();
         state::Built drafted;
-        codec::Hint hint;
+        codec::SideInformation side_information;
         if (draft.length()) {
             end = draft.length();
             const store::Link whole{{}, {}, draft.path.back().id, {}, match.length(), end};
-            drafted = reconstruct_draft(shelf_, *recipe.profile, {whole}, tokens, pool_, stop_);
-            hint.kv = drafted.kv;
-            recipe.hint = &hint;
+            drafted = reconstruct_draft(cache_, *encode_params.profile, {whole}, tokens, pool_, stop_);
+            side_information.kv = drafted.kv;
+            encode_params.side_information = &side_information;
         }
-        if (!recipe.profile && recipe.is_lossy(*kv_) && save_.can_calibrate) {
-            suggest_calibration(store_, shelf_.identity.profile_key());
+        if (!encode_params.profile && encode_params.is_lossy(*kv_) && save_.can_calibrate) {
+            suggest_calibration(store_, cache_.identity.profile_key());
         }
-        std::vector<codec::Coded> chunks;
+        std::vector<codec::EncodedChunk> chunks;
         try {
-            chunks = codec::encode(*kv_, tokens, earlier.pieces, match.length(), end, recipe, pool_, &stop_);
+            chunks = codec::encode(*kv_, tokens, earlier.chunks, match.length(), end, encode_params, pool_, &stop_);
         } catch (const Error &error) { // it decodes what it predicts from
-            if (error.status() == KVSEQ_ERR_FORMAT && shelf_.check(match, match.length(), match.length())) {
-                shelf_.check(store_.path_through(base), 0, SIZE_MAX);
+            if (error.status() == KVSEQ_ERR_FORMAT && cache_.check(match, match.length(), match.length())) {
+                cache_.check(store_.path_through(base), 0, SIZE_MAX);
             }
             throw;
         }
         Chain chain;
-        for (codec::Coded &coded : chunks) {
+        for (codec::EncodedChunk &coded : chunks) {
             Record record;
             // However it is coded, it may have been computed on whatever this session restored.
-            record.header.level = shelf_.level();
+            record.header.level = cache_.level();
             record.header.profile = codec::profile_of(coded.payload);
             record.header.base = codec::Payload::read(coded.payload).base_end ? base : Digest();
             for (const store::Link &link : draft.path) {
@@ -264,31 +266,31 @@ class Saver {
 
     Bytes encode(const Checkpoint &checkpoint, const std::optional<store::Row> &before) {
         const View bytes = checkpoint.state.view();
-        const auto &layout = shelf_.probe().window;
+        const auto &layout = cache_.probe().window;
         state::Parsed window = layout ? state::parse(bytes, layout->shape.has_values()) : state::Parsed();
-        if (!window.kv || shelf_.level() == Level::lossless) {
-            return codec::encode_rest(bytes, {}, {}, {}, {}, pool_);
+        if (!window.kv || cache_.level() == Level::lossless) {
+            return codec::encode_checkpoint(bytes, {}, {}, {}, {}, pool_);
         }
         add_converter(*window.kv);
         const auto earlier = before && before->begin > window.kv->begin
-                                 ? shelf_.read_checkpoint(before->id, record_check(shelf_.library.profiles))
+                                 ? cache_.read_checkpoint(before->id, record_check(cache_.resources.profiles))
                                  : std::nullopt;
-        return codec::encode_rest(bytes, window, save_.tokens, shelf_.recipe(), earlier ? earlier->payload : View(),
-                                  pool_);
+        return codec::encode_checkpoint(bytes, window, save_.tokens, cache_.encode_params(),
+                                        earlier ? earlier->payload : View(), pool_);
     }
 
     Chain checkpoint_record(const Digest &root, const Checkpoint &checkpoint) {
         const uint32_t at = checkpoint.position;
         const Match match = stored_path(root, first_of(save_.tokens, at));
-        const auto existing = shelf_.checkpoint(match);
+        const auto existing = cache_.checkpoint(match);
         Chain chain;
         if (match.length() == at && !(existing && existing->begin == at)) {
             Record record;
             record.header.kind = store::Kind::snapshot;
-            record.header.level = shelf_.checkpoint_level();
+            record.header.level = cache_.checkpoint_level();
             record.header.raw_bytes = checkpoint.state.size();
             record.payload = encode(checkpoint, existing);
-            record.header.profile = codec::profile_of_rest(record.payload);
+            record.header.profile = codec::profile_of_checkpoint(record.payload);
             extend(chain, root, match, at, at, std::move(record));
             if (store::may_defer(store_, match, chain.front())) {
                 defer(root, match, std::move(chain.front()));
@@ -303,7 +305,7 @@ class Saver {
         conversation.n_settled = settled_length();
         conversation.last_user_end = save_.last_user_end;
         conversation.checkpoints = {{std::make_shared<Record>(std::move(checkpoint)), key_at(path.length()), path}};
-        shelf_.library.deferred.add(store_, std::move(conversation));
+        cache_.resources.deferred.add(store_, std::move(conversation));
     }
 
     // A template may render anew all after the user's last message, and whatever follows the prompt's messages.
@@ -319,13 +321,13 @@ class Saver {
         return save_.n_prompt;
     }
 
-    const Shelf &shelf_;
+    const PrefixCache &cache_;
     const store::Store store_;
     const Save &save_;
     const std::atomic<bool> &stop_;
     Pool pool_;
     std::optional<state::Kv> kv_;
-    bool may_depend_ = shelf_.library.settings.may_depend; // on a base or a draft
+    bool may_depend_ = cache_.resources.settings.may_depend; // on a base or a draft
     uint64_t written_ = 0;
     uint32_t begin_ = UINT32_MAX; // of its new tokens
 };
@@ -340,6 +342,8 @@ size_t Save::bytes() const {
     return sum;
 }
 
-void write_save(const Shelf &shelf, const Save &save, const std::atomic<bool> &stop) { Saver(shelf, save, stop).run(); }
+void write_save(const PrefixCache &cache, const Save &save, const std::atomic<bool> &stop) {
+    Saver(cache, save, stop).run();
+}
 
-} // namespace kvseq::host
+} // namespace kvseq

@@ -5,7 +5,7 @@
 
 #include <set>
 
-namespace kvseq::host {
+namespace kvseq {
 
 struct Checkpoint {
     uint32_t position = 0;
@@ -20,12 +20,12 @@ struct Save {
     size_t n_prompt = 0;            // the tokens after these are the answer
     size_t last_user_end = 0;
     bool can_calibrate = true;
-    std::shared_ptr<const Shelf> draft; // to predict from, where it has these tokens; may be null
+    std::shared_ptr<const PrefixCache> draft; // to predict from, where it has these tokens; may be null
 
     size_t bytes() const;
 };
 
 // Writes from the sequence's start to its end, so whatever is written before `stop` is of use.
-void write_save(const Shelf &shelf, const Save &save, const std::atomic<bool> &stop);
+void write_save(const PrefixCache &cache, const Save &save, const std::atomic<bool> &stop);
 
-} // namespace kvseq::host
+} // namespace kvseq

@@ -4,11 +4,11 @@
 
 #include <utility>
 
-namespace kvseq::host {
+namespace kvseq {
 
 SaveQueue::SaveQueue(Limits limits, Background background) : limits_(limits), background_(std::move(background)) {}
 
-bool SaveQueue::make_room(size_t bytes, double seconds, const void *shelf, const Tokens &tokens) {
+bool SaveQueue::make_room(size_t bytes, double seconds, const void *cache, const Tokens &tokens) {
     std::unique_lock lock(state_->mutex);
     const std::list<Entry> &entries = state_->entries;
     const auto is_within = [&](size_t limit) {
@@ -17,7 +17,7 @@ bool SaveQueue::make_room(size_t bytes, double seconds, const void *shelf, const
     };
     if (!is_within(limits_.usual)) {
         state_->stop_if([&](const Job &job) {
-            return job.is_replaceable && job.shelf == shelf && common_prefix(job.tokens, tokens) == job.tokens.size();
+            return job.is_replaceable && job.cache == cache && common_prefix(job.tokens, tokens) == job.tokens.size();
         });
     }
     state_->changed.wait_for(lock, as_duration(seconds), [&] { return is_within(limits_.usual); });
@@ -34,14 +34,14 @@ void SaveQueue::push(Job job) {
     state_->entries.emplace_back().job = std::move(job);
 }
 
-size_t SaveQueue::pending_prefix(const void *shelf, const Tokens &tokens) {
+size_t SaveQueue::pending_prefix(const void *cache, const Tokens &tokens) {
     const std::scoped_lock lock(state_->mutex);
-    return state_->longest(shelf, tokens);
+    return state_->longest(cache, tokens);
 }
 
-bool SaveQueue::wait_for(const void *shelf, const Tokens &tokens, size_t count, double seconds) {
+bool SaveQueue::wait_for(const void *cache, const Tokens &tokens, size_t count, double seconds) {
     std::unique_lock lock(state_->mutex);
-    return state_->changed.wait_for(lock, as_duration(seconds), [&] { return state_->longest(shelf, tokens) < count; });
+    return state_->changed.wait_for(lock, as_duration(seconds), [&] { return state_->longest(cache, tokens) < count; });
 }
 
 void SaveQueue::flush(const Deadline &deadline) {
@@ -52,10 +52,10 @@ void SaveQueue::flush(const Deadline &deadline) {
     }
 }
 
-size_t SaveQueue::State::longest(const void *shelf, const Tokens &tokens) const {
+size_t SaveQueue::State::longest(const void *cache, const Tokens &tokens) const {
     size_t most = 0;
     for (const Entry &entry : entries) {
-        if (entry.job.shelf == shelf && !entry.stop) {
+        if (entry.job.cache == cache && !entry.stop) {
             most = std::max(most, common_prefix(entry.job.tokens, tokens));
         }
     }
@@ -95,4 +95,4 @@ void SaveQueue::State::serve() {
     }
 }
 
-} // namespace kvseq::host
+} // namespace kvseq

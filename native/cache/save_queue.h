@@ -6,7 +6,7 @@
 
 #include <list>
 
-namespace kvseq::host {
+namespace kvseq {
 
 // A job that is stopped no longer counts, and nothing waits for it: it may be stuck in the disk. So a job must own
 // all that it uses.
@@ -14,7 +14,7 @@ class SaveQueue {
   public:
     struct Job {
         std::function<void(const std::atomic<bool> &stop)> work;
-        const void *shelf = nullptr;
+        const void *cache = nullptr;
         Tokens tokens;
         size_t bytes = 0;
         bool is_replaceable = false; // by a later save of the same tokens and more
@@ -30,12 +30,12 @@ class SaveQueue {
 
     // Waits up to `seconds` for the usual limit, and returns whether a state of `bytes` may be copied and pushed.
     // It first stops the replaceable saves that `tokens` continue.
-    bool make_room(size_t bytes, double seconds, const void *shelf = nullptr, const Tokens &tokens = {});
+    bool make_room(size_t bytes, double seconds, const void *cache = nullptr, const Tokens &tokens = {});
     void push(Job job);
     // The longest prefix of `tokens` that an unfinished save holds.
-    size_t pending_prefix(const void *shelf, const Tokens &tokens);
+    size_t pending_prefix(const void *cache, const Tokens &tokens);
     // Waits up to `seconds` for those saves to hold fewer than `count` of the tokens, and returns whether they do.
-    bool wait_for(const void *shelf, const Tokens &tokens, size_t count, double seconds);
+    bool wait_for(const void *cache, const Tokens &tokens, size_t count, double seconds);
     // Waits for all jobs, and stops those that are left at the deadline.
     void flush(const Deadline &deadline);
 
@@ -51,7 +51,7 @@ class SaveQueue {
         size_t bytes = 0;
         std::string last_failure;
 
-        size_t longest(const void *shelf, const Tokens &tokens) const;
+        size_t longest(const void *cache, const Tokens &tokens) const;
         void stop_if(const std::function<bool(const Job &)> &condition);
         void serve();
     };
@@ -61,4 +61,4 @@ class SaveQueue {
     const std::shared_ptr<State> state_ = std::make_shared<State>();
 };
 
-} // namespace kvseq::host
+} // namespace kvseq

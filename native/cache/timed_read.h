@@ -4,7 +4,7 @@
 #include "base/background.h"
 #include "base/error.h"
 
-namespace kvseq::host {
+namespace kvseq {
 
 // Starts a cache's reads. While one that was given up on is still running, it starts no other: each would only cost
 // its request the same wait, and leave another thread behind.
@@ -60,4 +60,4 @@ template <class T> class TimedRead {
     std::weak_ptr<void> running_;
 };
 
-} // namespace kvseq::host
+} // namespace kvseq

@@ -31,9 +31,9 @@ Matrix columns_of(const Matrix &m, size_t first, size_t count) {
     return part;
 }
 
-Matrix read_matrix(const std::vector<host::GgufFile> &files, const std::string &name) {
+Matrix read_matrix(const std::vector<GgufFile> &files, const std::string &name) {
     Matrix found;
-    for (const host::GgufFile &file : files) {
+    for (const GgufFile &file : files) {
         if (const auto tensor = file.tensor(name)) {
             found = Matrix(tensor->rows, tensor->columns);
             found.values = file.read_floats(*tensor);
@@ -44,7 +44,7 @@ Matrix read_matrix(const std::vector<host::GgufFile> &files, const std::string &
 
 // For each query head, how far a value moves the layer's output; the identity if the projection cannot be
 // found. MLA's values are the start of its keys, and go through a matrix of their own first.
-std::vector<Matrix> output_metrics(const std::vector<host::GgufFile> &files, size_t layer, size_t n_heads,
+std::vector<Matrix> output_metrics(const std::vector<GgufFile> &files, size_t layer, size_t n_heads,
                                    const codec::Heads &heads, Pool &pool) {
     const Matrix projection = read_matrix(files, join("blk.", layer, ".attn_output.weight"));
     const Matrix expansion = heads.head_v ? Matrix() : read_matrix(files, join("blk.", layer, ".attn_v_b.weight"));
@@ -102,7 +102,7 @@ std::vector<float> row_products(const Matrix &a, const Matrix &b) {
 AttentionReader::AttentionReader(const Path &model, const codec::Geometry &geometry, size_t window, Pool &pool)
     : geometry_(geometry), window_(window), pool_(pool), back_(geometry.frequencies, 0, kFarthest, pool),
       forward_(negated(geometry.frequencies), 0, kFarthest, pool), early_(geometry.layers.size()) {
-    for (const Path &path : host::model_files(model)) {
+    for (const Path &path : model_files(model)) {
         files_.emplace_back(path, KVSEQ_ERR_MODEL);
     }
 }

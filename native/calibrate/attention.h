@@ -5,8 +5,8 @@
 
 #include "calibrate/query_tap.h"
 #include "codec/common/rope.h"
-#include "model/gguf_file.h"
 #include "model/facts.h"
+#include "model/gguf_file.h"
 
 namespace kvseq::calibrate {
 
@@ -36,7 +36,7 @@ class AttentionReader {
     const codec::Geometry &geometry_;
     const size_t window_;
     Pool &pool_;
-    std::vector<host::GgufFile> files_;
+    std::vector<GgufFile> files_;
     const codec::Rope back_, forward_;
     Metrics outputs_;                          // by layer and query head: transpose(Wo) * Wo
     std::vector<std::array<double, 4>> early_; // by layer: the first tokens' effects, in units of the mean token's

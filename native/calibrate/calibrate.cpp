@@ -1,22 +1,20 @@
 #include "calibrate/calibrate.h"
 
 #include "base/log.h"
+#include "base/text.h"
 #include "calibrate/corpus.h"
 #include "calibrate/fit.h"
 #include "calibrate/resources.h"
 #include "calibrate/steps.h"
 #include "llama/forward.h"
-#include "model/identity.h"
 #include "llama/probe.h"
+#include "model/geometry.h"
+#include "model/identity.h"
 #include "model/profile_file.h"
 #include "model/profiles.h"
-#include "base/text.h"
-#include "model/geometry.h"
 
 namespace kvseq::calibrate {
 namespace {
-
-using host::api;
 
 constexpr size_t kDefaultTokens = 16384, kLongestPrefix = 2048, kShortestPrefix = 256;
 constexpr size_t kMostHeld = 5, kHeldToAdopt = 3;
@@ -25,23 +23,23 @@ constexpr size_t kWidestDraft = 512;
 constexpr uint64_t kSamplingBytes = 1'600'000'000;
 
 // The profile to adopt: the one named or, for a first calibration with nothing to fit on, one of the same model.
-host::ProfilePointer find_relative(const host::Settings &settings, const host::ModelFacts &facts,
-                                   const codec::Geometry &geometry, const Digest &key) {
+ProfilePointer find_relative(const Settings &settings, const ModelFacts &facts, const codec::Geometry &geometry,
+                             const Digest &key) {
     if (!settings.profile.empty()) {
-        host::ProfilePointer named = host::read_profile(settings.profile);
+        ProfilePointer named = read_profile(settings.profile);
         if (!named->geometry.resembles(geometry) || !named->draft.layers.empty()) {
             fail(KVSEQ_ERR_PROFILE, "profile ", settings.profile.string(), " is for ", named->model_name,
                  ", which has another shape or RoPE");
         }
         return named;
     }
-    host::Profiles profiles(settings);
+    Profiles profiles(settings);
     if (!settings.texts.empty() || settings.n_tokens || !settings.draft.empty() || profiles.current({key})) {
         return nullptr;
     }
     for (const Path &path : profiles.files()) {
         try {
-            host::ProfilePointer other = host::read_profile(path);
+            ProfilePointer other = read_profile(path);
             if (other->model_name == facts.name && other->geometry.resembles(geometry) && other->draft.layers.empty()) {
                 note("adopting ", path.filename().string(),
                      ", made for another form of this model; calibrate again for a fit of its own");
@@ -54,10 +52,10 @@ host::ProfilePointer find_relative(const host::Settings &settings, const host::M
     return nullptr;
 }
 
-Tokens read_own_text(const host::Settings &settings, const host::Model &model) {
+Tokens read_own_text(const Settings &settings, const LlamaModel &model) {
     Tokens all;
     for (const Path &path : settings.texts) {
-        const Tokens tokens = model.tokenize(host::read_text(path), false);
+        const Tokens tokens = model.tokenize(read_text(path), false);
         if (tokens.empty()) {
             fail(KVSEQ_ERR_FORMAT, path.string(), " is empty");
         }
@@ -66,10 +64,10 @@ Tokens read_own_text(const host::Settings &settings, const host::Model &model) {
     return all;
 }
 
-codec::Geometry probe_geometry(const host::Model &model, const llama_context_params &params) {
-    const host::ModelFacts facts = model.facts();
-    const auto layout = host::Probe(host::Runner(model, params).get(), facts).layout;
-    codec::Geometry geometry = layout ? host::geometry_of(facts, layout->shape) : codec::Geometry();
+codec::Geometry probe_geometry(const LlamaModel &model, const llama_context_params &params) {
+    const ModelFacts facts = model.facts();
+    const auto layout = StateFormat(LlamaContext(model, params).get(), facts).layout;
+    codec::Geometry geometry = layout ? geometry_of(facts, layout->shape) : codec::Geometry();
     if (!layout || !geometry.fits({layout->shape, 0, {}, layout->v_element, {}})) {
         fail(KVSEQ_ERR_MODEL, "cannot calibrate ", facts.name,
              ": its state has no attention cache that the codec can read, so kvseq keeps it losslessly");
@@ -78,20 +76,20 @@ codec::Geometry probe_geometry(const host::Model &model, const llama_context_par
 }
 
 // No layers, unless the model has a sliding window that the codec can read, and no other state beside it.
-codec::Geometry probe_window(const host::Model &model, const llama_context_params &params) {
-    const host::ModelFacts facts = model.facts();
-    const auto layout = host::Probe(host::Runner(model, params).get(), facts).window;
-    const codec::Geometry geometry = layout ? host::window_geometry(facts)(layout->shape) : codec::Geometry();
-    const bool is_plain = layout && !api().llama_model_is_hybrid(model.get()) &&
+codec::Geometry probe_window(const LlamaModel &model, const llama_context_params &params) {
+    const ModelFacts facts = model.facts();
+    const auto layout = StateFormat(LlamaContext(model, params).get(), facts).window;
+    const codec::Geometry geometry = layout ? window_geometry(facts)(layout->shape) : codec::Geometry();
+    const bool is_plain = layout && !libllama().llama_model_is_hybrid(model.get()) &&
                           geometry.fits({layout->shape, 0, {}, layout->v_element, {}});
     return is_plain ? geometry : codec::Geometry();
 }
 
 class Calibration {
   public:
-    Calibration(const host::Settings &settings, Progress &progress)
+    Calibration(const Settings &settings, Progress &progress)
         : settings_(settings), progress_(progress), model_(settings, false),
-          facts_(host::ModelFacts::read(settings.model, settings.rope)), pool_(settings.n_threads) {
+          facts_(ModelFacts::read(settings.model, settings.rope)), pool_(settings.n_threads) {
         const size_t tail = kTailTokens, context = settings.n_ctx ? settings.n_ctx : model_.trained_context();
         if (context < kShortestPrefix + tail) {
             fail(KVSEQ_ERR_ARGUMENT, "calibrating needs a context of at least ", kShortestPrefix + tail,
@@ -100,32 +98,32 @@ class Calibration {
         n_prefix_ = std::min(kLongestPrefix, context - tail);
         checking_ = fitting_ = model_.params_for_identity(n_prefix_ + tail);
         fitting_.type_k = fitting_.type_v = GGML_TYPE_F16; // so that the queries are not rotated
-        const host::Identity identity = host::Identity::of(settings, facts_);
+        const Identity identity = Identity::of(settings, facts_);
         key_ = identity.profile_key();
         geometry_ = probe_geometry(model_, fitting_);
         fitting_.swa_full = true;
-        window_ = api().llama_model_n_swa(model_.get()) ? probe_window(model_, fitting_) : window_;
+        window_ = libllama().llama_model_n_swa(model_.get()) ? probe_window(model_, fitting_) : window_;
         token_bytes_ = 2 * (geometry_.n_values() + window_.n_values());
         if (!settings.draft.empty()) {
             if (!settings.profile.empty()) {
                 fail(KVSEQ_ERR_ARGUMENT, "a profile for a draft model cannot be adopted: leave out --profile");
             }
-            host::require_draft_for(model_, draft_.emplace(settings.of_draft(), false));
+            require_draft_for(model_, draft_.emplace(settings.of_draft(), false));
             draft_geometry_ = probe_geometry(*draft_, draft_->context_params(n_prefix_));
             while (draft_geometry_.widest() > kWidestDraft &&
                    draft_geometry_.n_slices < draft_geometry_.layers[0].n_heads) {
                 ++draft_geometry_.n_slices;
             }
-            draft_key_ = identity.profile_key(host::gguf_digest(settings.store(), settings.draft));
+            draft_key_ = identity.profile_key(gguf_digest(settings.store(), settings.draft));
         }
     }
 
     Json run() {
-        const host::ProfilePointer relative = find_relative(settings_, facts_, geometry_, key_);
+        const ProfilePointer relative = find_relative(settings_, facts_, geometry_, key_);
         const Tokens own = read_own_text(settings_, model_);
         const CorpusPlan plan = plan_corpus(relative != nullptr);
 
-        host::Profiles profiles(settings_);
+        Profiles profiles(settings_);
         const std::string job =
             join(KVSEQ_VERSION, key_.hex(), digest(own).hex(), " ", plan.n_held, " ", plan.n_fit, " ", n_prefix_, " ",
                  checking_.flash_attn_type, " ", settings_.n_gpu_layers.value_or(-1));
@@ -184,14 +182,14 @@ class Calibration {
     }
 
     // In these three, `draft` has no layers for the linear predictor.
-    Design design_for(const codec::Geometry &cache, const codec::Geometry &draft = {}) const {
+    ProfileDims design_for(const codec::Geometry &cache, const codec::Geometry &draft = {}) const {
         const double share = 2 * static_cast<double>(cache.n_values()) / static_cast<double>(token_bytes_);
-        return Design::for_model(cache, api().llama_model_n_params(model_.get()), draft.widest(),
-                                 draft.layers.empty() ? share : 1);
+        return ProfileDims::for_model(cache, libllama().llama_model_n_params(model_.get()), draft.widest(),
+                                      draft.layers.empty() ? share : 1);
     }
 
     double token_cost(const codec::Geometry &cache, const codec::Geometry &draft) const {
-        return fitting_cost(design_for(cache, draft), cache, api().llama_model_n_params(model_.get()));
+        return fitting_cost(design_for(cache, draft), cache, libllama().llama_model_n_params(model_.get()));
     }
 
     double fit_cost(const codec::Geometry &cache, const codec::Geometry &draft, const CorpusPlan &plan) const {
@@ -208,18 +206,19 @@ class Calibration {
 
     // Beyond the model: the largest of the phases.
     uint64_t memory_needed(const CorpusPlan &plan) const {
-        const Design design = design_for(geometry_);
-        const uint64_t state = n_prefix_ * token_bytes_, vocabulary = api().llama_vocab_n_tokens(model_.vocabulary());
+        const ProfileDims dims = design_for(geometry_);
+        const uint64_t state = n_prefix_ * token_bytes_,
+                       vocabulary = libllama().llama_vocab_n_tokens(model_.vocabulary());
         const uint64_t logits = sizeof(float) * vocabulary * kTailTokens;
         const uint64_t sampling = plan.n_streams * token_bytes_ * round_up(plan.n_tokens / 4 + 2, 256);
-        const uint64_t summary = geometry_.widest() / design.n_slices + design.memory;
+        const uint64_t summary = geometry_.widest() / dims.n_slices + dims.memory;
         const uint64_t fitting = plan.n_fit * n_prefix_ * summary * sizeof(float) * 16;
         return std::max({sampling, fitting, 4 * state + (plan.n_held + 2) * logits}) + profile_bytes();
     }
 
     std::vector<Document> prefill_all(const std::vector<Tokens> &texts, size_t first, size_t last, bool to_fit,
                                       const Workspace &workspace) {
-        const host::Runner runner(model_, to_fit ? fitting_ : checking_);
+        const LlamaContext runner(model_, to_fit ? fitting_ : checking_);
         const bool every_cell = to_fit && !window_.layers.empty();
         std::vector<Document> documents;
         for (size_t i = first; i < last; ++i) {
@@ -228,19 +227,17 @@ class Calibration {
                 progress_.skip(static_cast<double>(n_prefix_));
             } else {
                 prefill(runner, texts[i], n_prefix_, progress_);
-                workspace.put(
-                    name,
-                    (every_cell ? host::copy_every_cell(runner.get()) : host::copy_state(runner.get(), 0)).view());
+                workspace.put(name, (every_cell ? copy_every_cell(runner.get()) : copy_state(runner.get(), 0)).view());
             }
             Document &document = documents.emplace_back(Document{texts[i], workspace.open(name)});
             document.kv = kv_of(document.state->view(), facts_.has_values);
             if (draft_) {
                 const std::string drafted = name + "-" + draft_key_.hex();
                 if (!workspace.has(drafted)) {
-                    workspace.put(drafted, host::prefill(*draft_, first_of(texts[i], n_prefix_)).bytes.view());
+                    workspace.put(drafted, prefill(*draft_, first_of(texts[i], n_prefix_)).bytes.view());
                 }
                 document.draft_state = workspace.open(drafted);
-                document.draft = {codec::Hint::Kind::draft,
+                document.draft = {codec::SideInformation::Kind::draft,
                                   kv_of(document.draft_state->view(), draft_geometry_.layers[0].head_v != 0)};
             }
         }
@@ -270,7 +267,7 @@ class Calibration {
                 document.kv = window_of(document.state->view(), facts_.has_values).value();
             }
             profile.window = std::make_shared<const codec::Profile>(
-                fit_maps(window_, {}, api().llama_model_n_swa(model_.get()), documents, workspace));
+                fit_maps(window_, {}, libllama().llama_model_n_swa(model_.get()), documents, workspace));
         }
         return profile;
     }
@@ -282,8 +279,8 @@ class Calibration {
         profile->model_name = facts_.name;
         progress_.begin("measuring fidelity", steps_cost(held.size(), n_prefix_));
         const Json results =
-            set_steps(profile, thoroughness, host::Runner(model_, checking_), facts_, held, pool_, progress_);
-        const Path path = host::Profiles(settings_).install(*profile);
+            set_steps(profile, thoroughness, LlamaContext(model_, checking_), facts_, held, pool_, progress_);
+        const Path path = Profiles(settings_).install(*profile);
         return {{"results", results},
                 {"measured_tokens", n_prefix_},
                 {"measured_texts", held.size()},
@@ -291,11 +288,11 @@ class Calibration {
                 {"profile_bytes", size_of(path)}};
     }
 
-    const host::Settings &settings_;
+    const Settings &settings_;
     Progress &progress_;
-    const host::Model model_;
-    const host::ModelFacts facts_;
-    std::optional<host::Model> draft_;
+    const LlamaModel model_;
+    const ModelFacts facts_;
+    std::optional<LlamaModel> draft_;
     codec::Geometry geometry_, draft_geometry_, window_;
     Pool pool_;
     size_t n_prefix_ = 0;
@@ -306,7 +303,7 @@ class Calibration {
 
 } // namespace
 
-Json calibrate(const host::Settings &settings, Progress progress) {
+Json calibrate(const Settings &settings, Progress progress) {
     try {
         return Calibration(settings, progress).run();
     } catch (const Error &error) {

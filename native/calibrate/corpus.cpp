@@ -11,8 +11,6 @@
 namespace kvseq::calibrate {
 namespace {
 
-using host::api;
-
 // A document is several short passages of one kind, joined: sampling slows down as contexts grow.
 constexpr size_t kPassages = 4;
 constexpr size_t kKinds = 8;
@@ -26,14 +24,14 @@ struct Passage {
     std::mt19937 random;
 };
 
-Tokens opening_tokens(const host::Model &model, size_t index) {
+Tokens opening_tokens(const LlamaModel &model, size_t index) {
     const Opening &opening = kOpenings[index % kOpenings.size()];
-    const char *pattern = api().llama_model_chat_template(model.get(), nullptr);
+    const char *pattern = libllama().llama_model_chat_template(model.get(), nullptr);
     if (opening.chat && pattern) {
         const llama_chat_message message{"user", opening.text};
         std::string text(4096, '\0');
-        const int32_t length =
-            api().llama_chat_apply_template(pattern, &message, 1, true, text.data(), static_cast<int32_t>(text.size()));
+        const int32_t length = libllama().llama_chat_apply_template(pattern, &message, 1, true, text.data(),
+                                                                    static_cast<int32_t>(text.size()));
         if (length > 0 && static_cast<size_t>(length) <= text.size()) {
             return model.tokenize(text.substr(0, length), false);
         }
@@ -58,8 +56,8 @@ int32_t draw(const float *logits, size_t count, std::mt19937 &random) {
 }
 
 // When the model ends its text, another of the same kind begins.
-void continue_passage(const host::Model &model, Passage &passage, int32_t drawn) {
-    const bool ended = api().llama_vocab_is_eog(model.vocabulary(), drawn);
+void continue_passage(const LlamaModel &model, Passage &passage, int32_t drawn) {
+    const bool ended = libllama().llama_vocab_is_eog(model.vocabulary(), drawn);
     if (!ended || kOpenings[passage.opening % kOpenings.size()].chat) {
         passage.forced.push_back(drawn);
     }
@@ -71,18 +69,18 @@ void continue_passage(const host::Model &model, Passage &passage, int32_t drawn)
     }
 }
 
-void sample(const host::Model &model, const std::vector<Passage *> &passages, size_t length, Progress &progress) {
+void sample(const LlamaModel &model, const std::vector<Passage *> &passages, size_t length, Progress &progress) {
     llama_context_params params = model.context_params(round_up(length, 256) * passages.size());
     params.n_seq_max = passages.size();
     params.kv_unified = false;
     params.type_k = params.type_v = GGML_TYPE_F16;
-    const host::Runner runner(model, params);
-    const size_t n_vocabulary = host::vocabulary_size(runner.get());
+    const LlamaContext runner(model, params);
+    const size_t n_vocabulary = vocabulary_size(runner.get());
     Pool pool(params.n_threads);
     std::vector<const float *> logits(passages.size());
     std::vector<int32_t> drawn(passages.size());
     for (size_t position = 0; position < length; ++position) {
-        host::Batch batch(runner.get());
+        Batch batch(runner.get());
         for (size_t i = 0; i < passages.size(); ++i) {
             Passage &passage = *passages[i];
             if (passage.forced.empty()) {
@@ -94,7 +92,7 @@ void sample(const host::Model &model, const std::vector<Passage *> &passages, si
         }
         batch.evaluate();
         for (size_t i = 0; i < passages.size(); ++i) {
-            logits[i] = api().llama_get_logits_ith(runner.get(), static_cast<int32_t>(i));
+            logits[i] = libllama().llama_get_logits_ith(runner.get(), static_cast<int32_t>(i));
         }
         pool.each(passages.size(), [&](size_t i) { drawn[i] = draw(logits[i], n_vocabulary, passages[i]->random); });
         progress.advance(kSamplingCost * static_cast<double>(passages.size()));
@@ -102,7 +100,7 @@ void sample(const host::Model &model, const std::vector<Passage *> &passages, si
 }
 
 // Models rarely write hard-wrapped text unprompted, but have heads that count columns in it.
-Tokens hard_wrapped(const host::Model &model, const Tokens &tokens, size_t width) {
+Tokens hard_wrapped(const LlamaModel &model, const Tokens &tokens, size_t width) {
     Tokens wrapped;
     size_t column = 0;
     for (const int32_t token : tokens) {
@@ -133,11 +131,11 @@ std::vector<size_t> order_for_own_text(const CorpusPlan &plan) {
 
 } // namespace
 
-std::vector<Tokens> write_corpus(const host::Model &model, const CorpusPlan &plan, const Tokens &own,
+std::vector<Tokens> write_corpus(const LlamaModel &model, const CorpusPlan &plan, const Tokens &own,
                                  const Workspace &workspace, Progress &progress) {
     const size_t length = count_of(plan.n_tokens, kPassages);
-    const bool opens = api().llama_vocab_get_add_bos(model.vocabulary());
-    const Tokens start = opens ? Tokens{api().llama_vocab_bos(model.vocabulary())} : Tokens();
+    const bool opens = libllama().llama_vocab_get_add_bos(model.vocabulary());
+    const Tokens start = opens ? Tokens{libllama().llama_vocab_bos(model.vocabulary())} : Tokens();
     std::vector<Passage> passages(plan.n_documents() * kPassages);
     for (size_t i = 0; i < passages.size(); ++i) {
         const size_t document = i / kPassages;

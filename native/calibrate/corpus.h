@@ -19,7 +19,7 @@ struct CorpusPlan {
 };
 
 // The user's `own` text takes up to two thirds of the documents, of both kinds.
-std::vector<Tokens> write_corpus(const host::Model &model, const CorpusPlan &plan, const Tokens &own,
+std::vector<Tokens> write_corpus(const LlamaModel &model, const CorpusPlan &plan, const Tokens &own,
                                  const Workspace &workspace, Progress &progress);
 
 } // namespace kvseq::calibrate

@@ -17,9 +17,9 @@ constexpr float kFitStep = 1.6F; // between the two levels, so that one set of m
 constexpr std::array<float, codec::kMatchKinds> kMatchShare{0, 0.4F, 0.55F, 0.7F, 0.8F};
 
 // Appends a matrix, whose columns are the outputs, as bytes with a scale for each column.
-template <class Layout = codec::Weights>
+template <class Layout = kernels::WeightsI8>
 void append_weights(const Matrix &m, std::vector<int8_t> &packed, std::vector<float> &scales) {
-    constexpr float kLimit = std::is_same_v<Layout, codec::CoarseWeights> ? codec::kCoarseLimit : 127;
+    constexpr float kLimit = std::is_same_v<Layout, kernels::WeightsI7> ? kernels::kMaxI7 : 127;
     const size_t start = packed.size();
     packed.resize(start + m.values.size());
     for (size_t output = 0; output < m.n_columns; ++output) {
@@ -41,7 +41,7 @@ void append_rows(const Matrix &map, size_t first, size_t last, std::vector<int8_
     if (first < last) {
         Matrix part(last - first, map.n_columns);
         std::copy_n(map[first], part.values.size(), part.values.begin());
-        append_weights<codec::CoarseWeights>(part, packed, scales);
+        append_weights<kernels::WeightsI7>(part, packed, scales);
     }
 }
 
@@ -66,17 +66,17 @@ Matrix minus(Matrix a, const Matrix &b) {
 
 class Fitter {
   public:
-    Fitter(codec::Profile &profile, const Design &design, const Metrics &metrics,
+    Fitter(codec::Profile &profile, const ProfileDims &dims, const Metrics &metrics,
            const std::vector<Document> &documents, Pool &pool)
-        : profile_(profile), design_(design), metrics_(metrics), documents_(documents), pool_(pool) {
+        : profile_(profile), design_(dims), metrics_(metrics), documents_(documents), pool_(pool) {
         for (const Document &document : documents) {
             const state::Kv &kv = document.kv;
             length_ = kv.n_tokens;
-            encoders_.emplace_back(profile.geometry, profile.geometry.widest() + design.memory, kv, document.tokens,
-                                   std::vector<codec::Span>{{0, kv.n_tokens, kv.n_tokens, kFitStep}}, 0,
-                                   profile.n_exact, pool);
+            encoders_.emplace_back(profile.geometry, profile.geometry.widest() + dims.memory, kv, document.tokens,
+                                   std::vector<codec::ChunkRange>{{0, kv.n_tokens, kv.n_tokens, kFitStep}}, 0,
+                                   profile.n_sinks, pool);
             if (document.draft) {
-                encoders_.back().use_hint(*document.draft, profile.draft);
+                encoders_.back().use_side_information(*document.draft, profile.draft);
             }
         }
     }
@@ -118,7 +118,7 @@ class Fitter {
             documents_[i].state->release();
         }
         if (inputs.n_columns && design_.memory && stage + 1 < profile_.stages.size()) {
-            append_weights<codec::CoarseWeights>(fit_memory(stage, inputs, summaries(slice.width())), mix, mix_scales);
+            append_weights<kernels::WeightsI7>(fit_memory(stage, inputs, summaries(slice.width())), mix, mix_scales);
         }
         handed_ = std::max(slice.width(), mix_scales.size());
         model.parts[StageModel::taps] =
@@ -202,7 +202,7 @@ class Fitter {
             const size_t start = basis.size(), size = slice.part_size(part);
             append_weights(basis_of(metrics_[slice.layer][head]).transposed(), basis, scales);
             for (size_t i = 0; i < size; ++i) { // it must stay invertible
-                int8_t &diagonal = basis[start + codec::Weights::place(size, i, i)];
+                int8_t &diagonal = basis[start + kernels::WeightsI8::place(size, i, i)];
                 diagonal = std::max<int8_t>(diagonal, 1);
             }
         }
@@ -227,7 +227,7 @@ class Fitter {
             const float unit = is_sink(row) ? 0 : summary.units[row % length_];
             const uint8_t *values = summary.rows()[row % length_];
             for (size_t c = 0; c < width; ++c) {
-                all[row][c] = unit * static_cast<float>(codec::coarse_value(values[c]));
+                all[row][c] = unit * static_cast<float>(kernels::value_of_i7(values[c]));
             }
         }
         return all;
@@ -256,7 +256,7 @@ class Fitter {
         std::vector<int8_t> to_axes;
         std::vector<float> scales;
         append_weights(axes, to_axes, scales);
-        model.parts[StageModel::axes] = profile_.keep(codec::Weights{to_axes.data(), width, width}.transposed());
+        model.parts[StageModel::axes] = profile_.keep(kernels::WeightsI8{to_axes.data(), width, width}.transposed());
         model.parts[StageModel::axis_scale] = profile_.keep(std::move(scales));
         return axes;
     }
@@ -288,7 +288,7 @@ class Fitter {
     }
 
     codec::Profile &profile_;
-    const Design &design_;
+    const ProfileDims &design_;
     const Metrics &metrics_;
     const std::vector<Document> &documents_;
     Pool &pool_;
@@ -299,21 +299,21 @@ class Fitter {
 
 } // namespace
 
-double fitting_cost(const Design &design, const codec::Geometry &geometry, uint64_t n_weights) {
-    return 8 * static_cast<double>(design.profile_bytes(geometry)) / static_cast<double>(n_weights);
+double fitting_cost(const ProfileDims &dims, const codec::Geometry &geometry, uint64_t n_weights) {
+    return 8 * static_cast<double>(dims.profile_bytes(geometry)) / static_cast<double>(n_weights);
 }
 
-codec::Profile fit_profile(codec::Geometry geometry, const codec::Geometry &draft, const Design &design,
+codec::Profile fit_profile(codec::Geometry geometry, const codec::Geometry &draft, const ProfileDims &dims,
                            const Sensitivity &sensitivity, const std::vector<Document> &documents, double token_cost,
                            Pool &pool, Progress &progress) {
     codec::Profile profile;
     profile.geometry = std::move(geometry);
-    profile.geometry.n_slices = design.n_slices;
+    profile.geometry.n_slices = dims.n_slices;
     profile.draft = draft;
-    profile.n_exact = sensitivity.n_exact;
+    profile.n_sinks = sensitivity.n_sinks;
     profile.stages.resize(profile.geometry.n_stages());
     const auto n_tokens = static_cast<double>(documents.size() * documents[0].kv.n_tokens);
-    Fitter fitter(profile, design, sensitivity.metrics, documents, pool);
+    Fitter fitter(profile, dims, sensitivity.metrics, documents, pool);
     for (size_t stage = 0; stage < profile.stages.size(); ++stage) {
         fitter.fit_stage(stage);
         progress.advance(token_cost * n_tokens / static_cast<double>(profile.stages.size()));

@@ -13,14 +13,14 @@ constexpr double kSlots = 2e9; // under 2^31, with room for one more for each to
 // The model's next-token distribution, as slots. Both sides evaluate one token at a time, so they round alike.
 class Odds {
   public:
-    explicit Odds(const host::Runner &runner)
-        : runner_(runner), weights_(host::vocabulary_size(runner.get())), starts_(weights_.size() + 1) {
+    explicit Odds(const LlamaContext &runner)
+        : runner_(runner), weights_(vocabulary_size(runner.get())), starts_(weights_.size() + 1) {
         runner.clear();
     }
 
     void after(const Tokens &tokens, size_t count) {
         runner_.evaluate(tokens, count - 1, count, count - 1);
-        const float *logits = host::api().llama_get_logits_ith(runner_.get(), -1);
+        const float *logits = libllama().llama_get_logits_ith(runner_.get(), -1);
         const float top = *std::max_element(logits, logits + weights_.size());
         sum_ = 0;
         for (size_t i = 0; i < weights_.size(); ++i) {
@@ -41,7 +41,7 @@ class Odds {
     }
 
   private:
-    const host::Runner &runner_;
+    const LlamaContext &runner_;
     std::vector<float> weights_;
     std::vector<uint32_t> starts_;
     double sum_ = 0;
@@ -49,7 +49,7 @@ class Odds {
 
 } // namespace
 
-Floor measure_floor(const host::Runner &runner, const Tokens &tokens, Progress &progress) {
+Floor measure_floor(const LlamaContext &runner, const Tokens &tokens, Progress &progress) {
     const auto count = static_cast<double>(tokens.size() - 1);
     Floor floor;
     std::vector<rans::Share> symbols;

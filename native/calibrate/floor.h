@@ -16,6 +16,6 @@ constexpr double kFloorCost = 8;
 
 // Codes the tokens with rANS under the model's own probabilities, and decodes them again. The stream depends
 // on this machine's arithmetic, so it is never kept.
-Floor measure_floor(const host::Runner &runner, const Tokens &tokens, Progress &progress);
+Floor measure_floor(const LlamaContext &runner, const Tokens &tokens, Progress &progress);
 
 } // namespace kvseq::calibrate

@@ -58,7 +58,7 @@ Matrix Matrix::transposed() const {
 Matrix product(const Matrix &a, const Matrix &b, Pool *pool) {
     Matrix c(a.n_rows, b.n_columns);
     each_strip(c.n_rows, pool, [&](size_t row, size_t count) {
-        codec::multiply_floats(a.rows().at(row), false, b.rows(), c.rows().at(row), count, c.n_columns, b.n_rows);
+        kernels::multiply_floats(a.rows().at(row), false, b.rows(), c.rows().at(row), count, c.n_columns, b.n_rows);
     });
     return c;
 }
@@ -68,8 +68,8 @@ Matrix gram(const Matrix &a, const Matrix &b, Pool *pool) {
     Matrix c(a.n_columns, b.n_columns);
     each_strip(c.n_rows, pool, [&](size_t row, size_t count) {
         const size_t first = symmetric ? row : 0;
-        codec::multiply_floats(a.rows().at(0, row), true, b.rows().at(0, first), c.rows().at(row, first), count,
-                               c.n_columns - first, b.n_rows);
+        kernels::multiply_floats(a.rows().at(0, row), true, b.rows().at(0, first), c.rows().at(row, first), count,
+                                 c.n_columns - first, b.n_rows);
     });
     for (size_t i = 0; symmetric && i < c.n_rows; ++i) {
         for (size_t j = 0; j < i; ++j) {

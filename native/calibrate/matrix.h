@@ -16,8 +16,8 @@ struct Matrix {
 
     float *operator[](size_t row) { return &values[row * n_columns]; }
     const float *operator[](size_t row) const { return &values[row * n_columns]; }
-    codec::Rows<float> rows() { return {values.data(), n_columns}; }
-    codec::Rows<const float> rows() const { return {values.data(), n_columns}; }
+    Rows<float> rows() { return {values.data(), n_columns}; }
+    Rows<const float> rows() const { return {values.data(), n_columns}; }
 
     // this += factor * other
     void add(const Matrix &other, float factor = 1);

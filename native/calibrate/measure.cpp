@@ -1,11 +1,11 @@
 #include "calibrate/measure.h"
 
+#include "base/text.h"
 #include "calibrate/floor.h"
 #include "calibrate/methods.h"
 #include "calibrate/steps.h"
 #include "entropy/token_trie.h"
 #include "llama/probe.h"
-#include "base/text.h"
 #include "model/geometry.h"
 
 namespace kvseq::calibrate {
@@ -16,10 +16,10 @@ constexpr size_t kFloorTokens = 1024;                            // they are eva
 constexpr size_t kMostWindows = 3;                               // of one text
 
 // Stretches of the texts, each a prefix of `n_prefix` tokens, which this may lower, and what follows.
-std::vector<Tokens> cut_windows(const host::Settings &settings, const host::Model &model, size_t &n_prefix) {
+std::vector<Tokens> cut_windows(const Settings &settings, const LlamaModel &model, size_t &n_prefix) {
     std::vector<Tokens> texts;
     for (const Path &path : settings.texts) {
-        texts.push_back(model.tokenize_start(host::read_text(path), kMostWindows * (n_prefix + kNextTokens)));
+        texts.push_back(model.tokenize_start(read_text(path), kMostWindows * (n_prefix + kNextTokens)));
         const size_t least = (settings.n_tokens ? n_prefix : kShortestMeasured) + kNextTokens;
         if (texts.back().size() < least) {
             fail(KVSEQ_ERR_ARGUMENT, path.string(), " is too short: it has ", texts.back().size(),
@@ -27,7 +27,7 @@ std::vector<Tokens> cut_windows(const host::Settings &settings, const host::Mode
         }
         n_prefix = std::min(n_prefix, texts.back().size() - kNextTokens);
     }
-    const bool opens = host::api().llama_vocab_get_add_bos(model.vocabulary());
+    const bool opens = libllama().llama_vocab_get_add_bos(model.vocabulary());
     const size_t length = n_prefix + kNextTokens;
     std::vector<Tokens> windows;
     for (const Tokens &text : texts) {
@@ -41,12 +41,12 @@ std::vector<Tokens> cut_windows(const host::Settings &settings, const host::Mode
 
 } // namespace
 
-Json measure(const host::Settings &settings, Progress progress) {
+Json measure(const Settings &settings, Progress progress) {
     if (settings.texts.empty()) {
         fail(KVSEQ_ERR_ARGUMENT, "no text was given to measure on");
     }
-    const host::Model model(settings, false);
-    const host::ModelFacts facts = model.facts();
+    const LlamaModel model(settings, false);
+    const ModelFacts facts = model.facts();
     const size_t context = settings.n_ctx ? settings.n_ctx : model.trained_context();
     size_t n_prefix =
         settings.n_tokens ? settings.n_tokens : std::min(kDefaultPrefix, context - std::min(context, kTailTokens));
@@ -55,12 +55,12 @@ Json measure(const host::Settings &settings, Progress progress) {
              ", and ", kTailTokens, " more within the context of ", context);
     }
     const std::vector<Tokens> windows = cut_windows(settings, model, n_prefix);
-    const host::Runner runner(model, model.params_for_identity(n_prefix + kTailTokens));
-    const auto layout = host::Probe(runner.get(), facts).layout;
+    const LlamaContext runner(model, model.params_for_identity(n_prefix + kTailTokens));
+    const auto layout = StateFormat(runner.get(), facts).layout;
     if (!layout) {
         fail(KVSEQ_ERR_MODEL, "there is no loss to measure: kvseq keeps this model's state losslessly and whole");
     }
-    const Methods methods(settings, model, host::geometry_of(facts, layout->shape));
+    const Methods methods(settings, model, geometry_of(facts, layout->shape));
 
     const Tokens opening = first_of(windows[0], std::min(n_prefix, kFloorTokens));
     const auto length = static_cast<double>(n_prefix), share = 1 / static_cast<double>(windows.size());
@@ -77,9 +77,9 @@ Json measure(const host::Settings &settings, Progress progress) {
         const Stopwatch prefilling;
         prefill(runner, window, n_prefix, progress);
         const double seconds = prefilling.seconds();
-        const double bits = 8 * static_cast<double>(codec::encode_tokens(first_of(window, n_prefix)).size()) / length;
-        replay.add({0, 0, 1, bits / static_cast<double>(host::values_per_token(layout->shape)), bits, seconds}, share);
-        const Buffer<uint8_t> state = host::copy_state(runner.get(), 0);
+        const double bits = 8 * static_cast<double>(entropy::encode_tokens(first_of(window, n_prefix)).size()) / length;
+        replay.add({0, 0, 1, bits / static_cast<double>(values_per_token(layout->shape)), bits, seconds}, share);
+        const Buffer<uint8_t> state = copy_state(runner.get(), 0);
         const Trial trial(runner, state.view(), facts, window, pool);
         for (size_t i = 0; i < scores.size(); ++i) {
             scores[i].add(methods.all[i].score(trial), share);

@@ -17,26 +17,26 @@ struct Method {
 class Methods {
   public:
     // llama.cpp's quantized caches, each level, and each lossy level with the settings' predictor.
-    Methods(const host::Settings &settings, const host::Model &model, codec::Geometry geometry);
+    Methods(const Settings &settings, const LlamaModel &model, codec::Geometry geometry);
     Methods(const Methods &) = delete;
     Methods &operator=(const Methods &) = delete;
 
-    host::Profiles profiles;
-    host::ProfilePointer profile;
+    Profiles profiles;
+    ProfilePointer profile;
     std::vector<Method> all;
 
   private:
-    using Coder = std::function<Score(const Trial &, const codec::Recipe &)>;
+    using Coder = std::function<Score(const Trial &, const codec::EncodeParams &)>;
 
-    void add_levels(const std::string &suffix, const host::ProfilePointer &with, const Coder &coder, double cost);
+    void add_levels(const std::string &suffix, const ProfilePointer &with, const Coder &coder, double cost);
     void add_topk();
     void add_draft();
 
-    const host::Settings &settings_;
-    const host::Model &model_;
+    const Settings &settings_;
+    const LlamaModel &model_;
     const codec::Geometry geometry_;
-    const host::Identity identity_;
-    std::optional<host::Model> draft_;
+    const Identity identity_;
+    std::optional<LlamaModel> draft_;
 };
 
 } // namespace kvseq::calibrate

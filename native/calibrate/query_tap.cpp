@@ -7,15 +7,13 @@
 namespace kvseq::calibrate {
 namespace {
 
-using host::api;
-
 // A tensor of floats, as one matrix for each index of its third dimension; none if it is of another type.
 std::vector<Matrix> planes_of(const ggml_tensor *tensor) {
     if (tensor->type != GGML_TYPE_F32 || tensor->nb[0] != sizeof(float)) {
         return {};
     }
-    Bytes raw(api().ggml_nbytes(tensor));
-    api().ggml_backend_tensor_get(tensor, raw.data(), 0, raw.size());
+    Bytes raw(libllama().ggml_nbytes(tensor));
+    libllama().ggml_backend_tensor_get(tensor, raw.data(), 0, raw.size());
     std::vector<Matrix> planes(tensor->ne[2], Matrix(tensor->ne[1], tensor->ne[0]));
     for (size_t plane = 0; plane < planes.size(); ++plane) {
         for (size_t row = 0; row < planes[plane].n_rows; ++row) {
@@ -66,7 +64,7 @@ bool QueryTap::observe(ggml_tensor *node, bool ask, void *self) {
                                                         : 1 / std::sqrt(static_cast<float>(source->ne[0]))});
         const ggml_tensor *keys = node->src[flash ? 1 : 0];
         Bytes &first = tap.layers_.back().first_key = Bytes(keys->ne[0] * keys->nb[0]);
-        api().ggml_backend_tensor_get(keys, first.data(), 0, first.size());
+        libllama().ggml_backend_tensor_get(keys, first.data(), 0, first.size());
     } else if (!planes.empty()) {
         tap.layers_.back().index = std::strtoul(std::strrchr(node->name, '-') + 1, nullptr, 10);
         tap.layers_.back().spread = spread_of(planes[0]);
@@ -74,7 +72,7 @@ bool QueryTap::observe(ggml_tensor *node, bool ask, void *self) {
     return true;
 }
 
-std::vector<QueryTap::Layer> QueryTap::evaluate(const host::Runner &runner, const Tokens &tokens, size_t first) {
+std::vector<QueryTap::Layer> QueryTap::evaluate(const LlamaContext &runner, const Tokens &tokens, size_t first) {
     listening_ = true;
     runner.evaluate(tokens, first, tokens.size(), first); // the last layer skips tokens without logits
     listening_ = false;

@@ -19,7 +19,7 @@ class QueryTap {
         size_t index = 0;          // among the model's layers
         Bytes first_key;           // the first head in the cache's first cell, which tells whose keys it reads
     };
-    std::vector<Layer> evaluate(const host::Runner &runner, const Tokens &tokens, size_t first);
+    std::vector<Layer> evaluate(const LlamaContext &runner, const Tokens &tokens, size_t first);
 
   private:
     static bool observe(ggml_tensor *node, bool ask, void *self);

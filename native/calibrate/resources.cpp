@@ -21,7 +21,7 @@ uint64_t free_memory() {
     return std::ifstream("/sys/fs/cgroup/memory.max") >> container ? std::min(free, container) : free;
 }
 
-std::string size(uint64_t bytes) { return host::format_size(static_cast<double>(bytes)); }
+std::string size(uint64_t bytes) { return format_size(static_cast<double>(bytes)); }
 
 } // namespace
 

@@ -16,24 +16,23 @@ Matrix basis_of(Matrix metric) {
     return unit_basis(metric);
 }
 
-Sensitivity measure_sensitivity(const host::Model &model, const llama_context_params &params, AttentionReader &reader,
+Sensitivity measure_sensitivity(const LlamaModel &model, const llama_context_params &params, AttentionReader &reader,
                                 size_t n_values, const std::vector<Document> &documents, Progress &progress) {
     QueryTap tap;
-    const host::Runner runner(model, tap.params_for(params));
+    const LlamaContext runner(model, tap.params_for(params));
     Sensitivity result;
     bool is_first = true; // whether the cache's first layer is the model's
     std::vector<float> spreads(documents[0].kv.shape.n_layers());
     for (const Document &document : documents) {
         const size_t n_prefix = document.kv.n_tokens;
         runner.clear();
-        if (!host::set_state(runner.get(), 0, document.state->view())) {
-            fail(KVSEQ_ERR_LLAMA, "llama.cpp refused a state", host::llama_complaint());
+        if (!set_state(runner.get(), 0, document.state->view())) {
+            fail(KVSEQ_ERR_LLAMA, "llama.cpp refused a state", llama_complaint());
         }
         document.state->release();
         auto tapped = tap.evaluate(runner, with_tail(document.tokens, n_prefix), n_prefix);
         const bool windowed = reader.has_window(), has_values = document.kv.shape.has_values();
-        const Buffer<uint8_t> continued =
-            windowed ? host::copy_every_cell(runner.get()) : host::copy_state(runner.get(), 0);
+        const Buffer<uint8_t> continued = windowed ? copy_every_cell(runner.get()) : copy_state(runner.get(), 0);
         const state::Kv kv =
             windowed ? window_of(continued.view(), has_values).value() : kv_of(continued.view(), has_values);
         if (kv.begin != 0) {
@@ -59,13 +58,13 @@ Sensitivity measure_sensitivity(const host::Model &model, const llama_context_pa
                          spreads[layer]);
         }
     }
-    result.n_exact = reader.count_sinks();
+    result.n_sinks = reader.count_sinks();
     return result;
 }
 
 Bytes Sensitivity::write() const {
     Writer out;
-    out.put(n_exact);
+    out.put(n_sinks);
     for (const auto &layer : metrics) {
         for (const Matrix &metric : layer) {
             out.raw(metric.values);

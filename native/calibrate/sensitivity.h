@@ -18,13 +18,13 @@ struct Document {
     std::unique_ptr<Mapping> state;
     state::Kv kv; // points into `state`
     std::unique_ptr<Mapping> draft_state;
-    std::optional<codec::Hint> draft;
+    std::optional<codec::SideInformation> draft;
 };
 
 struct Sensitivity {
     // Scaled so that a step of about 1 gives the `high` level.
     Metrics metrics;
-    uint32_t n_exact = 0;
+    uint32_t n_sinks = 0;
 
     Bytes write() const;
     static Sensitivity read(View bytes, const codec::Geometry &geometry);
@@ -34,7 +34,7 @@ struct Sensitivity {
 constexpr double kWeighingCost = 1400;
 
 // `n_values` are a token's, in all of the model's caches.
-Sensitivity measure_sensitivity(const host::Model &model, const llama_context_params &params, AttentionReader &reader,
+Sensitivity measure_sensitivity(const LlamaModel &model, const llama_context_params &params, AttentionReader &reader,
                                 size_t n_values, const std::vector<Document> &documents, Progress &progress);
 
 // The basis in which a metric, with a little added to its diagonal, is the identity.

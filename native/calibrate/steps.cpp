@@ -52,7 +52,7 @@ struct Curve {
 
 class Search {
   public:
-    Search(std::shared_ptr<const codec::Profile> profile, const host::Runner &runner, const host::ModelFacts &facts,
+    Search(std::shared_ptr<const codec::Profile> profile, const LlamaContext &runner, const ModelFacts &facts,
            const std::vector<Document> &documents, Pool &pool, Progress &progress)
         : profile_(std::move(profile)), documents_(documents), progress_(progress) {
         trials_.reserve(documents.size());
@@ -126,15 +126,15 @@ Json describe(const std::string &name, const Score &score) {
             {"restore_seconds", score.restore_seconds > 0 ? Json(score.restore_seconds) : Json()}};
 }
 
-Json set_steps(const std::shared_ptr<codec::Profile> &profile, double thoroughness, const host::Runner &runner,
-               const host::ModelFacts &facts, const std::vector<Document> &documents, Pool &pool, Progress &progress) {
+Json set_steps(const std::shared_ptr<codec::Profile> &profile, double thoroughness, const LlamaContext &runner,
+               const ModelFacts &facts, const std::vector<Document> &documents, Pool &pool, Progress &progress) {
     Search search(profile, runner, facts, documents, pool, progress);
     Json results = Json::array();
     std::vector<Score> baselines;
     for (const ggml_type type : kBaselines) {
         baselines.push_back(
             search.mean([&](const Trial &trial, const Document &) { return trial.score_requantized(type); }));
-        results.push_back(describe(host::cache_type_name(type), baselines.back()));
+        results.push_back(describe(cache_type_name(type), baselines.back()));
     }
     const Score &floor = baselines[0];
     // q4_0's step is twice q5_0's. Where it costs over four times the KL, one text has had bad luck.

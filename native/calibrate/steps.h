@@ -1,8 +1,8 @@
 // Sets each level's step by measuring KL against the model's own quantized caches.
 #pragma once
 
-#include "calibrate/sensitivity.h"
 #include "base/json.h"
+#include "calibrate/sensitivity.h"
 
 namespace kvseq::calibrate {
 
@@ -11,8 +11,8 @@ double steps_cost(size_t n_documents, size_t n_prefix);
 
 // Sets the profile's fidelity from documents that it was not fitted on, and returns what was measured.
 // `thoroughness` is the text that it was fitted on, as a share of the default.
-Json set_steps(const std::shared_ptr<codec::Profile> &profile, double thoroughness, const host::Runner &runner,
-               const host::ModelFacts &facts, const std::vector<Document> &documents, Pool &pool, Progress &progress);
+Json set_steps(const std::shared_ptr<codec::Profile> &profile, double thoroughness, const LlamaContext &runner,
+               const ModelFacts &facts, const std::vector<Document> &documents, Pool &pool, Progress &progress);
 
 // A row of a report.
 Json describe(const std::string &name, const Score &score);

@@ -25,7 +25,7 @@ TapFitter::TapFitter(size_t width, bool first_layer) : width_(width), sums_(kMat
     }
 }
 
-void TapFitter::observe(const codec::Links &links, codec::Rows<uint16_t> history, codec::Rows<const float> wanted) {
+void TapFitter::observe(const codec::Links &links, Rows<uint16_t> history, Rows<const float> wanted) {
     Matrix slots(links.n_slots, width_);
     codec::SequenceWalker walker(links, history, slots.rows(), width_);
     std::vector<float> values(width_);
@@ -40,7 +40,7 @@ void TapFitter::observe(const codec::Links &links, codec::Rows<uint16_t> history
                 }
             }
         }
-        codec::halves_to_floats(history[row], values.data(), width_);
+        kernels::f16_to_f32(history[row], values.data(), width_);
         walker.push(row, values.data());
     }
 }

@@ -14,7 +14,7 @@ class TapFitter {
     const std::vector<int8_t> &initial() const { return initial_; }
 
     // `history` holds one document's reconstructions of the `wanted` values.
-    void observe(const codec::Links &links, codec::Rows<uint16_t> history, codec::Rows<const float> wanted);
+    void observe(const codec::Links &links, Rows<uint16_t> history, Rows<const float> wanted);
     std::vector<int8_t> fit() const;
 
   private:

@@ -1,15 +1,13 @@
 #include "calibrate/trial.h"
 
-#include "codec/container.h"
 #include "codec/common/values.h"
+#include "codec/container.h"
 #include "model/geometry.h"
 
 #include <cmath>
 
 namespace kvseq::calibrate {
 namespace {
-
-using host::api;
 
 double log_sum_exp(const float *logits, size_t count) {
     const float top = *std::max_element(logits, logits + count);
@@ -31,9 +29,9 @@ double cross_entropy(const float *p, const float *logits, size_t count) {
 }
 
 void requantize(const state::Kv &kv, size_t tensor, ggml_type type) {
-    const state::Converter &converter = host::converter();
+    const state::Converter &converter = converter();
     const state::TensorShape &shape = kv.shape.tensors[tensor];
-    const size_t width = host::values_in(shape);
+    const size_t width = values_in(shape);
     const bool rotated = (tensor < kv.shape.n_layers() ? kv.shape.hadamard_k : kv.shape.hadamard_v) != 0;
     const size_t block = rotated || width % 64 ? 0 : 64;
     if (converter.bytes_for(type, width) == 0) {
@@ -69,10 +67,10 @@ Tokens with_tail(const Tokens &text, size_t n_prefix) {
     return tokens;
 }
 
-void prefill(const host::Runner &runner, const Tokens &text, size_t n_prefix, Progress &progress) {
+void prefill(const LlamaContext &runner, const Tokens &text, size_t n_prefix, Progress &progress) {
     runner.clear();
-    for (size_t at = 0; at < n_prefix; at += host::Runner::kBatch) {
-        const size_t last = std::min<size_t>(at + host::Runner::kBatch, n_prefix);
+    for (size_t at = 0; at < n_prefix; at += LlamaContext::kBatch) {
+        const size_t last = std::min<size_t>(at + LlamaContext::kBatch, n_prefix);
         runner.evaluate(text, at, last, last);
         progress.advance(static_cast<double>(last - at));
     }
@@ -84,7 +82,7 @@ state::Kv kv_of(View state, bool has_values) {
         fail(KVSEQ_ERR_MODEL,
              "this model's state has no attention cache that kvseq can read, so it is kept losslessly and whole");
     }
-    host::add_converter(*parsed.kv);
+    add_converter(*parsed.kv);
     return *parsed.kv;
 }
 
@@ -94,9 +92,9 @@ std::optional<state::Kv> window_of(View state, bool has_values) {
     return state::parse_window(state, parsed).kv;
 }
 
-Trial::Trial(const host::Runner &runner, View state, const host::ModelFacts &facts, const Tokens &text, Pool &pool)
+Trial::Trial(const LlamaContext &runner, View state, const ModelFacts &facts, const Tokens &text, Pool &pool)
     : runner_(runner), pool_(pool), state_(state), facts_(facts), n_prefix_(kv_of(state, facts.has_values).n_tokens),
-      n_vocabulary_(host::vocabulary_size(runner.get())), tokens_(with_tail(text, n_prefix_)),
+      n_vocabulary_(vocabulary_size(runner.get())), tokens_(with_tail(text, n_prefix_)),
       probabilities_(kTailTokens * n_vocabulary_), entropies_(kTailTokens) {
     const std::vector<const float *> logits = logits_after(state, nullptr);
     pool.each(logits.size(), [&](size_t t) {
@@ -109,8 +107,8 @@ Trial::Trial(const host::Runner &runner, View state, const host::ModelFacts &fac
 
 std::vector<const float *> Trial::logits_after(View state, double *load_seconds) const {
     const Stopwatch loading;
-    if (!host::set_state(runner_.get(), 0, state)) {
-        fail(KVSEQ_ERR_LLAMA, "llama.cpp refused a state", host::llama_complaint());
+    if (!set_state(runner_.get(), 0, state)) {
+        fail(KVSEQ_ERR_LLAMA, "llama.cpp refused a state", llama_complaint());
     }
     if (load_seconds) {
         *load_seconds = loading.seconds();
@@ -118,7 +116,7 @@ std::vector<const float *> Trial::logits_after(View state, double *load_seconds)
     runner_.evaluate(tokens_, n_prefix_, tokens_.size(), n_prefix_);
     std::vector<const float *> rows(tokens_.size() - n_prefix_);
     for (size_t t = 0; t < rows.size(); ++t) {
-        rows[t] = api().llama_get_logits_ith(runner_.get(), static_cast<int32_t>(t));
+        rows[t] = libllama().llama_get_logits_ith(runner_.get(), static_cast<int32_t>(t));
     }
     return rows;
 }
@@ -148,30 +146,31 @@ Score Trial::score_requantized(ggml_type type) const {
                    [&](size_t tensor) { requantize(*cache, tensor, type); });
     }
     Score result = score(copy.view());
-    result.bits = static_cast<double>(host::converter().bytes_for(type, 32)) / 4;
-    result.token_bits = result.bits * static_cast<double>(host::values_per_token(kv.shape));
+    result.bits = static_cast<double>(converter().bytes_for(type, 32)) / 4;
+    result.token_bits = result.bits * static_cast<double>(values_per_token(kv.shape));
     result.restore_seconds = 0; // the rounding is real, but the state is still f16
     return result;
 }
 
-Buffer<uint8_t> Trial::round_trip(codec::Recipe recipe, Score &score) const {
-    recipe.window_geometry = host::window_geometry(facts_);
+Buffer<uint8_t> Trial::round_trip(codec::EncodeParams encode_params, Score &score) const {
+    encode_params.window_geometry = window_geometry(facts_);
     state::Parsed parsed = state::parse(state_, facts_.has_values);
     parsed.kv = kv_of(state_, facts_.has_values);
-    const Bytes packed = codec::pack(state_, parsed, {}, recipe, pool_);
+    const Bytes packed = codec::pack(state_, parsed, {}, encode_params, pool_);
     const Stopwatch decoding;
     const codec::Container container = codec::Container::read(packed);
     Buffer<uint8_t> restored = codec::unpack(
-        container, [&](const Digest &) { return recipe.profile; }, &host::converter(), pool_, recipe.hint);
+        container, [&](const Digest &) { return encode_params.profile; }, &converter(), pool_,
+        encode_params.side_information);
     score.restore_seconds = decoding.seconds();
     score.token_bits = 8 * static_cast<double>(packed.size() - container.rest.size) / static_cast<double>(n_prefix_);
-    score.bits = score.token_bits / static_cast<double>(host::values_per_token(parsed.layout.shape));
+    score.bits = score.token_bits / static_cast<double>(values_per_token(parsed.layout.shape));
     return restored;
 }
 
-Score Trial::score_coded(const codec::Recipe &recipe) const {
+Score Trial::score_coded(const codec::EncodeParams &encode_params) const {
     Score size;
-    Score result = score(round_trip(recipe, size).view());
+    Score result = score(round_trip(encode_params, size).view());
     result.add(size, 1);
     return result;
 }

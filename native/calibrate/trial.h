@@ -23,7 +23,7 @@ struct Score {
 Tokens with_tail(const Tokens &text, size_t n_prefix);
 
 // Evaluates the first `n_prefix` tokens in an emptied context.
-void prefill(const host::Runner &runner, const Tokens &text, size_t n_prefix, Progress &progress);
+void prefill(const LlamaContext &runner, const Tokens &text, size_t n_prefix, Progress &progress);
 
 // Throws KVSEQ_ERR_MODEL unless the state has a neutral form. The result points into `state`.
 state::Kv kv_of(View state, bool has_values);
@@ -34,17 +34,17 @@ std::optional<state::Kv> window_of(View state, bool has_values);
 class Trial {
   public:
     // `state` holds the prefix of `text`, and must outlive the trial.
-    Trial(const host::Runner &runner, View state, const host::ModelFacts &facts, const Tokens &text, Pool &pool);
+    Trial(const LlamaContext &runner, View state, const ModelFacts &facts, const Tokens &text, Pool &pool);
 
     const Tokens &tokens() const { return tokens_; }
     Tokens prefix() const { return first_of(tokens_, n_prefix_); }
     // The state as it comes back from the codec, and in `score` its size and decoding time.
-    Buffer<uint8_t> round_trip(codec::Recipe recipe, Score &score) const;
+    Buffer<uint8_t> round_trip(codec::EncodeParams encode_params, Score &score) const;
 
     // After rounding as llama.cpp's quantized caches do.
     Score score_requantized(ggml_type type) const;
     // After a round trip through the codec. The restore time covers decoding and loading into llama.cpp.
-    Score score_coded(const codec::Recipe &recipe) const;
+    Score score_coded(const codec::EncodeParams &encode_params) const;
 
     // After any other change.
     Score score(View changed) const;
@@ -52,10 +52,10 @@ class Trial {
   private:
     std::vector<const float *> logits_after(View state, double *load_seconds) const;
 
-    const host::Runner &runner_;
+    const LlamaContext &runner_;
     Pool &pool_;
     View state_;
-    host::ModelFacts facts_;
+    ModelFacts facts_;
     size_t n_prefix_, n_vocabulary_;
     Tokens tokens_;
     Buffer<float> probabilities_;

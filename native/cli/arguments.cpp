@@ -1,7 +1,7 @@
 #include "cli/arguments.h"
 
-#include "cli/downloads.h"
 #include "base/text.h"
+#include "cli/downloads.h"
 
 #include <algorithm>
 #include <iomanip>
@@ -154,11 +154,11 @@ std::string Arguments::value(const std::string &flag, const std::string &otherwi
 }
 
 double Arguments::number(const std::string &flag, double otherwise, double least, double most) const {
-    return has(flag) ? as_usage([&] { return host::parse_number("--" + flag, value(flag), least, most); }) : otherwise;
+    return has(flag) ? as_usage([&] { return parse_number("--" + flag, value(flag), least, most); }) : otherwise;
 }
 
 int64_t Arguments::integer(const std::string &flag, int64_t otherwise, int64_t least, int64_t most) const {
-    return has(flag) ? as_usage([&] { return host::parse_integer("--" + flag, value(flag), least, most); }) : otherwise;
+    return has(flag) ? as_usage([&] { return parse_integer("--" + flag, value(flag), least, most); }) : otherwise;
 }
 
 void Arguments::require(const std::string &flag) const {
@@ -182,9 +182,9 @@ std::string Arguments::prompt() const {
     }
     std::string text = value("prompt");
     if (has("file")) {
-        text = host::read_prompt(value("file"));
+        text = read_prompt(value("file"));
     } else if (has("binary-file")) {
-        text = host::read_prompt_bytes(value("binary-file"));
+        text = read_prompt_bytes(value("binary-file"));
     }
     if (text.empty()) {
         fail(KVSEQ_ERR_ARGUMENT, "the prompt is empty");

@@ -1,7 +1,7 @@
 #include "base/log.h"
+#include "base/text.h"
 #include "cli/report.h"
 #include "llama/binding.h"
-#include "base/text.h"
 
 #include <iostream>
 
@@ -57,8 +57,7 @@ void print_why(const Json &report) {
 // Or `why` would report a hit for a file that misses when a client sends it.
 void note_line_ends(const Path &file) {
     std::error_code unknown;
-    if (std::filesystem::is_regular_file(file, unknown) &&
-        host::read_prompt_bytes(file).find("\r\n") != std::string::npos) {
+    if (std::filesystem::is_regular_file(file, unknown) && read_prompt_bytes(file).find("\r\n") != std::string::npos) {
         note(file.string(), " has CRLF line ends, which -f turns into LF; -bf takes it as a client would send it");
     }
 }
@@ -102,7 +101,7 @@ int cache(const Arguments &arguments) {
     }
     const std::string prompt = by_prompt ? arguments.prompt() : "";
     if (by_prompt || action == "list" || action == "verify") {
-        host::capture_llama_log();
+        capture_llama_log();
     }
 
     Result result;

@@ -27,7 +27,7 @@ void print_calibration(const Json &report) {
 int report_on(const Arguments &arguments, const kvseq_options &options, decltype(&kvseq_calibrate) function) {
     arguments.require("model");
     arguments.require_words(0, "");
-    host::capture_llama_log();
+    capture_llama_log();
     catch_interrupts();
     Result result;
     {

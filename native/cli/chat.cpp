@@ -1,8 +1,8 @@
 #include "base/log.h"
-#include "cli/chat_template.h"
-#include "cli/generator.h"
-#include "cli/conversations.h"
 #include "base/text.h"
+#include "cli/chat_template.h"
+#include "cli/conversations.h"
+#include "cli/generator.h"
 
 #include <csignal>
 #include <iostream>
@@ -24,7 +24,7 @@ std::optional<std::string> read_message(bool interactive) {
             return message.empty() || interrupted() ? std::nullopt : std::optional(message);
         }
         try {
-            line = host::clean_text(line + "\n", "the message");
+            line = clean_text(line + "\n", "the message");
         } catch (const Error &error) {
             warn(error.what());
             continue;
@@ -77,9 +77,9 @@ int chat(const Arguments &arguments) {
     const std::string name = arguments.value("name", kUnnamed);
     const Json kwargs = template_kwargs(arguments);
 
-    Engine engine(arguments);
-    const ChatTemplate chat_template(engine.model(), kwargs);
-    const host::Conversation conversation(arguments.options, name);
+    Generator generator(arguments);
+    const ChatTemplate chat_template(generator.model(), kwargs);
+    const Conversation conversation(arguments.options, name);
     Json messages = arguments.has("name") ? conversation.load() : Json::array();
     if (!messages.empty()) {
         note("resuming '", name, "' after ", messages.size(), " messages",
@@ -93,17 +93,17 @@ int chat(const Arguments &arguments) {
 
     catch_interrupts();
     while (const auto message = read_message(interactive)) {
-        engine.tokenize(*message); // refuses one that is far too long, before the template sees it
+        generator.tokenize(*message); // refuses one that is far too long, before the template sees it
         // The reply's place is kept from the start, so that roles still alternate after a crash.
         Json asked = messages;
         asked.push_back({{"role", "user"}, {"content", *message}});
         const Tokens prompt = chat_template.prompt(asked);
-        engine.reserve(prompt.size(), most);
+        generator.reserve(prompt.size(), most);
         messages = asked;
         messages.push_back({{"role", "assistant"}, {"content", ""}});
         conversation.save(messages);
 
-        const Engine::Outcome outcome = engine.complete(prompt, most, true);
+        const Generator::Outcome outcome = generator.complete(prompt, most, true);
         std::cout << '\n' << std::flush;
         messages.back()["content"] = Json::parse(dump(outcome.text)); // a reply may stop within a character
         conversation.save(messages);

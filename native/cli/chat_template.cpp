@@ -11,8 +11,6 @@
 namespace kvseq::cli {
 namespace {
 
-using host::api;
-
 constexpr const char *kChatMl =
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "<|im_start|>assistant\n";
@@ -40,7 +38,7 @@ void set_reasoning(Json &message, const std::string &reasoning) {
 
 // Puts `rewrite(spelling)` in place of each control token that a text spells.
 template <class Rewrite>
-std::string rewrite_control_tokens(const host::Model &model, const std::string &text, Rewrite rewrite) {
+std::string rewrite_control_tokens(const LlamaModel &model, const std::string &text, Rewrite rewrite) {
     std::string rewritten;
     size_t done = 0;
     for (const llama_token token : model.tokenize(text, false, true)) {
@@ -57,7 +55,7 @@ std::string rewrite_control_tokens(const host::Model &model, const std::string &
 }
 
 // Markup as a reply has it: control tokens are not printed.
-std::string as_printed(const host::Model &model, const std::string &markup) {
+std::string as_printed(const LlamaModel &model, const std::string &markup) {
     return rewrite_control_tokens(model, markup, [](const std::string &) { return ""; });
 }
 
@@ -72,7 +70,7 @@ std::string without_quotes(std::string text) {
     return text;
 }
 
-Json quote_control_tokens(const host::Model &model, const Json &messages) {
+Json quote_control_tokens(const LlamaModel &model, const Json &messages) {
     Json quoted = Json::parse(dump(messages)); // as valid UTF-8
     for (Json &message : quoted) {
         message["content"] =
@@ -113,13 +111,13 @@ jinja::value to_jinja(const Json &value, bool is_input) {
 
 } // namespace
 
-ChatTemplate::ChatTemplate(const host::Model &model, Json kwargs) : model_(model), kwargs_(std::move(kwargs)) {
+ChatTemplate::ChatTemplate(const LlamaModel &model, Json kwargs) : model_(model), kwargs_(std::move(kwargs)) {
     // llama.cpp's defaults, but for date_string: a template that can do without today's date keeps its stored KV.
     kwargs_.emplace("enable_thinking", true);
     kwargs_.emplace("preserve_reasoning", true);
     kwargs_.emplace("datetime", today());
 
-    const char *own = api().llama_model_chat_template(model.get(), nullptr);
+    const char *own = libllama().llama_model_chat_template(model.get(), nullptr);
     try {
         const jinja::lexer_result lexed =
             jinja::lexer().tokenize(own && *own && std::strcmp(own, "chatml") != 0 ? own : kChatMl);
@@ -166,8 +164,8 @@ std::vector<jinja::string_part> ChatTemplate::render(const Json &messages, const
     for (const auto &variable : kwargs.items()) {
         context.set_val(variable.key(), to_jinja(variable.value(), true));
     }
-    context.set_val("bos_token", to_jinja(model_.piece(api().llama_vocab_bos(model_.vocabulary()), true), false));
-    context.set_val("eos_token", to_jinja(model_.piece(api().llama_vocab_eos(model_.vocabulary()), true), false));
+    context.set_val("bos_token", to_jinja(model_.piece(libllama().llama_vocab_bos(model_.vocabulary()), true), false));
+    context.set_val("eos_token", to_jinja(model_.piece(libllama().llama_vocab_eos(model_.vocabulary()), true), false));
     context.set_val("add_generation_prompt", to_jinja(generation_prompt, false));
     auto list = jinja::mk_val<jinja::value_array>();
     for (const Json &message : messages) {
@@ -274,8 +272,8 @@ Tokens ChatTemplate::prompt(const Json &messages) const {
         }
     }
     append(pending, true);
-    const llama_token opening = api().llama_vocab_bos(model_.vocabulary());
-    if (api().llama_vocab_get_add_bos(model_.vocabulary()) && (tokens.empty() || tokens[0] != opening)) {
+    const llama_token opening = libllama().llama_vocab_bos(model_.vocabulary());
+    if (libllama().llama_vocab_get_add_bos(model_.vocabulary()) && (tokens.empty() || tokens[0] != opening)) {
         tokens.insert(tokens.begin(), opening);
     }
     return tokens;

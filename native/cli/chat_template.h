@@ -1,7 +1,7 @@
 #pragma once
 
-#include "cli/reasoning.h"
 #include "base/json.h"
+#include "cli/reasoning.h"
 #include "llama/model.h"
 
 #include <memory>
@@ -18,7 +18,7 @@ namespace kvseq::cli {
 class ChatTemplate {
   public:
     // `kwargs` is an object of variables for the template.
-    ChatTemplate(const host::Model &model, Json kwargs);
+    ChatTemplate(const LlamaModel &model, Json kwargs);
 
     // The tokens of a conversation up to the assistant's next reply. Each message has a role and a string as
     // its content. One that spells a control token stays text.
@@ -32,7 +32,7 @@ class ChatTemplate {
     // A conversation in the form that the template wants.
     Json adapt(Json messages) const;
 
-    const host::Model &model_;
+    const LlamaModel &model_;
     Json kwargs_;
     std::string source_;
     std::shared_ptr<const jinja::program> program_;

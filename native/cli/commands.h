@@ -1,8 +1,8 @@
 // One function for each command, and what they share.
 #pragma once
 
-#include "cli/arguments.h"
 #include "base/json.h"
+#include "cli/arguments.h"
 
 namespace kvseq::cli {
 

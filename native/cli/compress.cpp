@@ -1,8 +1,8 @@
 // compress, decompress and inspect: a file in, and a file or a report out.
-#include "statefile/statefile.h"
 #include "cli/commands.h"
 #include "cli/report.h"
 #include "llama/binding.h"
+#include "statefile/statefile.h"
 
 namespace kvseq::cli {
 namespace {
@@ -25,7 +25,7 @@ template <class Call> auto with_input(const Arguments &arguments, const Call &ca
 template <class Function> auto convert(const Arguments &arguments, const Function &function) {
     arguments.require("model");
     arguments.require("output");
-    host::capture_llama_log();
+    capture_llama_log();
     return with_input(arguments, [&](View input) { return function(arguments.options, input, release_pages); });
 }
 
@@ -44,17 +44,17 @@ void write_output(const Arguments &arguments, View content, bool durable) {
 } // namespace
 
 int compress(const Arguments &arguments) {
-    write_output(arguments, convert(arguments, host::compress), true);
+    write_output(arguments, convert(arguments, compress), true);
     return 0;
 }
 
 int decompress(const Arguments &arguments) {
-    write_output(arguments, convert(arguments, host::decompress).view(), false);
+    write_output(arguments, convert(arguments, decompress).view(), false);
     return 0;
 }
 
 int inspect(const Arguments &arguments) {
-    print_report(arguments, with_input(arguments, host::inspect), print_fields);
+    print_report(arguments, with_input(arguments, inspect), print_fields);
     return 0;
 }
 

@@ -2,7 +2,7 @@
 
 #include "cache/record_check.h"
 
-namespace kvseq::host {
+namespace kvseq {
 
 Conversation::Conversation(const Settings &settings, std::string name)
     : store_(settings.store()), name_(std::move(name)) {
@@ -37,4 +37,4 @@ void Conversation::save(const Json &messages) const {
     }
 }
 
-} // namespace kvseq::host
+} // namespace kvseq

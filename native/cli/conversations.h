@@ -4,7 +4,7 @@
 #include "base/json.h"
 #include "options/settings.h"
 
-namespace kvseq::host {
+namespace kvseq {
 
 class Conversation {
   public:
@@ -22,4 +22,4 @@ class Conversation {
     Digest id_;
 };
 
-} // namespace kvseq::host
+} // namespace kvseq

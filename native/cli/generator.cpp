@@ -8,35 +8,34 @@
 namespace kvseq::cli {
 namespace {
 
-using host::api;
-
 constexpr size_t kOpenEndedTokens = 4096; // room for an answer of no stated length
 
 // llama.cpp's default chain.
 llama_sampler *make_sampler(const Arguments &arguments) {
     const auto temperature = static_cast<float>(arguments.number("temp", 0.8, 0, 100));
     const auto seed = static_cast<uint32_t>(arguments.integer("seed", -1, -1, UINT32_MAX));
-    host::capture_llama_log();
+    capture_llama_log();
     if (temperature == 0) {
-        return api().llama_sampler_init_greedy();
+        return libllama().llama_sampler_init_greedy();
     }
-    llama_sampler *chain = api().llama_sampler_chain_init(api().llama_sampler_chain_default_params());
-    for (llama_sampler *step : {api().llama_sampler_init_top_k(40), api().llama_sampler_init_top_p(0.95F, 1),
-                                api().llama_sampler_init_min_p(0.05F, 1), api().llama_sampler_init_temp(temperature),
-                                api().llama_sampler_init_dist(seed)}) {
-        api().llama_sampler_chain_add(chain, step);
+    llama_sampler *chain = libllama().llama_sampler_chain_init(libllama().llama_sampler_chain_default_params());
+    for (llama_sampler *step :
+         {libllama().llama_sampler_init_top_k(40), libllama().llama_sampler_init_top_p(0.95F, 1),
+          libllama().llama_sampler_init_min_p(0.05F, 1), libllama().llama_sampler_init_temp(temperature),
+          libllama().llama_sampler_init_dist(seed)}) {
+        libllama().llama_sampler_chain_add(chain, step);
     }
     return chain;
 }
 
 } // namespace
 
-Engine::Engine(const Arguments &arguments)
+Generator::Generator(const Arguments &arguments)
     : arguments_(arguments), sampler_(make_sampler(arguments)), model_(arguments.options, false),
       speculation_(arguments, model_) {}
 
-void Engine::reserve(size_t n_prompt, int64_t most) {
-    host::require_room(n_prompt, limit(), advice());
+void Generator::reserve(size_t n_prompt, int64_t most) {
+    require_room(n_prompt, limit(), advice());
     const size_t chosen = arguments_.options.n_ctx;
     const size_t room = most < 0 ? kOpenEndedTokens : static_cast<size_t>(most);
     if (runner_ && std::min(limit(), n_prompt + room / 2) <= n_ctx_) {
@@ -59,12 +58,12 @@ void Engine::reserve(size_t n_prompt, int64_t most) {
     speculation_.attach(cache_.get(), n_ctx_);
 }
 
-void Engine::evaluate(const Tokens &tokens, size_t last, size_t logits_from) {
+void Generator::evaluate(const Tokens &tokens, size_t last, size_t logits_from) {
     runner_->evaluate(tokens, held_.size(), last, logits_from);
     held_.insert(held_.end(), tokens.data() + held_.size(), tokens.data() + last);
 }
 
-void Engine::save() {
+void Generator::save() {
     speculation_.follow(held_, held_.size());
     if (cache_ && kvseq_save(cache_.get(), 0, held_.data(), held_.size()) != KVSEQ_OK) {
         warn("not stored: ", kvseq_last_error());
@@ -72,7 +71,7 @@ void Engine::save() {
 }
 
 // The last token always goes alone, so that a hit and a miss round alike from there on.
-void Engine::read_prompt(const Tokens &prompt, Outcome &outcome) {
+void Generator::read_prompt(const Tokens &prompt, Outcome &outcome) {
     if (cache_) {
         held_.resize(std::min(common_prefix(held_, prompt), prompt.size() - 1));
         check(kvseq_begin(cache_.get(), 0, nullptr, prompt.data(), prompt.size(), held_.size()));
@@ -80,7 +79,7 @@ void Engine::read_prompt(const Tokens &prompt, Outcome &outcome) {
         held_.clear();
         runner_->clear();
     }
-    api().llama_perf_context_reset(runner_->get());
+    libllama().llama_perf_context_reset(runner_->get());
     size_t n_evaluated = 0;
     double seconds = 0;
     while (held_.size() < prompt.size() && !interrupted()) {
@@ -92,7 +91,7 @@ void Engine::read_prompt(const Tokens &prompt, Outcome &outcome) {
         }
         const Stopwatch prefilling;
         const size_t last =
-            std::min({step.stop, held_.size() + host::Runner::kBatch, std::max(prompt.size() - 1, held_.size() + 1)});
+            std::min({step.stop, held_.size() + LlamaContext::kBatch, std::max(prompt.size() - 1, held_.size() + 1)});
         n_evaluated += last - held_.size();
         evaluate(prompt, last, prompt.size() - 1);
         speculation_.follow(prompt, last);
@@ -102,7 +101,7 @@ void Engine::read_prompt(const Tokens &prompt, Outcome &outcome) {
     outcome.cached = held_.size() - std::min(n_evaluated, held_.size());
 }
 
-Engine::Outcome Engine::complete(const Tokens &prompt, int64_t most, bool stream) {
+Generator::Outcome Generator::complete(const Tokens &prompt, int64_t most, bool stream) {
     if (prompt.empty()) {
         fail(KVSEQ_ERR_ARGUMENT, "the prompt has no tokens");
     }
@@ -112,7 +111,7 @@ Engine::Outcome Engine::complete(const Tokens &prompt, int64_t most, bool stream
     read_prompt(prompt, outcome);
     if (held_.size() == prompt.size()) {
         // llama.cpp counts batches of one token apart, and reports at least 1 of the others.
-        const llama_perf_context_data counted = api().llama_perf_context(runner_->get());
+        const llama_perf_context_data counted = libllama().llama_perf_context(runner_->get());
         outcome.evaluated = counted.n_eval + (counted.n_p_eval > 1 ? counted.n_p_eval : 0);
         outcome.first_token_seconds = waiting.seconds();
         generate(most, stream, outcome);
@@ -121,7 +120,7 @@ Engine::Outcome Engine::complete(const Tokens &prompt, int64_t most, bool stream
     return outcome;
 }
 
-void Engine::generate(int64_t most, bool stream, Outcome &outcome) {
+void Generator::generate(int64_t most, bool stream, Outcome &outcome) {
     Tokens tokens = held_;
     int32_t row = -1; // of the logits that follow `tokens`, while those are held
     const auto left = [&] { return static_cast<size_t>(most) - outcome.generated; };
@@ -137,8 +136,8 @@ void Engine::generate(int64_t most, bool stream, Outcome &outcome) {
             ++row;
             ++outcome.accepted;
         }
-        const llama_token token = api().llama_sampler_sample(sampler_.get(), runner_->get(), row);
-        if (api().llama_vocab_is_eog(model_.vocabulary(), token)) {
+        const llama_token token = libllama().llama_sampler_sample(sampler_.get(), runner_->get(), row);
+        if (libllama().llama_vocab_is_eog(model_.vocabulary(), token)) {
             break;
         }
         const std::string piece = model_.piece(token, false);
@@ -155,14 +154,15 @@ void Engine::generate(int64_t most, bool stream, Outcome &outcome) {
     }
 }
 
-void Engine::take_back(size_t count) {
+void Generator::take_back(size_t count) {
     if (count < held_.size()) {
-        api().llama_memory_seq_rm(api().llama_get_memory(runner_->get()), 0, static_cast<llama_pos>(count), -1);
+        libllama().llama_memory_seq_rm(libllama().llama_get_memory(runner_->get()), 0, static_cast<llama_pos>(count),
+                                       -1);
         held_.resize(count);
     }
 }
 
-void Engine::confirm_stored(const Tokens &prompt, bool pin) {
+void Generator::confirm_stored(const Tokens &prompt, bool pin) {
     if (!cache_) {
         fail(KVSEQ_ERR_MODEL, "nothing was stored");
     }

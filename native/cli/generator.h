@@ -7,12 +7,12 @@
 
 namespace kvseq::cli {
 
-class Engine {
+class Generator {
   public:
     // Loads the model. The context follows with the first prompt, whose length sizes it.
-    explicit Engine(const Arguments &arguments);
+    explicit Generator(const Arguments &arguments);
 
-    const host::Model &model() const { return model_; }
+    const LlamaModel &model() const { return model_; }
 
     // Fails if the text cannot fit the context.
     Tokens tokenize(const std::string &text) const { return model_.tokenize_prompt(text, limit(), advice()); }
@@ -45,10 +45,10 @@ class Engine {
     void save();
 
     const Arguments &arguments_;
-    host::Owned<llama_sampler, &host::LlamaApi::llama_sampler_free> sampler_;
-    host::Model model_;
+    Owned<llama_sampler, &LlamaApi::llama_sampler_free> sampler_;
+    LlamaModel model_;
     Speculation speculation_;
-    std::optional<host::Runner> runner_;
+    std::optional<LlamaContext> runner_;
     std::unique_ptr<kvseq_cache, decltype(&kvseq_detach)> cache_{nullptr, kvseq_detach};
     size_t n_ctx_ = 0;
     Tokens held_; // what the sequence holds

@@ -36,7 +36,7 @@ std::string format_field(const std::string &key, const Json &value) {
         return value.get<bool>() ? "yes" : "no";
     }
     if (value.is_number() && key.find("bytes") != std::string::npos) {
-        return host::format_size(value.get<double>());
+        return format_size(value.get<double>());
     }
     if (key == "last_used") {
         const auto seconds = value.get<time_t>();

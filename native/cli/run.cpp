@@ -11,10 +11,10 @@ int run(const Arguments &arguments) {
     const std::string text = arguments.prompt();
     const bool json = arguments.has("json");
 
-    Engine engine(arguments);
-    const Tokens prompt = engine.tokenize(text);
+    Generator generator(arguments);
+    const Tokens prompt = generator.tokenize(text);
     catch_interrupts();
-    const Engine::Outcome outcome = engine.complete(prompt, most, !json);
+    const Generator::Outcome outcome = generator.complete(prompt, most, !json);
     if (json) {
         std::cout << dump({{"text", outcome.text},
                            {"prompt_tokens", prompt.size()},

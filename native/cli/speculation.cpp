@@ -7,14 +7,12 @@
 namespace kvseq::cli {
 namespace {
 
-using host::api;
-
 constexpr size_t kMostFromModel = 8;
 constexpr double kLeastChance = 0.6; // at which the draft model goes on
 
 } // namespace
 
-Speculation::Speculation(const Arguments &arguments, const host::Model &target) {
+Speculation::Speculation(const Arguments &arguments, const LlamaModel &target) {
     bool uses_model = false;
     std::istringstream types(arguments.value("spec-type", arguments.has("model-draft") ? "draft-simple" : "none"));
     for (std::string type; std::getline(types, type, ',');) {
@@ -27,19 +25,20 @@ Speculation::Speculation(const Arguments &arguments, const host::Model &target) 
     if (uses_trie_ && arguments.has("no-cache")) {
         throw UsageError("kvseq-trie drafts from the cache, so it cannot go with --no-cache");
     }
-    if (const host::Predictor predictor = arguments.options.predictor;
-        predictor == host::Predictor::topk || (predictor == host::Predictor::draft && !uses_model)) {
+    if (const Predictor predictor = arguments.options.predictor;
+        predictor == Predictor::topk || (predictor == Predictor::draft && !uses_model)) {
         throw UsageError("a cache takes --predictor linear, or draft with -md");
     }
     if (uses_model) {
         arguments.require("model-draft");
-        static_cast<host::Settings &>(options_) = arguments.options.of_draft();
-        host::require_draft_for(target, model_.emplace(options_, false));
-        n_vocabulary_ =
-            std::min(api().llama_vocab_n_tokens(target.vocabulary()), api().llama_vocab_n_tokens(model_->vocabulary()));
+        static_cast<Settings &>(options_) = arguments.options.of_draft();
+        require_draft_for(target, model_.emplace(options_, false));
+        n_vocabulary_ = std::min(libllama().llama_vocab_n_tokens(target.vocabulary()),
+                                 libllama().llama_vocab_n_tokens(model_->vocabulary()));
     }
-    for (const host::Model *model : {&target, model_ ? &*model_ : &target}) {
-        if (is_on() && (api().llama_model_is_recurrent(model->get()) || api().llama_model_is_hybrid(model->get()))) {
+    for (const LlamaModel *model : {&target, model_ ? &*model_ : &target}) {
+        if (is_on() &&
+            (libllama().llama_model_is_recurrent(model->get()) || libllama().llama_model_is_hybrid(model->get()))) {
             fail(KVSEQ_ERR_MODEL, model->settings().model.string(),
                  " has recurrent state, which cannot take back a wrong draft");
         }
@@ -58,9 +57,10 @@ void Speculation::attach(kvseq_cache *cache, uint32_t n_ctx) {
 
 void Speculation::evaluate(const Tokens &tokens, size_t count, bool wants_logits) {
     held_.resize(std::min(common_prefix(held_, tokens), count - wants_logits));
-    api().llama_memory_seq_rm(api().llama_get_memory(runner_->get()), 0, static_cast<llama_pos>(held_.size()), -1);
+    libllama().llama_memory_seq_rm(libllama().llama_get_memory(runner_->get()), 0, static_cast<llama_pos>(held_.size()),
+                                   -1);
     while (held_.size() < count) {
-        const size_t last = std::min<size_t>(count, held_.size() + host::Runner::kBatch);
+        const size_t last = std::min<size_t>(count, held_.size() + LlamaContext::kBatch);
         runner_->evaluate(tokens, held_.size(), last, wants_logits && last == count ? last - 1 : last);
         held_ = first_of(tokens, last);
     }
@@ -81,7 +81,7 @@ Tokens Speculation::guess(kvseq_cache *cache, const Tokens &tokens, size_t most)
     }
     for (Tokens longer = tokens; guessed.size() < std::min(most, kMostFromModel);) {
         evaluate(longer, longer.size(), true);
-        const float *logits = api().llama_get_logits_ith(runner_->get(), -1);
+        const float *logits = libllama().llama_get_logits_ith(runner_->get(), -1);
         const float *best = std::max_element(logits, logits + n_vocabulary_);
         double odds = 0;
         std::for_each(logits, logits + n_vocabulary_, [&](float logit) { odds += std::exp(logit - *best); });

@@ -11,7 +11,7 @@ class Speculation {
     static constexpr size_t kMostTokens = 48;
 
     // Loads the draft model, if there is one.
-    Speculation(const Arguments &arguments, const host::Model &target);
+    Speculation(const Arguments &arguments, const LlamaModel &target);
 
     bool is_on() const { return uses_trie_ || model_; }
     // Makes the draft's context, and has the cache, which may be null, keep it in step.
@@ -26,8 +26,8 @@ class Speculation {
 
     bool uses_trie_ = false;
     kvseq_options options_;
-    std::optional<host::Model> model_;
-    std::optional<host::Runner> runner_;
+    std::optional<LlamaModel> model_;
+    std::optional<LlamaContext> runner_;
     int32_t n_vocabulary_ = 0; // that both models have
     Tokens held_;
 };

@@ -13,15 +13,15 @@ int warm(const Arguments &given) {
     arguments.require_words(0, "");
     const std::string text = arguments.prompt();
 
-    Engine engine(arguments);
-    const Tokens prompt = engine.tokenize(text);
+    Generator generator(arguments);
+    const Tokens prompt = generator.tokenize(text);
     catch_interrupts();
-    const size_t cached = engine.complete(prompt, 0, false).cached;
+    const size_t cached = generator.complete(prompt, 0, false).cached;
     if (interrupted()) {
         return kInterrupted;
     }
     const bool pinned = arguments.has("pin");
-    engine.confirm_stored(prompt, pinned);
+    generator.confirm_stored(prompt, pinned);
     if (publishes) {
         Result report;
         check(kvseq_manage(&arguments.options, "push", nullptr, text.data(), text.size(), report.out()));

@@ -3,8 +3,8 @@
 #include "base/cpu.h"
 #include "codec/lossless/exact_rows.h"
 #include "codec/lossy_v1/encoder.h"
-#include "codec/lossy_v1/sinks.h"
 #include "codec/lossy_v1/reference_rows.h"
+#include "codec/lossy_v1/sinks.h"
 
 #include <algorithm>
 #include <unordered_map>
@@ -23,20 +23,20 @@ using Sections = std::vector<Bytes>;
 // Any prefix may be restored alone. In a short one each token draws more attention and fewer errors average
 // out, so the first chunks of a profile's sequence get finer steps. So do those past the length that a
 // calibration measures: recall from afar suffers sooner than the calibration shows, and `high` has least to spare.
-float step_at(uint32_t position, const Recipe &recipe) {
-    if (!recipe.profile) {
-        return recipe.level == Level::high ? kHighStep : kCompactStep;
+float step_at(uint32_t position, const EncodeParams &encode_params) {
+    if (!encode_params.profile) {
+        return encode_params.level == Level::high ? kHighStep : kCompactStep;
     }
     constexpr uint32_t kMeasured = 2048;
     if (position >= kMeasured) {
-        return recipe.step * (recipe.level == Level::compact ? 0.87F : 0.7F);
+        return encode_params.step * (encode_params.level == Level::compact ? 0.87F : 0.7F);
     }
-    const float first = recipe.level == Level::compact ? 0.8F : 0.66F;
-    return recipe.step * (position < kChunkTokens ? first : position < 2 * kChunkTokens ? 0.92F : 1);
+    const float first = encode_params.level == Level::compact ? 0.8F : 0.66F;
+    return encode_params.step * (position < kChunkTokens ? first : position < 2 * kChunkTokens ? 0.92F : 1);
 }
 
 // The chance that two of a span's positions hold the same token, which only counts in text like a long run of one.
-float sameness_of(const Tokens &tokens, const Span &span) {
+float sameness_of(const Tokens &tokens, const ChunkRange &span) {
     const size_t count = span.count;
     if (tokens.size() < span.begin + count || count < 2) {
         return 0;
@@ -50,19 +50,19 @@ float sameness_of(const Tokens &tokens, const Span &span) {
 }
 
 // After a long run of one token, q5_0's and q4_0's KL can be at the noise floor, which no step gets under.
-bool needs_exactness(const Tokens &tokens, const Span &span, const Recipe &recipe) {
-    return recipe.profile && span.count >= kShortestRun && sameness_of(tokens, span) > 0.9F;
+bool needs_exactness(const Tokens &tokens, const ChunkRange &span, const EncodeParams &encode_params) {
+    return encode_params.profile && span.count >= kShortestRun && sameness_of(tokens, span) > 0.9F;
 }
 
 // What follows a prefix attends most to its last tokens: the last 8 of 2,048 carry a quarter of the KL. So steps
 // shrink towards each likely end, over a share of the tokens since the last one that keeps the cost near 1%.
-Bytes fineness_of(const Span &span, const Recipe &recipe) {
+Bytes fineness_of(const ChunkRange &span, const EncodeParams &encode_params) {
     constexpr uint32_t kLongestReach = 128;
     Bytes runs;
-    for (uint32_t row = 0; recipe.profile && row < span.count; ++row) {
-        const auto next = std::upper_bound(recipe.ends.begin(), recipe.ends.end(), span.begin + row);
+    for (uint32_t row = 0; encode_params.profile && row < span.count; ++row) {
+        const auto next = std::upper_bound(encode_params.ends.begin(), encode_params.ends.end(), span.begin + row);
         uint8_t sixteenths = 16;
-        if (next != recipe.ends.begin() && next != recipe.ends.end()) {
+        if (next != encode_params.ends.begin() && next != encode_params.ends.end()) {
             const uint32_t reach = std::min((*next - next[-1]) / (next[-1] ? 16 : 4), kLongestReach);
             const uint32_t distance = *next - 1 - span.begin - row;
             sixteenths = 16 * distance < reach ? 6 : 4 * distance < reach ? 9 : distance < reach ? 13 : 16;
@@ -76,13 +76,13 @@ Bytes fineness_of(const Span &span, const Recipe &recipe) {
     return runs;
 }
 
-std::vector<Sections> encode_lossless(const state::Kv &kv, const std::vector<Span> &spans, Pool &pool,
+std::vector<Sections> encode_lossless(const state::Kv &kv, const std::vector<ChunkRange> &spans, Pool &pool,
                                       const std::atomic<bool> *stop) {
     const size_t n_tensors = count_exact_sections(kv.shape);
     std::vector<Sections> sections(spans.size(), Sections(n_tensors));
     pool.each(spans.size() * n_tensors, [&](size_t task) {
         check_stop(stop);
-        const Span &span = spans[task / n_tensors];
+        const ChunkRange &span = spans[task / n_tensors];
         const size_t i = task % n_tensors;
         sections[task / n_tensors][i] = ExactRows::from(kv, i, span.begin, span.count).encode(span.count);
     });
@@ -90,10 +90,10 @@ std::vector<Sections> encode_lossless(const state::Kv &kv, const std::vector<Spa
 }
 
 void decode_lossless(const Chain &run, const state::Kv &kv, Pool &pool, const std::atomic<bool> *stop) {
-    const size_t n_tensors = count_exact_sections(kv.shape), count = run.pieces.size();
+    const size_t n_tensors = count_exact_sections(kv.shape), count = run.chunks.size();
     pool.each(count * n_tensors, [&](size_t task) {
         check_stop(stop);
-        const Piece &piece = run.pieces[task % count];
+        const ChunkView &piece = run.chunks[task % count];
         if (piece.begin >= kv.begin) {
             decode_exact_section(piece, run.payloads[task % count].sections, task / count, kv);
         }
@@ -106,38 +106,39 @@ Geometry geometry_in(View basis) {
 }
 
 void add_twins(Twins &twins, const Chain &run, const Tokens &tokens) {
-    const std::vector<Span> spans = run.spans();
+    const std::vector<ChunkRange> spans = run.spans();
     for (size_t i = 0; i < spans.size(); ++i) {
-        const Base *base = run.pieces[i].base.get();
+        const DeltaReference *base = run.chunks[i].base.get();
         require_sound((base ? base->tokens.size() : 0) == run.payloads[i].base_end, "a delta lacks its base");
         twins.add(spans[i], tokens, base, run.payloads[i].shift);
     }
 }
 
-void apply_hint(Run &run, const Hint *hint, const Profile *profile, size_t begin, size_t end) {
+void apply_hint(Run &run, const SideInformation *side_information, const Profile *profile, size_t begin, size_t end) {
     const bool needs_draft = profile && !profile->draft.layers.empty();
-    require_sound(needs_draft == (hint && hint->kind == Hint::Kind::draft), "a profile and its predictor disagree");
-    if (hint) {
-        require_sound(profile && (needs_draft ? profile->draft : profile->geometry).fits(hint->kv) &&
-                          hint->kv.begin <= begin && hint->kv.end() >= end,
+    require_sound(needs_draft == (side_information && side_information->kind == SideInformation::Kind::draft),
+                  "a profile and its predictor disagree");
+    if (side_information) {
+        require_sound(profile && (needs_draft ? profile->draft : profile->geometry).fits(side_information->kv) &&
+                          side_information->kv.begin <= begin && side_information->kv.end() >= end,
                       "a predictor's state is of another shape");
-        run.use_hint(*hint, profile->draft);
+        run.use_side_information(*side_information, profile->draft);
     }
 }
 
 void decode_lossy(const Chain &chain, const Tokens &tokens, const state::Kv &kv, const ProfileSource &profiles,
-                  const Hint *hint, Pool &pool, const std::atomic<bool> *stop) {
+                  const SideInformation *side_information, Pool &pool, const std::atomic<bool> *stop) {
     const Payload &first = chain.payloads[0];
-    const Digest id = profile_of(chain.pieces[0].payload);
+    const Digest id = profile_of(chain.chunks[0].payload);
     const std::shared_ptr<const Profile> profile = first.method == Method::calibrated ? profiles(id) : nullptr;
     const Geometry geometry = profile ? profile->geometry : geometry_in(first.basis);
     require_sound(geometry.fits(kv), "a chunk is of another shape");
 
-    const auto is_history = [&](const Piece &piece) { return piece.begin < kv.begin; };
+    const auto is_history = [&](const ChunkView &piece) { return piece.begin < kv.begin; };
     Run run(geometry, profile ? profile->summary_width() : 0, kv, tokens, chain.spans(),
-            std::count_if(chain.pieces.begin(), chain.pieces.end(), is_history), pool);
-    apply_hint(run, hint, profile.get(), std::max(kv.begin, chain.pieces[0].begin),
-               chain.pieces.back().begin + chain.pieces.back().used);
+            std::count_if(chain.chunks.begin(), chain.chunks.end(), is_history), pool);
+    apply_hint(run, side_information, profile.get(), std::max(kv.begin, chain.chunks[0].begin),
+               chain.chunks.back().begin + chain.chunks.back().used);
     Twins twins(geometry, kv, first, pool);
     add_twins(twins, chain, tokens);
     for (size_t stage = 0; stage < geometry.n_stages(); ++stage) {
@@ -149,13 +150,14 @@ void decode_lossy(const Chain &chain, const Tokens &tokens, const state::Kv &kv,
 }
 
 // Fills in the payloads, but for their sections, and `basis` for them to point to.
-std::vector<Sections> encode_lossy(const state::Kv &kv, const Tokens &tokens, const std::vector<Piece> &earlier,
-                                   const std::vector<Span> &fresh, const Recipe &recipe, std::vector<Payload> &payloads,
-                                   Writer &basis, Pool &pool, const std::atomic<bool> *stop) {
+std::vector<Sections> encode_lossy(const state::Kv &kv, const Tokens &tokens, const std::vector<ChunkView> &earlier,
+                                   const std::vector<ChunkRange> &fresh, const EncodeParams &encode_params,
+                                   std::vector<Payload> &payloads, Writer &basis, Pool &pool,
+                                   const std::atomic<bool> *stop) {
     const std::vector<Chain> runs = Chain(earlier).runs();
-    const Profile *profile = recipe.profile.get();
+    const Profile *profile = encode_params.profile.get();
     const uint32_t begin = fresh.front().begin, end = fresh.back().begin + fresh.back().count;
-    Geometry geometry = profile ? profile->geometry : recipe.geometry;
+    Geometry geometry = profile ? profile->geometry : encode_params.geometry;
     if (profile) {
         basis.put(profile->id);
     } else {
@@ -173,33 +175,33 @@ std::vector<Sections> encode_lossy(const state::Kv &kv, const Tokens &tokens, co
 
     Twins twins(geometry, kv, common, pool);
     add_twins(twins, history, tokens);
-    Alignment alignment = recipe.base ? align(tokens, begin, end, recipe.base->tokens) : Alignment();
+    Alignment alignment = encode_params.base ? align(tokens, begin, end, encode_params.base->tokens) : Alignment();
     alignment.shifts.resize(fresh.size());
     for (size_t i = 0; i < fresh.size(); ++i) {
         const std::optional<int32_t> &shift = alignment.shifts[i];
         payloads[i] = common;
         payloads[i].step = profile ? fresh[i].step : 0;
-        payloads[i].fineness = fresh[i].fineness;
+        payloads[i].step_scales = fresh[i].step_scales;
         if (shift) {
-            payloads[i].base_begin = recipe.base->pieces.at(0).begin;
-            payloads[i].base_end = recipe.base->tokens.size();
+            payloads[i].base_begin = encode_params.base->chunks.at(0).begin;
+            payloads[i].base_end = encode_params.base->tokens.size();
             payloads[i].shift = *shift;
         }
-        twins.add(fresh[i], tokens, shift ? recipe.base.get() : nullptr, payloads[i].shift);
+        twins.add(fresh[i], tokens, shift ? encode_params.base.get() : nullptr, payloads[i].shift);
     }
 
-    std::vector<Span> spans = history.spans();
+    std::vector<ChunkRange> spans = history.spans();
     spans.insert(spans.end(), fresh.begin(), fresh.end());
-    RunEncoder run(geometry, profile ? profile->summary_width() : 0, kv, tokens, spans, history.pieces.size(),
-                   profile ? profile->n_exact : kSinkTokens, pool);
+    RunEncoder run(geometry, profile ? profile->summary_width() : 0, kv, tokens, spans, history.chunks.size(),
+                   profile ? profile->n_sinks : kSinkTokens, pool);
     Bytes kept = find_sinks(geometry, kv, begin, end, pool);
-    for (const Span &span : fresh) {
-        if (needs_exactness(tokens, span, recipe)) {
+    for (const ChunkRange &span : fresh) {
+        if (needs_exactness(tokens, span, encode_params)) {
             std::fill_n(&kept.at(span.begin - begin), span.count, 1);
         }
     }
     run.keep_exactly(kept);
-    apply_hint(run, recipe.hint, profile, begin, end);
+    apply_hint(run, encode_params.side_information, profile, begin, end);
     std::vector<Sections> sections(fresh.size());
     for (size_t stage = 0; stage < geometry.n_stages(); ++stage) {
         check_stop(stop);
@@ -214,9 +216,9 @@ std::vector<Sections> encode_lossy(const state::Kv &kv, const Tokens &tokens, co
     return sections;
 }
 
-std::vector<Coded> assemble(const std::vector<Span> &spans, std::vector<Payload> payloads,
-                            std::vector<Sections> sections) {
-    std::vector<Coded> chunks;
+std::vector<EncodedChunk> assemble(const std::vector<ChunkRange> &spans, std::vector<Payload> payloads,
+                                   std::vector<Sections> sections) {
+    std::vector<EncodedChunk> chunks;
     for (size_t i = 0; i < spans.size(); ++i) {
         const Sections owned = std::move(sections[i]);
         payloads[i].sections.assign(owned.begin(), owned.end());
@@ -225,9 +227,9 @@ std::vector<Coded> assemble(const std::vector<Span> &spans, std::vector<Payload>
     return chunks;
 }
 
-uint64_t size_of(const std::vector<Coded> &chunks) {
+uint64_t size_of(const std::vector<EncodedChunk> &chunks) {
     uint64_t sum = 0;
-    for (const Coded &coded : chunks) {
+    for (const EncodedChunk &coded : chunks) {
         sum += coded.payload.size();
     }
     return sum;
@@ -235,7 +237,7 @@ uint64_t size_of(const std::vector<Coded> &chunks) {
 
 } // namespace
 
-bool Recipe::is_lossy(const state::Kv &kv) const {
+bool EncodeParams::is_lossy(const state::Kv &kv) const {
     if (level == Level::lossless || level == Level::replay) {
         return false;
     }
@@ -243,24 +245,26 @@ bool Recipe::is_lossy(const state::Kv &kv) const {
     return profile ? step > 0 && profile->geometry.fits(kv) : kv.shape.is_unquantized() && geometry.fits(kv);
 }
 
-std::vector<Coded> encode(const state::Kv &kv, const Tokens &tokens, const std::vector<Piece> &earlier, uint32_t begin,
-                          uint32_t end, const Recipe &recipe, Pool &pool, const std::atomic<bool> *stop) {
+std::vector<EncodedChunk> encode(const state::Kv &kv, const Tokens &tokens, const std::vector<ChunkView> &earlier,
+                                 uint32_t begin, uint32_t end, const EncodeParams &encode_params, Pool &pool,
+                                 const std::atomic<bool> *stop) {
     end = std::min<size_t>(end, round_up(begin + 1, kSegmentTokens));
-    std::vector<Span> spans;
+    std::vector<ChunkRange> spans;
     bool has_exact_span = false;
     for (uint32_t at = begin; at < end; at += spans.back().count) {
         const uint32_t count = std::min<size_t>(end, round_up(at + 1, kChunkTokens)) - at;
-        spans.push_back({at, count, count, step_at(at, recipe)});
+        spans.push_back({at, count, count, step_at(at, encode_params)});
         // The positions of one token err alike, and attention adds that up.
         spans.back().step *= 1 - sameness_of(tokens, spans.back()) / 2;
-        spans.back().fineness = fineness_of(spans.back(), recipe);
-        has_exact_span |= needs_exactness(tokens, spans.back(), recipe);
+        spans.back().step_scales = fineness_of(spans.back(), encode_params);
+        has_exact_span |= needs_exactness(tokens, spans.back(), encode_params);
     }
-    std::vector<Coded> lossy;
-    if (recipe.is_lossy(kv)) {
+    std::vector<EncodedChunk> lossy;
+    if (encode_params.is_lossy(kv)) {
         std::vector<Payload> payloads(spans.size());
         Writer basis;
-        std::vector<Sections> sections = encode_lossy(kv, tokens, earlier, spans, recipe, payloads, basis, pool, stop);
+        std::vector<Sections> sections =
+            encode_lossy(kv, tokens, earlier, spans, encode_params, payloads, basis, pool, stop);
         lossy = assemble(spans, std::move(payloads), std::move(sections));
         // A quantized cache is small already, and on odd values the exact form can be the smaller.
         const bool is_sure_to_gain = kv.shape.is_unquantized() && !has_exact_span;
@@ -268,30 +272,31 @@ std::vector<Coded> encode(const state::Kv &kv, const Tokens &tokens, const std::
             return lossy;
         }
     }
-    std::vector<Coded> exact =
+    std::vector<EncodedChunk> exact =
         assemble(spans, std::vector<Payload>(spans.size()), encode_lossless(kv, spans, pool, stop));
     return lossy.empty() || size_of(exact) <= size_of(lossy) ? exact : lossy;
 }
 
-void decode(const std::vector<Piece> &pieces, const Tokens &tokens, const state::Kv &out, const ProfileSource &profiles,
-            Pool &pool, const Hint *hint, const std::atomic<bool> *stop) {
-    for (const Piece &piece : pieces) {
+void decode(const std::vector<ChunkView> &pieces, const Tokens &tokens, const state::Kv &out,
+            const ProfileSource &profiles, Pool &pool, const SideInformation *side_information,
+            const std::atomic<bool> *stop) {
+    for (const ChunkView &piece : pieces) {
         const uint64_t end = uint64_t{piece.begin} + piece.used;
         require_sound(end <= out.end() && (piece.begin >= out.begin || end <= out.begin), "more chunks than tokens");
     }
     for (const Chain &run : Chain(pieces).runs()) {
-        if (run.pieces.back().begin < out.begin) {
+        if (run.chunks.back().begin < out.begin) {
             continue;
         }
         if (run.payloads[0].method == Method::lossless) {
             decode_lossless(run, out, pool, stop);
         } else {
-            decode_lossy(run, tokens, out, profiles, hint, pool, stop);
+            decode_lossy(run, tokens, out, profiles, side_information, pool, stop);
         }
     }
 }
 
-void check(const Piece &piece, uint64_t token_bytes, const ProfileSource &profiles) {
+void check(const ChunkView &piece, uint64_t token_bytes, const ProfileSource &profiles) {
     const Payload payload = Chain({piece}).payloads[0];
     if (payload.method == Method::lossless) {
         uint64_t row_bytes = 0;
@@ -312,11 +317,11 @@ void check(const Piece &piece, uint64_t token_bytes, const ProfileSource &profil
                           section.head_steps.size() == (is_calibrated ? 0 : slice.n_parts()),
                       "a chunk is of another shape");
         std::vector<int16_t> integers(piece.count * section.width);
-        decode_residuals(section.residuals, {piece.count, section.width}, integers.data());
+        entropy::decode_residuals(section.residuals, {piece.count, section.width}, integers.data());
     }
 }
 
-Bytes shorten(const Piece &piece) {
+Bytes shorten(const ChunkView &piece) {
     Payload payload = Chain({piece}).payloads[0];
     Sections sections;
     for (const View &section : payload.sections) {

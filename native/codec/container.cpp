@@ -1,7 +1,7 @@
 #include "codec/container.h"
 
-#include "codec/lossless/exact_chunks.h"
 #include "codec/checkpoint.h"
+#include "codec/lossless/exact_chunks.h"
 #include "entropy/token_trie.h"
 
 #include <unordered_map>
@@ -65,13 +65,13 @@ Tokens stand_in_tokens(const state::Kv &kv) {
     return tokens;
 }
 
-void write_chunks(Writer &out, std::vector<Coded> chunks) {
+void write_chunks(Writer &out, std::vector<EncodedChunk> chunks) {
     size_t most = out.bytes.size();
-    for (const Coded &coded : chunks) {
+    for (const EncodedChunk &coded : chunks) {
         most += kMostVarintBytes + coded.payload.size();
     }
     out.bytes.reserve(most);
-    for (Coded &coded : chunks) {
+    for (EncodedChunk &coded : chunks) {
         out.block(std::exchange(coded.payload, {}));
     }
 }
@@ -90,7 +90,7 @@ Container Container::read(View file) {
     if (in.left()) {
         container.layout = state::Layout::read(in);
         const bool replay = container.level == Level::replay;
-        container.layout.head.tokens = replay ? decode_tokens(in.block(), kMostReplayed) : read_tokens(in);
+        container.layout.head.tokens = replay ? entropy::decode_tokens(in.block(), kMostReplayed) : read_tokens(in);
         container.tokens = read_tokens(in);
         if (container.tokens.empty()) {
             container.tokens = container.layout.head.tokens;
@@ -98,7 +98,7 @@ Container Container::read(View file) {
         const uint32_t n_tokens = container.layout.n_tokens;
         for (uint32_t begin = 0; !replay && begin < n_tokens; begin += kChunkTokens) {
             const uint32_t count = std::min(kChunkTokens, n_tokens - begin);
-            container.pieces.push_back({begin, count, count, in.block()});
+            container.chunks.push_back({begin, count, count, in.block()});
         }
         require_sound(in.left() == 0 && n_tokens * container.layout.shape.token_bytes() <= container.raw_bytes,
                       "a .kvsq file's sizes disagree");
@@ -107,42 +107,42 @@ Container Container::read(View file) {
     return container;
 }
 
-Bytes pack(View state, const state::Parsed &parsed, const Digest &weights, Recipe recipe, Pool &pool,
+Bytes pack(View state, const state::Parsed &parsed, const Digest &weights, EncodeParams encode_params, Pool &pool,
            const ReleaseInput &release) {
-    recipe.ends = {0, parsed.layout.n_tokens};
+    encode_params.ends = {0, parsed.layout.n_tokens};
     const Tokens &own = parsed.layout.head.tokens;
-    const bool is_lossy = parsed.kv && recipe.is_lossy(*parsed.kv);
+    const bool is_lossy = parsed.kv && encode_params.is_lossy(*parsed.kv);
     const bool lacks_tokens = is_lossy && own.size() < parsed.kv->n_tokens;
     const Tokens stand_ins = lacks_tokens ? stand_in_tokens(*parsed.kv) : Tokens();
-    std::vector<Coded> chunks;
-    const bool replay = recipe.level == Level::replay;
+    std::vector<EncodedChunk> chunks;
+    const bool replay = encode_params.level == Level::replay;
     if (replay && own.size() > kMostReplayed) {
         fail(KVSEQ_ERR_FORMAT, "the state has ", own.size(), " tokens, and replay holds at most ", kMostReplayed);
     }
     bool lossless = !replay;
     for (uint32_t begin = 0; is_lossy && begin < parsed.kv->n_tokens; begin += kSegmentTokens) {
-        for (Coded &coded :
-             encode(*parsed.kv, lacks_tokens ? stand_ins : own, {}, begin, parsed.kv->n_tokens, recipe, pool)) {
+        for (EncodedChunk &coded :
+             encode(*parsed.kv, lacks_tokens ? stand_ins : own, {}, begin, parsed.kv->n_tokens, encode_params, pool)) {
             lossless &= is_lossless(coded.payload);
             chunks.push_back(std::move(coded));
         }
     }
 
-    const Bytes rest = encode_rest(parsed.kv ? parsed.layout.trailer : state, state::parse_window(state, parsed),
-                                   lacks_tokens ? stand_ins : own, recipe, {}, pool);
-    lossless &= is_lossless_rest(rest);
+    const Bytes rest = encode_checkpoint(parsed.kv ? parsed.layout.trailer : state, state::parse_window(state, parsed),
+                                         lacks_tokens ? stand_ins : own, encode_params, {}, pool);
+    lossless &= is_lossless_checkpoint(rest);
 
     Writer out;
     out.bytes.resize(kPreambleBytes);
     out.block({});
-    out.put(lossless ? Level::lossless : recipe.level);
+    out.put(lossless ? Level::lossless : encode_params.level);
     out.put(parsed.layout.head.form);
     out.put(weights);
     out.varint(state.size);
     out.block(rest);
     if (parsed.kv) {
         parsed.layout.write(out);
-        replay ? out.block(encode_tokens(own)) : write_tokens(out, own);
+        replay ? out.block(entropy::encode_tokens(own)) : write_tokens(out, own);
         write_tokens(out, lossless ? Tokens() : stand_ins);
         if (is_lossy) {
             write_chunks(out, std::move(chunks));
@@ -164,19 +164,19 @@ Bytes with_forward(View file, View forward) {
 }
 
 Buffer<uint8_t> unpack(const Container &container, const ProfileSource &profiles, const state::Converter *converter,
-                       Pool &pool, const Hint *hint, const ReleaseInput &release) {
-    Buffer<uint8_t> bytes = decode_rest(container.rest, container.tokens, profiles, converter, pool);
+                       Pool &pool, const SideInformation *side_information, const ReleaseInput &release) {
+    Buffer<uint8_t> bytes = decode_checkpoint(container.rest, container.tokens, profiles, converter, pool);
     if (!container.is_opaque()) {
         state::Layout layout = container.layout;
         layout.trailer = bytes.view().copy();
         state::Built built = state::build(layout);
         built.kv.converter = converter;
-        const std::vector<Piece> &pieces = container.pieces;
-        const auto is_exact = [](const Piece &piece) { return is_lossless(piece.payload); };
+        const std::vector<ChunkView> &pieces = container.chunks;
+        const auto is_exact = [](const ChunkView &piece) { return is_lossless(piece.payload); };
         if (!pieces.empty() && std::all_of(pieces.begin(), pieces.end(), is_exact)) {
             read_exact_chunks(Chain(pieces), built.kv, pool, release);
         } else {
-            decode(pieces, container.tokens, built.kv, profiles, pool, hint);
+            decode(pieces, container.tokens, built.kv, profiles, pool, side_information);
         }
         bytes = std::move(built.bytes);
     }

@@ -11,10 +11,10 @@ struct Container {
     Level level = Level::lossless;
     Digest weights;
     uint64_t raw_bytes = 0;
-    state::Layout layout;      // for an opaque state, only the head's form
-    std::vector<Piece> pieces; // none for an opaque state, or at `replay`
-    Tokens tokens;             // what prediction matches on: the state's own, or stand-ins
-    View rest;                 // the whole state if it is opaque, and otherwise its trailer
+    state::Layout layout;          // for an opaque state, only the head's form
+    std::vector<ChunkView> chunks; // none for an opaque state, or at `replay`
+    Tokens tokens;                 // what prediction matches on: the state's own, or stand-ins
+    View rest;                     // the whole state if it is opaque, and otherwise its trailer
 
     View forward; // for a file that takes a forward pass to decode: what the host must know of that
     bool is_opaque() const { return layout.n_tokens == 0; }
@@ -25,14 +25,14 @@ struct Container {
 
 // `state` is what `parsed` was made from. It is kept whole and lossless if `parsed` has no neutral form.
 // If the recipe is not lossy, `release` gets each tensor once it is coded.
-Bytes pack(View state, const state::Parsed &parsed, const Digest &weights, Recipe recipe, Pool &pool,
+Bytes pack(View state, const state::Parsed &parsed, const Digest &weights, EncodeParams encode_params, Pool &pool,
            const ReleaseInput &release = {});
 // The same file, with that `forward`.
 Bytes with_forward(View file, View forward);
 
-// Without pieces, the attention cache is left as zeros. `converter` is for the types other than f16.
-// If all pieces are lossless, `release` gets their sections once they are decoded.
+// Without chunks, the attention cache is left as zeros. `converter` is for the types other than f16.
+// If all chunks are lossless, `release` gets their sections once they are decoded.
 Buffer<uint8_t> unpack(const Container &container, const ProfileSource &profiles, const state::Converter *converter,
-                       Pool &pool, const Hint *hint = nullptr, const ReleaseInput &release = {});
+                       Pool &pool, const SideInformation *side_information = nullptr, const ReleaseInput &release = {});
 
 } // namespace kvseq::codec

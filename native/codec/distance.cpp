@@ -6,28 +6,28 @@
 
 namespace kvseq::codec {
 
-double relative_error(const state::Kv &exact, const state::Kv &other, size_t first, size_t last, const Recipe &recipe,
-                      Pool &pool) {
+double relative_error(const state::Kv &exact, const state::Kv &other, size_t first, size_t last,
+                      const EncodeParams &encode_params, Pool &pool) {
     state::Layout layout;
     layout.shape = exact.shape;
     state::Built coded = state::build(layout.for_range(0, {}, first, last));
     coded.kv.converter = exact.converter;
     for (size_t at = first; at < last;) {
-        for (const Coded &chunk :
-             encode(exact, {}, {}, at, std::min(last, round_up(at + 1, kChunkTokens)), recipe, pool)) {
-            decode({chunk.piece()}, {}, coded.kv, [&](const Digest &) { return recipe.profile; }, pool);
+        for (const EncodedChunk &chunk :
+             encode(exact, {}, {}, at, std::min(last, round_up(at + 1, kChunkTokens)), encode_params, pool)) {
+            decode({chunk.view()}, {}, coded.kv, [&](const Digest &) { return encode_params.profile; }, pool);
             at += chunk.count;
         }
     }
 
-    const Geometry &geometry = recipe.profile ? recipe.profile->geometry : recipe.geometry;
+    const Geometry &geometry = encode_params.profile ? encode_params.profile->geometry : encode_params.geometry;
     const size_t count = last - first;
     const Rope rope(geometry.frequencies, first, count, pool);
     std::vector<double> ratios(geometry.n_stages());
     pool.each(ratios.size(), [&](size_t stage) {
         const Slice slice = geometry.slice(stage);
         const auto weighing =
-            recipe.profile ? std::optional(Weighing(recipe.profile->stages[stage], slice)) : std::nullopt;
+            encode_params.profile ? std::optional(Weighing(encode_params.profile->stages[stage], slice)) : std::nullopt;
         const auto weighed = [&](const state::Kv &kv) {
             std::vector<float> values(count * slice.width()), out = values;
             read_values(kv, slice, first, count, {values.data(), slice.width()});

@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <numeric>
 
-namespace kvseq::codec {
+namespace kvseq::entropy {
 namespace {
 
 using rans::kGroup;
@@ -255,4 +255,4 @@ size_t decode_residuals(View coded, Extent extent, int16_t *values) {
     return parsed.order.empty() ? live : extent.columns;
 }
 
-} // namespace kvseq::codec
+} // namespace kvseq::entropy

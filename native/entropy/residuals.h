@@ -7,7 +7,7 @@
 
 #include "entropy/rans/rans.h"
 
-namespace kvseq::codec {
+namespace kvseq::entropy {
 
 constexpr int kLargestResidual = 16383;
 
@@ -34,4 +34,4 @@ struct ResidualStream {
     rans::Model model() const { return {tables, contexts.data(), contexts.size()}; }
 };
 
-} // namespace kvseq::codec
+} // namespace kvseq::entropy

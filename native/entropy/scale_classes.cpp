@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <cmath>
 
-namespace kvseq::codec {
+namespace kvseq::entropy {
 namespace {
 
 using rans::kGroup;
@@ -145,4 +145,4 @@ size_t fit_tail(const std::vector<int16_t> &symbols, const Bytes &contexts) {
     return cheapest(cost);
 }
 
-} // namespace kvseq::codec
+} // namespace kvseq::entropy

@@ -3,7 +3,7 @@
 
 #include "entropy/residuals.h"
 
-namespace kvseq::codec {
+namespace kvseq::entropy {
 
 constexpr int kLeastOffset = -32, kMostOffset = 15;
 
@@ -17,4 +17,4 @@ Classes fit_classes(const int16_t *values, Extent extent);
 // The tail weight that codes these symbols shortest.
 size_t fit_tail(const std::vector<int16_t> &symbols, const Bytes &contexts);
 
-} // namespace kvseq::codec
+} // namespace kvseq::entropy

@@ -2,7 +2,7 @@
 
 #include <mutex>
 
-namespace kvseq::codec {
+namespace kvseq::entropy {
 namespace {
 
 // The tables are part of the format, so this uses only operations that IEEE 754 defines exactly.
@@ -59,4 +59,4 @@ const rans::Table *tables_for(size_t tail) {
     return families[tail]->data();
 }
 
-} // namespace kvseq::codec
+} // namespace kvseq::entropy

@@ -4,7 +4,7 @@
 
 #include "entropy/rans/rans.h"
 
-namespace kvseq::codec {
+namespace kvseq::entropy {
 
 constexpr int kClasses = 64;
 constexpr size_t kTails = 4;
@@ -16,4 +16,4 @@ constexpr int shift_of(int scale_class) { return scale_class < 16 ? 0 : scale_cl
 // kClasses tables.
 const rans::Table *tables_for(size_t tail);
 
-} // namespace kvseq::codec
+} // namespace kvseq::entropy

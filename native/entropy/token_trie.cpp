@@ -7,7 +7,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
-namespace kvseq::codec {
+namespace kvseq::entropy {
 namespace {
 
 using rans::Share;
@@ -152,4 +152,4 @@ Tokens decode_tokens(View coded, size_t most) {
     return tokens;
 }
 
-} // namespace kvseq::codec
+} // namespace kvseq::entropy

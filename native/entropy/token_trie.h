@@ -7,11 +7,11 @@
 
 #include "base/bytes.h"
 
-namespace kvseq::codec {
+namespace kvseq::entropy {
 
 // Tokens are not negative.
 Bytes encode_tokens(const Tokens &tokens);
 // Any bytes are safe to pass.
 Tokens decode_tokens(View coded, size_t most);
 
-} // namespace kvseq::codec
+} // namespace kvseq::entropy

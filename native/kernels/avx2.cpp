@@ -3,7 +3,7 @@
 #if KVSEQ_X86
 #include <immintrin.h>
 
-namespace kvseq::codec {
+namespace kvseq::kernels {
 namespace {
 
 // The loop below needs all 16 registers. From intrinsics GCC makes copies and a spill, which cost a tenth.
@@ -94,5 +94,5 @@ KVSEQ_AVX2 void sum_coarse_avx2(const CoarseRows &strip, const int8_t *panel, si
     }
 }
 
-} // namespace kvseq::codec
+} // namespace kvseq::kernels
 #endif

@@ -6,7 +6,7 @@
 
 #define KVSEQ_AVX512 __attribute__((target("avx512f,avx512vnni")))
 
-namespace kvseq::codec {
+namespace kvseq::kernels {
 namespace {
 
 // The rows are a pack, not a loop, and the products are assembly: otherwise GCC keeps the sums in memory.
@@ -61,5 +61,5 @@ KVSEQ_AVX512 void sum_coarse_avx512(const CoarseRows &strip, const int8_t *panel
     sum_bytes(strip, panel, depth, sums, std::make_index_sequence<kCoarseStrip>());
 }
 
-} // namespace kvseq::codec
+} // namespace kvseq::kernels
 #endif

@@ -2,7 +2,7 @@
 
 #include "base/cpu.h"
 
-namespace kvseq::codec {
+namespace kvseq::kernels {
 namespace {
 
 bool is_for_device(const Device *device, size_t rows, size_t depth) {
@@ -46,7 +46,7 @@ template <class Packed> std::vector<float> sums_of(const Packed &packed, const s
         }
     }
     std::vector<uint16_t> halves(weights.size());
-    floats_to_halves(weights.data(), halves.data(), halves.size());
+    f32_to_f16(weights.data(), halves.data(), halves.size());
     if (!packed.device->multiply(halves, in, depth, sums)) {
         return {};
     }
@@ -83,14 +83,14 @@ bool multiply_on_device(const Product &p) {
     return !sums.empty();
 }
 
-bool multiply_coarse_on_device(Rows<const uint8_t> in, const float *units, size_t rows, const CoarseWeights &weights,
-                               const float *scales, Rows<float> out) {
+bool multiply_i7_on_device(Rows<const uint8_t> in, const float *units, size_t rows, const WeightsI7 &weights,
+                           const float *scales, Rows<float> out) {
     if (!is_for_device(weights.device, rows, weights.inputs)) {
         return false;
     }
     std::vector<float> values(rows * weights.inputs);
     for (size_t r = 0; r < rows; ++r) {
-        std::transform(in[r], in[r] + weights.inputs, &values[r * weights.inputs], coarse_value);
+        std::transform(in[r], in[r] + weights.inputs, &values[r * weights.inputs], value_of_i7);
     }
     const std::vector<float> sums = sums_of(weights, values, weights.inputs);
     for (size_t r = 0; !sums.empty() && r < rows; ++r) {
@@ -102,4 +102,4 @@ bool multiply_coarse_on_device(Rows<const uint8_t> in, const float *units, size_
     return !sums.empty();
 }
 
-} // namespace kvseq::codec
+} // namespace kvseq::kernels

@@ -6,7 +6,7 @@
 
 #include "kernels/gemm_i7.h"
 
-namespace kvseq::codec {
+namespace kvseq::kernels {
 
 // A call has a fixed cost, so products wait for this many rows, and stay on the CPU with fewer than the least.
 constexpr size_t kDeviceRows = 1024, kLeastDeviceRows = 128;
@@ -23,9 +23,9 @@ class Device {
     virtual void give_up(const std::string &why) = 0;
 };
 
-// As multiply() and multiply_coarse(). They return false, having written nothing, to leave it to the CPU.
+// As multiply() and multiply_i7(). They return false, having written nothing, to leave it to the CPU.
 bool multiply_on_device(const Product &product);
-bool multiply_coarse_on_device(Rows<const uint8_t> in, const float *units, size_t rows, const CoarseWeights &weights,
-                               const float *scales, Rows<float> out);
+bool multiply_i7_on_device(Rows<const uint8_t> in, const float *units, size_t rows, const WeightsI7 &weights,
+                           const float *scales, Rows<float> out);
 
-} // namespace kvseq::codec
+} // namespace kvseq::kernels

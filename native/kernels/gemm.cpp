@@ -7,7 +7,7 @@
 #include <array>
 #include <cmath>
 
-namespace kvseq::codec {
+namespace kvseq::kernels {
 namespace {
 
 uint32_t bits_of(float value) { return load<uint32_t>(&value); }
@@ -104,7 +104,7 @@ void add_float_strip(const float *a, size_t row_step, size_t depth_step, const f
 
 } // namespace
 
-void halves_to_floats(const uint16_t *from, float *to, size_t count) {
+void f16_to_f32(const uint16_t *from, float *to, size_t count) {
     size_t i = 0;
 #if KVSEQ_X86
     i = isa() >= Isa::avx2 ? halves_to_floats_avx2(from, to, count) : 0;
@@ -116,7 +116,7 @@ void halves_to_floats(const uint16_t *from, float *to, size_t count) {
     }
 }
 
-void floats_to_halves(const float *from, uint16_t *to, size_t count) {
+void f32_to_f16(const float *from, uint16_t *to, size_t count) {
     size_t i = 0;
 #if KVSEQ_X86
     i = isa() >= Isa::avx2 ? floats_to_halves_avx2(from, to, count) : 0;
@@ -128,7 +128,7 @@ void floats_to_halves(const float *from, uint16_t *to, size_t count) {
     }
 }
 
-std::vector<int8_t> Weights::transposed() const {
+std::vector<int8_t> WeightsI8::transposed() const {
     std::vector<int8_t> flipped(inputs * outputs);
     for (size_t output = 0; output < outputs; output += 16) {
         for (size_t input = 0; input < inputs; input += 16) {
@@ -145,7 +145,7 @@ std::vector<int8_t> Weights::transposed() const {
     return flipped;
 }
 
-float fix_row(const float *from, int16_t *to, size_t count) {
+float quantize_row_i16(const float *from, int16_t *to, size_t count) {
     float unit = 0;
     vectorized([&, from, to, count] {
         std::array<float, kPanel> sums{};
@@ -215,4 +215,4 @@ void multiply_floats(Rows<const float> a, bool transposed, Rows<const float> b, 
     });
 }
 
-} // namespace kvseq::codec
+} // namespace kvseq::kernels

@@ -2,13 +2,14 @@
 #pragma once
 
 #include "base/bytes.h"
+#include "base/rows.h"
 
-namespace kvseq::codec {
+namespace kvseq::kernels {
 
 // Infinity and NaN are kept as such, without their payload.
-void halves_to_floats(const uint16_t *from, float *to, size_t count);
+void f16_to_f32(const uint16_t *from, float *to, size_t count);
 // Rounds to nearest, and saturates: the result is always finite.
-void floats_to_halves(const float *from, uint16_t *to, size_t count);
+void f32_to_f16(const float *from, uint16_t *to, size_t count);
 
 // NaN if there is one. Comparing bits lets the loop vectorize.
 inline float largest_magnitude(const float *values, size_t count) {
@@ -19,20 +20,10 @@ inline float largest_magnitude(const float *values, size_t count) {
     return load<float>(&largest);
 }
 
-// Borrowed rows that lie `stride` elements apart.
-template <class T> struct Rows {
-    T *data = nullptr;
-    size_t stride = 0;
-
-    T *operator[](size_t row) const { return data + row * stride; }
-    Rows at(size_t row, size_t column = 0) const { return {data + row * stride + column, stride}; }
-    operator Rows<const T>() const { return {data, stride}; }
-};
-
 class Device;
 
 // An 8-bit matrix that maps `inputs` values to `outputs`, both multiples of 16.
-struct Weights {
+struct WeightsI8 {
     const int8_t *packed = nullptr;
     size_t inputs = 0, outputs = 0;
     Device *device = nullptr; // where large products with it go, if not to the CPU
@@ -47,7 +38,7 @@ struct Weights {
 
 // Rounds a row to 16-bit integers, as finely as leaves no sum of products with 8-bit weights able to
 // overflow 32 bits. Returns the value of one unit. `count` is a multiple of 16.
-float fix_row(const float *from, int16_t *to, size_t count);
+float quantize_row_i16(const float *from, int16_t *to, size_t count);
 
 // out[r][n] = (out[r][n] +) units[r] * scales[n] * sum over k < depth of in[r][k] * weights(n, k).
 // The sum is exact. AVX2 multiplies 16-bit integers at twice its rate for floats.
@@ -55,7 +46,7 @@ struct Product {
     Rows<const int16_t> in;
     const float *units = nullptr;
     size_t rows = 0, depth = 0;
-    Weights weights;
+    WeightsI8 weights;
     const float *scales = nullptr; // all 1 if null
     Rows<float> out;
     bool accumulate = false;
@@ -67,4 +58,4 @@ void multiply(const Product &product);
 void multiply_floats(Rows<const float> a, bool transposed, Rows<const float> b, Rows<float> c, size_t m, size_t n,
                      size_t k);
 
-} // namespace kvseq::codec
+} // namespace kvseq::kernels

@@ -6,7 +6,7 @@
 #include <array>
 #include <cmath>
 
-namespace kvseq::codec {
+namespace kvseq::kernels {
 namespace {
 
 void sum_strip_scalar(const CoarseRows &rows, const int8_t *panel, size_t depth, CoarseSums &sums) {
@@ -24,7 +24,7 @@ void sum_strip_scalar(const CoarseRows &rows, const int8_t *panel, size_t depth,
 
 } // namespace
 
-float coarsen_row(const float *from, uint8_t *to, size_t count) {
+float quantize_row_i7(const float *from, uint8_t *to, size_t count) {
     float unit = 0;
     vectorized([&, from, to, count] {
         const float largest = largest_magnitude(from, count);
@@ -32,7 +32,7 @@ float coarsen_row(const float *from, uint8_t *to, size_t count) {
             std::fill_n(to, count, 64);
             return;
         }
-        unit = largest / kCoarseLimit;
+        unit = largest / kMaxI7;
         const float inverse = 1 / unit;
         for (size_t i = 0; i < count; ++i) {
             to[i] = static_cast<uint8_t>(static_cast<int32_t>(from[i] * inverse + 64.5F));
@@ -41,9 +41,9 @@ float coarsen_row(const float *from, uint8_t *to, size_t count) {
     return unit;
 }
 
-void multiply_coarse(Rows<const uint8_t> in, const float *units, size_t rows, const CoarseWeights &weights,
-                     const float *scales, Rows<float> out) {
-    if (multiply_coarse_on_device(in, units, rows, weights, scales, out)) {
+void multiply_i7(Rows<const uint8_t> in, const float *units, size_t rows, const WeightsI7 &weights, const float *scales,
+                 Rows<float> out) {
+    if (multiply_i7_on_device(in, units, rows, weights, scales, out)) {
         return;
     }
     auto *sum_strip = sum_strip_scalar;
@@ -83,4 +83,4 @@ void multiply_coarse(Rows<const uint8_t> in, const float *units, size_t rows, co
     });
 }
 
-} // namespace kvseq::codec
+} // namespace kvseq::kernels

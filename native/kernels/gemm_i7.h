@@ -6,12 +6,12 @@
 
 #include "kernels/gemm.h"
 
-namespace kvseq::codec {
+namespace kvseq::kernels {
 
-constexpr int kCoarseLimit = 63;
+constexpr int kMaxI7 = 63;
 
-// Maps `inputs` values to `outputs`, both multiples of 16, with weights within kCoarseLimit.
-struct CoarseWeights {
+// Maps `inputs` values to `outputs`, both multiples of 16, with weights within kMaxI7.
+struct WeightsI7 {
     const int8_t *packed = nullptr;
     size_t inputs = 0, outputs = 0;
     Device *device = nullptr;
@@ -22,12 +22,12 @@ struct CoarseWeights {
     }
 };
 
-// Rounds a row to integers within kCoarseLimit, each stored plus 64. Returns the value of one unit.
-float coarsen_row(const float *from, uint8_t *to, size_t count);
-inline int coarse_value(uint8_t stored) { return stored - 64; }
+// Rounds a row to integers within kMaxI7, each stored plus 64. Returns the value of one unit.
+float quantize_row_i7(const float *from, uint8_t *to, size_t count);
+inline int value_of_i7(uint8_t stored) { return stored - 64; }
 
-// out[r][n] = units[r] * scales[n] * sum over k of coarse_value(in[r][k]) * weights(n, k). The sum is exact.
-void multiply_coarse(Rows<const uint8_t> in, const float *units, size_t rows, const CoarseWeights &weights,
-                     const float *scales, Rows<float> out);
+// out[r][n] = units[r] * scales[n] * sum over k of value_of_i7(in[r][k]) * weights(n, k). The sum is exact.
+void multiply_i7(Rows<const uint8_t> in, const float *units, size_t rows, const WeightsI7 &weights, const float *scales,
+                 Rows<float> out);
 
-} // namespace kvseq::codec
+} // namespace kvseq::kernels

@@ -7,7 +7,7 @@
 
 #include <array>
 
-namespace kvseq::codec {
+namespace kvseq::kernels {
 
 constexpr size_t kPanel = 16;
 constexpr size_t kStrip = 6, kCoarseStrip = 4; // as many as leave AVX2 a register for the operands
@@ -32,4 +32,4 @@ size_t halves_to_floats_neon(const uint16_t *from, float *to, size_t count);
 size_t floats_to_halves_neon(const float *from, uint16_t *to, size_t count);
 #endif
 
-} // namespace kvseq::codec
+} // namespace kvseq::kernels

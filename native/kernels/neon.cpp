@@ -11,7 +11,7 @@
 #define KVSEQ_DOT __attribute__((target("arch=armv8.2-a+dotprod")))
 #endif
 
-namespace kvseq::codec {
+namespace kvseq::kernels {
 
 // Half a panel at a time, since the whole of one leaves GCC too few registers.
 void sum_strip_neon(Rows<const int16_t> in, size_t rows, const int16_t *panel, size_t depth, Sums &sums) {
@@ -86,5 +86,5 @@ size_t floats_to_halves_neon(const float *from, uint16_t *to, size_t count) {
     return i;
 }
 
-} // namespace kvseq::codec
+} // namespace kvseq::kernels
 #endif

@@ -4,7 +4,7 @@
 #include <dlfcn.h>
 #include <mutex>
 
-namespace kvseq::host {
+namespace kvseq {
 namespace {
 
 #ifdef __APPLE__
@@ -145,7 +145,7 @@ void use_llama(const Path &library) {
     }
 }
 
-const LlamaApi &api() {
+const LlamaApi &libllama() {
     if (!is_bound) {
         const std::scoped_lock lock(binding_mutex);
         if (!is_bound) {
@@ -156,7 +156,7 @@ const LlamaApi &api() {
 }
 
 void capture_llama_log() {
-    api().llama_log_set(
+    libllama().llama_log_set(
         [](ggml_log_level level, const char *text, void *) {
             const std::scoped_lock lock(complaint_mutex);
             if (level == GGML_LOG_LEVEL_ERROR && complaint.empty()) {
@@ -174,4 +174,4 @@ std::string llama_complaint() {
     return text.empty() ? "" : ": " + text.substr(colon == std::string::npos ? 0 : colon + 2);
 }
 
-} // namespace kvseq::host
+} // namespace kvseq

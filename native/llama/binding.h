@@ -44,7 +44,7 @@
     F(gguf_set_val_u32) F(gguf_set_arr_data) F(gguf_add_tensor) F(gguf_get_meta_size) F(gguf_get_meta_data)
 // clang-format on
 
-namespace kvseq::host {
+namespace kvseq {
 
 struct LlamaApi {
 #define KVSEQ_DECLARE(name) decltype(&::name) name = nullptr; // NOLINT(bugprone-macro-parentheses)
@@ -58,11 +58,11 @@ struct LlamaApi {
 
 // Both throw KVSEQ_ERR_LLAMA if there is no usable library.
 void use_llama(const Path &library);
-const LlamaApi &api();
+const LlamaApi &libllama();
 
 // Frees a llama.cpp object through the binding.
 template <auto Free> struct Release {
-    template <class T> void operator()(T *object) const { (api().*Free)(object); }
+    template <class T> void operator()(T *object) const { (libllama().*Free)(object); }
 };
 template <class T, auto Free> using Owned = std::unique_ptr<T, Release<Free>>;
 
@@ -71,4 +71,4 @@ void capture_llama_log();
 // ": " and the first error since the last call, or nothing.
 std::string llama_complaint();
 
-} // namespace kvseq::host
+} // namespace kvseq

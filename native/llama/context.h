@@ -4,7 +4,7 @@
 #include "llama/binding.h"
 #include "options/settings.h"
 
-namespace kvseq::host {
+namespace kvseq {
 
 // llama.cpp's defaults, with those of the settings that the KV depends on.
 llama_context_params params_of(const Settings &settings);
@@ -38,4 +38,4 @@ bool set_state(llama_context *context, int32_t sequence, View state);
 
 int32_t vocabulary_size(const llama_context *context);
 
-} // namespace kvseq::host
+} // namespace kvseq

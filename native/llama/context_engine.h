@@ -5,17 +5,17 @@
 
 #include <map>
 
-namespace kvseq::host {
+namespace kvseq {
 
 // A checkpoint that any context made, in the layout of the one that was probed.
-Buffer<uint8_t> adapt_rest(const Probe &probe, Buffer<uint8_t> stored, int32_t sequence, const Tokens &tokens);
+Buffer<uint8_t> adapt_rest(const StateFormat &probe, Buffer<uint8_t> stored, int32_t sequence, const Tokens &tokens);
 
 class Memory {
   public:
-    Memory(llama_context *owner, Probe found) : context(owner), probe(std::move(found)) {}
+    Memory(llama_context *owner, StateFormat found) : context(owner), probe(std::move(found)) {}
 
     llama_context *const context;
-    const Probe probe;
+    const StateFormat probe;
 
     // One past the last position.
     size_t length(int32_t sequence) const;
@@ -38,4 +38,4 @@ class Memory {
     std::map<int32_t, size_t> floors_; // what was restored in a layout that kvseq does not know
 };
 
-} // namespace kvseq::host
+} // namespace kvseq

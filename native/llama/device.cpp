@@ -2,18 +2,18 @@
 
 #include "base/log.h"
 
-namespace kvseq::host {
+namespace kvseq {
 
 std::shared_ptr<GgmlDevice> GgmlDevice::open(const Settings &settings) {
     const std::string named = environment("KVSEQ_DEVICE");
     if (named == "none" || (named.empty() && settings.n_gpu_layers.value_or(0) == 0)) {
         return nullptr;
     }
-    api().llama_backend_init();
+    libllama().llama_backend_init();
     std::string known = "none";
-    for (size_t i = 0; i < api().ggml_backend_dev_count(); ++i) {
-        const auto found = std::make_shared<GgmlDevice>(api().ggml_backend_dev_get(i));
-        const auto type = api().ggml_backend_dev_type(found->device_);
+    for (size_t i = 0; i < libllama().ggml_backend_dev_count(); ++i) {
+        const auto found = std::make_shared<GgmlDevice>(libllama().ggml_backend_dev_get(i));
+        const auto type = libllama().ggml_backend_dev_type(found->device_);
         const bool is_gpu = type == GGML_BACKEND_DEVICE_TYPE_GPU || type == GGML_BACKEND_DEVICE_TYPE_IGPU;
         if (named.empty() ? is_gpu : named == found->name()) {
             return found;
@@ -31,34 +31,35 @@ bool GgmlDevice::multiply(const std::vector<uint16_t> &half_weights, const std::
     constexpr size_t kNodes = 4;
     const std::scoped_lock lock(mutex_);
     if (!back_end_) {
-        back_end_.reset(api().ggml_backend_dev_init(device_, nullptr));
-        allocator_.reset(api().ggml_gallocr_new(api().ggml_backend_dev_buffer_type(device_)));
+        back_end_.reset(libllama().ggml_backend_dev_init(device_, nullptr));
+        allocator_.reset(libllama().ggml_gallocr_new(libllama().ggml_backend_dev_buffer_type(device_)));
     }
-    const Owned<ggml_context, &LlamaApi::ggml_free> context(api().ggml_init(
-        {kNodes * api().ggml_tensor_overhead() + api().ggml_graph_overhead_custom(kNodes, false), nullptr, true}));
+    const Owned<ggml_context, &LlamaApi::ggml_free> context(libllama().ggml_init(
+        {kNodes * libllama().ggml_tensor_overhead() + libllama().ggml_graph_overhead_custom(kNodes, false), nullptr,
+         true}));
     const auto matrix = [&](ggml_type type, size_t count) {
-        return api().ggml_new_tensor_2d(context.get(), type, static_cast<int64_t>(depth),
-                                        static_cast<int64_t>(count / depth));
+        return libllama().ggml_new_tensor_2d(context.get(), type, static_cast<int64_t>(depth),
+                                             static_cast<int64_t>(count / depth));
     };
     ggml_tensor *weights = matrix(GGML_TYPE_F16, half_weights.size()), *rows = matrix(GGML_TYPE_F32, in.size());
-    ggml_tensor *sums = api().ggml_mul_mat(context.get(), weights, rows);
-    api().ggml_prec_set_acc(sums, GGML_PREC_F32);
-    if (!api().ggml_backend_dev_supports_op(device_, sums)) {
+    ggml_tensor *sums = libllama().ggml_mul_mat(context.get(), weights, rows);
+    libllama().ggml_prec_set_acc(sums, GGML_PREC_F32);
+    if (!libllama().ggml_backend_dev_supports_op(device_, sums)) {
         return false;
     }
-    ggml_cgraph *graph = api().ggml_new_graph_custom(context.get(), kNodes, false);
-    api().ggml_build_forward_expand(graph, sums);
-    if (!back_end_ || !api().ggml_gallocr_alloc_graph(allocator_.get(), graph)) {
+    ggml_cgraph *graph = libllama().ggml_new_graph_custom(context.get(), kNodes, false);
+    libllama().ggml_build_forward_expand(graph, sums);
+    if (!back_end_ || !libllama().ggml_gallocr_alloc_graph(allocator_.get(), graph)) {
         give_up("it cannot be opened, or has no room");
         return false;
     }
-    api().ggml_backend_tensor_set(weights, half_weights.data(), 0, View(half_weights).size);
-    api().ggml_backend_tensor_set(rows, in.data(), 0, View(in).size);
-    if (api().ggml_backend_graph_compute(back_end_.get(), graph) != GGML_STATUS_SUCCESS) {
+    libllama().ggml_backend_tensor_set(weights, half_weights.data(), 0, View(half_weights).size);
+    libllama().ggml_backend_tensor_set(rows, in.data(), 0, View(in).size);
+    if (libllama().ggml_backend_graph_compute(back_end_.get(), graph) != GGML_STATUS_SUCCESS) {
         give_up("a product failed");
         return false;
     }
-    api().ggml_backend_tensor_get(sums, out.data(), 0, View(out).size);
+    libllama().ggml_backend_tensor_get(sums, out.data(), 0, View(out).size);
     is_used_ = true;
     return true;
 }
@@ -69,4 +70,4 @@ void GgmlDevice::give_up(const std::string &why) {
     }
 }
 
-} // namespace kvseq::host
+} // namespace kvseq

@@ -8,15 +8,15 @@
 #include <atomic>
 #include <mutex>
 
-namespace kvseq::host {
+namespace kvseq {
 
-class GgmlDevice final : public codec::Device {
+class GgmlDevice final : public kernels::Device {
   public:
     // The device that KVSEQ_DEVICE names, or else the first GPU if the settings put layers on one, or else null.
     static std::shared_ptr<GgmlDevice> open(const Settings &settings);
     explicit GgmlDevice(ggml_backend_dev_t device) : device_(device) {}
 
-    std::string name() const { return api().ggml_backend_dev_name(device_); }
+    std::string name() const { return libllama().ggml_backend_dev_name(device_); }
     // Whether it has given results, and no reason to doubt it.
     bool is_in_use() const { return is_used_ && is_usable_; }
 
@@ -34,4 +34,4 @@ class GgmlDevice final : public codec::Device {
     Owned<ggml_gallocr, &LlamaApi::ggml_gallocr_free> allocator_;
 };
 
-} // namespace kvseq::host
+} // namespace kvseq

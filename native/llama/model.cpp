@@ -5,7 +5,7 @@
 #include "model/gguf_file.h"
 #include "model/identity.h"
 
-namespace kvseq::host {
+namespace kvseq {
 namespace {
 
 // It ends with an empty key, as llama.cpp wants it.
@@ -37,11 +37,11 @@ constexpr size_t kCutSlack = 256; // tokens; cutting a text changes only its las
 } // namespace
 
 std::string piece_of(const llama_vocab *vocabulary, int32_t token, bool markup) {
-    if (token < 0 || token >= api().llama_vocab_n_tokens(vocabulary)) {
+    if (token < 0 || token >= libllama().llama_vocab_n_tokens(vocabulary)) {
         return {};
     }
-    std::string text(-api().llama_token_to_piece(vocabulary, token, nullptr, 0, 0, markup), '\0');
-    api().llama_token_to_piece(vocabulary, token, text.data(), static_cast<int32_t>(text.size()), 0, markup);
+    std::string text(-libllama().llama_token_to_piece(vocabulary, token, nullptr, 0, 0, markup), '\0');
+    libllama().llama_token_to_piece(vocabulary, token, text.data(), static_cast<int32_t>(text.size()), 0, markup);
     return text;
 }
 
@@ -57,16 +57,16 @@ void require_room(size_t n_tokens, size_t limit, const char *advice) {
     }
 }
 
-Model::Model(const Settings &settings, bool vocabulary_only) : settings_(settings) {
+LlamaModel::LlamaModel(const Settings &settings, bool vocabulary_only) : settings_(settings) {
     require_gguf(settings.model);
-    api().llama_backend_init();
-    llama_model_params params = api().llama_model_default_params();
+    libllama().llama_backend_init();
+    llama_model_params params = libllama().llama_model_default_params();
     params.vocab_only = vocabulary_only;
     params.n_gpu_layers = settings.n_gpu_layers.value_or(params.n_gpu_layers);
     const std::vector<llama_model_kv_override> overrides = overrides_of(settings);
     params.kv_overrides = overrides.data();
     llama_complaint();
-    model_.reset(api().llama_model_load_from_file(settings.model.c_str(), params));
+    model_.reset(libllama().llama_model_load_from_file(settings.model.c_str(), params));
     if (!model_) {
         fail(KVSEQ_ERR_MODEL, "cannot load the model ", settings.model.string(), llama_complaint());
     }
@@ -75,14 +75,14 @@ Model::Model(const Settings &settings, bool vocabulary_only) : settings_(setting
     }
 }
 
-void Model::load_adapters() {
+void LlamaModel::load_adapters() {
     for (const Adapter &lora : settings_.loras) {
-        loras_.push_back(api().llama_adapter_lora_init(get(), lora.path.c_str()));
+        loras_.push_back(libllama().llama_adapter_lora_init(get(), lora.path.c_str()));
         if (!loras_.back()) {
             fail(KVSEQ_ERR_MODEL, "cannot load the LoRA ", lora.path.string(), llama_complaint());
         }
     }
-    const size_t width = api().llama_model_n_embd(get()), n_layers = api().llama_model_n_layer(get());
+    const size_t width = libllama().llama_model_n_embd(get()), n_layers = libllama().llama_model_n_layer(get());
     for (const Adapter &vector : settings_.control_vectors) {
         const GgufFile file(vector.path, KVSEQ_ERR_MODEL);
         control_vector_.resize(width * n_layers);
@@ -103,13 +103,13 @@ void Model::load_adapters() {
     }
 }
 
-std::string Model::back_end() const {
+std::string LlamaModel::back_end() const {
     std::string gpus, cpu;
-    for (size_t i = 0; i < api().ggml_backend_dev_count(); ++i) {
-        ggml_backend_dev_t device = api().ggml_backend_dev_get(i);
+    for (size_t i = 0; i < libllama().ggml_backend_dev_count(); ++i) {
+        ggml_backend_dev_t device = libllama().ggml_backend_dev_get(i);
         const std::string name =
-            join(api().ggml_backend_dev_name(device), " (", api().ggml_backend_dev_description(device), ")");
-        const auto type = api().ggml_backend_dev_type(device);
+            join(libllama().ggml_backend_dev_name(device), " (", libllama().ggml_backend_dev_description(device), ")");
+        const auto type = libllama().ggml_backend_dev_type(device);
         if (type == GGML_BACKEND_DEVICE_TYPE_CPU) {
             cpu = name;
         } else if (type != GGML_BACKEND_DEVICE_TYPE_ACCEL && settings_.n_gpu_layers != 0) {
@@ -119,14 +119,14 @@ std::string Model::back_end() const {
     return gpus.empty() ? cpu : gpus;
 }
 
-Tokens Model::tokenize(const std::string &text, bool whole, bool markup) const {
+Tokens LlamaModel::tokenize(const std::string &text, bool whole, bool markup) const {
     if (const size_t valid = valid_utf8_prefix(text); valid < text.size() || text.size() > INT32_MAX / 2) {
         fail(KVSEQ_ERR_FORMAT,
              valid < text.size() ? join("the text is not valid UTF-8 at byte ", valid) : "the text is too long");
     }
     const auto fill = [&](Tokens &tokens) {
-        return api().llama_tokenize(vocabulary(), text.data(), static_cast<int32_t>(text.size()), tokens.data(),
-                                    static_cast<int32_t>(tokens.size()), whole, markup);
+        return libllama().llama_tokenize(vocabulary(), text.data(), static_cast<int32_t>(text.size()), tokens.data(),
+                                         static_cast<int32_t>(tokens.size()), whole, markup);
     };
     Tokens tokens(text.size() + 4);
     int32_t count = fill(tokens);
@@ -138,7 +138,7 @@ Tokens Model::tokenize(const std::string &text, bool whole, bool markup) const {
     return tokens;
 }
 
-Tokens Model::tokenize_start(const std::string &text, size_t count) const {
+Tokens LlamaModel::tokenize_start(const std::string &text, size_t count) const {
     constexpr size_t kBytesForToken = 8; // more than most text has
     for (size_t size = (count + kCutSlack) * kBytesForToken; size < text.size(); size *= 2) {
         size_t cut = size;
@@ -152,13 +152,13 @@ Tokens Model::tokenize_start(const std::string &text, size_t count) const {
     return tokenize(text);
 }
 
-Tokens Model::tokenize_prompt(const std::string &text, size_t limit, const char *advice) const {
+Tokens LlamaModel::tokenize_prompt(const std::string &text, size_t limit, const char *advice) const {
     Tokens tokens = tokenize_start(text, limit);
     require_room(tokens.size(), limit, advice);
     return tokens;
 }
 
-std::string Model::text(const Tokens &tokens, size_t first, size_t last) const {
+std::string LlamaModel::text(const Tokens &tokens, size_t first, size_t last) const {
     std::string all;
     for (size_t i = first; i < std::min(last, tokens.size()); ++i) {
         all += piece(tokens[i], true);
@@ -166,10 +166,10 @@ std::string Model::text(const Tokens &tokens, size_t first, size_t last) const {
     return all;
 }
 
-llama_context_params Model::context_params(uint32_t n_ctx) const {
+llama_context_params LlamaModel::context_params(uint32_t n_ctx) const {
     llama_context_params params = params_of(settings_);
     params.n_ctx = n_ctx;
-    params.n_batch = params.n_ubatch = Runner::kBatch;
+    params.n_batch = params.n_ubatch = LlamaContext::kBatch;
     params.n_threads = params.n_threads_batch = settings_.n_threads > 0 ? settings_.n_threads : default_threads();
     if (settings_.flash_attention) {
         params.flash_attn_type =
@@ -178,13 +178,13 @@ llama_context_params Model::context_params(uint32_t n_ctx) const {
     return params;
 }
 
-llama_context_params Model::params_for_identity(uint32_t n_ctx) const {
+llama_context_params LlamaModel::params_for_identity(uint32_t n_ctx) const {
     const uint32_t longest_short = longest_short_context(settings_, facts());
     const bool is_long = (settings_.n_ctx ? settings_.n_ctx : trained_context()) > longest_short;
     return context_params(is_long ? std::max(n_ctx, longest_short + 1) : n_ctx);
 }
 
-void require_draft_for(const Model &target, const Model &draft) {
+void require_draft_for(const LlamaModel &target, const LlamaModel &draft) {
     const std::string sample = "Two models agree on 1,234 tokens; or do they, naïvely?\n";
     if (draft.tokenize(sample) != target.tokenize(sample)) {
         fail(KVSEQ_ERR_MODEL, draft.settings().model.string(), " has another vocabulary, so it cannot draft for ",
@@ -192,8 +192,8 @@ void require_draft_for(const Model &target, const Model &draft) {
     }
 }
 
-Runner::Runner(const Model &model, const llama_context_params &params)
-    : params_(params), context_(api().llama_init_from_model(model.get(), params)) {
+LlamaContext::LlamaContext(const LlamaModel &model, const llama_context_params &params)
+    : params_(params), context_(libllama().llama_init_from_model(model.get(), params)) {
     if (!context_) {
         fail(KVSEQ_ERR_LLAMA, "llama.cpp cannot make a context of ", params.n_ctx, " tokens", llama_complaint());
     }
@@ -205,15 +205,16 @@ Runner::Runner(const Model &model, const llama_context_params &params)
     }
     const std::vector<float> &steering = model.control_vector_;
     const auto [first, last] =
-        model.settings_.control_vector_layers.value_or(std::pair(1, api().llama_model_n_layer(model.get())));
-    if (api().llama_set_adapters_lora(get(), loras.data(), loras.size(), scales.data()) != 0 ||
-        (!steering.empty() && api().llama_set_adapter_cvec(get(), steering.data(), steering.size(),
-                                                           api().llama_model_n_embd(model.get()), first, last) != 0)) {
+        model.settings_.control_vector_layers.value_or(std::pair(1, libllama().llama_model_n_layer(model.get())));
+    if (libllama().llama_set_adapters_lora(get(), loras.data(), loras.size(), scales.data()) != 0 ||
+        (!steering.empty() &&
+         libllama().llama_set_adapter_cvec(get(), steering.data(), steering.size(),
+                                           libllama().llama_model_n_embd(model.get()), first, last) != 0)) {
         fail(KVSEQ_ERR_MODEL, "llama.cpp refuses the adapters", llama_complaint());
     }
 }
 
-void Runner::evaluate(const Tokens &tokens, size_t first, size_t last, size_t logits_from) const {
+void LlamaContext::evaluate(const Tokens &tokens, size_t first, size_t last, size_t logits_from) const {
     Batch batch(get());
     for (size_t i = first; i < last; ++i) {
         batch.add(0, tokens[i], static_cast<int32_t>(i), i >= logits_from);
@@ -221,6 +222,6 @@ void Runner::evaluate(const Tokens &tokens, size_t first, size_t last, size_t lo
     batch.evaluate();
 }
 
-void Runner::clear() const { api().llama_memory_clear(api().llama_get_memory(get()), false); }
+void LlamaContext::clear() const { libllama().llama_memory_clear(libllama().llama_get_memory(get()), false); }
 
-} // namespace kvseq::host
+} // namespace kvseq

@@ -4,7 +4,7 @@
 #include "llama/context.h"
 #include "model/facts.h"
 
-namespace kvseq::host {
+namespace kvseq {
 
 // Empty for a token that the vocabulary lacks.
 std::string piece_of(const llama_vocab *vocabulary, int32_t token, bool markup);
@@ -15,18 +15,18 @@ size_t longest_stored_prompt(const Settings &settings, const ModelFacts &facts);
 // Throws KVSEQ_ERR_ARGUMENT if a prompt has more than `limit` tokens. `advice` ends the message.
 void require_room(size_t n_tokens, size_t limit, const char *advice);
 
-class Model {
+class LlamaModel {
   public:
     // With `vocabulary_only` it can tokenize, and no more. Throws KVSEQ_ERR_MODEL.
-    Model(const Settings &settings, bool vocabulary_only);
+    LlamaModel(const Settings &settings, bool vocabulary_only);
 
     const Settings &settings() const { return settings_; }
     ModelFacts facts() const { return ModelFacts::read(settings_.model, settings_.rope); }
     llama_model *get() const { return model_.get(); }
-    const llama_vocab *vocabulary() const { return api().llama_model_get_vocab(get()); }
+    const llama_vocab *vocabulary() const { return libllama().llama_model_get_vocab(get()); }
     // The devices that it runs on, as ggml names them.
     std::string back_end() const;
-    uint32_t trained_context() const { return api().llama_model_n_ctx_train(get()); }
+    uint32_t trained_context() const { return libllama().llama_model_n_ctx_train(get()); }
 
     // `whole` adds the model's opening token. `markup` lets text such as <|im_start|> stand for control tokens.
     Tokens tokenize(const std::string &text, bool whole = true, bool markup = true) const;
@@ -44,7 +44,7 @@ class Model {
     llama_context_params params_for_identity(uint32_t n_ctx) const;
 
   private:
-    friend class Runner;
+    friend class LlamaContext;
     void load_adapters();
 
     Settings settings_;
@@ -54,14 +54,14 @@ class Model {
 };
 
 // Throws KVSEQ_ERR_MODEL unless the two tokenize alike.
-void require_draft_for(const Model &target, const Model &draft);
+void require_draft_for(const LlamaModel &target, const LlamaModel &draft);
 
-class Runner {
+class LlamaContext {
   public:
     static constexpr uint32_t kBatch = 512;
 
     // The model must outlive it.
-    Runner(const Model &model, const llama_context_params &params);
+    LlamaContext(const LlamaModel &model, const llama_context_params &params);
 
     llama_context *get() const { return context_.get(); }
     const llama_context_params &params() const { return params_; }
@@ -76,4 +76,4 @@ class Runner {
     Owned<llama_context, &LlamaApi::llama_free> context_;
 };
 
-} // namespace kvseq::host
+} // namespace kvseq

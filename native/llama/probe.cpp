@@ -6,7 +6,7 @@
 
 #include <cmath>
 
-namespace kvseq::host {
+namespace kvseq {
 namespace {
 
 constexpr int32_t kTokens = 6;
@@ -37,7 +37,7 @@ std::vector<float> sample_cache(const state::Kv &kv) {
         uint16_t half = 0;
         float value = 0;
         kv.read({tensor, 2 * channel, 2}, kv.n_tokens - 1 - i % 3, 1, &half, 2);
-        codec::halves_to_floats(&half, &value, 1);
+        kernels::f16_to_f32(&half, &value, 1);
         samples.push_back(rounded(value));
     }
     return samples;
@@ -57,15 +57,15 @@ bool close_to(const Json &a, const Json &b) {
 
 } // namespace
 
-Probe::Probe(llama_context *context, const ModelFacts &facts, int32_t sequence, bool reads_target) {
-    const llama_model *model = api().llama_get_model(context);
-    llama_memory_t memory = api().llama_get_memory(context);
-    if (!memory || (api().llama_model_has_encoder(model) && !reads_target)) {
+StateFormat::StateFormat(llama_context *context, const ModelFacts &facts, int32_t sequence, bool reads_target) {
+    const llama_model *model = libllama().llama_get_model(context);
+    llama_memory_t memory = libllama().llama_get_memory(context);
+    if (!memory || (libllama().llama_model_has_encoder(model) && !reads_target)) {
         fail(KVSEQ_ERR_MODEL, "this model keeps no state that is a function of its prompt");
     }
     const int32_t n_vocabulary = vocabulary_size(context);
-    const auto most = static_cast<int32_t>(api().llama_n_batch(context));
-    api().llama_memory_seq_rm(memory, sequence, -1, -1);
+    const auto most = static_cast<int32_t>(libllama().llama_n_batch(context));
+    libllama().llama_memory_seq_rm(memory, sequence, -1, -1);
     is_empty = copy_state(context, sequence).size() == state::kBufferHeadBytes;
     if (is_empty) {
         return;
@@ -83,13 +83,13 @@ Probe::Probe(llama_context *context, const ModelFacts &facts, int32_t sequence, 
     }
     seconds_per_token = evaluating.seconds() / kTokens;
     fingerprint["logits"] =
-        sample_logits(reads_target ? nullptr : api().llama_get_logits_ith(context, -1), n_vocabulary);
+        sample_logits(reads_target ? nullptr : libllama().llama_get_logits_ith(context, -1), n_vocabulary);
     const Buffer<uint8_t> bytes = copy_state(context, sequence);
     const Buffer<uint8_t> partial = copy_state(context, sequence, LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY);
     const Buffer<uint8_t> range =
-        api().llama_state_seq_get_range ? copy_range(context, sequence, 0, kTokens) : Buffer<uint8_t>();
-    api().llama_memory_seq_rm(memory, sequence, -1, -1);
-    api().llama_perf_context_reset(context);
+        libllama().llama_state_seq_get_range ? copy_range(context, sequence, 0, kTokens) : Buffer<uint8_t>();
+    libllama().llama_memory_seq_rm(memory, sequence, -1, -1);
+    libllama().llama_perf_context_reset(context);
 
     // Layouts are untagged, so one counts as known only if its parts add up to the state, byte for byte.
     if (bytes.size() < state::kBufferHeadBytes ||
@@ -98,8 +98,8 @@ Probe::Probe(llama_context *context, const ModelFacts &facts, int32_t sequence, 
     }
     const state::Parsed parsed = state::parse(bytes.view(), facts.has_values);
     const Bytes &trailer = parsed.layout.trailer;
-    const bool forgets = api().llama_model_is_recurrent(model) || api().llama_model_is_hybrid(model) ||
-                         api().llama_model_n_swa(model) != 0;
+    const bool forgets = libllama().llama_model_is_recurrent(model) || libllama().llama_model_is_hybrid(model) ||
+                         libllama().llama_model_n_swa(model) != 0;
     fingerprint["cache"] = Json::array();
     if (!parsed.kv || parsed.kv->n_tokens != kTokens || trailer != state::body_of(partial.view()).copy() ||
         (forgets && trailer.empty() && !reads_target)) {
@@ -108,11 +108,11 @@ Probe::Probe(llama_context *context, const ModelFacts &facts, int32_t sequence, 
         return;
     }
     layout = parsed.layout.for_range(0, {}, 0, 0);
-    rest = trailer.empty() ? Rest::none : Rest::partial;
+    rest = trailer.empty() ? CheckpointKind::none : CheckpointKind::partial;
     is_ranged = range.view().copy() == View(bytes.data(), bytes.size() - trailer.size()).copy();
     Writer shape;
     layout->shape.write(shape);
-    const bool has_window = rest == Rest::partial && api().llama_model_n_swa(model) != 0;
+    const bool has_window = rest == CheckpointKind::partial && libllama().llama_model_n_swa(model) != 0;
     if (const state::Parsed recent = has_window ? state::parse(partial.view(), facts.has_values) : state::Parsed();
         recent.kv) {
         window = recent.layout.for_range(0, {}, 0, 0);
@@ -125,10 +125,10 @@ Probe::Probe(llama_context *context, const ModelFacts &facts, int32_t sequence, 
     fingerprint["cache"] = reads_target ? std::vector<float>() : sample_cache(*parsed.kv);
 }
 
-bool Probe::resembles(const Json &other) const {
+bool StateFormat::resembles(const Json &other) const {
     return other.value("shape", "") == fingerprint["shape"] &&
            close_to(fingerprint["logits"], other.value("logits", Json())) &&
            close_to(fingerprint["cache"], other.value("cache", Json()));
 }
 
-} // namespace kvseq::host
+} // namespace kvseq

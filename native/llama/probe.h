@@ -3,20 +3,20 @@
 // costs about one generated token, and also catches what no version number would.
 #pragma once
 
-#include "llama/context.h"
 #include "base/json.h"
+#include "llama/context.h"
 #include "model/facts.h"
 #include "state/state.h"
 
-namespace kvseq::host {
+namespace kvseq {
 
 // What a checkpoint holds: all of a sequence that cannot be cut by position.
-enum class Rest : uint8_t { none, partial, whole };
+enum class CheckpointKind : uint8_t { none, partial, whole };
 
-struct Probe {
+struct StateFormat {
     // The attention cache that keeps every position, if the state starts with one that kvseq can read.
     std::optional<state::Layout> layout;
-    Rest rest = Rest::whole;
+    CheckpointKind rest = CheckpointKind::whole;
     std::optional<state::Layout> window; // the sliding window that a partial rest starts with
     bool is_ranged = false;              // llama.cpp can copy and append ranges of `layout`
     bool is_empty = false;               // the context keeps nothing of its own
@@ -24,11 +24,11 @@ struct Probe {
     double seconds_per_token = 0; // more than a prefill takes, which has larger batches
 
     // Another machine's, of which only this much is known.
-    Probe(Json theirs, Rest kept) : rest(kept), fingerprint(std::move(theirs)) {}
+    StateFormat(Json theirs, CheckpointKind kept) : rest(kept), fingerprint(std::move(theirs)) {}
     // Empties the sequence. `reads_target` is as in kvseq_attach_draft().
-    Probe(llama_context *context, const ModelFacts &facts, int32_t sequence = 0, bool reads_target = false);
+    StateFormat(llama_context *context, const ModelFacts &facts, int32_t sequence = 0, bool reads_target = false);
     // Rounding differs between builds, thread counts and back ends, so this allows for that much.
     bool resembles(const Json &other) const;
 };
 
-} // namespace kvseq::host
+} // namespace kvseq

@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <cmath>
 
-namespace kvseq::host {
+namespace kvseq {
 namespace {
 
 constexpr size_t kHashBlock = size_t{1} << 20;
@@ -262,7 +262,7 @@ size_t values_in(const state::TensorShape &tensor) {
     if (tensor.type >= GGML_TYPE_COUNT) {
         return 0;
     }
-    const ggml_type_traits *traits = api().ggml_get_type_traits(static_cast<ggml_type>(tensor.type));
+    const ggml_type_traits *traits = libllama().ggml_get_type_traits(static_cast<ggml_type>(tensor.type));
     const bool whole = traits->type_size && tensor.row_bytes % traits->type_size == 0;
     return whole ? tensor.row_bytes / traits->type_size * traits->blck_size : 0;
 }
@@ -275,4 +275,4 @@ size_t values_per_token(const state::Shape &shape) {
     return sum;
 }
 
-} // namespace kvseq::host
+} // namespace kvseq

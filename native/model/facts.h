@@ -4,7 +4,7 @@
 #include "options/settings.h"
 #include "state/kv.h"
 
-namespace kvseq::host {
+namespace kvseq {
 
 // The files of a model: several if it is split.
 std::vector<Path> model_files(const Path &first);
@@ -48,4 +48,4 @@ struct ModelFacts {
 size_t values_in(const state::TensorShape &tensor);
 size_t values_per_token(const state::Shape &shape);
 
-} // namespace kvseq::host
+} // namespace kvseq

@@ -4,7 +4,7 @@
 
 #include <cmath>
 
-namespace kvseq::host {
+namespace kvseq {
 namespace {
 
 class GgmlConverter : public state::Converter {
@@ -13,19 +13,19 @@ class GgmlConverter : public state::Converter {
         if (std::string_view(cache_type_name(type)) == "other") {
             return 0;
         }
-        const ggml_type_traits *traits = api().ggml_get_type_traits(static_cast<ggml_type>(type));
+        const ggml_type_traits *traits = libllama().ggml_get_type_traits(static_cast<ggml_type>(type));
         return count % traits->blck_size == 0 ? count / traits->blck_size * traits->type_size : 0;
     }
 
     void to_floats(int32_t type, const void *from, float *to, size_t count) const override {
-        host::to_floats(static_cast<ggml_type>(type), from, to, count);
+        to_floats(static_cast<ggml_type>(type), from, to, count);
     }
 
     void from_floats(int32_t type, const float *from, void *to, size_t count) const override {
         if (type == GGML_TYPE_F32) {
             std::memcpy(to, from, count * sizeof(float));
         } else {
-            api()
+            libllama()
                 .ggml_get_type_traits(static_cast<ggml_type>(type))
                 ->from_float_ref(from, to, static_cast<int64_t>(count));
         }
@@ -60,16 +60,17 @@ std::function<codec::Geometry(const state::Shape &)> window_geometry(const Model
         [facts](const state::Shape &shape) { return heads_of(shape, facts.window_head_k, facts.window_frequencies); };
 }
 
-void use_profile(codec::Recipe &recipe, std::shared_ptr<const codec::Profile> profile, std::optional<double> kl) {
+void use_profile(codec::EncodeParams &encode_params, std::shared_ptr<const codec::Profile> profile,
+                 std::optional<double> kl) {
     if (profile) {
         const codec::Fidelity &fidelity = profile->fidelity;
-        recipe.step = kl                            ? fidelity.step_for(*kl)
-                      : recipe.level == Level::high ? fidelity.high_step
-                                                    : fidelity.compact_step;
+        encode_params.step = kl                                   ? fidelity.step_for(*kl)
+                             : encode_params.level == Level::high ? fidelity.high_step
+                                                                  : fidelity.compact_step;
     } else if (kl) {
         fail(KVSEQ_ERR_PROFILE, "aiming at a KL needs a profile: run `kvseq calibrate -m MODEL` first");
     }
-    recipe.profile = std::move(profile);
+    encode_params.profile = std::move(profile);
 }
 
-} // namespace kvseq::host
+} // namespace kvseq

@@ -4,7 +4,7 @@
 #include "codec/codec.h"
 #include "model/facts.h"
 
-namespace kvseq::host {
+namespace kvseq {
 
 // ggml's own conversions.
 const state::Converter &converter();
@@ -17,6 +17,7 @@ codec::Geometry geometry_of(const ModelFacts &facts, const state::Shape &shape);
 std::function<codec::Geometry(const state::Shape &)> window_geometry(const ModelFacts &facts);
 
 // Takes the step for the recipe's level, or for `kl`. `profile` may be null, unless there is a `kl`.
-void use_profile(codec::Recipe &recipe, std::shared_ptr<const codec::Profile> profile, std::optional<double> kl = {});
+void use_profile(codec::EncodeParams &encode_params, std::shared_ptr<const codec::Profile> profile,
+                 std::optional<double> kl = {});
 
-} // namespace kvseq::host
+} // namespace kvseq

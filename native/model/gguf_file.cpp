@@ -2,37 +2,37 @@
 
 #include <algorithm>
 
-namespace kvseq::host {
+namespace kvseq {
 namespace {
 constexpr gguf_init_params kMetadataOnly{true, nullptr};
 }
 
 GgufFile::GgufFile(const Path &path, kvseq_status status)
-    : path_(path), context_(api().gguf_init_from_file(path.c_str(), kMetadataOnly)) {
+    : path_(path), context_(libllama().gguf_init_from_file(path.c_str(), kMetadataOnly)) {
     if (!context_) {
         fail(status, path.string(), " is not a readable GGUF file", llama_complaint());
     }
 }
 
 GgufFile::GgufFile(View bytes, const Path &path, kvseq_status status)
-    : path_(path), context_(api().gguf_init_from_buffer(bytes.data, bytes.size, kMetadataOnly)) {
+    : path_(path), context_(libllama().gguf_init_from_buffer(bytes.data, bytes.size, kMetadataOnly)) {
     if (!context_) {
         fail(status, path.string(), " is not a readable GGUF file", llama_complaint());
     }
 }
 
-bool GgufFile::has(const std::string &key) const { return api().gguf_find_key(context_.get(), key.c_str()) >= 0; }
+bool GgufFile::has(const std::string &key) const { return libllama().gguf_find_key(context_.get(), key.c_str()) >= 0; }
 
 std::string GgufFile::text(const std::string &key) const {
-    const int64_t id = api().gguf_find_key(context_.get(), key.c_str());
-    const bool found = id >= 0 && api().gguf_get_kv_type(context_.get(), id) == GGUF_TYPE_STRING;
-    return found ? api().gguf_get_val_str(context_.get(), id) : "";
+    const int64_t id = libllama().gguf_find_key(context_.get(), key.c_str());
+    const bool found = id >= 0 && libllama().gguf_get_kv_type(context_.get(), id) == GGUF_TYPE_STRING;
+    return found ? libllama().gguf_get_val_str(context_.get(), id) : "";
 }
 
 double GgufFile::number(const std::string &key, double otherwise) const {
-    const int64_t id = api().gguf_find_key(context_.get(), key.c_str());
-    const auto value = [&] { return api().gguf_get_val_data(context_.get(), id); };
-    switch (id < 0 ? GGUF_TYPE_COUNT : api().gguf_get_kv_type(context_.get(), id)) {
+    const int64_t id = libllama().gguf_find_key(context_.get(), key.c_str());
+    const auto value = [&] { return libllama().gguf_get_val_data(context_.get(), id); };
+    switch (id < 0 ? GGUF_TYPE_COUNT : libllama().gguf_get_kv_type(context_.get(), id)) {
     case GGUF_TYPE_UINT16:
         return load<uint16_t>(value());
     case GGUF_TYPE_UINT32:
@@ -52,24 +52,25 @@ double GgufFile::number(const std::string &key, double otherwise) const {
 }
 
 View GgufFile::array(const std::string &key, gguf_type type, size_t item_size) const {
-    const int64_t id = api().gguf_find_key(context_.get(), key.c_str());
-    if (id < 0 || api().gguf_get_kv_type(context_.get(), id) != GGUF_TYPE_ARRAY ||
-        api().gguf_get_arr_type(context_.get(), id) != type) {
+    const int64_t id = libllama().gguf_find_key(context_.get(), key.c_str());
+    if (id < 0 || libllama().gguf_get_kv_type(context_.get(), id) != GGUF_TYPE_ARRAY ||
+        libllama().gguf_get_arr_type(context_.get(), id) != type) {
         return {};
     }
-    return {api().gguf_get_arr_data(context_.get(), id), api().gguf_get_arr_n(context_.get(), id) * item_size};
+    return {libllama().gguf_get_arr_data(context_.get(), id),
+            libllama().gguf_get_arr_n(context_.get(), id) * item_size};
 }
 
 std::optional<GgufFile::Tensor> GgufFile::tensor(const std::string &name) const {
     const gguf_context *context = context_.get();
-    const int64_t id = api().gguf_find_tensor(context, name.c_str());
+    const int64_t id = libllama().gguf_find_tensor(context, name.c_str());
     if (id < 0) {
         return std::nullopt;
     }
-    const int64_t *sizes = api().gguf_get_tensor_ne(context, id);
-    return Tensor{api().gguf_get_tensor_type(context, id),
-                  api().gguf_get_data_offset(context) + api().gguf_get_tensor_offset(context, id),
-                  api().gguf_get_tensor_size(context, id), static_cast<size_t>(sizes[0]),
+    const int64_t *sizes = libllama().gguf_get_tensor_ne(context, id);
+    return Tensor{libllama().gguf_get_tensor_type(context, id),
+                  libllama().gguf_get_data_offset(context) + libllama().gguf_get_tensor_offset(context, id),
+                  libllama().gguf_get_tensor_size(context, id), static_cast<size_t>(sizes[0]),
                   static_cast<size_t>(sizes[1] * sizes[2] * sizes[3])};
 }
 
@@ -81,7 +82,7 @@ std::vector<float> GgufFile::read_floats(const Tensor &tensor) const {
 }
 
 void to_floats(ggml_type type, const void *from, float *to, size_t count) {
-    const ggml_type_traits *traits = api().ggml_get_type_traits(type);
+    const ggml_type_traits *traits = libllama().ggml_get_type_traits(type);
     if (type == GGML_TYPE_F32) {
         std::memcpy(to, from, count * sizeof(float));
     } else if (traits->to_float) {
@@ -91,4 +92,4 @@ void to_floats(ggml_type type, const void *from, float *to, size_t count) {
     }
 }
 
-} // namespace kvseq::host
+} // namespace kvseq

@@ -4,7 +4,7 @@
 
 #include "llama/binding.h"
 
-namespace kvseq::host {
+namespace kvseq {
 
 class GgufFile {
   public:
@@ -34,4 +34,4 @@ class GgufFile {
 // Converts any of ggml's types.
 void to_floats(ggml_type type, const void *from, float *to, size_t count);
 
-} // namespace kvseq::host
+} // namespace kvseq

@@ -2,7 +2,7 @@
 
 #include "llama/context.h"
 
-namespace kvseq::host {
+namespace kvseq {
 namespace {
 
 constexpr uint32_t kContextUnit = 256; // llama.cpp rounds a context up to this
@@ -224,4 +224,4 @@ void Identity::follow(const Identity &target) {
     }
 }
 
-} // namespace kvseq::host
+} // namespace kvseq

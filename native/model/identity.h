@@ -7,7 +7,7 @@
 
 #include <map>
 
-namespace kvseq::host {
+namespace kvseq {
 
 // Each file's digest as it was when first asked for: a host goes on using what it loaded then.
 struct FileDigests {
@@ -47,4 +47,4 @@ struct Identity {
     std::vector<Digest> profile_keys(const Digest &draft = {}) const;
 };
 
-} // namespace kvseq::host
+} // namespace kvseq

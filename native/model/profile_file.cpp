@@ -2,7 +2,7 @@
 
 #include "model/gguf_file.h"
 
-namespace kvseq::host {
+namespace kvseq {
 namespace {
 
 using codec::StageModel;
@@ -22,7 +22,8 @@ codec::Geometry geometry_at(const GgufFile &gguf, const char *key) {
     return in.left() ? codec::Geometry::read(in) : codec::Geometry();
 }
 
-void find_stages(const GgufFile &gguf, View file, const char *prefix, codec::Device *device, codec::Profile &profile) {
+void find_stages(const GgufFile &gguf, View file, const char *prefix, kernels::Device *device,
+                 codec::Profile &profile) {
     profile.stages.resize(profile.geometry.n_stages(), {{}, device});
     for (size_t stage = 0; stage < profile.stages.size(); ++stage) {
         for (size_t part = 0; part < StageModel::n_parts; ++part) {
@@ -47,7 +48,7 @@ bool is_intact_profile(View file) {
            !load<Digest>(file.data + file.size - sizeof(Digest));
 }
 
-codec::Profile parse_profile(View file, codec::Device *device) {
+codec::Profile parse_profile(View file, kernels::Device *device) {
     if (!is_intact_profile(file)) {
         fail(KVSEQ_ERR_FORMAT, "it is damaged, or is no kvseq profile");
     }
@@ -62,9 +63,9 @@ codec::Profile parse_profile(View file, codec::Device *device) {
     profile.geometry = geometry_at(gguf, "kvseq.geometry");
     profile.draft = geometry_at(gguf, "kvseq.draft_geometry");
     window.geometry = geometry_at(gguf, "kvseq.window_geometry");
-    const double n_exact = gguf.number("kvseq.exact_tokens");
-    require_sound(n_exact >= 0 && n_exact < 1e6 && !profile.geometry.layers.empty(), "a profile lacks its shape");
-    profile.n_exact = window.n_exact = static_cast<uint32_t>(n_exact);
+    const double n_sinks = gguf.number("kvseq.exact_tokens");
+    require_sound(n_sinks >= 0 && n_sinks < 1e6 && !profile.geometry.layers.empty(), "a profile lacks its shape");
+    profile.n_sinks = window.n_sinks = static_cast<uint32_t>(n_sinks);
     profile.fidelity = Reader(gguf.array("kvseq.fidelity", GGUF_TYPE_FLOAT32, 4)).get<codec::Fidelity>();
     find_stages(gguf, file, "", device, profile);
     if (!window.geometry.layers.empty()) {
@@ -74,7 +75,7 @@ codec::Profile parse_profile(View file, codec::Device *device) {
     return profile;
 }
 
-std::shared_ptr<const codec::Profile> read_profile(const Path &path, const std::shared_ptr<codec::Device> &device) {
+std::shared_ptr<const codec::Profile> read_profile(const Path &path, const std::shared_ptr<kernels::Device> &device) {
     try {
         const auto file = std::make_shared<const Buffer<uint8_t>>(InputFile(path).read_all());
         auto profile = std::make_shared<codec::Profile>(parse_profile(file->view(), device.get()));
@@ -87,32 +88,33 @@ std::shared_ptr<const codec::Profile> read_profile(const Path &path, const std::
 }
 
 Bytes write_profile(const codec::Profile &profile) {
-    const Owned<gguf_context, &LlamaApi::gguf_free> gguf(api().gguf_init_empty());
+    const Owned<gguf_context, &LlamaApi::gguf_free> gguf(libllama().gguf_init_empty());
     const codec::Profile none, &window = profile.window ? *profile.window : none;
-    api().gguf_set_val_str(gguf.get(), "general.type", "kvseq-profile");
-    api().gguf_set_val_str(gguf.get(), "general.name", profile.model_name.c_str());
-    api().gguf_set_val_u32(gguf.get(), "kvseq.version", kVersion);
-    api().gguf_set_val_str(gguf.get(), "kvseq.key", profile.key.hex().c_str());
+    libllama().gguf_set_val_str(gguf.get(), "general.type", "kvseq-profile");
+    libllama().gguf_set_val_str(gguf.get(), "general.name", profile.model_name.c_str());
+    libllama().gguf_set_val_u32(gguf.get(), "kvseq.version", kVersion);
+    libllama().gguf_set_val_str(gguf.get(), "kvseq.key", profile.key.hex().c_str());
     for (const auto &[key, geometry] : {std::pair{"kvseq.geometry", &profile.geometry},
                                         {"kvseq.draft_geometry", &profile.draft},
                                         {"kvseq.window_geometry", &window.geometry}}) {
         if (!geometry->layers.empty()) {
             Writer out;
             geometry->write(out);
-            api().gguf_set_arr_data(gguf.get(), key, GGUF_TYPE_UINT8, out.bytes.data(), out.bytes.size());
+            libllama().gguf_set_arr_data(gguf.get(), key, GGUF_TYPE_UINT8, out.bytes.data(), out.bytes.size());
         }
     }
-    api().gguf_set_val_u32(gguf.get(), "kvseq.exact_tokens", profile.n_exact);
-    api().gguf_set_arr_data(gguf.get(), "kvseq.fidelity", GGUF_TYPE_FLOAT32, &profile.fidelity,
-                            sizeof profile.fidelity / sizeof(float));
+    libllama().gguf_set_val_u32(gguf.get(), "kvseq.exact_tokens", profile.n_sinks);
+    libllama().gguf_set_arr_data(gguf.get(), "kvseq.fidelity", GGUF_TYPE_FLOAT32, &profile.fidelity,
+                                 sizeof profile.fidelity / sizeof(float));
 
     const size_t most_tensors = (profile.stages.size() + window.stages.size()) * StageModel::n_parts + 1;
     const Owned<ggml_context, &LlamaApi::ggml_free> tensors(
-        api().ggml_init({most_tensors * api().ggml_tensor_overhead(), nullptr, true}));
+        libllama().ggml_init({most_tensors * libllama().ggml_tensor_overhead(), nullptr, true}));
     const auto declare = [&](const std::string &name, bool is_float, size_t bytes) {
-        ggml_tensor *tensor = api().ggml_new_tensor_1d(tensors.get(), is_float ? GGML_TYPE_F32 : GGML_TYPE_I8,
-                                                       static_cast<int64_t>(is_float ? bytes / sizeof(float) : bytes));
-        api().gguf_add_tensor(gguf.get(), api().ggml_set_name(tensor, name.c_str()));
+        ggml_tensor *tensor =
+            libllama().ggml_new_tensor_1d(tensors.get(), is_float ? GGML_TYPE_F32 : GGML_TYPE_I8,
+                                          static_cast<int64_t>(is_float ? bytes / sizeof(float) : bytes));
+        libllama().gguf_add_tensor(gguf.get(), libllama().ggml_set_name(tensor, name.c_str()));
     };
     std::vector<View> contents;
     for (const auto &[prefix, maps] : {std::pair{"", &profile}, {kWindow, &window}}) {
@@ -128,8 +130,8 @@ Bytes write_profile(const codec::Profile &profile) {
     declare("id", false, kAlignment);
 
     Writer out;
-    out.bytes.resize(api().gguf_get_meta_size(gguf.get()));
-    api().gguf_get_meta_data(gguf.get(), out.bytes.data());
+    out.bytes.resize(libllama().gguf_get_meta_size(gguf.get()));
+    libllama().gguf_get_meta_data(gguf.get(), out.bytes.data());
     for (const View &content : contents) {
         out.raw(content);
         out.bytes.resize(round_up(out.bytes.size(), kAlignment));
@@ -139,4 +141,4 @@ Bytes write_profile(const codec::Profile &profile) {
     return std::move(out.bytes);
 }
 
-} // namespace kvseq::host
+} // namespace kvseq

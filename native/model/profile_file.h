@@ -2,18 +2,19 @@
 #pragma once
 
 #include "base/files.h"
-#include "kernels/device.h"
 #include "codec/common/profile.h"
+#include "kernels/device.h"
 
-namespace kvseq::host {
+namespace kvseq {
 
 // Throws KVSEQ_ERR_PROFILE, naming the file.
-std::shared_ptr<const codec::Profile> read_profile(const Path &path, const std::shared_ptr<codec::Device> &device = {});
+std::shared_ptr<const codec::Profile> read_profile(const Path &path,
+                                                   const std::shared_ptr<kernels::Device> &device = {});
 // The result points into `file`. Throws KVSEQ_ERR_FORMAT.
-codec::Profile parse_profile(View file, codec::Device *device = nullptr);
+codec::Profile parse_profile(View file, kernels::Device *device = nullptr);
 Bytes write_profile(const codec::Profile &profile);
 
 bool is_intact_profile(View file);
 Digest id_of_profile(View file);
 
-} // namespace kvseq::host
+} // namespace kvseq

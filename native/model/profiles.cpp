@@ -5,7 +5,7 @@
 
 #include <algorithm>
 
-namespace kvseq::host {
+namespace kvseq {
 namespace {
 
 constexpr size_t kKeyDigits = 16;
@@ -126,9 +126,10 @@ Path Profiles::path_of(const Digest &id) const {
             return path;
         }
     }
-    const std::string hint =
+    const std::string side_information =
         chosen_.empty() ? "; give its file with --profile" : ", and " + chosen_.string() + " is another";
-    throw Error(KVSEQ_ERR_PROFILE, join("profile ", id.hex(), " is missing: it is not in ", folder_.string(), hint),
+    throw Error(KVSEQ_ERR_PROFILE,
+                join("profile ", id.hex(), " is missing: it is not in ", folder_.string(), side_information),
                 Fault::missing);
 }
 
@@ -172,4 +173,4 @@ void suggest_calibration(const store::Store &store, const Digest &key) {
     }
 }
 
-} // namespace kvseq::host
+} // namespace kvseq

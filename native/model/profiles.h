@@ -5,7 +5,7 @@
 #include "codec/codec.h"
 #include "llama/device.h"
 
-namespace kvseq::host {
+namespace kvseq {
 
 using ProfilePointer = std::shared_ptr<const codec::Profile>;
 
@@ -55,4 +55,4 @@ std::optional<Digest> profile_id_of(const Path &path);
 // Says what calibrating would gain, once for each model in a store.
 void suggest_calibration(const store::Store &store, const Digest &key);
 
-} // namespace kvseq::host
+} // namespace kvseq

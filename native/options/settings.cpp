@@ -5,7 +5,7 @@
 #include <iomanip>
 #include <map>
 
-namespace kvseq::host {
+namespace kvseq {
 namespace {
 
 constexpr std::array<std::pair<const char *, ggml_type>, 9> kCacheTypes{{{"f32", GGML_TYPE_F32},
@@ -324,4 +324,4 @@ store::Store Settings::store() const {
     return store::Store(config);
 }
 
-} // namespace kvseq::host
+} // namespace kvseq

@@ -8,7 +8,7 @@
 
 #include <variant>
 
-namespace kvseq::host {
+namespace kvseq {
 
 struct Adapter {
     Path path;
@@ -88,6 +88,6 @@ int64_t parse_integer(const std::string &what, const std::string &text, int64_t 
 
 const char *cache_type_name(int32_t type);
 
-} // namespace kvseq::host
+} // namespace kvseq
 
-struct kvseq_options : kvseq::host::Settings {};
+struct kvseq_options : kvseq::Settings {};

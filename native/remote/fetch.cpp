@@ -6,7 +6,7 @@
 #include "store/admission.h"
 #include "store/manifest.h"
 
-namespace kvseq::host {
+namespace kvseq {
 namespace {
 
 using Item = store::Manifest::Item;
@@ -45,17 +45,17 @@ Offer offer_of(const store::Manifest &manifest, const Tokens &prompt, uint32_t m
 
 class Fetch {
   public:
-    Fetch(Library &library, const Identity &identity, const Tokens &prompt, double default_seconds)
-        : transfer(library.settings, default_seconds, &library.is_closed), library_(library),
+    Fetch(CacheResources &resources, const Identity &identity, const Tokens &prompt, double default_seconds)
+        : transfer(resources.settings, default_seconds, &resources.is_closed), resources_(resources),
           spellings_(identity.spellings()), prompt_(prompt), marks_(store::marks_of(prompt.size())) {}
 
     // The longest at any level that serves. `own` is this machine's probe, if it is known.
-    Offer find(size_t n_stored, const Probe *own) {
+    Offer find(size_t n_stored, const StateFormat *own) {
         Offer best;
-        const bool needs_checkpoint = own && own->rest != Rest::none;
+        const bool needs_checkpoint = own && own->rest != CheckpointKind::none;
         for (const Json &parts : spellings_) {
             for (const Level level : {Level::compact, Level::high, Level::lossless}) {
-                if (level > library_.settings.level || best.length + 1 >= prompt_.size()) {
+                if (level > resources_.settings.level || best.length + 1 >= prompt_.size()) {
                     continue;
                 }
                 const size_t n_known = std::max<size_t>(n_stored, best.length);
@@ -70,15 +70,15 @@ class Fetch {
 
     // From the prompt's start to its end, so whatever arrives in time is of use.
     void take(const Offer &offer, const Root &root) {
-        const auto top = root.find_or_add(library_.store);
+        const auto top = root.find_or_add(resources_.store);
         if (!top) {
-            throw library_.store.refuse({});
+            throw resources_.store.refuse({});
         }
         for (const Item &item : offer.items) {
             take_profile(item.profile);
         }
         std::vector<Item> missing;
-        library_.store.query([&](store::Index &index) {
+        resources_.store.query([&](store::Index &index) {
             std::copy_if(offer.items.begin(), offer.items.end(), std::back_inserter(missing), [&](const Item &item) {
                 const auto row = index.find(item.id);
                 return !row || row->end < item.end;
@@ -93,8 +93,8 @@ class Fetch {
             batch.records.resize(batch.keys.size());
             Transfer::each(batch.keys.size(),
                            [&](size_t i) { batch.records[i] = get_record(missing[first + i], *top); });
-            if (library_.store.append(batch) != store::Store::Outcome::stored) {
-                throw library_.store.refuse({}); // the save that follows the prefill counts it
+            if (resources_.store.append(batch) != store::Store::Outcome::stored) {
+                throw resources_.store.refuse({}); // the save that follows the prefill counts it
             }
             n_bytes = transfer.bytes_received();
         }
@@ -128,12 +128,12 @@ class Fetch {
     }
 
     void take_profile(const Digest &id) {
-        const std::optional<Error> obstacle = id ? library_.profiles.obstacle(id) : std::nullopt;
+        const std::optional<Error> obstacle = id ? resources_.profiles.obstacle(id) : std::nullopt;
         if (obstacle && !obstacle->is_loss()) {
             throw Error(*obstacle);
         }
         if (obstacle) {
-            library_.profiles.import(get_named(store::profile_name(id)), id);
+            resources_.profiles.import(get_named(store::profile_name(id)), id);
         }
     }
 
@@ -149,7 +149,7 @@ class Fetch {
         return record;
     }
 
-    Library &library_;
+    CacheResources &resources_;
     const std::vector<Json> spellings_;
     const Tokens &prompt_;
     const std::vector<uint32_t> marks_;
@@ -159,20 +159,20 @@ class Fetch {
 
 double fetch_seconds(const Settings &settings) { return settings.shared_seconds.value_or(Transfer::kLookupSeconds); }
 
-bool may_fetch(const Library &library, const Tokens &prompt, size_t n_stored) {
-    return library.settings.shared && n_stored + kLeastGain < prompt.size() &&
-           library.store.config().clock() > library.shared_failed_at + kRestSeconds;
+bool may_fetch(const CacheResources &resources, const Tokens &prompt, size_t n_stored) {
+    return resources.settings.shared && n_stored + kLeastGain < prompt.size() &&
+           resources.store.config().clock() > resources.shared_failed_at + kRestSeconds;
 }
 
-void fetch_for(const Shelf &shelf, const Tokens &prompt, size_t n_stored) {
+void fetch_for(const PrefixCache &cache, const Tokens &prompt, size_t n_stored) {
     try {
-        Fetch fetch(shelf.library, shelf.identity, prompt, Transfer::kLookupSeconds);
-        if (const Offer offer = fetch.find(n_stored, &shelf.probe()); offer.length >= n_stored + kLeastGain) {
-            fetch.take(offer, shelf.root);
+        Fetch fetch(cache.resources, cache.identity, prompt, Transfer::kLookupSeconds);
+        if (const Offer offer = fetch.find(n_stored, &cache.probe()); offer.length >= n_stored + kLeastGain) {
+            fetch.take(offer, cache.root);
         }
     } catch (const std::exception &error) {
-        shelf.library.shared_failed_at = shelf.library.store.config().clock();
-        if (!shelf.library.is_closed) {
+        cache.resources.shared_failed_at = cache.resources.store.config().clock();
+        if (!cache.resources.is_closed) {
             warn("not fetched: ", error.what());
         }
     }
@@ -180,15 +180,15 @@ void fetch_for(const Shelf &shelf, const Tokens &prompt, size_t n_stored) {
 
 Json pull(Settings settings, const std::string &prompt) {
     settings.is_warming = true;
-    Library library(settings);
-    const Model vocabulary(settings, true);
+    CacheResources resources(settings);
+    const LlamaModel vocabulary(settings, true);
     const ModelFacts facts = vocabulary.facts();
     const Tokens tokens = vocabulary.tokenize_prompt(prompt, longest_stored_prompt(settings, facts));
     const Identity identity = Identity::for_prompt(settings, facts, tokens.size());
-    Fetch fetch(library, identity, tokens, Transfer::kCommandSeconds);
+    Fetch fetch(resources, identity, tokens, Transfer::kCommandSeconds);
     const Offer offer = fetch.find(0, nullptr);
     if (offer.length) {
-        const Probe theirs(offer.probe, offer.has_checkpoint ? Rest::partial : Rest::none);
+        const StateFormat theirs(offer.probe, offer.has_checkpoint ? CheckpointKind::partial : CheckpointKind::none);
         fetch.take(offer, Root(identity, facts, settings.model, theirs));
     }
     return {{"prompt_tokens", tokens.size()},
@@ -196,4 +196,4 @@ Json pull(Settings settings, const std::string &prompt) {
             {"bytes_received", fetch.transfer.bytes_received()}};
 }
 
-} // namespace kvseq::host
+} // namespace kvseq

@@ -1,14 +1,14 @@
 #include "remote/publish.h"
 
-#include "model/profiles.h"
 #include "cache/root.h"
+#include "model/profiles.h"
 #include "remote/transfer.h"
 #include "store/inventory.h"
 #include "store/manifest.h"
 
 #include <set>
 
-namespace kvseq::host {
+namespace kvseq {
 namespace {
 
 using Item = store::Manifest::Item;
@@ -101,4 +101,4 @@ Json publish(const Settings &settings, const store::Match &match) {
     return {{"tokens", tokens.size()}, {"level", name_of(level)}, {"bytes_sent", transfer.bytes_sent()}};
 }
 
-} // namespace kvseq::host
+} // namespace kvseq

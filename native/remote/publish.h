@@ -4,7 +4,7 @@
 #include "base/json.h"
 #include "options/settings.h"
 
-namespace kvseq::host {
+namespace kvseq {
 
 // The payload of a chunk's first `count` tokens, as store::Shorten.
 Bytes shorten_chunk(const store::Record &record, uint32_t count);
@@ -12,4 +12,4 @@ Bytes shorten_chunk(const store::Record &record, uint32_t count);
 // Returns a report. Objects go before the manifests that name them, so a reader never finds half a prompt.
 Json publish(const Settings &settings, const store::Match &match);
 
-} // namespace kvseq::host
+} // namespace kvseq

@@ -1,6 +1,6 @@
 #include "remote/transfer.h"
 
-namespace kvseq::host {
+namespace kvseq {
 namespace {
 
 template <class Call> auto naming_the_store(const Call &call) {
@@ -48,4 +48,4 @@ void Transfer::each(size_t count, const std::function<void(size_t)> &task) {
     }
 }
 
-} // namespace kvseq::host
+} // namespace kvseq

@@ -4,7 +4,7 @@
 #include "base/threads.h"
 #include "options/settings.h"
 
-namespace kvseq::host {
+namespace kvseq {
 
 class Transfer {
   public:
@@ -34,4 +34,4 @@ class Transfer {
     std::atomic<uint64_t> sent_{0}, received_{0};
 };
 
-} // namespace kvseq::host
+} // namespace kvseq

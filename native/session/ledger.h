@@ -2,11 +2,11 @@
 #pragma once
 
 #include "cache/messages.h"
-#include "cache/save_queue.h"
 #include "cache/prefix_cache.h"
+#include "cache/save_queue.h"
 #include "cache/timed_read.h"
 
-namespace kvseq::host {
+namespace kvseq {
 
 constexpr size_t kLeastTimedTokens = 128; // fewer are mostly overhead
 // Seconds. A read that takes no longer than this may only have waited for a core.
@@ -23,9 +23,10 @@ struct Ledger {
     std::list<std::shared_future<void>> fetches; // from the shared store
     std::shared_future<void> slow_fetch;         // the last that a request gave up on
 
-    Ledger(const Library &library, const Probe &probe, const llama_vocab *vocabulary, SaveQueue::Limits limits)
-        : probe_cost(probe.seconds_per_token), messages(vocabulary), queue(limits, library.background),
-          reads(library.background) {}
+    Ledger(const CacheResources &resources, const StateFormat &probe, const llama_vocab *vocabulary,
+           SaveQueue::Limits limits)
+        : probe_cost(probe.seconds_per_token), messages(vocabulary), queue(limits, resources.background),
+          reads(resources.background) {}
 
     double prefill_seconds(size_t n_tokens) const {
         return static_cast<double>(n_tokens) * (prefill_cost > 0 ? prefill_cost : probe_cost);
@@ -34,4 +35,4 @@ struct Ledger {
     double patience(size_t n_tokens) const { return std::max(prefill_seconds(n_tokens), kLeastPatience); }
 };
 
-} // namespace kvseq::host
+} // namespace kvseq

@@ -2,15 +2,15 @@
 
 #include "remote/fetch.h"
 
-namespace kvseq::host {
+namespace kvseq {
 namespace {
 
 // A failure is a warning, and finds nothing.
-Found found_by(TimedRead<Found> &read, const Library &library) {
+CacheHit found_by(TimedRead<CacheHit> &read, const CacheResources &resources) {
     try {
         return read.get();
     } catch (const std::exception &error) {
-        library.store.complain(join("not restored: ", error.what()));
+        resources.store.complain(join("not restored: ", error.what()));
         return {};
     }
 }
@@ -24,27 +24,27 @@ Lookup::Lookup(Ledger &ledger, Question question, Tokens prompt)
     start_read();
 }
 
-size_t Lookup::pending_prefix() const { return ledger_.queue.pending_prefix(question_.shelf.get(), question_.tokens); }
+size_t Lookup::pending_prefix() const { return ledger_.queue.pending_prefix(question_.cache.get(), question_.tokens); }
 
 void Lookup::start_read() {
     read_.emplace(ledger_.reads, std::max(patience_.left(), kLeastPatience), [asked = question_] {
         const size_t most = asked.follower ? asked.follower->lookup(asked.tokens).length() : asked.tokens.size();
-        return asked.shelf->lookup(first_of(asked.tokens, most));
+        return asked.cache->lookup(first_of(asked.tokens, most));
     });
 }
 
 void Lookup::start_fetch() {
-    const Library &library = question_.shelf->library;
+    const CacheResources &resources = question_.cache->resources;
     const size_t n_known = std::max(n_stored(), n_pending_);
     const bool is_slow = ledger_.slow_fetch.valid() && !is_ready(ledger_.slow_fetch);
-    if (is_slow || ledger_.reads.is_stalled() || !may_fetch(library, prompt_, n_known)) {
+    if (is_slow || ledger_.reads.is_stalled() || !may_fetch(resources, prompt_, n_known)) {
         return;
     }
     ledger_.fetches.remove_if([](const auto &earlier) { return is_ready(earlier); });
-    fetch_ = ledger_.fetches.emplace_back(library.background.start(
-        [shelf = question_.shelf, prompt = prompt_, n_known] { fetch_for(*shelf, prompt, n_known); }));
+    fetch_ = ledger_.fetches.emplace_back(resources.background.start(
+        [cache = question_.cache, prompt = prompt_, n_known] { fetch_for(*cache, prompt, n_known); }));
     // The probe says too little to cut short a timeout that the user may have chosen.
-    const double timeout = fetch_seconds(library.settings) + kLeastPatience;
+    const double timeout = fetch_seconds(resources.settings) + kLeastPatience;
     fetch_patience_.emplace(ledger_.prefill_cost > 0 ? std::min(timeout, patience_.left()) : timeout);
 }
 
@@ -56,27 +56,27 @@ bool Lookup::await_fetch(const Deadline &deadline) {
         return false;
     }
     ledger_.slow_fetch = fetch_; // it goes on, for the next prompt
-    question_.shelf->library.store.complain("not fetched: the shared store did not answer in time");
+    question_.cache->resources.store.complain("not fetched: the shared store did not answer in time");
     return true;
 }
 
 bool Lookup::await_save(const Deadline &deadline) {
     const size_t least = std::max(question_.n_held + kLeastTimedTokens, n_stored() + 1);
-    if (n_pending_ < least || question_.shelf->library.store.lock().is_stuck()) {
+    if (n_pending_ < least || question_.cache->resources.store.lock().is_stuck()) {
         return true;
     }
     if (!save_patience_) {
         save_patience_.emplace(std::min(ledger_.prefill_seconds(n_pending_ - n_stored()), patience_.left()));
     }
     const double seconds = std::min(deadline.left(), save_patience_->left());
-    return ledger_.queue.wait_for(question_.shelf.get(), question_.tokens, least, seconds) ||
+    return ledger_.queue.wait_for(question_.cache.get(), question_.tokens, least, seconds) ||
            save_patience_->has_passed();
 }
 
-std::optional<Found> Lookup::step(const Deadline &deadline) {
-    const Library &library = question_.shelf->library;
+std::optional<CacheHit> Lookup::step(const Deadline &deadline) {
+    const CacheResources &resources = question_.cache->resources;
     if (phase_ == Phase::reading && read_->wait(deadline)) {
-        found_ = found_by(*read_, library);
+        found_ = found_by(*read_, resources);
         start_fetch();
         phase_ = Phase::fetching;
     }
@@ -91,9 +91,9 @@ std::optional<Found> Lookup::step(const Deadline &deadline) {
         phase_ = Phase::reading_again;
     }
     if (phase_ == Phase::reading_again && read_->wait(deadline)) {
-        return found_by(*read_, library);
+        return found_by(*read_, resources);
     }
     return std::nullopt;
 }
 
-} // namespace kvseq::host
+} // namespace kvseq

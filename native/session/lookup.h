@@ -4,14 +4,14 @@
 
 #include "session/ledger.h"
 
-namespace kvseq::host {
+namespace kvseq {
 
 class Lookup {
   public:
     struct Question {
-        std::shared_ptr<const Shelf> shelf;
+        std::shared_ptr<const PrefixCache> cache;
         // A draft that only a prefill of the target can fill, so that no more is of use than both have. May be null.
-        std::shared_ptr<const Shelf> follower;
+        std::shared_ptr<const PrefixCache> follower;
         Tokens tokens;     // no more than may be restored
         size_t n_held = 0; // of them
     };
@@ -20,7 +20,7 @@ class Lookup {
     Lookup(Ledger &ledger, Question question, Tokens prompt = {});
 
     // Nothing if it must be called again.
-    std::optional<Found> step(const Deadline &deadline);
+    std::optional<CacheHit> step(const Deadline &deadline);
     // How many of the tokens were in saves still to be written, when it began.
     size_t n_pending() const { return n_pending_; }
 
@@ -42,10 +42,10 @@ class Lookup {
     const size_t n_pending_; // when it began
     const Deadline patience_;
     Phase phase_ = Phase::reading;
-    Found found_;
-    std::optional<TimedRead<Found>> read_;
+    CacheHit found_;
+    std::optional<TimedRead<CacheHit>> read_;
     std::shared_future<void> fetch_;
     std::optional<Deadline> fetch_patience_, save_patience_;
 };
 
-} // namespace kvseq::host
+} // namespace kvseq

@@ -2,7 +2,7 @@
 
 #include "base/log.h"
 
-namespace kvseq::host {
+namespace kvseq {
 namespace {
 
 constexpr double kUsualSpeedup = 15; // of restoring over prefill, until both are measured
@@ -14,7 +14,7 @@ constexpr int kMostRestores = 3; // each but the first goes around a bad record
 // How far before a prompt's end llama-server takes the earlier of its two last checkpoints.
 size_t server_checkpoint_offset(const llama_context *context) {
     constexpr size_t kLastOffset = 4;
-    return std::min<size_t>(api().llama_n_batch(context), api().llama_n_ubatch(context) + kLastOffset);
+    return std::min<size_t>(libllama().llama_n_batch(context), libllama().llama_n_ubatch(context) + kLastOffset);
 }
 
 } // namespace
@@ -46,7 +46,7 @@ bool Request::worth_restoring(size_t n_stored) {
     return false;
 }
 
-void Request::visit(const Found &found, std::map<std::string, double> add) {
+void Request::visit(const CacheHit &found, std::map<std::string, double> add) {
     const std::vector<store::Link> &path = found.replayed.empty() ? found.match.path : found.replayed;
     store::Visit &noted = ledger_.visits.emplace_back(store::Visit{path, std::move(add), {}});
     if (const auto &row = found.checkpoint) {
@@ -55,16 +55,16 @@ void Request::visit(const Found &found, std::map<std::string, double> add) {
 }
 
 Lookup::Question Request::question() const {
-    const size_t room = std::min<size_t>(prompt_.size(), api().llama_n_ctx_seq(tracks_[0].memory->context));
+    const size_t room = std::min<size_t>(prompt_.size(), libllama().llama_n_ctx_seq(tracks_[0].memory->context));
     const Track &last = tracks_.back();
-    return {shelf(), last.reads_target ? last.shelf : nullptr, first_of(prompt_, room ? room - 1 : 0), n_ready_};
+    return {cache(), last.reads_target ? last.cache : nullptr, first_of(prompt_, room ? room - 1 : 0), n_ready_};
 }
 
 Request::Phase Request::find_target(const Deadline &deadline) {
     if (!lookup_) {
         lookup_.emplace(ledger_, question(), n_restores_ == 0 ? prompt_ : Tokens());
     }
-    std::optional<Found> found = lookup_->step(deadline);
+    std::optional<CacheHit> found = lookup_->step(deadline);
     if (!found) {
         return Phase::find_target;
     }
@@ -79,8 +79,8 @@ Request::Phase Request::find_target(const Deadline &deadline) {
                                     room_patience(found_.length() - n_ready_) / 2);
         }
         ++n_restores_;
-        restore_.emplace(ledger_, shelf()->library, memory, sequence_,
-                         stored_prefix(shelf(), found_, prompt_, n_ready_, sequence_));
+        restore_.emplace(ledger_, cache()->resources, memory, sequence_,
+                         stored_prefix(cache(), found_, prompt_, n_ready_, sequence_));
     }
     return Phase::restore_target;
 }
@@ -127,17 +127,17 @@ Request::Phase Request::find_draft(const Deadline &deadline) {
     const Track &draft = tracks_[1];
     const size_t n_drafted = draft.memory->keep(sequence_, n_ready_);
     if (!lookup_) {
-        lookup_.emplace(ledger_, Lookup::Question{draft.shelf, nullptr, first_of(prompt_, n_ready_), n_drafted});
+        lookup_.emplace(ledger_, Lookup::Question{draft.cache, nullptr, first_of(prompt_, n_ready_), n_drafted});
     }
-    const std::optional<Found> found = lookup_->step(deadline);
+    const std::optional<CacheHit> found = lookup_->step(deadline);
     if (!found) {
         return Phase::find_draft;
     }
     lookup_.reset();
     visit(*found);
     if (found->length() > n_drafted && n_ready_ > n_first_held_) {
-        restore_.emplace(ledger_, shelf()->library, *draft.memory, sequence_,
-                         stored_prefix(draft.shelf, *found, prompt_, n_drafted, sequence_));
+        restore_.emplace(ledger_, cache()->resources, *draft.memory, sequence_,
+                         stored_prefix(draft.cache, *found, prompt_, n_drafted, sequence_));
     }
     return Phase::restore_draft;
 }
@@ -151,7 +151,7 @@ Request::Phase Request::restore_draft(const Deadline &deadline) {
 }
 
 Request::Phase Request::find_edit(const Deadline &deadline) {
-    const Level level = shelf()->library.settings.level;
+    const Level level = cache()->resources.settings.level;
     if (!reuse_edits_ || n_exact_ != SIZE_MAX || (level != Level::high && level != Level::compact) ||
         needs_checkpoints() || tracks_.back().reads_target) {
         return Phase::catch_up;
@@ -159,7 +159,7 @@ Request::Phase Request::find_edit(const Deadline &deadline) {
     if (!edit_search_) {
         edit_search_.emplace(
             ledger_.reads, ledger_.patience(prompt_.size() - n_ready_),
-            [place = shelf(), prompt = prompt_, n_held = n_ready_] { return Edit::find(*place, prompt, n_held); });
+            [place = cache(), prompt = prompt_, n_held = n_ready_] { return Edit::find(*place, prompt, n_held); });
     }
     if (!edit_search_->wait(deadline)) {
         return Phase::find_edit;
@@ -200,7 +200,7 @@ Request::Phase Request::catch_up(const Deadline &deadline) {
     while (first < n_ready_) {
         Batch batch(draft.context);
         const size_t last =
-            std::min(n_ready_, first + std::min<size_t>(kCatchUpTokens, api().llama_n_batch(draft.context)));
+            std::min(n_ready_, first + std::min<size_t>(kCatchUpTokens, libllama().llama_n_batch(draft.context)));
         for (; first < last; ++first) {
             batch.add(sequence_, prompt_[first], static_cast<int32_t>(first), false);
         }
@@ -213,8 +213,8 @@ Request::Phase Request::catch_up(const Deadline &deadline) {
 }
 
 bool Request::needs_checkpoints() const {
-    const auto has_rest = [](const Track &track) { return track.memory->probe.rest != Rest::none; };
-    return shelf()->library.settings.level != Level::replay && std::any_of(tracks_.begin(), tracks_.end(), has_rest);
+    const auto has_rest = [](const Track &track) { return track.memory->probe.rest != CheckpointKind::none; };
+    return cache()->resources.settings.level != Level::replay && std::any_of(tracks_.begin(), tracks_.end(), has_rest);
 }
 
 // Checkpoints go where later prompts are likely to leave this one: after the system prompt and the user's last
@@ -243,15 +243,15 @@ void Request::plan_checkpoints() {
 void Request::stop_here(const Deadline &deadline) {
     if (edit_) {
         Memory &memory = *tracks_[0].memory;
-        restore_.emplace(ledger_, shelf()->library, memory, sequence_,
-                         edit_->splice(shelf(), memory, sequence_, prompt_));
+        restore_.emplace(ledger_, cache()->resources, memory, sequence_,
+                         edit_->splice(cache(), memory, sequence_, prompt_));
         phase_ = Phase::splice;
         return;
     }
     for (Track &track : tracks_) {
-        if (track.memory->probe.rest == Rest::partial && track.memory->length(sequence_) == n_ready_) {
+        if (track.memory->probe.rest == CheckpointKind::partial && track.memory->length(sequence_) == n_ready_) {
             track.checkpoints.push_back({static_cast<uint32_t>(n_ready_), track.memory->copy_rest(sequence_)});
-        } else if (track.memory->probe.rest == Rest::whole) {
+        } else if (track.memory->probe.rest == CheckpointKind::whole) {
             save_track(track, first_of(prompt_, n_ready_), deadline); // too large to keep several of
         }
     }
@@ -311,7 +311,7 @@ kvseq_step Request::advance(size_t n_held, double seconds) {
                 return {n_ready_, std::min(n_ready_, n_exact_), n_ready_, 1, needs_room_};
             }
         } catch (const std::exception &error) {
-            shelf()->library.store.complain(join("not restored: ", error.what()));
+            cache()->resources.store.complain(join("not restored: ", error.what()));
             recover();
         }
     }
@@ -322,16 +322,16 @@ kvseq_step Request::advance(size_t n_held, double seconds) {
 // How long to wait for earlier saves to make room, for the sake of that many tokens. A host with ranged access has
 // other requests, which would wait too and gain nothing.
 double Request::room_patience(size_t n_tokens) const {
-    const bool is_futile = tracks_[0].memory->probe.is_ranged || shelf()->library.store.lock().is_stuck();
+    const bool is_futile = tracks_[0].memory->probe.is_ranged || cache()->resources.store.lock().is_stuck();
     return is_futile ? 0 : ledger_.prefill_seconds(n_tokens);
 }
 
 // It only spares copying what is stored, so if the store does not tell in time, nothing counts as stored.
-Found Request::stored_part(const Track &track, const Tokens &tokens, const Deadline &deadline) {
-    TimedRead<Found> read(ledger_.reads, kLeastPatience,
-                          [place = track.shelf, tokens] { return place->lookup(tokens); });
+CacheHit Request::stored_part(const Track &track, const Tokens &tokens, const Deadline &deadline) {
+    TimedRead<CacheHit> read(ledger_.reads, kLeastPatience,
+                             [place = track.cache, tokens] { return place->lookup(tokens); });
     try {
-        return read.wait(deadline) ? read.get() : Found();
+        return read.wait(deadline) ? read.get() : CacheHit();
     } catch (const std::exception &) {
         return {};
     }
@@ -339,15 +339,15 @@ Found Request::stored_part(const Track &track, const Tokens &tokens, const Deadl
 
 void Request::save_track(Track &track, const Tokens &tokens, const Deadline &deadline) {
     const Memory &memory = *track.memory;
-    const Shelf &place = *track.shelf;
+    const PrefixCache &place = *track.cache;
     const auto save = std::make_shared<Save>();
     save->tokens = first_of(tokens, memory.is_whole(sequence_) ? memory.length(sequence_) : 0);
     save->message_ends = ledger_.messages.end_tokens();
     save->last_user_end = needs_checkpoints() ? ledger_.messages.last_user_end(save->tokens) : 0;
     save->n_prompt = common_prefix(prompt_, save->tokens);
     save->can_calibrate = !track.reads_target;
-    if (place.library.settings.predictor == Predictor::draft && &track != &tracks_.back()) {
-        save->draft = tracks_.back().shelf;
+    if (place.resources.settings.predictor == Predictor::draft && &track != &tracks_.back()) {
+        save->draft = tracks_.back().cache;
     }
     const size_t n_tokens = save->tokens.size();
     for (Checkpoint &checkpoint : std::exchange(track.checkpoints, {})) {
@@ -358,9 +358,9 @@ void Request::save_track(Track &track, const Tokens &tokens, const Deadline &dea
 
     // Pending first: a save that ends in between is then seen twice, and not missed.
     const size_t n_pending = ledger_.queue.pending_prefix(&place, save->tokens);
-    const Found found = stored_part(track, save->tokens, deadline);
-    const bool holds_kv = place.library.settings.level != Level::replay;
-    const bool needs_rest = holds_kv && memory.probe.rest != Rest::none && found.length() < n_tokens &&
+    const CacheHit found = stored_part(track, save->tokens, deadline);
+    const bool holds_kv = place.resources.settings.level != Level::replay;
+    const bool needs_rest = holds_kv && memory.probe.rest != CheckpointKind::none && found.length() < n_tokens &&
                             memory.length(sequence_) == n_tokens;
     if (found.n_known == n_tokens && !needs_rest && save->checkpoints.empty()) {
         return;
@@ -368,13 +368,13 @@ void Request::save_track(Track &track, const Tokens &tokens, const Deadline &dea
     const bool ranged = memory.probe.is_ranged;
     const size_t first = std::max(found.n_known, ranged ? n_pending : 0);
     const bool needs_attention = holds_kv && memory.probe.layout && first < n_tokens;
-    const bool is_replaceable = !ranged && needs_attention && memory.probe.rest == Rest::none;
+    const bool is_replaceable = !ranged && needs_attention && memory.probe.rest == CheckpointKind::none;
     const size_t bytes = !holds_kv ? 0
                          : ranged  ? (n_tokens - first) * memory.probe.layout->shape.token_bytes()
-                                   : api().llama_state_seq_get_size_ext(memory.context, sequence_, 0);
+                                   : libllama().llama_state_seq_get_size_ext(memory.context, sequence_, 0);
     const double patience = std::min(room_patience(n_tokens - std::max(found.length(), n_pending)), deadline.left());
     if (!ledger_.queue.make_room(bytes, patience, is_replaceable ? &place : nullptr, save->tokens)) {
-        place.library.store.complain("not stored: earlier saves are still being written");
+        place.resources.store.complain("not stored: earlier saves are still being written");
         return;
     }
     if (needs_attention) {
@@ -383,7 +383,7 @@ void Request::save_track(Track &track, const Tokens &tokens, const Deadline &dea
     if (needs_rest) {
         save->checkpoints.push_back({static_cast<uint32_t>(n_tokens), memory.copy_rest(sequence_)});
     }
-    const auto write = [shelf = track.shelf, save](const std::atomic<bool> &stop) { write_save(*shelf, *save, stop); };
+    const auto write = [cache = track.cache, save](const std::atomic<bool> &stop) { write_save(*cache, *save, stop); };
     ledger_.queue.push({write, &place, save->tokens, save->bytes(), is_replaceable});
 }
 
@@ -394,4 +394,4 @@ void Request::save(const Tokens &tokens) {
     }
 }
 
-} // namespace kvseq::host
+} // namespace kvseq

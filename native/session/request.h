@@ -3,16 +3,16 @@
 
 #include "cache/drafter.h"
 #include "cache/edit.h"
-#include "session/lookup.h"
 #include "cache/restore.h"
 #include "cache/save.h"
+#include "session/lookup.h"
 
-namespace kvseq::host {
+namespace kvseq {
 
 // A context, and the shelf that it uses for this request.
 struct Track {
     Memory *memory = nullptr;
-    std::shared_ptr<const Shelf> shelf;
+    std::shared_ptr<const PrefixCache> cache;
     bool reads_target = false;
     std::vector<Checkpoint> checkpoints; // they wait for the save, whose chunks they hang from
 };
@@ -26,7 +26,7 @@ class Request {
     kvseq_step advance(size_t n_held, double seconds);
     void save(const Tokens &tokens);
 
-    const std::shared_ptr<const Shelf> &shelf() const { return tracks_[0].shelf; }
+    const std::shared_ptr<const PrefixCache> &cache() const { return tracks_[0].cache; }
     // SIZE_MAX unless an edit was reused.
     size_t n_exact() const { return n_exact_; }
     // Where the tokens start that the store did not supply.
@@ -60,13 +60,13 @@ class Request {
 
     Lookup::Question question() const;
     bool worth_restoring(size_t n_stored);
-    void visit(const Found &found, std::map<std::string, double> add = {});
+    void visit(const CacheHit &found, std::map<std::string, double> add = {});
     void count_outcome();
     void plan_checkpoints();
     bool needs_checkpoints() const;
     void stop_here(const Deadline &deadline);
     double room_patience(size_t n_tokens) const;
-    Found stored_part(const Track &track, const Tokens &tokens, const Deadline &deadline);
+    CacheHit stored_part(const Track &track, const Tokens &tokens, const Deadline &deadline);
     void save_track(Track &track, const Tokens &tokens, const Deadline &deadline);
 
     Ledger &ledger_;
@@ -81,11 +81,11 @@ class Request {
     double restore_seconds_ = 0;
     std::optional<Lookup> lookup_;
     std::optional<TimedRead<std::optional<Edit>>> edit_search_;
-    Found found_;
+    CacheHit found_;
     size_t n_pending_ = 0; // of the prompt's tokens, in saves that the lookup may not have seen
     std::optional<Restore> restore_;
     std::set<size_t> stops_;
     std::optional<Edit> edit_;
 };
 
-} // namespace kvseq::host
+} // namespace kvseq

@@ -4,7 +4,7 @@
 #include "llama/context.h"
 #include "store/inventory.h"
 
-namespace kvseq::host {
+namespace kvseq {
 namespace {
 
 constexpr size_t kMostPendingVisits = 64, kMostScopes = 16;
@@ -30,35 +30,36 @@ DigestKeeper keeper_in(SaveQueue &queue, const store::Store &store) {
 Session::Host::Host(const Settings &given, llama_context *context, const llama_context_params &made_with,
                     bool is_follower)
     : settings(given), params(made_with), facts(ModelFacts::read(given.model, rope_options_of(made_with))),
-      reads_target(is_follower), memory(context, Probe(context, facts, 0, is_follower)) {
-    params.n_ctx = api().llama_n_ctx_seq(context);
+      reads_target(is_follower), memory(context, StateFormat(context, facts, 0, is_follower)) {
+    params.n_ctx = libllama().llama_n_ctx_seq(context);
 }
 
 Session::Session(const Settings &settings, llama_context *context, const llama_context_params &params)
-    : library_(std::make_shared<Library>(checked(settings))), target_(settings, context, params, false),
-      ledger_(*library_, target_.memory.probe, api().llama_model_get_vocab(api().llama_get_model(context)),
+    : resources_(std::make_shared<CacheResources>(checked(settings))), target_(settings, context, params, false),
+      ledger_(*resources_, target_.memory.probe, libllama().llama_model_get_vocab(libllama().llama_get_model(context)),
               target_.memory.probe.is_ranged ? kRangedQueue : kWholeQueue),
-      files_{{}, keeper_in(ledger_.queue, library_->store)},
+      files_{{}, keeper_in(ledger_.queue, resources_->store)},
       identity_(settings, target_.facts, target_.params, files_) {
     if (target_.memory.probe.is_empty) {
         fail(KVSEQ_ERR_MODEL, "this context keeps no state of its own");
     }
     if (!settings.profile.empty()) {
-        library_->profiles.current(identity_.profile_keys());
+        resources_->profiles.current(identity_.profile_keys());
     }
     open_store();
 }
 
 // None of this is needed for a first request, so it gets little time.
 void Session::open_store() {
-    auto costs = library_->background.start([shelf = scope_for(library_->settings, 0)->target] {
-        const Library &library = shelf->library;
-        const std::string weights = shelf->identity.weights.hex();
+    auto costs = resources_->background.start([cache = scope_for(resources_->settings, 0)->target] {
+        const CacheResources &resources = cache->resources;
+        const std::string weights = cache->identity.weights.hex();
         try {
-            shelf->root.find_or_add(library.store.until(library.is_closed));
-            return std::pair(library.store.number("prefill:" + weights), library.store.number("restore:" + weights));
+            cache->root.find_or_add(resources.store.until(resources.is_closed));
+            return std::pair(resources.store.number("prefill:" + weights),
+                             resources.store.number("restore:" + weights));
         } catch (const Error &error) {
-            if (!library.is_closed) {
+            if (!resources.is_closed) {
                 warn("the cache is not usable: ", error.what());
             }
             return std::pair(0.0, 0.0);
@@ -71,35 +72,36 @@ void Session::open_store() {
 
 Session::~Session() {
     slots_.clear();
-    library_->store.lock().hurry();
+    resources_->store.lock().hurry();
     try {
         flush(-1);
     } catch (const std::exception &error) {
         warn("visits not recorded: ", error.what());
     }
-    library_->is_closed = true;
+    resources_->is_closed = true;
     for (const std::shared_future<void> &fetch : ledger_.fetches) {
-        if (library_->settings.shared->calls_host()) {
+        if (resources_->settings.shared->calls_host()) {
             fetch.wait();
         }
     }
-    library_->background.wait(kLeastPatience); // all have been told to stop, and only the disk can hold one up
+    resources_->background.wait(kLeastPatience); // all have been told to stop, and only the disk can hold one up
 }
 
 void Session::attach_draft(const Settings &settings, llama_context *context, const llama_context_params &params,
                            bool reads_target) {
-    if (draft_ || !slots_.empty() || api().llama_n_seq_max(context) < api().llama_n_seq_max(target_.memory.context)) {
+    if (draft_ || !slots_.empty() ||
+        libllama().llama_n_seq_max(context) < libllama().llama_n_seq_max(target_.memory.context)) {
         fail(KVSEQ_ERR_ARGUMENT, "attach one draft, with all of the target's sequences, before any prompt");
     }
     Settings located = settings;
-    located.directory = library_->store.config().directory;
-    located.max_bytes = library_->store.config().max_bytes;
-    const Digest weights = files_.of(library_->store, located.model, "draft model");
+    located.directory = resources_->store.config().directory;
+    located.max_bytes = resources_->store.config().max_bytes;
+    const Digest weights = files_.of(resources_->store, located.model, "draft model");
     if (draft_.emplace(located, context, params, reads_target).memory.probe.is_empty) {
         draft_.reset(); // it reads the target's own cache
     }
-    if (library_->settings.predictor == Predictor::draft &&
-        !library_->profiles.current(identity_.profile_keys(weights))) {
+    if (resources_->settings.predictor == Predictor::draft &&
+        !resources_->profiles.current(identity_.profile_keys(weights))) {
         warn("the draft predictor is not used until you run `kvseq calibrate -m MODEL -md DRAFT`");
     }
     scopes_.clear();
@@ -110,7 +112,7 @@ std::shared_ptr<Session::Scope> Session::scope_for(const Settings &request, int3
     settings.space = request.space;
     settings.loras = request.loras;
     const Identity identity(settings, target_.facts, target_.params, files_);
-    std::optional<Probe> probe;
+    std::optional<StateFormat> probe;
     for (auto known = scopes_.begin(); known != scopes_.end(); ++known) {
         if ((*known)->target->identity.parts == identity.parts) {
             scopes_.splice(scopes_.begin(), scopes_, known);
@@ -120,12 +122,12 @@ std::shared_ptr<Session::Scope> Session::scope_for(const Settings &request, int3
     }
     if (!probe) {
         const bool as_attached = identity.profile_key() == identity_.profile_key();
-        probe = as_attached ? target_.memory.probe : Probe(target_.memory.context, target_.facts, sequence);
+        probe = as_attached ? target_.memory.probe : StateFormat(target_.memory.context, target_.facts, sequence);
     }
 
     const auto scope = std::make_shared<Scope>();
     scope->adapters = identity.profile_key();
-    scope->target = std::make_shared<const Shelf>(library_, identity, target_.facts, settings.model, *probe);
+    scope->target = std::make_shared<const PrefixCache>(resources_, identity, target_.facts, settings.model, *probe);
     if (draft_) {
         Settings drafting = draft_->settings;
         drafting.space = request.space;
@@ -134,7 +136,7 @@ std::shared_ptr<Session::Scope> Session::scope_for(const Settings &request, int3
             own.follow(identity);
         }
         scope->draft =
-            std::make_shared<const Shelf>(library_, own, draft_->facts, drafting.model, draft_->memory.probe);
+            std::make_shared<const PrefixCache>(resources_, own, draft_->facts, drafting.model, draft_->memory.probe);
     }
     scopes_.push_front(scope);
     scopes_.resize(std::min(scopes_.size(), kMostScopes));
@@ -142,7 +144,7 @@ std::shared_ptr<Session::Scope> Session::scope_for(const Settings &request, int3
 }
 
 Session::Slot &Session::slot_of(int32_t sequence) {
-    if (sequence < 0 || static_cast<uint32_t>(sequence) >= api().llama_n_seq_max(target_.memory.context)) {
+    if (sequence < 0 || static_cast<uint32_t>(sequence) >= libllama().llama_n_seq_max(target_.memory.context)) {
         fail(KVSEQ_ERR_ARGUMENT, "the context has no sequence ", sequence); // llama.cpp would abort
     }
     return slots_[sequence];
@@ -161,7 +163,7 @@ void Session::begin(int32_t sequence, const Settings *request, Tokens prompt, si
     if (n_held > prompt.size()) {
         fail(KVSEQ_ERR_ARGUMENT, "more tokens are held than the prompt has");
     }
-    const Settings &settings = request ? *request : library_->settings;
+    const Settings &settings = request ? *request : resources_->settings;
     const size_t n_exact = slot.request ? slot.request->n_exact() : SIZE_MAX;
     slot.request.reset();
     slot.scope = scope_for(settings, sequence);
@@ -215,7 +217,7 @@ uint64_t Session::store_size() const {
     const std::scoped_lock lock(size_mutex_);
     const bool is_stalled = size_read_.valid() && !is_ready(size_read_);
     if (!is_stalled) {
-        size_read_ = library_->background.start([store = library_->store] {
+        size_read_ = resources_->background.start([store = resources_->store] {
             uint64_t size = 0;
             store.query([&](store::Index &index) { size = store.config().usage(index); });
             return size;
@@ -240,13 +242,13 @@ void Session::queue_visits() {
             ledger_.visits.back().set[name + identity_.weights.hex()] = cost;
         }
     }
-    ledger_.queue.push({[store = library_->store, visits = std::exchange(ledger_.visits, {})](
+    ledger_.queue.push({[store = resources_->store, visits = std::exchange(ledger_.visits, {})](
                             const std::atomic<bool> &stop) { store.until(stop).record(visits); }});
 }
 
 void Session::queue_deferred_checkpoints(uint32_t least_gap) {
-    ledger_.queue.push({[library = library_, least_gap](const std::atomic<bool> &stop) {
-        library->deferred.write(library->store.until(stop), least_gap);
+    ledger_.queue.push({[resources = resources_, least_gap](const std::atomic<bool> &stop) {
+        resources->deferred.write(resources->store.until(stop), least_gap);
     }});
 }
 
@@ -262,20 +264,20 @@ void Session::flush(double seconds) {
 void Session::confirm(const Tokens &tokens, bool pin) {
     queue_deferred_checkpoints(1);
     flush(-1);
-    const Shelf &shelf = *scope_for(library_->settings, 0)->target;
-    const bool replay = library_->settings.level == Level::replay;
+    const PrefixCache &cache = *scope_for(resources_->settings, 0)->target;
+    const bool replay = resources_->settings.level == Level::replay;
     const Tokens wanted = first_of(tokens, tokens.size() - !(can_rewind() || replay));
-    const auto root = shelf.root.find(library_->store);
-    const Found found = replay && root ? Found{shelf.match(*root, wanted, Level::replay)} : shelf.lookup(wanted);
-    if (found.checkpoint && library_->deferred.find(found.checkpoint->id)) {
+    const auto root = cache.root.find(resources_->store);
+    const CacheHit found = replay && root ? CacheHit{cache.match(*root, wanted, Level::replay)} : cache.lookup(wanted);
+    if (found.checkpoint && resources_->deferred.find(found.checkpoint->id)) {
         fail(KVSEQ_ERR_IO, "the store did not take the prompt's last checkpoint");
     }
     if (found.length() < wanted.size()) {
         fail(KVSEQ_ERR_IO, "only ", found.length(), " of the prompt's ", tokens.size(), " tokens are stored");
     }
     if (pin && !wanted.empty()) {
-        store::pin(library_->store, found.checkpoint ? found.checkpoint->id : found.match.path.back().id, true);
+        store::pin(resources_->store, found.checkpoint ? found.checkpoint->id : found.match.path.back().id, true);
     }
 }
 
-} // namespace kvseq::host
+} // namespace kvseq

@@ -5,7 +5,7 @@
 
 #include <list>
 
-namespace kvseq::host {
+namespace kvseq {
 
 class Session {
   public:
@@ -17,7 +17,7 @@ class Session {
     // kvseq.h describes these.
     void attach_draft(const Settings &settings, llama_context *context, const llama_context_params &params,
                       bool reads_target);
-    bool can_rewind() const { return target_.memory.probe.rest == Rest::none; }
+    bool can_rewind() const { return target_.memory.probe.rest == CheckpointKind::none; }
     void begin(int32_t sequence, const Settings *request, Tokens prompt, size_t n_held);
     kvseq_step advance(int32_t sequence, size_t n_held, double seconds);
     void save(int32_t sequence, const Tokens &tokens);
@@ -41,7 +41,7 @@ class Session {
     // The shelves of one namespace and one set of LoRAs.
     struct Scope {
         Digest adapters; // the identity, less the namespace
-        std::shared_ptr<const Shelf> target, draft;
+        std::shared_ptr<const PrefixCache> target, draft;
         Drafter drafter;
     };
     struct Slot {
@@ -56,7 +56,7 @@ class Session {
     void queue_visits();
     void queue_deferred_checkpoints(uint32_t least_gap);
 
-    const std::shared_ptr<Library> library_;
+    const std::shared_ptr<CacheResources> resources_;
     Host target_;
     std::optional<Host> draft_;
     Ledger ledger_;
@@ -71,4 +71,4 @@ class Session {
     mutable uint64_t last_size_ = 0;
 };
 
-} // namespace kvseq::host
+} // namespace kvseq

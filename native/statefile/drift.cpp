@@ -2,7 +2,7 @@
 
 #include "codec/common/values.h"
 
-namespace kvseq::host {
+namespace kvseq {
 namespace {
 
 constexpr size_t kLeastSamples = 512; // and one for each token
@@ -64,4 +64,4 @@ Forward Forward::read(View bytes) {
     return forward;
 }
 
-} // namespace kvseq::host
+} // namespace kvseq

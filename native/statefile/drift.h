@@ -6,7 +6,7 @@
 #include "codec/common/geometry.h"
 #include "options/settings.h"
 
-namespace kvseq::host {
+namespace kvseq {
 
 struct Forward {
     Predictor predictor = Predictor::linear; // at `replay`
@@ -24,4 +24,4 @@ struct Forward {
     static Forward read(View bytes);
 };
 
-} // namespace kvseq::host
+} // namespace kvseq

@@ -2,13 +2,13 @@
 
 #include "base/log.h"
 #include "codec/container.h"
-#include "statefile/drift.h"
 #include "llama/forward.h"
+#include "model/geometry.h"
 #include "model/identity.h"
 #include "model/profiles.h"
-#include "model/geometry.h"
+#include "statefile/drift.h"
 
-namespace kvseq::host {
+namespace kvseq {
 namespace {
 
 // Leaves `parsed` with a neutral form only if it is a whole sequence.
@@ -53,16 +53,17 @@ bool can_replay(const Settings &settings, const ModelFacts &facts, const Tokens 
 }
 
 Computed run_predictor(const Settings &settings, const Forward &forward, const Tokens &tokens) {
-    const auto draft = forward.draft ? std::make_optional<Model>(settings.of_draft(), false) : std::nullopt;
+    const auto draft = forward.draft ? std::make_optional<LlamaModel>(settings.of_draft(), false) : std::nullopt;
     if (forward.predictor == Predictor::draft) {
         return prefill(draft.value(), tokens);
     }
-    const Model model(settings, false);
+    const LlamaModel model(settings, false);
     return expected_kv(model, draft ? *draft : model, tokens, forward.top_k);
 }
 
-codec::Hint hint_of(const Forward &forward, const Computed &computed) {
-    return {forward.predictor == Predictor::draft ? codec::Hint::Kind::draft : codec::Hint::Kind::expected,
+codec::SideInformation hint_of(const Forward &forward, const Computed &computed) {
+    return {forward.predictor == Predictor::draft ? codec::SideInformation::Kind::draft
+                                                  : codec::SideInformation::Kind::expected,
             computed.kv};
 }
 
@@ -74,24 +75,25 @@ state::Kv attention_of(View state, const state::Shape &shape) {
 }
 
 Bytes pack_with_predictor(const Settings &settings, View state, const state::Parsed &parsed, const Identity &identity,
-                          codec::Recipe recipe, Pool &pool) {
+                          codec::EncodeParams encode_params, Pool &pool) {
     const bool drafts = settings.predictor == Predictor::draft || !settings.draft.empty();
     Forward forward{settings.predictor, settings.top_k, identity.profile_key(),
                     drafts ? gguf_digest(settings.store(), settings.of_draft().model, "draft model") : Digest()};
     const bool is_mapped = forward.predictor == Predictor::draft;
-    use_profile(recipe, Profiles(settings).current(identity.profile_keys(is_mapped ? forward.draft : Digest())),
+    use_profile(encode_params, Profiles(settings).current(identity.profile_keys(is_mapped ? forward.draft : Digest())),
                 settings.kl);
-    if (!recipe.profile) {
+    if (!encode_params.profile) {
         fail(KVSEQ_ERR_PROFILE, "this predictor needs a profile: run `kvseq calibrate -m MODEL",
              is_mapped ? " -md DRAFT" : "", "` first");
     }
     const Computed computed = run_predictor(settings, forward, tokens_of(parsed.layout));
-    const codec::Hint hint = hint_of(forward, computed);
-    recipe.hint = &hint;
-    const Bytes packed = codec::pack(state, parsed, identity.weights, recipe, pool);
+    const codec::SideInformation side_information = hint_of(forward, computed);
+    encode_params.side_information = &side_information;
+    const Bytes packed = codec::pack(state, parsed, identity.weights, encode_params, pool);
     const Buffer<uint8_t> decoded = codec::unpack(
-        codec::Container::read(packed), [&](const Digest &) { return recipe.profile; }, &converter(), pool, &hint);
-    forward.take_samples(recipe.geometry, *parsed.kv, attention_of(decoded.view(), parsed.kv->shape));
+        codec::Container::read(packed), [&](const Digest &) { return encode_params.profile; }, &converter(), pool,
+        &side_information);
+    forward.take_samples(encode_params.geometry, *parsed.kv, attention_of(decoded.view(), parsed.kv->shape));
     return codec::with_forward(packed, forward.write());
 }
 
@@ -116,8 +118,8 @@ Buffer<uint8_t> unpack_with_forward(const Settings &given, const codec::Containe
         require_sound(forward.predictor == Predictor::draft ? bool(forward.draft) : forward.top_k > 0,
                       "an impossible predictor");
         const Computed computed = run_predictor(settings, forward, tokens);
-        const codec::Hint hint = hint_of(forward, computed);
-        Buffer<uint8_t> state = codec::unpack(container, profiles.source(), &converter(), pool, &hint);
+        const codec::SideInformation side_information = hint_of(forward, computed);
+        Buffer<uint8_t> state = codec::unpack(container, profiles.source(), &converter(), pool, &side_information);
         const codec::Geometry geometry = geometry_of(facts, layout.shape);
         const state::Kv kv = attention_of(state.view(), layout.shape);
         if (geometry.fits(kv) && !forward.has_drifted(geometry, kv)) {
@@ -129,12 +131,12 @@ Buffer<uint8_t> unpack_with_forward(const Settings &given, const codec::Containe
         note("this build or back end computes the predictor differently, so the state is rebuilt from its tokens");
     }
 
-    const Computed computed = prefill(Model(settings, false), tokens);
+    const Computed computed = prefill(LlamaModel(settings, false), tokens);
     if (computed.kv.shape != layout.shape) {
         fail(KVSEQ_ERR_MODEL, "the model now makes a state of another shape than the file's");
     }
     codec::Container bare = container;
-    bare.pieces.clear();
+    bare.chunks.clear();
     Buffer<uint8_t> state = codec::unpack(bare, profiles.source(), &converter(), pool);
     attention_of(state.view(), layout.shape).copy_from(computed.kv, 0, tokens.size());
     return state;
@@ -158,22 +160,23 @@ Bytes compress(const Settings &settings, View state, const ReleaseInput &release
     add_converter(*parsed.kv);
     const Settings actual = with_types(settings, parsed.kv->shape);
     const Identity identity = Identity::of(actual, facts, {{{settings.model, weights}}});
-    codec::Recipe recipe{settings.kl ? Level::kl : settings.level, nullptr, 0, geometry_of(facts, parsed.kv->shape)};
-    recipe.window_geometry = window_geometry(facts);
-    if (recipe.level == Level::replay) {
+    codec::EncodeParams encode_params{settings.kl ? Level::kl : settings.level, nullptr, 0,
+                                      geometry_of(facts, parsed.kv->shape)};
+    encode_params.window_geometry = window_geometry(facts);
+    if (encode_params.level == Level::replay) {
         if (!can_replay(settings, facts, tokens_of(parsed.layout))) {
             note(kNoReplay, ", so it is kept losslessly");
             return codec::pack(state, parsed, weights, {}, pool, release);
         }
         const Forward forward{Predictor::linear, 0, identity.profile_key()};
-        return codec::with_forward(codec::pack(state, parsed, weights, recipe, pool), forward.write());
+        return codec::with_forward(codec::pack(state, parsed, weights, encode_params, pool), forward.write());
     }
     if (settings.predictor != Predictor::linear) {
-        return pack_with_predictor(actual, state, parsed, identity, recipe, pool);
+        return pack_with_predictor(actual, state, parsed, identity, encode_params, pool);
     }
-    use_profile(recipe, Profiles(settings).current(identity.profile_keys()), settings.kl);
-    Bytes packed = codec::pack(state, parsed, weights, recipe, pool, release);
-    if (!recipe.profile && recipe.geometry.fits(*parsed.kv)) {
+    use_profile(encode_params, Profiles(settings).current(identity.profile_keys()), settings.kl);
+    Bytes packed = codec::pack(state, parsed, weights, encode_params, pool, release);
+    if (!encode_params.profile && encode_params.geometry.fits(*parsed.kv)) {
         suggest_calibration(settings.store(), identity.profile_key());
     }
     return packed;
@@ -204,7 +207,7 @@ Json inspect(View packed) {
                 {"bytes", packed.size},
                 {"raw_bytes", container.raw_bytes}};
     if (!container.is_opaque()) {
-        const Digest profile = container.pieces.empty() ? Digest() : codec::profile_of(container.pieces[0].payload);
+        const Digest profile = container.chunks.empty() ? Digest() : codec::profile_of(container.chunks[0].payload);
         const Predictor predictor =
             container.forward.size ? Forward::read(container.forward).predictor : Predictor::linear;
         const double n_values = static_cast<double>(values_per_token(layout.shape)) * layout.n_tokens;
@@ -213,7 +216,7 @@ Json inspect(View packed) {
                        {"cache_type_k", cache_type_name(layout.shape.tensors.front().type)},
                        {"cache_type_v", cache_type_name(layout.shape.tensors.back().type)},
                        {"v_transposed", layout.v_element != 0},
-                       {"chunks", container.pieces.size()},
+                       {"chunks", container.chunks.size()},
                        {"predictor", std::array{"linear", "draft", "topk"}.at(static_cast<size_t>(predictor))},
                        {"profile", profile ? Json(profile.hex()) : Json()},
                        {"bits_per_value", 8 * static_cast<double>(packed.size) / n_values}});
@@ -221,4 +224,4 @@ Json inspect(View packed) {
     return report;
 }
 
-} // namespace kvseq::host
+} // namespace kvseq

@@ -15,16 +15,17 @@ const Synthetic &source() {
 }
 
 // The base of every delta is the source itself.
-const codec::Recipe &calibrated() {
-    static const codec::Recipe recipe = [] {
-        codec::Recipe made = source().recipe(Level::high, true);
+const codec::EncodeParams &calibrated() {
+    static const codec::EncodeParams encode_params = [] {
+        codec::EncodeParams made = source().encode_params(Level::high, true);
         Pool pool(1);
-        const auto chunks = std::make_shared<const std::vector<codec::Coded>>(
+        const auto chunks = std::make_shared<const std::vector<codec::EncodedChunk>>(
             codec::encode(source().built.kv, source().tokens(), {}, 0, kTokens, made, pool));
-        made.base = std::make_shared<const codec::Base>(codec::Base{source().tokens(), pieces_of(*chunks), chunks});
+        made.base = std::make_shared<const codec::DeltaReference>(
+            codec::DeltaReference{source().tokens(), views_of(*chunks), chunks});
         return made;
     }();
-    return recipe;
+    return encode_params;
 }
 
 void consume_file(Bytes bytes, Pool &pool) {
@@ -49,8 +50,8 @@ void consume_record(Bytes bytes) {
     put(&bytes[12], checksum(header));
     const store::Record parsed = store::parse_record(bytes, {});
     const auto count = static_cast<uint32_t>(parsed.header.tokens.size());
-    codec::Piece piece{parsed.header.begin, count, count, parsed.payload,
-                       parsed.header.base ? calibrated().base : nullptr};
+    codec::ChunkView piece{parsed.header.begin, count, count, parsed.payload,
+                           parsed.header.base ? calibrated().base : nullptr};
     source().decode({piece}, calibrated(), 1);
     piece.used = count / 2;
     codec::shorten(piece);
@@ -70,18 +71,19 @@ Bytes wrapped(Wrapping wrapping, const std::vector<View> &parts) {
 std::vector<Bytes> seeds() {
     Pool pool(1);
     std::vector<Bytes> all;
-    for (codec::Recipe recipe :
-         {source().recipe(Level::lossless, false), source().recipe(Level::compact, false),
-          source().recipe(Level::high, true), source().recipe(Level::replay, false), calibrated()}) {
+    for (codec::EncodeParams encode_params :
+         {source().encode_params(Level::lossless, false), source().encode_params(Level::compact, false),
+          source().encode_params(Level::high, true), source().encode_params(Level::replay, false), calibrated()}) {
         store::Record chunk;
         chunk.header.tokens = source().tokens();
-        chunk.header.base.bytes[0] = recipe.base != nullptr;
-        chunk.payload = codec::encode(source().built.kv, source().tokens(), {}, 0, kTokens, recipe, pool)[0].payload;
+        chunk.header.base.bytes[0] = encode_params.base != nullptr;
+        chunk.payload =
+            codec::encode(source().built.kv, source().tokens(), {}, 0, kTokens, encode_params, pool)[0].payload;
         all.push_back(wrapped(record, {chunk.framing(), chunk.payload}));
-        recipe.base = nullptr;
-        recipe.window_geometry = [](const state::Shape &) { return source().geometry; };
+        encode_params.base = nullptr;
+        encode_params.window_geometry = [](const state::Shape &) { return source().geometry; };
         const Bytes state = source().with_window(8);
-        all.push_back(wrapped(file, {codec::pack(state, state::parse(state), {}, recipe, pool)}));
+        all.push_back(wrapped(file, {codec::pack(state, state::parse(state), {}, encode_params, pool)}));
     }
     all.push_back(
         wrapped(manifest, {store::Manifest{"{}", {1, 2}, {{{}, {}, {}, store::Kind::chunk, 0, 18}}}.write()}));

@@ -8,11 +8,6 @@
 
 using namespace kvseq;
 
-void test::failed(const char *file, int line, const char *condition) {
-    std::fprintf(stderr, "%s:%d: not true: %s\n", file, line, condition);
-    std::abort();
-}
-
 extern "C" int LLVMFuzzerInitialize(int *argc, char ***argv) {
     const Path folder = (*argv)[*argc - 1];
     for (const Bytes &seed : std::filesystem::is_directory(folder) ? test::seeds() : std::vector<Bytes>()) {

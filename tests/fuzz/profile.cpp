@@ -16,12 +16,12 @@ const Synthetic &source() {
 } // namespace
 
 std::vector<Bytes> seeds() {
-    host::capture_llama_log();
-    codec::Profile profile = *source().recipe(Level::high, true).profile;
+    capture_llama_log();
+    codec::Profile profile = *source().encode_params(Level::high, true).profile;
     profile.fidelity.high_step = 0.15F;
-    const Bytes plain = host::write_profile(profile);
-    profile.window = source().recipe(Level::high, true).profile;
-    return {plain, host::write_profile(profile)};
+    const Bytes plain = write_profile(profile);
+    profile.window = source().encode_params(Level::high, true).profile;
+    return {plain, write_profile(profile)};
 }
 
 void consume(View given) {
@@ -29,11 +29,11 @@ void consume(View given) {
     constexpr size_t kIdBytes = 32;
     require_sound(input.size() > kIdBytes, "no room for an id");
     put(&input[input.size() - kIdBytes], std::array{digest({input.data(), input.size() - kIdBytes}), Digest()});
-    codec::Recipe recipe{Level::high, std::make_shared<const codec::Profile>(host::parse_profile(input))};
-    recipe.step = recipe.profile->fidelity.high_step;
+    codec::EncodeParams encode_params{Level::high, std::make_shared<const codec::Profile>(parse_profile(input))};
+    encode_params.step = encode_params.profile->fidelity.high_step;
     Pool pool(1);
-    source().decode(pieces_of(codec::encode(source().built.kv, source().tokens(), {}, 0, kTokens, recipe, pool)),
-                    recipe, 1);
+    source().decode(views_of(codec::encode(source().built.kv, source().tokens(), {}, 0, kTokens, encode_params, pool)),
+                    encode_params, 1);
 }
 
 } // namespace kvseq::test

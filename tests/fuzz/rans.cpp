@@ -11,21 +11,21 @@ enum Kind : uint8_t { residuals, halves, bytes, tokens, n_kinds };
 struct Shape {
     uint8_t kind, rows, groups;
 
-    codec::Extent extent() const { return {rows + size_t{1}, (groups % 8 + size_t{1}) * rans::kGroup}; }
+    entropy::Extent extent() const { return {rows + size_t{1}, (groups % 8 + size_t{1}) * rans::kGroup}; }
     size_t count() const { return extent().rows * extent().columns; }
 };
 
 std::vector<int16_t> decode(Shape shape, View coded) {
     std::vector<int16_t> values(shape.count());
     if (const int kind = shape.kind % n_kinds; kind == residuals) {
-        codec::decode_residuals(coded, shape.extent(), values.data());
+        entropy::decode_residuals(coded, shape.extent(), values.data());
     } else if (kind == halves) {
-        codec::decode_halves(coded, shape.extent().rows, shape.extent().columns,
-                             reinterpret_cast<uint16_t *>(values.data()));
+        codec::decode_f16(coded, shape.extent().rows, shape.extent().columns,
+                          reinterpret_cast<uint16_t *>(values.data()));
     } else if (kind == bytes) {
         codec::decode_bytes(coded, reinterpret_cast<uint8_t *>(values.data()), 2 * values.size());
     } else {
-        const Tokens ids = codec::decode_tokens(coded, shape.extent().rows);
+        const Tokens ids = entropy::decode_tokens(coded, shape.extent().rows);
         std::transform(ids.begin(), ids.end(), values.begin(), [](int32_t id) { return static_cast<int16_t>(id); });
     }
     return values;
@@ -44,9 +44,9 @@ std::vector<Bytes> seeds() {
             const auto [rows, columns] = shape.extent();
             Tokens ids(rows);
             std::transform(values.data(), values.data() + rows, ids.begin(), [](int value) { return std::abs(value); });
-            for (const Bytes &coded : {codec::encode_residuals(values.data(), shape.extent(), spread > 1),
-                                       codec::encode_halves(reinterpret_cast<uint16_t *>(values.data()), rows, columns),
-                                       codec::encode_bytes(values, 2), codec::encode_tokens(ids)}) {
+            for (const Bytes &coded : {entropy::encode_residuals(values.data(), shape.extent(), spread > 1),
+                                       codec::encode_f16(reinterpret_cast<uint16_t *>(values.data()), rows, columns),
+                                       codec::encode_bytes(values, 2), entropy::encode_tokens(ids)}) {
                 Writer out;
                 out.put(shape);
                 out.raw(coded);

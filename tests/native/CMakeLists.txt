@@ -1,12 +1,16 @@
-file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-add_executable(kvseq-tests ${sources})
-target_link_libraries(kvseq-tests PRIVATE kvseq_core)
-target_compile_options(kvseq-tests PRIVATE -O1)
-set_target_properties(kvseq-tests PROPERTIES UNITY_BUILD ON)
+# The folders here mirror those of native/. None of these tests needs libllama.
+function(kvseq_test_program name)
+  cmake_parse_arguments(PARSE_ARGV 1 program "" "" "FOLDERS;LINKS")
+  list(TRANSFORM program_FOLDERS APPEND /*.cpp)
+  file(GLOB sources CONFIGURE_DEPENDS ${program_FOLDERS})
+  add_executable(${name} main.cpp ${sources})
+  target_link_libraries(${name} PRIVATE kvseq_fixtures ${program_LINKS})
+  target_compile_options(${name} PRIVATE -O1)
+  set_target_properties(${name} PROPERTIES UNITY_BUILD ON)
+endfunction()
+
+kvseq_test_program(kvseq-tests FOLDERS base entropy kernels state codec store LINKS kvseq_store)
 
 # Those that need no SQLite, for a cross build.
-list(FILTER sources EXCLUDE REGEX "/(store|faults|cores)\\.cpp$")
-add_executable(kvseq-codec-tests EXCLUDE_FROM_ALL ${sources})
-target_link_libraries(kvseq-codec-tests PRIVATE kvseq_codec)
-target_compile_options(kvseq-codec-tests PRIVATE -O1)
-set_target_properties(kvseq-codec-tests PROPERTIES EXPORT_COMPILE_COMMANDS OFF) # or clang-tidy reads each file twice
+kvseq_test_program(kvseq-codec-tests FOLDERS entropy kernels state codec)
+set_target_properties(kvseq-codec-tests PROPERTIES EXCLUDE_FROM_ALL ON EXPORT_COMPILE_COMMANDS OFF)

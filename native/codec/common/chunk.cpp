@@ -2,33 +2,33 @@
 
 namespace kvseq::codec {
 
-Chain::Chain(std::vector<Piece> all) : pieces(std::move(all)) {
-    for (size_t i = 0; i < pieces.size(); ++i) {
-        const Piece &piece = pieces[i];
-        require_sound(piece.used > 0 && piece.used <= piece.count &&
-                          piece.begin % kChunkTokens + uint64_t{piece.count} <= kChunkTokens &&
-                          (i == 0 || piece.begin == pieces[i - 1].begin + pieces[i - 1].used),
+Chain::Chain(std::vector<ChunkView> all) : chunks(std::move(all)) {
+    for (size_t i = 0; i < chunks.size(); ++i) {
+        const ChunkView &chunk = chunks[i];
+        require_sound(chunk.used > 0 && chunk.used <= chunk.count &&
+                          chunk.begin % kChunkTokens + uint64_t{chunk.count} <= kChunkTokens &&
+                          (i == 0 || chunk.begin == chunks[i - 1].begin + chunks[i - 1].used),
                       "chunks do not follow one another");
-        payloads.push_back(Payload::read(piece.payload));
+        payloads.push_back(Payload::read(chunk.payload));
     }
 }
 
 std::vector<Chain> Chain::runs() const {
     std::vector<Chain> found;
-    for (size_t i = 0; i < pieces.size(); ++i) {
-        if (i == 0 || pieces[i].begin % kSegmentTokens == 0 || !payloads[i].continues(payloads[i - 1])) {
-            found.emplace_back(std::vector<Piece>());
+    for (size_t i = 0; i < chunks.size(); ++i) {
+        if (i == 0 || chunks[i].begin % kSegmentTokens == 0 || !payloads[i].continues(payloads[i - 1])) {
+            found.emplace_back(std::vector<ChunkView>());
         }
-        found.back().pieces.push_back(pieces[i]);
+        found.back().chunks.push_back(chunks[i]);
         found.back().payloads.push_back(payloads[i]);
     }
     return found;
 }
 
-std::vector<Span> Chain::spans() const {
-    std::vector<Span> all(pieces.size());
-    for (size_t i = 0; i < pieces.size(); ++i) {
-        all[i] = {pieces[i].begin, pieces[i].count, pieces[i].used, payloads[i].step, payloads[i].fineness};
+std::vector<ChunkRange> Chain::spans() const {
+    std::vector<ChunkRange> all(chunks.size());
+    for (size_t i = 0; i < chunks.size(); ++i) {
+        all[i] = {chunks[i].begin, chunks[i].count, chunks[i].used, payloads[i].step, payloads[i].step_scales};
     }
     return all;
 }

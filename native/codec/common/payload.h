@@ -12,8 +12,8 @@ struct Payload {
     Method method = Method::lossless;
     // The geometry, or the profile's id. A chunk predicts from those before it that have the same.
     View basis;
-    float step = 0; // with a profile
-    Bytes fineness; // pairs of bytes: up to and including that row, the step is so many 16ths of itself
+    float step = 0;    // with a profile
+    Bytes step_scales; // pairs of bytes: up to and including that row, the step is so many 16ths of itself
     // For a delta: the positions of its base that are decoded, and how far its twins there are from its own.
     uint32_t base_begin = 0, base_end = 0;
     int32_t shift = 0;
@@ -34,7 +34,7 @@ struct Payload {
         out.put(method);
         out.block(basis);
         out.put(step);
-        out.block(fineness);
+        out.block(step_scales);
         out.varint(base_end);
         if (base_end) {
             out.varint(base_begin);
@@ -56,7 +56,7 @@ struct Payload {
         payload.basis = in.block();
         payload.step = in.get<float>();
         require_sound(payload.step >= 0 && payload.step < 1e6F, "an impossible step");
-        payload.fineness = in.block().copy();
+        payload.step_scales = in.block().copy();
         payload.base_end = in.varint(INT32_MAX);
         if (payload.base_end) {
             payload.base_begin = in.varint(payload.base_end - 1);

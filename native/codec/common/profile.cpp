@@ -1,19 +1,18 @@
 #include "codec/common/profile.h"
 
 #include "codec/common/side_information.h"
-#include "codec/lossy_v1/sequence.h"
 
 #include <cmath>
 #include <iomanip>
 
 namespace kvseq::codec {
 
-CoarseWeights StageModel::mix_weights() const {
+kernels::WeightsI7 StageModel::mix_weights() const {
     const size_t outputs = parts[mix_scale].size / sizeof(float);
     return {bytes(mix), outputs ? parts[mix].size / outputs : 0, outputs, device};
 }
 
-Weights StageModel::basis_weights(const Slice &slice, size_t part) const {
+kernels::WeightsI8 StageModel::basis_weights(const Slice &slice, size_t part) const {
     const size_t n_k = std::min<size_t>(part, slice.n_heads), size = slice.part_size(part);
     return {bytes(basis) + n_k * slice.head_k * slice.head_k + (part - n_k) * slice.head_v * slice.head_v, size, size,
             device};
@@ -38,7 +37,7 @@ size_t Profile::summary_width() const {
 }
 
 void Profile::check() const {
-    bool sound = stages.size() == geometry.n_stages() && n_exact <= kSinkTokens;
+    bool sound = stages.size() == geometry.n_stages() && n_sinks <= kSinkTokens;
     size_t handed = 0;
     for (size_t s = 0; sound && s < stages.size(); ++s) {
         const Slice slice = geometry.slice(s);

@@ -2,12 +2,21 @@
 #pragma once
 
 #include "base/digest.h"
-#include "kernels/gemm_i7.h"
 #include "codec/common/geometry.h"
+#include "kernels/gemm_i7.h"
 
 #include <memory>
 
 namespace kvseq::codec {
+
+// The previous token; a running mean; the latest position that ends in the same n-gram; and a running
+// mean of the positions that hold the same token.
+constexpr size_t kTaps = 4;
+// Each has its own coefficients: the n-gram matched is of 0, 1, 2, 4 or 8 tokens.
+constexpr size_t kMatchKinds = 5;
+constexpr float kTapUnit = 1.0F / 64;
+// The first positions are attention sinks, unlike all others. Nothing is predicted from them.
+constexpr size_t kSinkTokens = 4;
 
 // One stage's maps. With D the stage's width, a token's vector is
 //
@@ -37,14 +46,16 @@ struct StageModel {
     }
 
     std::array<View, n_parts> parts;
-    Device *device = nullptr; // one of the profile's `storage`
+    kernels::Device *device = nullptr; // one of the profile's `storage`
 
     const float *floats(Part part) const { return reinterpret_cast<const float *>(parts[part].data); }
     const int8_t *bytes(Part part) const { return reinterpret_cast<const int8_t *>(parts[part].data); }
 
-    CoarseWeights mix_weights() const;
-    Weights axis_weights(const Slice &slice) const { return {bytes(axes), slice.width(), slice.width(), device}; }
-    Weights basis_weights(const Slice &slice, size_t part) const;
+    kernels::WeightsI7 mix_weights() const;
+    kernels::WeightsI8 axis_weights(const Slice &slice) const {
+        return {bytes(axes), slice.width(), slice.width(), device};
+    }
+    kernels::WeightsI8 basis_weights(const Slice &slice, size_t part) const;
 };
 
 // KL = floor + gain * step ^ power, as measured.
@@ -62,7 +73,7 @@ struct Profile {
     std::string model_name;
     Geometry geometry;
     Geometry draft;       // no layers, unless it predicts from a draft model
-    uint32_t n_exact = 0; // leading positions that are kept as they are
+    uint32_t n_sinks = 0; // leading positions that are kept as they are
     Fidelity fidelity;
     std::vector<StageModel> stages;
     std::shared_ptr<const Profile> window;            // the maps of a sliding window's own layers; valid while this is

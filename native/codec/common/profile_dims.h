@@ -5,7 +5,7 @@
 
 namespace kvseq::codec {
 
-struct Design {
+struct ProfileDims {
     uint32_t n_slices = 1;
     size_t memory = 0; // values that each stage hands on besides its own
 
@@ -14,7 +14,7 @@ struct Design {
     bool across_layers = true, rotate = true, along_sequence = true;
 
     // The most that fits in a profile for a model of that many weights, or in a `share` of one.
-    static Design for_model(Geometry geometry, uint64_t n_weights, size_t draft_width = 0, double share = 1);
+    static ProfileDims for_model(Geometry geometry, uint64_t n_weights, size_t draft_width = 0, double share = 1);
     // No less than the file's size.
     uint64_t profile_bytes(Geometry geometry) const;
 };

@@ -6,8 +6,8 @@ Slice draft_slice(const Geometry &geometry, const Geometry &draft, size_t stage)
     return draft.slice((2 * stage + 1) * draft.n_stages() / (2 * geometry.n_stages()));
 }
 
-void coarsen_draft(const state::Kv &draft, const Slice &slice, const Rope &rope, const StageModel &model, size_t first,
-                   size_t count, Rows<uint8_t> out, float *units) {
+void quantize_draft_rows(const state::Kv &draft, const Slice &slice, const Rope &rope, const StageModel &model,
+                         size_t first, size_t count, Rows<uint8_t> out, float *units) {
     const size_t width = slice.width();
     std::vector<float> values(count * width);
     const Rows<float> rows{values.data(), width};
@@ -18,7 +18,7 @@ void coarsen_draft(const state::Kv &draft, const Slice &slice, const Rope &rope,
         for (size_t c = 0; c < width; ++c) {
             rows[t][c] = (rows[t][c] - mean[c]) * inverse[c];
         }
-        units[t] = coarsen_row(rows[t], out[t], width);
+        units[t] = kernels::quantize_row_i7(rows[t], out[t], width);
     }
 }
 

@@ -6,7 +6,7 @@
 
 namespace kvseq::codec {
 
-struct Hint {
+struct SideInformation {
     enum class Kind : uint8_t {
         draft,    // a draft model's KV, which the profile has a map for
         expected, // the model's own expected KV, to which each row leans as far as it is right
@@ -19,7 +19,7 @@ struct Hint {
 Slice draft_slice(const Geometry &geometry, const Geometry &draft, size_t stage);
 
 // Reads some of the draft's positions, with RoPE undone, as the stage's map takes them.
-void coarsen_draft(const state::Kv &draft, const Slice &slice, const Rope &rope, const StageModel &model, size_t first,
-                   size_t count, Rows<uint8_t> out, float *units);
+void quantize_draft_rows(const state::Kv &draft, const Slice &slice, const Rope &rope, const StageModel &model,
+                         size_t first, size_t count, Rows<uint8_t> out, float *units);
 
 } // namespace kvseq::codec

@@ -39,7 +39,7 @@ void read_values(const state::Kv &kv, const Slice &slice, size_t first, size_t c
         const Rows<uint16_t> raw{scratch(count * side.columns.size), side.columns.size / 2}; // every block size is even
         kv.read(side.columns, first, count, raw.data, side.columns.size);
         for (size_t t = 0; t < count; ++t) {
-            side.type == state::kTypeF16 ? halves_to_floats(raw[t], out[t] + side.offset, side.width)
+            side.type == state::kTypeF16 ? kernels::f16_to_f32(raw[t], out[t] + side.offset, side.width)
                                          : kv.converter->to_floats(side.type, raw[t], out[t] + side.offset, side.width);
             hadamard(out[t] + side.offset, side.width, side.hadamard);
         }
@@ -52,7 +52,7 @@ void write_values(const state::Kv &kv, const Slice &slice, size_t first, size_t 
         for (size_t t = 0; t < count; ++t) {
             hadamard(in[t] + side.offset, side.width, side.hadamard);
             side.type == state::kTypeF16
-                ? floats_to_halves(in[t] + side.offset, raw[t], side.width)
+                ? kernels::f32_to_f16(in[t] + side.offset, raw[t], side.width)
                 : kv.converter->from_floats(side.type, in[t] + side.offset, raw[t], side.width);
         }
         kv.write(side.columns, first, count, raw.data, side.columns.size);

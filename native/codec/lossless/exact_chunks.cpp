@@ -100,13 +100,13 @@ void write_exact_chunks(Writer &out, const state::Kv &kv, Pool &pool, const Rele
 }
 
 void read_exact_chunks(const Chain &chunks, const state::Kv &out, Pool &pool, const ReleaseInput &release) {
-    const size_t n_tensors = count_exact_sections(out.shape), n_chunks = chunks.pieces.size();
+    const size_t n_tensors = count_exact_sections(out.shape), n_chunks = chunks.chunks.size();
     const size_t batch = tensors_per_batch(n_chunks, pool);
     for (size_t first = 0; first < n_tensors; first += batch) {
         const size_t last = std::min(first + batch, n_tensors);
         pool.each((last - first) * n_chunks, [&](size_t task) {
             const size_t chunk = task % n_chunks, tensor = first + task / n_chunks;
-            decode_exact_section(chunks.pieces[chunk], chunks.payloads[chunk].sections, tensor, out);
+            decode_exact_section(chunks.chunks[chunk], chunks.payloads[chunk].sections, tensor, out);
         });
         for (size_t chunk = 0; release && chunk < n_chunks; ++chunk) {
             const View from = chunks.payloads[chunk].sections[0], to = chunks.payloads[chunk].sections[last - 1];

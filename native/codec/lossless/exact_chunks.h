@@ -4,7 +4,9 @@
 #pragma once
 
 #include "base/pages.h"
+#include "base/threads.h"
 #include "codec/common/chunk.h"
+#include "state/kv.h"
 
 namespace kvseq::codec {
 

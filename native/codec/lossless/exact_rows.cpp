@@ -86,7 +86,7 @@ Bytes ExactRows::encode(size_t count) const {
     out.varint(block);
     out.block(n_distinct < count ? distances.finish() : Bytes());
     out.raw(block ? encode_blocks({distinct.data(), n_distinct * row_bytes}, block, lead)
-                  : encode_halves(distinct.data(), n_distinct, row_bytes / 2));
+                  : encode_f16(distinct.data(), n_distinct, row_bytes / 2));
     return std::move(out.bytes);
 }
 
@@ -103,7 +103,7 @@ ExactRows ExactRows::decode(View section, size_t count) {
     if (block) {
         exact.lead = decode_blocks(in.rest(), block, bytes, n_distinct * row_bytes / block);
     } else {
-        decode_halves(in.rest(), n_distinct, row_bytes / 2, exact.rows.data());
+        decode_f16(in.rest(), n_distinct, row_bytes / 2, exact.rows.data());
     }
     for (size_t row = count - 1; sources[row] != row;
          --row) { // no row's source lies after it, and the first is its own
@@ -116,7 +116,8 @@ size_t count_exact_sections(const state::Shape &shape) {
     return shape.has_values() ? shape.tensors.size() : shape.n_layers();
 }
 
-void decode_exact_section(const Piece &chunk, const std::vector<View> &sections, size_t tensor, const state::Kv &out) {
+void decode_exact_section(const ChunkView &chunk, const std::vector<View> &sections, size_t tensor,
+                          const state::Kv &out) {
     require_sound(sections.size() == count_exact_sections(out.shape), "a chunk is of another shape");
     const ExactRows decoded = ExactRows::decode(sections[tensor], chunk.count);
     require_sound(decoded.row_bytes == out.shape.tensors[tensor].row_bytes, "a chunk is of another shape");

@@ -23,6 +23,7 @@ struct ExactRows {
 size_t count_exact_sections(const state::Shape &shape);
 
 // Decodes one tensor of a lossless chunk into its place in `out`. Any sections are safe to pass.
-void decode_exact_section(const Piece &chunk, const std::vector<View> &sections, size_t tensor, const state::Kv &out);
+void decode_exact_section(const ChunkView &chunk, const std::vector<View> &sections, size_t tensor,
+                          const state::Kv &out);
 
 } // namespace kvseq::codec

@@ -55,7 +55,7 @@ int choose_grid(const uint16_t *values, size_t rows, size_t width) {
     return std::clamp(std::max(typical, bit_width(magnitude(largest)) - kCellBits), 0, kMostGrid);
 }
 
-Predictors fit_predictors(const std::vector<int16_t> &cells, Extent extent) {
+Predictors fit_predictors(const std::vector<int16_t> &cells, entropy::Extent extent) {
     const size_t n = extent.columns;
     std::vector<float> sum(n), squares(n), products(n);
     for (size_t row = 1; row < extent.rows; ++row) {
@@ -79,8 +79,8 @@ Predictors fit_predictors(const std::vector<int16_t> &cells, Extent extent) {
 
 } // namespace
 
-Bytes encode_halves(const uint16_t *values, size_t rows, size_t width) {
-    const Extent extent{rows, round_up(width, rans::kGroup)};
+Bytes encode_f16(const uint16_t *values, size_t rows, size_t width) {
+    const entropy::Extent extent{rows, round_up(width, rans::kGroup)};
     const bool predicted = rows >= kLeastRows;
     std::vector<int16_t> cells(rows * extent.columns);
     BitWriter digits, side;
@@ -113,13 +113,13 @@ Bytes encode_halves(const uint16_t *values, size_t rows, size_t width) {
     Writer out;
     out.varint(grid);
     out.block(side.finish());
-    out.block(encode_residuals(cells.data(), extent, predicted));
+    out.block(entropy::encode_residuals(cells.data(), extent, predicted));
     out.raw(digits.finish());
     return std::move(out.bytes);
 }
 
-void decode_halves(View coded, size_t rows, size_t width, uint16_t *values) {
-    const Extent extent{rows, round_up(width, rans::kGroup)};
+void decode_f16(View coded, size_t rows, size_t width, uint16_t *values) {
+    const entropy::Extent extent{rows, round_up(width, rans::kGroup)};
     Reader in(coded);
     const int grid = static_cast<int>(in.varint(kMostGrid));
     Predictors predictors(extent.columns);
@@ -132,7 +132,7 @@ void decode_halves(View coded, size_t rows, size_t width, uint16_t *values) {
         side.finish();
     }
     std::vector<int16_t> cells(rows * extent.columns);
-    decode_residuals(in.block(), extent, cells.data());
+    entropy::decode_residuals(in.block(), extent, cells.data());
     vectorized([&, grid] {
         BitReader digits(in.rest());
         for (size_t row = 0; row < rows; ++row) {

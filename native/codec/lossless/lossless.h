@@ -6,8 +6,8 @@
 namespace kvseq::codec {
 
 // A matrix of f16 values of any width, NaN and infinity included.
-Bytes encode_halves(const uint16_t *values, size_t rows, size_t width);
-void decode_halves(View coded, size_t rows, size_t width, uint16_t *values);
+Bytes encode_f16(const uint16_t *values, size_t rows, size_t width);
+void decode_f16(View coded, size_t rows, size_t width, uint16_t *values);
 
 // Any bytes, of which those `period` apart are alike.
 Bytes encode_bytes(View data, size_t period);

@@ -27,7 +27,7 @@ bool is_zero(Rows<uint16_t> rows, size_t count, size_t column) {
 } // namespace
 
 Run::Run(const Geometry &geometry, size_t summary_width, const state::Kv &kv, const Tokens &tokens,
-         std::vector<Span> spans, size_t first_wanted, Pool &pool)
+         std::vector<ChunkRange> spans, size_t first_wanted, Pool &pool)
     : geometry_(geometry), kv_(kv), pool_(pool), spans_(std::move(spans)), first_wanted_(first_wanted),
       begin_(spans_.front().begin), n_rows_(spans_.back().begin + spans_.back().used - begin_),
       wanted_row_(first_wanted < spans_.size() ? first_row(first_wanted) : n_rows_),
@@ -44,12 +44,12 @@ Run::Run(const Geometry &geometry, size_t summary_width, const state::Kv &kv, co
     }
 }
 
-void Run::use_hint(const Hint &hint, const Geometry &draft) {
-    if (hint.kind == Hint::Kind::expected) {
-        expected_ = &hint.kv;
+void Run::use_side_information(const SideInformation &side_information, const Geometry &draft) {
+    if (side_information.kind == SideInformation::Kind::expected) {
+        expected_ = &side_information.kv;
         return;
     }
-    draft_ = &hint.kv;
+    draft_ = &side_information.kv;
     draft_geometry_ = &draft;
     draft_rope_.emplace(draft.frequencies, begin_, n_rows_, pool_);
 }
@@ -69,7 +69,7 @@ void Run::group_tiles(size_t most_rows) {
 }
 
 void Run::begin_stage(size_t stage, const StageModel *model) {
-    group_tiles(model && model->device && model->device->is_usable() ? kDeviceRows : kTileTokens);
+    group_tiles(model && model->device && model->device->is_usable() ? kernels::kDeviceRows : kTileTokens);
     stage_ = stage;
     weighing_.reset();
     slice_ = geometry_.slice(stage);
@@ -86,7 +86,7 @@ void Run::begin_stage(size_t stage, const StageModel *model) {
 }
 
 size_t Run::read_span(size_t span, View coded) {
-    const Span &at = spans_[span];
+    const ChunkRange &at = spans_[span];
     const Section &section = sections_[span] = Section::read(coded, at.count);
     require_sound(section.width == width_ && section.head_steps.size() == (model_ ? 0 : slice_.n_parts()) &&
                       section.blends.empty() == !expected_ &&
@@ -94,10 +94,10 @@ size_t Run::read_span(size_t span, View coded) {
                   "a chunk is of another shape");
     auto *integers = reinterpret_cast<int16_t *>(history()[first_row(span)]);
     if (at.used == at.count) {
-        return decode_residuals(section.residuals, {at.count, width_}, integers);
+        return entropy::decode_residuals(section.residuals, {at.count, width_}, integers);
     }
     std::vector<int16_t> all(at.count * width_);
-    const size_t live = decode_residuals(section.residuals, {at.count, width_}, all.data());
+    const size_t live = entropy::decode_residuals(section.residuals, {at.count, width_}, all.data());
     std::copy_n(all.begin(), at.used * width_, integers);
     return live;
 }
@@ -123,7 +123,7 @@ void Run::each_share(size_t width, const std::function<void(size_t, size_t, Sequ
 
 void Run::predict_row(size_t span, size_t row, size_t column, size_t count, SequenceWalker &walker, float *out) const {
     if (!twins_.empty() && twins_[row]) {
-        halves_to_floats(twins_[row] + column, out, count);
+        kernels::f16_to_f32(twins_[row] + column, out, count);
         return;
     }
     walker.predict(row, taps().at(0, column), out);
@@ -165,11 +165,11 @@ FixedRows &Run::fixed_scratch() const {
 }
 
 void Run::predict(const Band &band, Rows<float> out) const {
-    const CoarseWeights mix = model_ ? model_->mix_weights() : CoarseWeights();
+    const kernels::WeightsI7 mix = model_ ? model_->mix_weights() : kernels::WeightsI7();
     const size_t at = band.row - wanted_row_;
     if (mix.outputs) {
-        multiply_coarse(summary_.rows().at(at), &summary_.units[at], band.count, mix,
-                        model_->floats(StageModel::mix_scale), out);
+        kernels::multiply_i7(summary_.rows().at(at), &summary_.units[at], band.count, mix,
+                             model_->floats(StageModel::mix_scale), out);
     }
     for (size_t t = 0; mix.outputs == 0 && t < band.count; ++t) {
         std::fill_n(out[t], width_, 0.0F);
@@ -178,12 +178,12 @@ void Run::predict(const Band &band, Rows<float> out) const {
         const Slice slice = draft_slice(geometry_, *draft_geometry_, stage_);
         Bytes rounded(band.count * slice.width());
         std::vector<float> units(band.count);
-        coarsen_draft(*draft_, slice, *draft_rope_, *model_, begin_ + band.row, band.count,
-                      {rounded.data(), slice.width()}, units.data());
+        quantize_draft_rows(*draft_, slice, *draft_rope_, *model_, begin_ + band.row, band.count,
+                            {rounded.data(), slice.width()}, units.data());
         const Rows<float> more = scratch(1);
-        multiply_coarse({rounded.data(), slice.width()}, units.data(), band.count,
-                        {model_->bytes(StageModel::draft_mix), slice.width(), width_},
-                        model_->floats(StageModel::draft_scale), more);
+        kernels::multiply_i7({rounded.data(), slice.width()}, units.data(), band.count,
+                             {model_->bytes(StageModel::draft_mix), slice.width(), width_},
+                             model_->floats(StageModel::draft_scale), more);
         for (size_t t = 0; t < band.count; ++t) {
             std::transform(out[t], out[t] + width_, more[t], out[t], std::plus<>());
         }
@@ -212,7 +212,7 @@ void Run::add_residuals(const Band &band, Rows<float> out) const {
     const Rows<uint16_t> residuals = history().at(band.row);
     if (!model_) {
         for (size_t t = 0; t < band.count; ++t) {
-            halves_to_floats(residuals[t], out[t], width_); // nothing else is predicted
+            kernels::f16_to_f32(residuals[t], out[t], width_); // nothing else is predicted
         }
         return;
     }
@@ -223,7 +223,7 @@ void Run::add_residuals(const Band &band, Rows<float> out) const {
     FixedRows &fixed = fixed_scratch();
     float *row = scratch(1).data;
     for (size_t t = 0; t < band.count; ++t) {
-        halves_to_floats(residuals[t], row, live);
+        kernels::f16_to_f32(residuals[t], row, live);
         vectorized([=, scale = model_->floats(StageModel::axis_scale)] {
             for (size_t c = 0; c < live; ++c) {
                 row[c] *= scale[c];
@@ -231,7 +231,8 @@ void Run::add_residuals(const Band &band, Rows<float> out) const {
         });
         fixed.set(t, row, live);
     }
-    multiply({fixed.rows(), fixed.units.data(), band.count, live, model_->axis_weights(slice_), nullptr, out, true});
+    kernels::multiply(
+        {fixed.rows(), fixed.units.data(), band.count, live, model_->axis_weights(slice_), nullptr, out, true});
 }
 
 void Run::add_mean_and_summarize(const Tile &tile, Rows<float> out) {
@@ -248,7 +249,8 @@ void Run::add_mean_and_summarize(const Tile &tile, Rows<float> out) {
         }
     });
     for (size_t t = 0, at = tile.row - wanted_row_; model_ && t < tile.count; ++t, ++at) {
-        summary_.units[at] = coarsen_row(out[t], summary_.rows()[at], std::max(width_, model_->mix_weights().outputs));
+        summary_.units[at] =
+            kernels::quantize_row_i7(out[t], summary_.rows()[at], std::max(width_, model_->mix_weights().outputs));
     }
 }
 
@@ -260,9 +262,9 @@ void Run::unweigh(const Band &band, Rows<float> values) const {
     }
     for (size_t part = 0; part < slice_.n_parts(); ++part) {
         const size_t offset = slice_.part_offset(part);
-        multiply({fixed.rows().at(0, offset), fixed.units.data(), band.count, slice_.part_size(part),
-                  model_->basis_weights(slice_, part), model_->floats(StageModel::basis_scale) + offset,
-                  values.at(0, offset), true});
+        kernels::multiply({fixed.rows().at(0, offset), fixed.units.data(), band.count, slice_.part_size(part),
+                           model_->basis_weights(slice_, part), model_->floats(StageModel::basis_scale) + offset,
+                           values.at(0, offset), true});
     }
 }
 

@@ -6,30 +6,15 @@
 #pragma once
 
 #include "base/buffer.h"
+#include "codec/common/chunk.h"
 #include "codec/common/side_information.h"
 #include "codec/lossy_v1/section.h"
-#include "codec/lossy_v1/sequence.h"
 #include "codec/lossy_v1/sensitivity_transform.h"
+#include "codec/lossy_v1/sequence.h"
 
 #include <optional>
 
 namespace kvseq::codec {
-
-// A chunk of `count` tokens from position `begin`, of which the first `used` belong to the run.
-struct Span {
-    uint32_t begin = 0, count = 0, used = 0;
-    float step = 0; // with a profile; without one, what a head's step is to its typical value, when encoding
-    Bytes fineness; // as in Payload
-
-    float step_factor(size_t row) const {
-        for (size_t i = 0; i + 1 < fineness.size(); i += 2) {
-            if (row <= fineness[i]) {
-                return static_cast<float>(fineness[i + 1]) / 16;
-            }
-        }
-        return 1;
-    }
-};
 
 // What one stage hands to the next, for each token: its reconstruction and the memory.
 struct Summary {
@@ -47,7 +32,9 @@ struct FixedRows {
     size_t stride = 0;
 
     Rows<int16_t> rows() { return {values.data(), stride}; }
-    void set(size_t row, const float *from, size_t count) { units[row] = fix_row(from, rows()[row], count); }
+    void set(size_t row, const float *from, size_t count) {
+        units[row] = kernels::quantize_row_i16(from, rows()[row], count);
+    }
 };
 
 class Run {
@@ -55,10 +42,10 @@ class Run {
     // Spans before `first_wanted` only serve as history, which takes no matrix products.
     // `summary_width` is 0 without a profile.
     Run(const Geometry &geometry, size_t summary_width, const state::Kv &kv, const Tokens &tokens,
-        std::vector<Span> spans, size_t first_wanted, Pool &pool);
+        std::vector<ChunkRange> spans, size_t first_wanted, Pool &pool);
 
     // `draft` is the profile's geometry of the draft model, for a hint of that kind. Both must outlive the run.
-    void use_hint(const Hint &hint, const Geometry &draft);
+    void use_side_information(const SideInformation &side_information, const Geometry &draft);
     // For the next stage: each row's twin, or null. See twins.h.
     void use_twins(std::vector<const uint16_t *> twins) { twins_ = std::move(twins); }
 
@@ -107,7 +94,7 @@ class Run {
     const Geometry &geometry_;
     const state::Kv &kv_;
     Pool &pool_;
-    const std::vector<Span> spans_;
+    const std::vector<ChunkRange> spans_;
     const size_t first_wanted_;
     const size_t begin_, n_rows_, wanted_row_; // the run's first position, its length, and its first wanted row
     const Links links_;

@@ -22,7 +22,7 @@ constexpr float kTwinError = 1.5F;
 
 bool all_within(const float *values, size_t count, float limit) {
     float largest = 0;
-    vectorized([&] { largest = largest_magnitude(values, count); });
+    vectorized([&] { largest = kernels::largest_magnitude(values, count); });
     return largest <= limit;
 }
 
@@ -43,7 +43,8 @@ template <class Term> float sum_of(size_t count, const Term &term) {
 }
 
 inline int32_t round_from(float threshold, float value) {
-    const auto size = static_cast<int32_t>(std::min(std::abs(value) + (1 - threshold), float{kLargestResidual}));
+    const auto size =
+        static_cast<int32_t>(std::min(std::abs(value) + (1 - threshold), float{entropy::kLargestResidual}));
     return value < 0 ? -size : size;
 }
 
@@ -77,7 +78,7 @@ void quantize_row(size_t count, float threshold, const Lane lane) {
 } // namespace
 
 RunEncoder::RunEncoder(const Geometry &geometry, size_t summary_width, const state::Kv &kv, const Tokens &tokens,
-                       std::vector<Span> spans, size_t first_new, size_t n_exact, Pool &pool)
+                       std::vector<ChunkRange> spans, size_t first_new, size_t n_exact, Pool &pool)
     : Run(geometry, summary_width, kv, tokens, std::move(spans), first_new, pool),
       targets_((n_rows_ - wanted_row_) * geometry.widest()),
       predictions_((n_rows_ - wanted_row_) * std::max(summary_width, geometry.widest())),
@@ -117,8 +118,8 @@ void RunEncoder::choose_thresholds(const Tile &tile) {
             continue;
         }
         const float factor = spans_[tile.span].step_factor(row - first_row(tile.span));
-        halves_to_floats(history()[row], errors.data(), width_);
-        halves_to_floats(twins_[row], twin.data(), width_);
+        kernels::f16_to_f32(history()[row], errors.data(), width_);
+        kernels::f16_to_f32(twins_[row], twin.data(), width_);
         for (size_t c = 0; c < width_; ++c) {
             errors[c] = (errors[c] - twin[c]) / (steps[c] * factor);
         }
@@ -145,7 +146,7 @@ void RunEncoder::find_exact_rows(const Tile &tile) {
     }
 }
 
-void RunEncoder::analyse(const Band &band, const Weights &to_axes) {
+void RunEncoder::analyse(const Band &band, const kernels::WeightsI8 &to_axes) {
     const bool weighing = weighing_.has_value();
     const Rows<float> target = targets(band.row), predicted = predictions(band.row),
                       work = weighing ? scratch(0) : target;
@@ -172,11 +173,11 @@ void RunEncoder::analyse(const Band &band, const Weights &to_axes) {
             });
             fixed.set(t, work[t], width_);
         }
-        multiply({fixed.rows(), fixed.units.data(), band.count, width_, to_axes, model_->floats(StageModel::axis_scale),
-                  work});
+        kernels::multiply({fixed.rows(), fixed.units.data(), band.count, width_, to_axes,
+                           model_->floats(StageModel::axis_scale), work});
     }
     for (size_t t = 0; t < band.count; ++t) {
-        floats_to_halves(work[t], history()[band.row + t], width_);
+        kernels::f32_to_f16(work[t], history()[band.row + t], width_);
     }
 }
 
@@ -215,7 +216,7 @@ void RunEncoder::quantize_columns(size_t column, size_t count, SequenceWalker &w
                 std::transform(steps.begin(), steps.end(), inverses.begin(), [](float step) { return 1 / step; });
             }
             predict_row(span, row, column, count, walker, values.data());
-            halves_to_floats(history()[row] + column, wanted.data(), count);
+            kernels::f16_to_f32(history()[row] + column, wanted.data(), count);
             int16_t *out = integers(row) + column;
             if (is_exact_[row]) {
                 std::fill_n(out, count, 0);
@@ -281,7 +282,7 @@ void RunEncoder::quantize(size_t stage, const StageModel *model, const std::vect
         sections_[span].tile_means.resize(count_of(spans_[span].count, kTileTokens) * width_);
         sections_[span].blends.resize(expected_ ? count_of(spans_[span].count, 2) : 0);
     }
-    const Weights to_axes{transposed.data(), width_, width_, model ? model->device : nullptr};
+    const kernels::WeightsI8 to_axes{transposed.data(), width_, width_, model ? model->device : nullptr};
     pool_.each(bands_.size(), [&](size_t i) { analyse(bands_[i], to_axes); });
     if (!model) {
         pool_.each(spans_.size() - first_wanted_, [&](size_t i) { choose_steps(first_wanted_ + i); });
@@ -301,7 +302,7 @@ std::vector<Bytes> RunEncoder::write_sections() {
     std::vector<Bytes> coded(spans_.size() - first_wanted_);
     pool_.each(coded.size(), [&](size_t i) {
         const size_t span = first_wanted_ + i, row_bytes = exact_size(kv_, slice_);
-        const Span &at = spans_[span];
+        const ChunkRange &at = spans_[span];
         Section section = sections_[span];
         for (uint32_t row = 0; row < at.count; ++row) {
             if (is_exact_[first_row(span) + row]) {
@@ -311,8 +312,8 @@ std::vector<Bytes> RunEncoder::write_sections() {
             }
         }
         // A profile's axes are in order of scale already.
-        const Bytes residuals =
-            encode_residuals(integers(first_row(span)), {at.count, width_}, !model_ && at.count >= kLeastRowsToSort);
+        const Bytes residuals = entropy::encode_residuals(integers(first_row(span)), {at.count, width_},
+                                                          !model_ && at.count >= kLeastRowsToSort);
         section.residuals = residuals;
         coded[i] = section.write();
     });

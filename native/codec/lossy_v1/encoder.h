@@ -9,7 +9,7 @@ class RunEncoder : public Run {
   public:
     // The wanted spans are the new ones. Positions before `n_exact` are kept as they are.
     RunEncoder(const Geometry &geometry, size_t summary_width, const state::Kv &kv, const Tokens &tokens,
-               std::vector<Span> spans, size_t first_new, size_t n_exact, Pool &pool);
+               std::vector<ChunkRange> spans, size_t first_new, size_t n_exact, Pool &pool);
 
     // Keeps these too: a flag for each new position.
     void keep_exactly(const Bytes &flags);
@@ -24,7 +24,7 @@ class RunEncoder : public Run {
 
   private:
     // Leaves the band's targets and predictions in their buffers, and its unquantized residuals in the history.
-    void analyse(const Band &band, const Weights &to_axes);
+    void analyse(const Band &band, const kernels::WeightsI8 &to_axes);
     void find_exact_rows(const Tile &tile);
     void choose_blends(const Tile &tile, Rows<const float> expected);
     void choose_thresholds(const Tile &tile);

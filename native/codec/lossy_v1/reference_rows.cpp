@@ -64,9 +64,9 @@ Alignment align(const Tokens &tokens, size_t begin, size_t end, const Tokens &ba
     return found;
 }
 
-void Twins::add(const Span &span, const Tokens &tokens, const Base *base, int32_t shift) {
+void Twins::add(const ChunkRange &span, const Tokens &tokens, const DeltaReference *base, int32_t shift) {
     if (base && std::none_of(sources_.begin(), sources_.end(), [&](const Source &s) { return s.base == base; })) {
-        for (Chain &chain : Chain(base->pieces).runs()) {
+        for (Chain &chain : Chain(base->chunks).runs()) {
             const auto is_delta = [](const Payload &payload) { return payload.base_end != 0; };
             require_sound(std::none_of(chain.payloads.begin(), chain.payloads.end(), is_delta), "a delta of a delta");
             if (chain.payloads[0].continues(run_)) {
@@ -77,13 +77,13 @@ void Twins::add(const Span &span, const Tokens &tokens, const Base *base, int32_
     for (size_t position = span.begin; position < span.begin + span.used; ++position) {
         rows_.emplace_back();
         for (Source &source : sources_) {
-            const Piece &first = source.chain.pieces.front(), &last = source.chain.pieces.back();
+            const ChunkView &first = source.chain.chunks.front(), &last = source.chain.chunks.back();
             const size_t twin = position + shift;
             if (source.base == base && twin >= first.begin && twin < last.begin + last.used &&
                 has_twin(tokens, position, base->tokens, shift)) {
                 if (!source.run) {
                     source.run = std::make_unique<Run>(geometry_, 0, kv_, base->tokens, source.chain.spans(),
-                                                       source.chain.pieces.size(), pool_);
+                                                       source.chain.chunks.size(), pool_);
                 }
                 rows_.back() = {source.run.get(), twin - first.begin};
             }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "codec/common/chunk.h"
+#include "codec/lossy_v1/decoder.h"
 
 #include <deque>
 #include <optional>
@@ -27,13 +28,13 @@ class Twins {
         : geometry_(geometry), kv_(kv), run_(run), pool_(pool) {}
 
     // Call for each of the run's spans in turn. `base` is null unless it is a delta.
-    void add(const Span &span, const Tokens &tokens, const Base *base, int32_t shift);
+    void add(const ChunkRange &span, const Tokens &tokens, const DeltaReference *base, int32_t shift);
     // Each row's twin at the next stage, or null; no rows if there is no base.
     std::vector<const uint16_t *> decode(size_t stage, const StageModel *model);
 
   private:
     struct Source {
-        const Base *base;
+        const DeltaReference *base;
         Chain chain;
         std::unique_ptr<Run> run; // null until a row has its twin here
     };

@@ -88,8 +88,9 @@ Bytes Section::shorten(View coded, size_t n_rows, size_t kept) {
     section.tile_means.resize(count_of(kept, kTileTokens) * section.width);
 
     std::vector<int16_t> values(n_rows * section.width);
-    decode_residuals(section.residuals, {n_rows, section.width}, values.data());
-    const Bytes residuals = encode_residuals(values.data(), {kept, section.width}, !section.head_steps.empty());
+    entropy::decode_residuals(section.residuals, {n_rows, section.width}, values.data());
+    const Bytes residuals =
+        entropy::encode_residuals(values.data(), {kept, section.width}, !section.head_steps.empty());
     section.residuals = residuals;
     return section.write();
 }

@@ -8,7 +8,7 @@ namespace kvseq::codec {
 
 Weighing::Weighing(const StageModel &model, const Slice &slice) : mean_(model.floats(StageModel::mean)), slice_(slice) {
     for (size_t part = 0; part < slice.n_parts(); ++part) {
-        const Weights basis = model.basis_weights(slice, part);
+        const kernels::WeightsI8 basis = model.basis_weights(slice, part);
         const float *scales = model.floats(StageModel::basis_scale) + slice.part_offset(part);
         const size_t n = basis.inputs;
         std::vector<float> inverse(n * n), transposed(n * n);
@@ -44,8 +44,8 @@ void Weighing::apply(Rows<float> values, size_t count, Rows<float> out) const {
     for (size_t part = 0; part < slice_.n_parts(); ++part) {
         const size_t n = slice_.part_size(part), offset = slice_.part_offset(part);
         for (size_t j = 0; j < n; j += 16) { // an output depends on no later input
-            multiply_floats(values.at(0, offset), false, {&inverses_[part][j], n}, out.at(0, offset + j), count, 16,
-                            j + 16);
+            kernels::multiply_floats(values.at(0, offset), false, {&inverses_[part][j], n}, out.at(0, offset + j),
+                                     count, 16, j + 16);
         }
     }
 }

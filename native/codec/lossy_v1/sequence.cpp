@@ -54,7 +54,7 @@ std::array<const float *, kTaps> SequenceWalker::inputs(size_t row) {
     if (link.kind == 0) {
         return {previous_.data(), mean_.data(), zeros_.data(), zeros_.data()};
     }
-    halves_to_floats(history_[link.match], match_.data(), width_);
+    kernels::f16_to_f32(history_[link.match], match_.data(), width_);
     return {previous_.data(), mean_.data(), match_.data(), slots_[link.slot]};
 }
 
@@ -70,11 +70,11 @@ void SequenceWalker::predict(size_t row, Rows<const float> taps, float *out) {
 }
 
 void SequenceWalker::push(size_t row, const float *values) {
-    floats_to_halves(values, history_[row], width_);
+    kernels::f32_to_f16(values, history_[row], width_);
     if (row < links_.n_sinks) {
         return;
     }
-    halves_to_floats(history_[row], previous_.data(), width_);
+    kernels::f16_to_f32(history_[row], previous_.data(), width_);
     const Links::Link link = links_.rows[row];
     const float rate = 1 / static_cast<float>(std::min(row - links_.n_sinks + 1, kMeanTokens));
     vectorized([=, value = previous_.data(), mean = mean_.data(), slot = slots_[link.slot], width = width_] {

@@ -1,20 +1,12 @@
 // Prediction along the sequence: each axis of a token from four earlier reconstructions of that axis.
 #pragma once
 
+#include "codec/common/profile.h"
 #include "kernels/gemm.h"
 
 #include <array>
 
 namespace kvseq::codec {
-
-// The previous token; a running mean; the latest position that ends in the same n-gram; and a running
-// mean of the positions that hold the same token.
-constexpr size_t kTaps = 4;
-// Each has its own coefficients: the n-gram matched is of 0, 1, 2, 4 or 8 tokens.
-constexpr size_t kMatchKinds = 5;
-constexpr float kTapUnit = 1.0F / 64;
-// The first positions are attention sinks, unlike all others. Nothing is predicted from them.
-constexpr size_t kSinkTokens = 4;
 
 // What the tokens alone say. Row 0 is position `begin`.
 struct Links {

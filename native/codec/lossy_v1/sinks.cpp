@@ -1,8 +1,8 @@
 #include "codec/lossy_v1/sinks.h"
 
+#include "codec/common/values.h"
 #include "codec/lossy_v1/section.h"
 #include "codec/lossy_v1/sequence.h"
-#include "codec/common/values.h"
 
 #include <algorithm>
 #include <cmath>

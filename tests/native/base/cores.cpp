@@ -1,7 +1,7 @@
 // The default number of threads, on CPUs as Linux describes them.
 #include "base/cores.h"
 
-#include "support/check.h"
+#include "fixtures/native/check.h"
 #include "fixtures/native/toy_cache.h"
 
 #include <fstream>

@@ -15,23 +15,24 @@ struct Mode {
 constexpr Mode kModes[] = {{Level::lossless, false}, {Level::high, false}, {Level::high, true}};
 
 // Appends chunks up to position `end`.
-void extend(std::vector<Coded> &chunks, const Synthetic &source, uint32_t end, const Recipe &recipe,
+void extend(std::vector<EncodedChunk> &chunks, const Synthetic &source, uint32_t end, const EncodeParams &encode_params,
             int n_threads = 2) {
     Pool pool(n_threads);
     for (uint32_t begin = 0; (begin = chunks.empty() ? 0 : chunks.back().begin + chunks.back().count) < end;) {
-        for (Coded &coded : encode(source.built.kv, source.tokens(), pieces_of(chunks), begin, end, recipe, pool)) {
+        for (EncodedChunk &coded :
+             encode(source.built.kv, source.tokens(), views_of(chunks), begin, end, encode_params, pool)) {
             chunks.push_back(std::move(coded));
         }
     }
 }
 
-std::vector<Coded> encode_all(const Synthetic &source, const Recipe &recipe, int n_threads = 2) {
-    std::vector<Coded> chunks;
-    extend(chunks, source, source.layout.n_tokens, recipe, n_threads);
+std::vector<EncodedChunk> encode_all(const Synthetic &source, const EncodeParams &encode_params, int n_threads = 2) {
+    std::vector<EncodedChunk> chunks;
+    extend(chunks, source, source.layout.n_tokens, encode_params, n_threads);
     return chunks;
 }
 
-double coded_size(const std::vector<Coded> &chunks, size_t first = 0, size_t count = SIZE_MAX) {
+double coded_size(const std::vector<EncodedChunk> &chunks, size_t first = 0, size_t count = SIZE_MAX) {
     double sum = 0;
     for (size_t i = first; i < chunks.size() && i - first < count; ++i) {
         sum += static_cast<double>(chunks[i].payload.size());
@@ -42,20 +43,21 @@ double coded_size(const std::vector<Coded> &chunks, size_t first = 0, size_t cou
 TEST(instruction_sets_threads_and_transposition_change_no_byte) {
     const Synthetic source(601), transposed(601, true);
     for (const Mode mode : kModes) {
-        const Recipe recipe = source.recipe(mode.level, mode.calibrated);
-        const std::vector<Coded> chunks = encode_all(source, recipe);
-        const state::Built decoded = source.decode(pieces_of(chunks), recipe);
+        const EncodeParams encode_params = source.encode_params(mode.level, mode.calibrated);
+        const std::vector<EncodedChunk> chunks = encode_all(source, encode_params);
+        const state::Built decoded = source.decode(views_of(chunks), encode_params);
         const double error = distance(source.built.kv, decoded.kv, 0, 601);
         CHECK(mode.level == Level::lossless ? error == 0 : error > 0.01 && error < kHighError);
         CHECK(distance(source.built.kv, decoded.kv, 0, mode.calibrated ? 1 : 4) == 0);
         for (const Isa isa : all_isas()) {
             use_isa(isa);
             for (const int n_threads : {1, 5}) {
-                const std::vector<Coded> again = encode_all(transposed, recipe, n_threads);
+                const std::vector<EncodedChunk> again = encode_all(transposed, encode_params, n_threads);
                 for (size_t i = 0; i < chunks.size(); ++i) {
                     CHECK(again.at(i).payload == chunks[i].payload);
                 }
-                CHECK(distance(decoded.kv, transposed.decode(pieces_of(chunks), recipe, n_threads).kv, 0, 601) == 0);
+                CHECK(distance(decoded.kv, transposed.decode(views_of(chunks), encode_params, n_threads).kv, 0, 601) ==
+                      0);
             }
         }
     }
@@ -64,28 +66,28 @@ TEST(instruction_sets_threads_and_transposition_change_no_byte) {
 TEST(appending_turns_adds_no_error_and_few_bytes) {
     const Synthetic source(1500);
     for (const bool calibrated : {false, true}) {
-        const Recipe recipe = source.recipe(Level::high, calibrated);
-        std::vector<Coded> chunks;
-        extend(chunks, source, 300, recipe);
-        const state::Built early = source.decode(pieces_of(chunks), recipe);
+        const EncodeParams encode_params = source.encode_params(Level::high, calibrated);
+        std::vector<EncodedChunk> chunks;
+        extend(chunks, source, 300, encode_params);
+        const state::Built early = source.decode(views_of(chunks), encode_params);
         for (const uint32_t end : {301, 512, 700, 1100, 1500}) {
-            extend(chunks, source, end, recipe);
+            extend(chunks, source, end, encode_params);
         }
-        const state::Built late = source.decode(pieces_of(chunks), recipe);
+        const state::Built late = source.decode(views_of(chunks), encode_params);
         CHECK(distance(early.kv, late.kv, 0, 300) == 0 && distance(source.built.kv, late.kv, 300, 1500) < kHighError);
-        CHECK(coded_size(chunks) < 1.05 * coded_size(encode_all(source, recipe)));
+        CHECK(coded_size(chunks) < 1.05 * coded_size(encode_all(source, encode_params)));
     }
 }
 
 TEST(one_path_may_mix_every_method) {
     const Synthetic source(900);
-    const Recipe calibrated = source.recipe(Level::high, true);
-    std::vector<Coded> chunks;
+    const EncodeParams calibrated = source.encode_params(Level::high, true);
+    std::vector<EncodedChunk> chunks;
     uint32_t end = 0;
     for (const size_t mode : {1, 0, 2, 1, 2, 2}) {
-        extend(chunks, source, end += 150, source.recipe(kModes[mode].level, kModes[mode].calibrated));
+        extend(chunks, source, end += 150, source.encode_params(kModes[mode].level, kModes[mode].calibrated));
     }
-    const state::Built decoded = source.decode(pieces_of(chunks), calibrated);
+    const state::Built decoded = source.decode(views_of(chunks), calibrated);
     CHECK(distance(source.built.kv, decoded.kv, 150, 300) == 0 &&
           distance(source.built.kv, decoded.kv, 300, 900) < kHighError);
 }
@@ -94,21 +96,22 @@ TEST(a_fork_survives_the_shortening_of_its_parent) {
     const Synthetic source(700);
     Pool pool(2);
     for (const Mode mode : kModes) {
-        const Recipe recipe = source.recipe(mode.level, mode.calibrated);
-        const std::vector<Coded> trunk = encode_all(source, recipe);
-        std::vector<Piece> path{trunk[0].piece(), trunk[1].piece()};
+        const EncodeParams encode_params = source.encode_params(mode.level, mode.calibrated);
+        const std::vector<EncodedChunk> trunk = encode_all(source, encode_params);
+        std::vector<ChunkView> path{trunk[0].view(), trunk[1].view()};
         path[1].used = 77;
-        const std::vector<Coded> branch = encode(source.built.kv, source.tokens(), path, 333, 700, recipe, pool);
-        for (const Coded &coded : branch) {
-            path.push_back(coded.piece());
+        const std::vector<EncodedChunk> branch =
+            encode(source.built.kv, source.tokens(), path, 333, 700, encode_params, pool);
+        for (const EncodedChunk &coded : branch) {
+            path.push_back(coded.view());
         }
-        const state::Built before = source.decode(path, recipe);
+        const state::Built before = source.decode(path, encode_params);
         CHECK(distance(source.built.kv, before.kv, 0, 700) < kHighError);
 
         const Bytes shorter = shorten(path[1]);
         CHECK(shorter.size() < trunk[1].payload.size() / 2);
         path[1] = {256, 77, 77, shorter};
-        CHECK(distance(before.kv, source.decode(path, recipe).kv, 0, 700) == 0);
+        CHECK(distance(before.kv, source.decode(path, encode_params).kv, 0, 700) == 0);
     }
 }
 
@@ -116,12 +119,13 @@ TEST(a_range_decodes_as_it_does_within_the_whole) {
     const Synthetic source(900);
     Pool pool(2);
     for (const Mode mode : kModes) {
-        Recipe recipe = source.recipe(mode.level, mode.calibrated);
-        recipe.ends = {0, 400, 900};
-        const std::vector<Coded> chunks = encode_all(source, recipe);
+        EncodeParams encode_params = source.encode_params(mode.level, mode.calibrated);
+        encode_params.ends = {0, 400, 900};
+        const std::vector<EncodedChunk> chunks = encode_all(source, encode_params);
         const state::Built range = state::build(source.layout.for_range(0, {}, 512, 900));
-        decode(pieces_of(chunks), source.tokens(), range.kv, [&](const Digest &) { return recipe.profile; }, pool);
-        CHECK(distance(source.decode(pieces_of(chunks), recipe).kv, range.kv, 512, 900) == 0);
+        decode(
+            views_of(chunks), source.tokens(), range.kv, [&](const Digest &) { return encode_params.profile; }, pool);
+        CHECK(distance(source.decode(views_of(chunks), encode_params).kv, range.kv, 512, 900) == 0);
         CHECK(!mode.calibrated ||
               distance(source.built.kv, range.kv, 898, 900) < 0.6 * distance(source.built.kv, range.kv, 600, 700));
     }
@@ -137,17 +141,18 @@ TEST(a_shifted_copy_is_a_small_delta) {
     detect_pairing(turned, source.built.kv, 0, 800, pool);
     move_positions(turned, source.built.kv, 40, edited.built.kv, 30, 760, pool);
     for (const bool calibrated : {false, true}) {
-        Recipe recipe = source.recipe(Level::high, calibrated);
-        const std::vector<Coded> first = encode_all(source, recipe);
-        recipe.base = std::make_shared<const Base>(Base{source.tokens(), pieces_of(first), nullptr});
-        const std::vector<Coded> delta = encode_all(edited, recipe);
+        EncodeParams encode_params = source.encode_params(Level::high, calibrated);
+        const std::vector<EncodedChunk> first = encode_all(source, encode_params);
+        encode_params.base =
+            std::make_shared<const DeltaReference>(DeltaReference{source.tokens(), views_of(first), nullptr});
+        const std::vector<EncodedChunk> delta = encode_all(edited, encode_params);
         CHECK(coded_size(delta) < 0.3 * coded_size(first));
-        std::vector<Piece> pieces = pieces_of(delta);
-        CHECK(status_of([&] { edited.decode(pieces, recipe); }) == KVSEQ_ERR_FORMAT);
-        for (Piece &piece : pieces) {
-            piece.base = Payload::read(piece.payload).base_end ? recipe.base : nullptr;
+        std::vector<ChunkView> pieces = views_of(delta);
+        CHECK(status_of([&] { edited.decode(pieces, encode_params); }) == KVSEQ_ERR_FORMAT);
+        for (ChunkView &piece : pieces) {
+            piece.base = Payload::read(piece.payload).base_end ? encode_params.base : nullptr;
         }
-        CHECK(distance(edited.built.kv, edited.decode(pieces, recipe).kv, 0, 790) < kHighError);
+        CHECK(distance(edited.built.kv, edited.decode(pieces, encode_params).kv, 0, 790) < kHighError);
     }
 }
 
@@ -161,12 +166,12 @@ TEST(every_machine_writes_the_same_bytes) {
     }
     Writer all;
     for (const Mode mode : kModes) {
-        const Recipe recipe = source.recipe(mode.level, mode.calibrated);
-        const std::vector<Coded> chunks = encode_all(source, recipe);
-        for (const Coded &chunk : chunks) {
+        const EncodeParams encode_params = source.encode_params(mode.level, mode.calibrated);
+        const std::vector<EncodedChunk> chunks = encode_all(source, encode_params);
+        for (const EncodedChunk &chunk : chunks) {
             all.raw(chunk.payload);
         }
-        all.raw(source.decode(pieces_of(chunks), recipe).bytes.view());
+        all.raw(source.decode(views_of(chunks), encode_params).bytes.view());
     }
     if (const std::string found = digest(all.bytes).hex();
         found != "d8c732d161470b3e7fe27fc6f13998bb") { // as on x86-64
@@ -185,8 +190,8 @@ TEST(outliers_are_never_clipped_and_nan_is_kept) {
         }
     }
     for (const bool calibrated : {false, true}) {
-        const Recipe recipe = source.recipe(Level::high, calibrated);
-        const state::Built decoded = source.decode(pieces_of(encode_all(source, recipe)), recipe);
+        const EncodeParams encode_params = source.encode_params(Level::high, calibrated);
+        const state::Built decoded = source.decode(views_of(encode_all(source, encode_params)), encode_params);
         for (size_t t = 0; t < 400; ++t) {
             CHECK(distance(kv, decoded.kv, t, t + 1) < 2 * kHighError); // false if a NaN has spread, or changed
         }
@@ -205,13 +210,13 @@ TEST(sinks_are_exact_wherever_they_lie) {
     }
     kv.write(kv.all_of(5), 200, 1, drained.data(), 0); // one layer alone makes no sink
     for (const bool calibrated : {false, true}) {
-        const Recipe recipe = source.recipe(Level::high, calibrated);
+        const EncodeParams encode_params = source.encode_params(Level::high, calibrated);
         for (const std::vector<uint32_t> &ends : {std::vector<uint32_t>{600}, {2, 301, 302, 600}}) {
-            std::vector<Coded> chunks;
+            std::vector<EncodedChunk> chunks;
             for (const uint32_t end : ends) {
-                extend(chunks, source, end, recipe);
+                extend(chunks, source, end, encode_params);
             }
-            const state::Built decoded = source.decode(pieces_of(chunks), recipe);
+            const state::Built decoded = source.decode(views_of(chunks), encode_params);
             for (size_t t = 0; t < 600; ++t) {
                 const bool is_exact = t < (calibrated ? 1 : 4) || std::count(sinks.begin(), sinks.end(), t);
                 CHECK((distance(kv, decoded.kv, t, t + 1) == 0) == is_exact);
@@ -222,8 +227,8 @@ TEST(sinks_are_exact_wherever_they_lie) {
 
 TEST(a_long_sequence_gets_finer_steps_than_calibration_measured) {
     const Synthetic source(3072, false, 2, 1);
-    const Recipe recipe = source.recipe(Level::compact, true);
-    const state::Built decoded = source.decode(pieces_of(encode_all(source, recipe)), recipe);
+    const EncodeParams encode_params = source.encode_params(Level::compact, true);
+    const state::Built decoded = source.decode(views_of(encode_all(source, encode_params)), encode_params);
     CHECK(distance(source.built.kv, decoded.kv, 2048, 3072) < 0.9 * distance(source.built.kv, decoded.kv, 1024, 2048));
 }
 
@@ -231,9 +236,9 @@ TEST(nothing_drifts_over_131072_positions) {
     constexpr uint32_t kLength = 131072, kWindow = kSegmentTokens;
     const Synthetic source(kLength, false, 2, 1);
     for (const bool calibrated : {false, true}) {
-        const Recipe recipe = source.recipe(Level::high, calibrated);
-        const std::vector<Coded> chunks = encode_all(source, recipe);
-        const state::Built decoded = source.decode(pieces_of(chunks), recipe);
+        const EncodeParams encode_params = source.encode_params(Level::high, calibrated);
+        const std::vector<EncodedChunk> chunks = encode_all(source, encode_params);
+        const state::Built decoded = source.decode(views_of(chunks), encode_params);
         // The second window, since the first starts with finer steps.
         const double early = distance(source.built.kv, decoded.kv, kWindow, 2 * kWindow);
         const double last = distance(source.built.kv, decoded.kv, kLength - kWindow, kLength);
@@ -251,26 +256,26 @@ TEST(a_profile_fits_its_budget) {
     for (const Case &model : {Case{{std::vector(30, Heads{3, 64, 64})}, 134'500'000, 14'400'000},
                               Case{{std::vector(32, Heads{5, 64, 64})}, 361'800'000, 38'600'000},
                               Case{{std::vector(32, Heads{8, 128, 128})}, 8'030'000'000, 150'000'000}}) {
-        const Design design = Design::for_model(model.geometry, model.n_weights);
-        CHECK(design.memory >= 128 && design.profile_bytes(model.geometry) <= model.most_bytes);
+        const ProfileDims dims = ProfileDims::for_model(model.geometry, model.n_weights);
+        CHECK(dims.memory >= 128 && dims.profile_bytes(model.geometry) <= model.most_bytes);
     }
 }
 
 TEST(undoing_rope_saves_bytes) {
     const Synthetic source(512);
-    Recipe recipe = source.recipe(Level::high, false);
-    const double undone = coded_size(encode_all(source, recipe));
-    recipe.geometry.frequencies.clear();
-    CHECK(undone < 0.93 * coded_size(encode_all(source, recipe)));
+    EncodeParams encode_params = source.encode_params(Level::high, false);
+    const double undone = coded_size(encode_all(source, encode_params));
+    encode_params.geometry.frequencies.clear();
+    CHECK(undone < 0.93 * coded_size(encode_all(source, encode_params)));
 }
 
 TEST(damaged_payloads_are_refused_or_decode_safely) {
     Random random(8);
     const Synthetic source(70, true, 2, 2);
     for (const Mode mode : kModes) {
-        const Recipe recipe = source.recipe(mode.level, mode.calibrated);
-        const Recipe reader = source.recipe(Level::high, true);
-        const Bytes sound = encode_all(source, recipe)[0].payload;
+        const EncodeParams encode_params = source.encode_params(mode.level, mode.calibrated);
+        const EncodeParams reader = source.encode_params(Level::high, true);
+        const Bytes sound = encode_all(source, encode_params)[0].payload;
         int refused = 0;
         for (int i = 0; i < 600; ++i) {
             Bytes payload = View(sound.data(), i % 4 ? sound.size() : random() % sound.size() + 1).copy();
@@ -318,7 +323,7 @@ TEST(a_lossless_container_holds_the_stores_chunks_and_reads_nothing_that_it_has_
         for (const int n_threads : {1, 10}) { // one tensor at a time, and three
             Pool pool(n_threads);
             const Synthetic source(kSegmentTokens + 300, transposed, 2, 1);
-            std::vector<Coded> chunks;
+            std::vector<EncodedChunk> chunks;
             extend(chunks, source, source.layout.n_tokens, {});
             const Bytes original = source.built.bytes.view().copy();
             const auto overwrite = [](View part) { std::fill_n(const_cast<uint8_t *>(part.data), part.size, 0xff); };
@@ -330,9 +335,9 @@ TEST(a_lossless_container_holds_the_stores_chunks_and_reads_nothing_that_it_has_
             const Bytes packed = pack(input, state::parse(input), {}, {}, pool, overwrite);
             CHECK(is_mostly_released(input));
             const Container container = Container::read(packed);
-            CHECK(container.pieces.size() == chunks.size());
+            CHECK(container.chunks.size() == chunks.size());
             for (size_t i = 0; i < chunks.size(); ++i) {
-                CHECK(container.pieces[i].payload.copy() == chunks[i].payload);
+                CHECK(container.chunks[i].payload.copy() == chunks[i].payload);
             }
             CHECK(unpack(container, nullptr, nullptr, pool, nullptr, overwrite).view().copy() == original);
             CHECK(is_mostly_released(packed));

@@ -11,12 +11,12 @@ TEST(a_window_that_slides_is_quantized_once) {
     const Synthetic source(700, true);
     Pool pool(2);
     for (const bool calibrated : {false, true}) {
-        Recipe recipe = source.recipe(Level::high, calibrated);
-        recipe.window_geometry = [&](const state::Shape &) { return source.geometry; };
+        EncodeParams encode_params = source.encode_params(Level::high, calibrated);
+        encode_params.window_geometry = [&](const state::Shape &) { return source.geometry; };
         if (calibrated) {
-            const auto both = std::make_shared<Profile>(*recipe.profile);
-            both->window = recipe.profile;
-            recipe.profile = both;
+            const auto both = std::make_shared<Profile>(*encode_params.profile);
+            both->window = encode_params.profile;
+            encode_params.profile = both;
         }
         Bytes coded;
         Buffer<uint8_t> restored;
@@ -30,11 +30,11 @@ TEST(a_window_that_slides_is_quantized_once) {
                 window.kv.copy_from(*before, begin, n_held);
             }
             const View bytes = window.bytes.view();
-            coded = encode_rest(bytes, state::parse(bytes), source.tokens(), recipe, coded, pool);
-            restored =
-                decode_rest(coded, source.tokens(), [&](const Digest &) { return recipe.profile; }, nullptr, pool);
+            coded = encode_checkpoint(bytes, state::parse(bytes), source.tokens(), encode_params, coded, pool);
+            restored = decode_checkpoint(
+                coded, source.tokens(), [&](const Digest &) { return encode_params.profile; }, nullptr, pool);
             const state::Kv after = state::parse(restored.view()).kv.value();
-            CHECK(restored.size() == bytes.size && bool(profile_of_rest(coded)) == calibrated);
+            CHECK(restored.size() == bytes.size && bool(profile_of_checkpoint(coded)) == calibrated);
             CHECK(n_held == begin || distance(window.kv, after, begin, n_held) == 0);
             CHECK(distance(source.built.kv, after, begin, end) < 0.055);
             CHECK(n_held > begin || coded.size() < bytes.size / 2);

@@ -1,7 +1,7 @@
 #include "base/digest.h"
-#include "support/check.h"
 #include "codec/lossless/lossless.h"
 #include "entropy/tables.h"
+#include "fixtures/native/check.h"
 
 #include <cmath>
 #include <numeric>
@@ -10,6 +10,7 @@ namespace kvseq::test {
 namespace {
 
 using namespace codec;
+using namespace entropy;
 
 std::vector<int16_t> random_residuals(Random &random, Extent extent) {
     std::vector<int16_t> values(extent.rows * extent.columns);
@@ -119,8 +120,8 @@ TEST(every_f16_pattern_is_kept_exactly) {
             const size_t rows = std::min<size_t>(32, (patterns.size() - at) / width);
             const std::vector<uint16_t> part(&patterns[at], &patterns[at] + rows * width);
             round_trip(
-                part, [&] { return encode_halves(part.data(), rows, width); },
-                [&](View coded, uint16_t *out) { decode_halves(coded, rows, width, out); });
+                part, [&] { return encode_f16(part.data(), rows, width); },
+                [&](View coded, uint16_t *out) { decode_f16(coded, rows, width, out); });
         }
         if (width == 8) {
             std::shuffle(patterns.begin(), patterns.end(), random);

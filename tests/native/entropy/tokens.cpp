@@ -1,7 +1,7 @@
 // The coder of token ids, and the rANS under it.
-#include "support/check.h"
-#include "entropy/token_trie.h"
 #include "entropy/rans/wide.h"
+#include "entropy/token_trie.h"
+#include "fixtures/native/check.h"
 
 #include <cmath>
 
@@ -34,18 +34,18 @@ TEST(repeated_tokens_cost_little_and_damage_is_safe) {
     Random random(2);
     Tokens tokens(600);
     std::generate(tokens.begin(), tokens.end(), [&] { return random() % (1U << random() % 22); });
-    const size_t once = codec::encode_tokens(tokens).size();
+    const size_t once = entropy::encode_tokens(tokens).size();
     for (size_t i = 0; i < 1200; ++i) {
         tokens.push_back(tokens[i]);
     }
-    const Bytes coded = codec::encode_tokens(tokens);
-    CHECK(codec::decode_tokens(coded, tokens.size()) == tokens && 10 * coded.size() < 11 * once);
-    CHECK(codec::decode_tokens(codec::encode_tokens({}), 0).empty());
-    CHECK(status_of([&] { codec::decode_tokens(coded, 100); }) == KVSEQ_ERR_FORMAT);
+    const Bytes coded = entropy::encode_tokens(tokens);
+    CHECK(entropy::decode_tokens(coded, tokens.size()) == tokens && 10 * coded.size() < 11 * once);
+    CHECK(entropy::decode_tokens(entropy::encode_tokens({}), 0).empty());
+    CHECK(status_of([&] { entropy::decode_tokens(coded, 100); }) == KVSEQ_ERR_FORMAT);
     for (int i = 0; i < 40; ++i) {
         Bytes damaged = coded;
         damaged[random() % damaged.size()] ^= 1 << random() % 8;
-        const kvseq_status status = status_of([&] { CHECK(codec::decode_tokens(damaged, 5000) != tokens); });
+        const kvseq_status status = status_of([&] { CHECK(entropy::decode_tokens(damaged, 5000) != tokens); });
         CHECK(status == KVSEQ_OK || status == KVSEQ_ERR_FORMAT);
     }
 }

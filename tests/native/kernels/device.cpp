@@ -8,6 +8,7 @@ namespace kvseq::test {
 namespace {
 
 using namespace codec;
+using namespace kernels;
 
 // Rounds its inputs to halves, as Metal does.
 struct FakeDevice : Device {
@@ -20,15 +21,15 @@ struct FakeDevice : Device {
 
     static float halved(float value) {
         uint16_t half = 0;
-        floats_to_halves(&value, &half, 1);
-        halves_to_floats(&half, &value, 1);
+        f32_to_f16(&value, &half, 1);
+        f16_to_f32(&half, &value, 1);
         return value;
     }
 
     bool multiply(const std::vector<uint16_t> &half_weights, const std::vector<float> &in, size_t depth,
                   std::vector<float> &out) override {
         std::vector<float> weights(half_weights.size()), rounded(in.size());
-        halves_to_floats(half_weights.data(), weights.data(), weights.size());
+        f16_to_f32(half_weights.data(), weights.data(), weights.size());
         std::transform(in.begin(), in.end(), rounded.begin(), halved);
         for (size_t i = 0, outputs = weights.size() / depth; i < out.size(); ++i) {
             const float *row = &rounded[i / outputs * depth];
@@ -43,9 +44,9 @@ struct FakeDevice : Device {
 TEST(a_device_changes_no_bit_whatever_it_gets_wrong) {
     const Synthetic source(1300, false, 2, 2);
     Pool pool(2);
-    const Recipe plain = source.recipe(Level::high, true);
-    const std::vector<Coded> expected = encode(source.built.kv, source.tokens(), {}, 0, 1300, plain, pool);
-    const Bytes decoded = source.decode(pieces_of(expected), plain).bytes.view().copy();
+    const EncodeParams plain = source.encode_params(Level::high, true);
+    const std::vector<EncodedChunk> expected = encode(source.built.kv, source.tokens(), {}, 0, 1300, plain, pool);
+    const Bytes decoded = source.decode(views_of(expected), plain).bytes.view().copy();
     for (const auto flaw :
          {FakeDevice::none, FakeDevice::unsupported, FakeDevice::half_sums, FakeDevice::one_wrong_sum}) {
         FakeDevice device;
@@ -54,10 +55,11 @@ TEST(a_device_changes_no_bit_whatever_it_gets_wrong) {
         for (StageModel &stage : profile->stages) {
             stage.device = &device;
         }
-        Recipe recipe = plain;
-        recipe.profile = profile;
-        CHECK(source.decode(pieces_of(expected), recipe).bytes.view().copy() == decoded);
-        const std::vector<Coded> chunks = encode(source.built.kv, source.tokens(), {}, 0, 1300, recipe, pool);
+        EncodeParams encode_params = plain;
+        encode_params.profile = profile;
+        CHECK(source.decode(views_of(expected), encode_params).bytes.view().copy() == decoded);
+        const std::vector<EncodedChunk> chunks =
+            encode(source.built.kv, source.tokens(), {}, 0, 1300, encode_params, pool);
         for (size_t i = 0; i < chunks.size(); ++i) {
             CHECK(chunks[i].payload == expected[i].payload);
         }

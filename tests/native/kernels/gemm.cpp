@@ -1,7 +1,7 @@
 #include "kernels/gemm.h"
 
 #include "base/threads.h"
-#include "support/check.h"
+#include "fixtures/native/check.h"
 #include "kernels/gemm_i7.h"
 
 #include <array>
@@ -10,7 +10,7 @@
 namespace kvseq::test {
 namespace {
 
-using namespace codec;
+using namespace kernels;
 
 TEST(halves_convert_alike_everywhere) {
     Random random(1);
@@ -29,10 +29,10 @@ TEST(halves_convert_alike_everywhere) {
         use_isa(isa);
         std::vector<float> floats(finite.size());
         std::vector<uint16_t> back(finite.size()), rounded(awkward.size());
-        halves_to_floats(finite.data(), floats.data(), finite.size());
-        floats_to_halves(floats.data(), back.data(), back.size());
+        f16_to_f32(finite.data(), floats.data(), finite.size());
+        f32_to_f16(floats.data(), back.data(), back.size());
         CHECK(back == finite && floats[1] == 0x1p-24F && floats[0x3c00] == 1);
-        floats_to_halves(awkward.data(), rounded.data(), rounded.size());
+        f32_to_f16(awkward.data(), rounded.data(), rounded.size());
         CHECK(std::equal(&rounded[0], &rounded[8],
                          std::array<uint16_t, 8>{0x7bff, 0x7bff, 0x7bff, 0xfbff, 0xfbff, 0, 2, 0x3c00}.begin()));
         CHECK(first.empty() || rounded == first);
@@ -53,13 +53,13 @@ TEST(products_are_exact_even_at_the_limits) {
         for (size_t i = 0; i < values.size(); ++i) {
             values[i] = i < inputs ? -5 : noise(random); // the first row and outputs come closest to overflow
         }
-        const Weights weights{packed.data(), inputs, kOutputs};
+        const WeightsI8 weights{packed.data(), inputs, kOutputs};
         const std::vector<int8_t> flipped = weights.transposed();
         for (const Isa isa : all_isas()) {
             use_isa(isa);
             std::vector<float> out(kRows * kOutputs);
             for (size_t r = 0; r < kRows; ++r) {
-                units[r] = fix_row(&values[r * inputs], &fixed[r * inputs], inputs);
+                units[r] = quantize_row_i16(&values[r * inputs], &fixed[r * inputs], inputs);
             }
             multiply({{fixed.data(), inputs}, units.data(), kRows, inputs, weights, nullptr, {out.data(), kOutputs}});
             for (size_t i = 0; i < out.size(); ++i) {
@@ -69,7 +69,7 @@ TEST(products_are_exact_even_at_the_limits) {
                     sum += int64_t{fixed[r * inputs + k]} * weights.at(n, k);
                     CHECK(std::abs(units[r] * static_cast<float>(fixed[r * inputs + k]) - values[r * inputs + k]) <
                           0.51F * units[r]);
-                    CHECK(Weights{flipped.data(), kOutputs, inputs}.at(k, n) == weights.at(n, k));
+                    CHECK(WeightsI8{flipped.data(), kOutputs, inputs}.at(k, n) == weights.at(n, k));
                 }
                 CHECK(out[i] == static_cast<float>(sum) * units[r]);
             }
@@ -82,8 +82,7 @@ TEST(coarse_products_are_exact_even_at_the_limits) {
     constexpr size_t kRows = 7, kInputs = 1024, kOutputs = 32;
     std::vector<int8_t> packed(kInputs * kOutputs);
     for (size_t i = 0; i < packed.size(); ++i) {
-        packed[i] =
-            static_cast<int8_t>(i < 16 * kInputs ? -kCoarseLimit : static_cast<int>(random() % 127) - kCoarseLimit);
+        packed[i] = static_cast<int8_t>(i < 16 * kInputs ? -kMaxI7 : static_cast<int>(random() % 127) - kMaxI7);
     }
     std::vector<float> values(kRows * kInputs, 5), units(kRows), out(kRows * kOutputs);
     std::generate(values.begin() + kInputs, values.end(), [&] { return noise(random); });
@@ -92,17 +91,17 @@ TEST(coarse_products_are_exact_even_at_the_limits) {
     for (const Isa isa : all_isas()) {
         use_isa(isa);
         for (size_t r = 0; r < kRows; ++r) {
-            units[r] = coarsen_row(&values[r * kInputs], &coarse[r * kInputs], kInputs);
+            units[r] = quantize_row_i7(&values[r * kInputs], &coarse[r * kInputs], kInputs);
         }
-        multiply_coarse({coarse.data(), kInputs}, units.data(), kRows, {packed.data(), kInputs, kOutputs},
-                        scales.data(), {out.data(), kOutputs});
+        multiply_i7({coarse.data(), kInputs}, units.data(), kRows, {packed.data(), kInputs, kOutputs}, scales.data(),
+                    {out.data(), kOutputs});
         for (size_t i = 0; i < out.size(); ++i) {
             const size_t r = i / kOutputs;
             int sum = 0;
             for (size_t k = 0; k < kInputs; ++k) {
-                const int value = coarse_value(coarse[r * kInputs + k]);
+                const int value = value_of_i7(coarse[r * kInputs + k]);
                 CHECK(std::abs(units[r] * static_cast<float>(value) - values[r * kInputs + k]) < 0.51F * units[r]);
-                sum += value * packed[CoarseWeights::place(kInputs, i % kOutputs, k)];
+                sum += value * packed[WeightsI7::place(kInputs, i % kOutputs, k)];
             }
             CHECK(out[i] == static_cast<float>(sum) * units[r]);
         }
