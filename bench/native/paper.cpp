@@ -88,7 +88,7 @@ Json residuals(const codec::Profile &profile, const state::Kv &kv, const state::
 Json by_position(const LlamaModel &model, const Tokens &text, const codec::EncodeParams &encode_params, Pool &pool) {
     constexpr uint32_t kStretch = 6 * codec::kChunkTokens;
     const Tokens tokens = first_of(text, std::min<size_t>(kLongest, model.trained_context()));
-    const Computed computed = prefill(model, tokens);
+    const Computed computed = kvseq::prefill(model, tokens);
     std::vector<double> bytes(tokens.size() / kStretch + 1);
     for (uint32_t at = 0; at < tokens.size(); at += codec::kSegmentTokens) {
         for (const codec::EncodedChunk &chunk :

@@ -17,7 +17,7 @@ PrefixCache::PrefixCache(const std::shared_ptr<CacheResources> &owner, const Ide
                          const Path &model, const StateFormat &probe)
     : resources(*owner), identity(whose), root(whose, facts, model, probe),
       geometry(probe.layout ? geometry_of(facts, probe.layout->shape) : codec::Geometry()),
-      window_geometry(window_geometry(facts)), owner_(owner) {}
+      window_geometry(kvseq::window_geometry(facts)), owner_(owner) {}
 
 std::optional<Fault> PrefixCache::profile_fault(const Digest &profile) const {
     const std::optional<Error> error = profile ? resources.profiles.obstacle(profile) : std::nullopt;

@@ -234,7 +234,7 @@ class Calibration {
             if (draft_) {
                 const std::string drafted = name + "-" + draft_key_.hex();
                 if (!workspace.has(drafted)) {
-                    workspace.put(drafted, prefill(*draft_, first_of(texts[i], n_prefix_)).bytes.view());
+                    workspace.put(drafted, kvseq::prefill(*draft_, first_of(texts[i], n_prefix_)).bytes.view());
                 }
                 document.draft_state = workspace.open(drafted);
                 document.draft = {codec::SideInformation::Kind::draft,

@@ -87,20 +87,20 @@ void Methods::add_draft() {
     if (!mapped) {
         fail(KVSEQ_ERR_PROFILE, "this predictor needs a profile: run `kvseq calibrate -m MODEL -md DRAFT` first");
     }
-    const auto recompute = [this](const Trial &trial, double &) { return prefill(*draft_, trial.prefix()); };
+    const auto recompute = [this](const Trial &trial, double &) { return kvseq::prefill(*draft_, trial.prefix()); };
     add_levels(", draft", mapped, hinted(codec::SideInformation::Kind::draft, recompute), 0.5);
 
     // Where the draft is stored and restored anyway, neither its bytes nor its time are the target's.
     codec::EncodeParams encode_params{Level::high, nullptr, 0, mapped->draft};
     use_profile(encode_params, installed.current(Identity::of(draft_->settings(), draft_->facts()).profile_keys()));
     const auto reconstruct = [this, encode_params](const Trial &trial, double &seconds) {
-        Computed computed = prefill(*draft_, trial.prefix());
+        Computed computed = kvseq::prefill(*draft_, trial.prefix());
         Pool pool(settings_.n_threads);
         for (uint32_t at = 0; at < computed.kv.n_tokens; at += codec::kSegmentTokens) {
             const auto chunks =
                 codec::encode(computed.kv, trial.prefix(), {}, at, computed.kv.n_tokens, encode_params, pool);
             std::vector<codec::ChunkView> pieces(chunks.size());
-            std::transform(chunks.begin(), chunks.end(), pieces.begin(), std::mem_fn(&codec::EncodedChunk::piece));
+            std::transform(chunks.begin(), chunks.end(), pieces.begin(), std::mem_fn(&codec::EncodedChunk::view));
             codec::decode(
                 pieces, trial.prefix(), computed.kv, [&](const Digest &) { return encode_params.profile; }, pool);
         }

@@ -29,7 +29,7 @@ double cross_entropy(const float *p, const float *logits, size_t count) {
 }
 
 void requantize(const state::Kv &kv, size_t tensor, ggml_type type) {
-    const state::Converter &converter = converter();
+    const state::Converter &converter = kvseq::converter();
     const state::TensorShape &shape = kv.shape.tensors[tensor];
     const size_t width = values_in(shape);
     const bool rotated = (tensor < kv.shape.n_layers() ? kv.shape.hadamard_k : kv.shape.hadamard_v) != 0;

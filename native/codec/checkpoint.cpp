@@ -115,7 +115,7 @@ Bytes encode_checkpoint(View bytes, const state::Parsed &window, const Tokens &t
         fresh[i] = encode(kv, tokens, {}, std::max(from, first), std::min(from + kPieceTokens, kv.end()), encode_params,
                           alone)[0];
     });
-    std::transform(fresh.begin(), fresh.end(), std::back_inserter(chunks), std::mem_fn(&EncodedChunk::chunk));
+    std::transform(fresh.begin(), fresh.end(), std::back_inserter(chunks), std::mem_fn(&EncodedChunk::view));
 
     window.layout.write(out);
     out.varint(kv.begin);

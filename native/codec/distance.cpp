@@ -1,5 +1,6 @@
 #include "codec/distance.h"
 
+#include "codec/lossy_v1/sensitivity_transform.h"
 #include "state/state.h"
 
 #include <numeric>

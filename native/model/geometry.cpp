@@ -18,7 +18,7 @@ class GgmlConverter : public state::Converter {
     }
 
     void to_floats(int32_t type, const void *from, float *to, size_t count) const override {
-        to_floats(static_cast<ggml_type>(type), from, to, count);
+        kvseq::to_floats(static_cast<ggml_type>(type), from, to, count);
     }
 
     void from_floats(int32_t type, const float *from, void *to, size_t count) const override {
