@@ -8,8 +8,7 @@ import llama_cpp
 import models
 import pytest
 import tiny_models
-from builds import shared_library
-from disk import INTERPOSER, Disk
+from disk import Disk, build_interposer
 from hypothesis import settings
 from support import PROSE, report
 
@@ -57,7 +56,7 @@ def interposer(tmp_path_factory):
     if sys.platform != "linux":
         pytest.skip("it preloads a library as glibc does")
     path = tmp_path_factory.mktemp("interposer") / "interposer.so"
-    shared_library(path, INTERPOSER, "-D_GNU_SOURCE")
+    build_interposer(path)
     return path
 
 

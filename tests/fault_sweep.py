@@ -18,7 +18,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-from disk import contents, stored
+from stored_records import contents, stored
 from support import letters, load, sequence_buffer
 
 import pykvseq

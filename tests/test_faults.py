@@ -9,8 +9,8 @@ import sqlite3
 
 import pytest
 import xxhash
-from disk import Record, contents, stored
 from llama_server import serving
+from stored_records import Record, contents, stored
 from support import kvseq, letters, load, prefilled, python, refusal, report, run
 
 import pykvseq

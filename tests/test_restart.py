@@ -140,7 +140,9 @@ def test_the_probe_rejects_other_values_of_the_same_shape(model, text):
     llm = load(model)
     steering = np.random.default_rng(0).normal(0, 3, tiny_models.WIDTH * tiny_models.LAYERS).astype(np.float32)
     pointer = steering.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
-    assert llama_cpp.llama_set_adapter_cvec(llm.ctx, pointer, len(steering), tiny_models.WIDTH, 1, tiny_models.LAYERS) == 0
+    assert (
+        llama_cpp.llama_set_adapter_cvec(llm.ctx, pointer, len(steering), tiny_models.WIDTH, 1, tiny_models.LAYERS) == 0
+    )
     with pykvseq.attach(llm):
         assert prefilled(llm, text(30)) == 30
 
