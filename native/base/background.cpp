@@ -1,22 +1,26 @@
 #include "base/background.h"
 
+#include <thread>
+
 namespace kvseq {
 
 void Background::launch(std::packaged_task<void()> task) const {
-    const std::scoped_lock lock(count_->mutex);
-    std::thread([count = count_, task = std::move(task)]() mutable {
+    // The thread is counted only once it has started, since starting can throw. The lock keeps it from ending first.
+    const std::scoped_lock lock(counter_->mutex);
+    std::thread thread([counter = counter_, task = std::move(task)]() mutable {
         task();
-        task = {};
-        const std::scoped_lock ending(count->mutex);
-        --count->running;
-        count->changed.notify_all();
-    }).detach();
-    ++count_->running;
+        task = {}; // An abandoned result is destroyed here, before wait() can return.
+        const std::scoped_lock ending(counter->mutex);
+        --counter->n_running;
+        counter->changed.notify_all();
+    });
+    thread.detach();
+    ++counter_->n_running;
 }
 
 void Background::wait(double seconds) const {
-    std::unique_lock lock(count_->mutex);
-    count_->changed.wait_for(lock, as_duration(seconds), [&] { return count_->running == 0; });
+    std::unique_lock lock(counter_->mutex);
+    counter_->changed.wait_for(lock, as_duration(seconds), [&] { return counter_->n_running == 0; });
 }
 
 } // namespace kvseq

@@ -1,4 +1,5 @@
-// Large zeroed arrays straight from the kernel: pages cost nothing until touched, and go back when freed.
+// Large arrays that are mapped straight from the kernel. Their pages take no memory until they are touched, and go back
+// to the system as soon as the array is freed.
 #pragma once
 
 #include "base/bytes.h"
@@ -13,20 +14,23 @@
 
 namespace kvseq {
 
+// An array of fixed size, which can be moved but not copied. No constructor or destructor of T is run.
 template <class T> class Buffer {
   public:
     Buffer() = default;
 
+    // Allocates `count` elements, all of whose bytes are zero. Throws std::bad_alloc.
     explicit Buffer(size_t count) : count_(count) {
         if (count == 0) {
             return;
         }
-        void *pages = mmap(nullptr, mapped(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        void *pages = mmap(nullptr, mapped_bytes(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
         if (pages == MAP_FAILED) {
             throw std::bad_alloc();
         }
 #ifdef MADV_HUGEPAGE
-        madvise(pages, mapped(), MADV_HUGEPAGE); // page faults otherwise cost a fifth of a restore
+        // With small pages, page faults take a fifth of a restore's time.
+        madvise(pages, mapped_bytes(), MADV_HUGEPAGE);
 #endif
         data_ = static_cast<T *>(pages);
 #ifdef KVSEQ_ASAN
@@ -47,7 +51,7 @@ template <class T> class Buffer {
 #ifdef KVSEQ_ASAN
             ASAN_UNPOISON_MEMORY_REGION(data_ + count_, kGuardBytes);
 #endif
-            munmap(data_, mapped());
+            munmap(data_, mapped_bytes());
         }
     }
 
@@ -57,13 +61,14 @@ template <class T> class Buffer {
     View view() const { return {data_, count_ * sizeof(T)}; }
 
   private:
+    // AddressSanitizer does not watch mapped pages by itself, so its builds put a poisoned region after the array.
 #ifdef KVSEQ_ASAN
-    static constexpr size_t kGuardBytes = 1 << 16; // AddressSanitizer does not watch mapped pages by itself
+    static constexpr size_t kGuardBytes = 1 << 16;
 #else
     static constexpr size_t kGuardBytes = 0;
 #endif
 
-    size_t mapped() const { return count_ * sizeof(T) + kGuardBytes; }
+    size_t mapped_bytes() const { return count_ * sizeof(T) + kGuardBytes; }
 
     T *data_ = nullptr;
     size_t count_ = 0;

@@ -1,4 +1,5 @@
-// Bounds-checked reading and writing of little-endian bytes and bits.
+// The building blocks of kvseq's formats: little-endian values, varints, bit streams and token lists. Every read is
+// checked against the end of its input. docs/format.md specifies the encodings.
 #pragma once
 
 #include "base/error.h"
@@ -18,7 +19,7 @@ namespace kvseq {
 using Bytes = std::vector<uint8_t>;
 using Tokens = std::vector<int32_t>;
 
-// Borrowed bytes.
+// A range of bytes that something else owns.
 struct View {
     const uint8_t *data = nullptr;
     size_t size = 0;
@@ -32,80 +33,107 @@ struct View {
     std::string text() const { return {data, data + size}; }
 };
 
+// Reads a value from an address that need not be aligned.
 template <class T> T load(const void *at) {
     T value;
     std::memcpy(&value, at, sizeof value);
     return value;
 }
 
+// Writes a value to an address that need not be aligned.
 template <class T> void put(void *at, T value) { std::memcpy(at, &value, sizeof value); }
 
+// Returns how many leading tokens `a` and `b` share.
 inline size_t common_prefix(const Tokens &a, const Tokens &b) {
     return std::mismatch(a.begin(), a.end(), b.begin(), b.end()).first - a.begin();
 }
+
+// Returns the first `count` tokens, or all of them if there are fewer.
 inline Tokens first_of(const Tokens &tokens, size_t count) {
     return {tokens.data(), tokens.data() + std::min(count, tokens.size())};
 }
 
-constexpr size_t round_up(size_t n, size_t unit) { return (n + unit - 1) / unit * unit; }
+// Divides `n` by `unit`, rounding up.
 constexpr size_t count_of(size_t n, size_t unit) { return (n + unit - 1) / unit; }
-constexpr int bit_width(uint64_t n) { return n ? 64 - __builtin_clzll(n) : 0; }
+
+// Returns the smallest multiple of `unit` that is at least `n`.
+constexpr size_t round_up(size_t n, size_t unit) { return count_of(n, unit) * unit; }
+
+// Returns how many bits `n` needs, as C++20's std::bit_width does.
+constexpr int bit_width(uint64_t n) { return n == 0 ? 0 : 64 - __builtin_clzll(n); }
+
+// Zigzag coding maps 0, -1, 1, -2, ... to 0, 1, 2, 3, ..., so that small magnitudes get small codes.
 constexpr uint32_t zigzag(int32_t n) { return (static_cast<uint32_t>(n) << 1) ^ static_cast<uint32_t>(n >> 31); }
 constexpr int32_t unzigzag(uint32_t n) { return static_cast<int32_t>((n >> 1) ^ (0 - (n & 1))); }
 
-// Thrown by a Reader that runs out of bytes, so that a parser can tell "cut short" from "not mine".
+// The input ended too soon. This has its own type so that a parser can tell a cut-off file from one of another format.
 struct Truncated : Error {
     Truncated() : Error(KVSEQ_ERR_FORMAT, "truncated data") {}
 };
 
+// A varint is LEB128: seven bits in each byte, the lowest first, with the top bit set in every byte but the last.
+constexpr int kVarintBitsPerByte = 7;
+constexpr uint8_t kVarintContinues = 0x80;
+
+// Reads bytes from front to back. Every method throws Truncated rather than read past the end. The views that a
+// Reader returns point into its input.
 class Reader {
   public:
     explicit Reader(View view) : view_(view) {}
 
-    size_t offset() const { return at_; }
-    size_t left() const { return view_.size - at_; }
+    size_t offset() const { return offset_; }
+    size_t left() const { return view_.size - offset_; }
+
+    // Consumes all the bytes that are left.
     View rest() { return take(left()); }
 
+    // Consumes `count` items of `item_size` bytes. Both numbers may come from untrusted input.
     View take(uint64_t count, uint64_t item_size = 1) {
-        if (item_size && count > left() / item_size) {
+        // The test divides, because the product could overflow.
+        if (item_size != 0 && count > left() / item_size) {
             throw Truncated();
         }
-        const View part(view_.data + at_, count * item_size);
-        at_ += part.size;
-        return part;
+        const View taken(view_.data + offset_, count * item_size);
+        offset_ += taken.size;
+        return taken;
     }
 
     template <class T> T get() { return load<T>(take(sizeof(T)).data); }
 
+    // Copies `count` values. It allocates nothing unless the input really holds that many.
     template <class T> std::vector<T> array(uint64_t count) {
         const View raw = take(count, sizeof(T));
         std::vector<T> items(count);
-        if (count) {
+        if (count > 0) {
             std::memcpy(items.data(), raw.data, raw.size);
         }
         return items;
     }
 
-    uint64_t varint(uint64_t most = UINT64_MAX) {
+    // Reads a varint. Throws KVSEQ_ERR_FORMAT if it exceeds `max_value`.
+    uint64_t varint(uint64_t max_value = UINT64_MAX) {
         uint64_t value = 0;
-        for (int shift = 0;; shift += 7) {
-            require_sound(shift < 64, "an overlong number");
+        for (int shift = 0;; shift += kVarintBitsPerByte) {
+            require_sound(shift < 64, "a number has too many bytes");
             const auto byte = get<uint8_t>();
-            value |= uint64_t{byte & 0x7fU} << shift;
-            if (byte < 0x80) {
-                require_sound(value <= most, "a number is out of range");
+            const uint64_t low_bits = byte % kVarintContinues;
+            value |= low_bits << shift;
+            if (byte < kVarintContinues) {
+                require_sound(value <= max_value, "a number is out of range");
                 return value;
             }
         }
     }
 
+    // Reads a varint, and then consumes that many bytes.
     View block() { return take(varint()); }
 
   private:
     View view_;
-    size_t at_ = 0;
+    size_t offset_ = 0;
 };
 
+// Appends to `bytes` what a Reader reads.
 class Writer {
   public:
     Bytes bytes;
@@ -114,124 +142,119 @@ class Writer {
 
     template <class T> void put(const T &value) {
         static_assert(std::is_trivially_copyable_v<T>);
-        const size_t at = bytes.size();
-        bytes.resize(at + sizeof value);
-        std::memcpy(&bytes[at], &value, sizeof value);
+        const size_t offset = bytes.size();
+        bytes.resize(offset + sizeof value);
+        std::memcpy(&bytes[offset], &value, sizeof value);
     }
 
     void varint(uint64_t value) {
-        for (; value >= 0x80; value >>= 7) {
-            bytes.push_back(static_cast<uint8_t>(value | 0x80));
+        while (value >= kVarintContinues) {
+            bytes.push_back(static_cast<uint8_t>(value | kVarintContinues));
+            value >>= kVarintBitsPerByte;
         }
         bytes.push_back(static_cast<uint8_t>(value));
     }
 
+    // Writes the size of `view` as a varint, and then its bytes.
     void block(View view) {
         varint(view.size);
         raw(view);
     }
 };
 
-// Bits fill each byte from its most significant end.
+// Writes a bit stream. Bits fill each byte from its most significant end.
 class BitWriter {
   public:
-    // `value` must fit in `count` bits, at most 32.
+    // Writes `value` in `count` bits. It must fit in them, and `count` must be at most 32.
     void bits(uint32_t value, int count) {
-        pending_ = pending_ << count | value;
+        pending_ = (pending_ << count) | value;
         n_pending_ += count;
         if (n_pending_ >= 32) {
             n_pending_ -= 32;
-            out_.put(__builtin_bswap32(static_cast<uint32_t>(pending_ >> n_pending_)));
+            const auto oldest_word = static_cast<uint32_t>(pending_ >> n_pending_);
+            out_.put(__builtin_bswap32(oldest_word));
         }
     }
 
+    // Returns how many bits golomb() writes for `value`.
     static int golomb_length(uint32_t value, int order) { return 2 * bit_width(value + (1U << order)) - 1 - order; }
 
+    // Writes the exponential Golomb code of `value`.
     void golomb(uint32_t value, int order) {
         const uint32_t biased = value + (1U << order);
-        bits(0, bit_width(biased) - 1 - order);
-        bits(biased, bit_width(biased));
+        const int width = bit_width(biased);
+        bits(0, width - 1 - order);
+        bits(biased, width);
     }
 
+    // Pads the last byte with zeros, and returns the stream. The writer cannot be used afterwards.
     Bytes finish() {
         const size_t size = out_.bytes.size() + count_of(n_pending_, 8);
-        bits(0, 32 - n_pending_);
+        bits(0, 32 - n_pending_); // This flushes a whole word, whose unused bytes are then dropped.
         out_.bytes.resize(size);
         return std::move(out_.bytes);
     }
 
   private:
     Writer out_;
-    uint64_t pending_ = 0;
+    uint64_t pending_ = 0; // Its lowest `n_pending_` bits have not been written yet.
     int n_pending_ = 0;
 };
 
-// Reads zeros past the end, so hot loops need no checks; finish() reports the overrun.
+// Reads what a BitWriter wrote. Past the end of its input it reads zeros, so that hot loops need no bounds checks.
+// Call finish() to learn whether that happened.
 class BitReader {
   public:
     explicit BitReader(View view) : view_(view) {}
 
-    // The next 57 bits or more, left-aligned.
+    // Returns at least the next 57 bits, with the first in the most significant place, and does not consume them.
     uint64_t peek() const {
-        const size_t byte = at_ / 8;
+        const size_t first_byte = bit_offset_ / 8;
         uint64_t word = 0;
-        if (byte + 8 <= view_.size) {
-            word = load<uint64_t>(view_.data + byte);
+        if (first_byte + sizeof word <= view_.size) {
+            word = load<uint64_t>(view_.data + first_byte);
         } else {
-            for (size_t i = byte; i < view_.size; ++i) {
-                word |= uint64_t{view_.data[i]} << 8 * (i - byte);
+            for (size_t i = first_byte; i < view_.size; ++i) {
+                word |= uint64_t{view_.data[i]} << (8 * (i - first_byte));
             }
         }
-        return __builtin_bswap64(word) << at_ % 8;
+        return __builtin_bswap64(word) << (bit_offset_ % 8);
     }
 
-    void skip(int count) { at_ += count; }
+    void skip(int count) { bit_offset_ += count; }
 
+    // Reads a value of `count` bits, from 0 to 32.
     uint32_t bits(int count) {
-        const auto value = static_cast<uint32_t>(peek() >> 32 >> (32 - count));
+        // The shift has two steps because one shift by 64, for a count of 0, would be undefined.
+        const uint64_t next_word = peek() >> 32;
+        const auto value = static_cast<uint32_t>(next_word >> (32 - count));
         skip(count);
         return value;
     }
 
+    // Reads an exponential Golomb code. Throws KVSEQ_ERR_FORMAT if it is longer than any that the formats allow.
     uint32_t golomb(int order) {
-        const int zeros = 64 - bit_width(peek());
-        require_sound(zeros + order < 24, "an overlong code");
-        skip(zeros);
-        return bits(zeros + order + 1) - (1U << order);
+        const int n_zeros = 64 - bit_width(peek());
+        const int width = n_zeros + order + 1;
+        require_sound(width <= kMaxGolombWidth, "a Golomb code is too long");
+        skip(n_zeros);
+        return bits(width) - (1U << order);
     }
 
-    void finish() const { require_sound(count_of(at_, 8) == view_.size, "a bit stream has the wrong length"); }
+    // Throws KVSEQ_ERR_FORMAT unless the bits that were read end in the input's last byte.
+    void finish() const { require_sound(count_of(bit_offset_, 8) == view_.size, "a bit stream has the wrong length"); }
 
   private:
+    static constexpr int kMaxGolombWidth = 24; // in bits, after the leading zeros
+
     View view_;
-    size_t at_ = 0;
+    size_t bit_offset_ = 0;
 };
 
-// Token ids, each in as many bits as the largest needs.
-inline void write_tokens(Writer &out, const Tokens &tokens) {
-    uint32_t all = 1;
-    for (const int32_t token : tokens) {
-        all |= static_cast<uint32_t>(token);
-    }
-    BitWriter packed;
-    for (const int32_t token : tokens) {
-        packed.bits(static_cast<uint32_t>(token), bit_width(all));
-    }
-    out.varint(tokens.size());
-    out.varint(bit_width(all));
-    out.raw(packed.finish());
-}
+// Writes a list of token ids, each in as many bits as the largest needs.
+void write_tokens(Writer &out, const Tokens &tokens);
 
-inline Tokens read_tokens(Reader &in) {
-    const uint64_t count = in.varint(UINT32_MAX);
-    const int width = static_cast<int>(in.varint(32));
-    require_sound(width > 0, "tokens of no width");
-    BitReader packed(in.take(count_of(count * width, 8)));
-    Tokens tokens(count);
-    for (int32_t &token : tokens) {
-        token = static_cast<int32_t>(packed.bits(width));
-    }
-    return tokens;
-}
+// Reads what write_tokens() wrote. Throws KVSEQ_ERR_FORMAT.
+Tokens read_tokens(Reader &in);
 
 } // namespace kvseq

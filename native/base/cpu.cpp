@@ -12,13 +12,21 @@
 namespace kvseq {
 namespace {
 
-std::atomic<Isa> &chosen() {
-    static std::atomic<Isa> value = [] {
-        const char *name = std::getenv("KVSEQ_ISA");
-        const std::string_view wanted = name ? name : "";
-        return wanted == "scalar" ? Isa::scalar : wanted == "avx2" ? std::min(Isa::avx2, best_isa()) : best_isa();
-    }();
-    return value;
+Isa isa_from_environment() {
+    const char *variable = std::getenv("KVSEQ_ISA");
+    const std::string_view wanted = variable ? variable : "";
+    if (wanted == "scalar") {
+        return Isa::scalar;
+    }
+    if (wanted == "avx2") {
+        return std::min(Isa::avx2, best_isa());
+    }
+    return best_isa();
+}
+
+std::atomic<Isa> &chosen_isa() {
+    static std::atomic<Isa> chosen = isa_from_environment();
+    return chosen;
 }
 
 } // namespace
@@ -39,7 +47,8 @@ Isa best_isa() {
     return Isa::scalar;
 }
 
-Isa isa() { return chosen().load(std::memory_order_relaxed); }
-void use_isa(Isa choice) { chosen() = choice; }
+Isa isa() { return chosen_isa().load(std::memory_order_relaxed); }
+
+void use_isa(Isa choice) { chosen_isa() = choice; }
 
 } // namespace kvseq

@@ -1,11 +1,14 @@
-// Picks the instruction set at run time. Every path computes the same bits: integer kernels are exact,
-// and floating-point loops keep one order of operations and are built without fused multiply-adds.
+// Chooses the instruction set at run time, so that one binary runs on every CPU of its architecture.
+//
+// Every instruction set computes the same bits. The integer kernels are exact, and the floating-point loops keep one
+// order of operations and are built without fused multiply-adds.
 #pragma once
 
 #include <cstdint>
 
 #if defined(__x86_64__)
 #define KVSEQ_X86 1
+// Marks a function that may only be called if isa() is at least Isa::avx2.
 #define KVSEQ_AVX2 __attribute__((target("avx2,f16c,bmi,bmi2,lzcnt,popcnt")))
 #else
 #define KVSEQ_X86 0
@@ -19,19 +22,30 @@
 
 namespace kvseq {
 
-// `avx512` is AVX2 with VNNI's products, and `neon` includes the dot products of ARMv8.2.
-enum class Isa : uint8_t { scalar, neon, avx2, avx512 };
+// Within one architecture, a later instruction set includes the earlier ones.
+enum class Isa : uint8_t {
+    scalar,
+    neon,   // with the dot products of ARMv8.2
+    avx2,   // with F16C, BMI2 and LZCNT
+    avx512, // AVX2, and the integer products of AVX-512 VNNI
+};
 
-// The best set that this CPU has, unless KVSEQ_ISA (scalar or avx2) or use_isa() chose another.
+// Returns the instruction set in use. That is best_isa(), unless use_isa() chose another or the environment variable
+// KVSEQ_ISA is `scalar` or `avx2`.
 Isa isa();
+
+// Returns the best instruction set that this CPU has.
 Isa best_isa();
+
+// Chooses the instruction set for the whole process, for tests and benchmarks. The CPU must have it.
 void use_isa(Isa choice);
 
 #if KVSEQ_X86
+// `flatten` inlines the body and all that it calls, so that they are compiled for AVX2 too.
 template <class Body> KVSEQ_AVX2 __attribute__((flatten, noinline)) void compiled_for_avx2(const Body &body) { body(); }
 #endif
 
-// Runs plain loops, which the compiler vectorizes once for each instruction set.
+// Runs `body`, which holds plain loops. The compiler vectorizes one copy of it for each instruction set.
 template <class Body> void vectorized(const Body &body) {
 #if KVSEQ_X86
     if (isa() >= Isa::avx2) {

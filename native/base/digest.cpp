@@ -1,5 +1,7 @@
 #include "base/digest.h"
 
+#include <string_view>
+
 #define XXH_INLINE_ALL
 #include <xxhash/xxhash.h>
 
@@ -9,13 +11,16 @@ extern "C" {
 
 namespace kvseq {
 namespace {
+
 constexpr std::string_view kHexDigits = "0123456789abcdef";
-}
+
+} // namespace
 
 std::string Digest::hex() const {
     std::string out;
     for (const uint8_t byte : bytes) {
-        out += {kHexDigits[byte >> 4], kHexDigits[byte & 15]};
+        out += kHexDigits[byte / 16];
+        out += kHexDigits[byte % 16];
     }
     return out;
 }
@@ -26,7 +31,9 @@ std::optional<Digest> Digest::parse(const std::string &hex) {
         return std::nullopt;
     }
     for (size_t i = 0; i < out.bytes.size(); ++i) {
-        out.bytes[i] = static_cast<uint8_t>(kHexDigits.find(hex[2 * i]) << 4 | kHexDigits.find(hex[2 * i + 1]));
+        const size_t high = kHexDigits.find(hex[2 * i]);
+        const size_t low = kHexDigits.find(hex[2 * i + 1]);
+        out.bytes[i] = static_cast<uint8_t>(16 * high + low);
     }
     return out;
 }

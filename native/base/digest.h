@@ -1,13 +1,16 @@
-// 128-bit names for content.
+// Hashes: 128-bit digests that name content, and 64-bit checksums that detect damage.
 #pragma once
 
 #include "base/bytes.h"
 
 #include <array>
+#include <cstdint>
 #include <optional>
+#include <string>
 
 namespace kvseq {
 
+// A digest of all zeros stands for "none", and converts to false.
 struct Digest {
     std::array<uint8_t, 16> bytes{};
 
@@ -16,15 +19,17 @@ struct Digest {
     bool operator!=(const Digest &other) const { return bytes != other.bytes; }
     bool operator<(const Digest &other) const { return bytes < other.bytes; }
 
+    // Returns 32 lower-case hexadecimal digits.
     std::string hex() const;
+    // Parses what hex() returns, and returns nothing for any other text.
     static std::optional<Digest> parse(const std::string &hex);
 };
 
-// XXH3: as fast as memory, and proof against accidents only.
+// These two are XXH3, which is about as fast as reading memory. They detect accidents, but not deliberate collisions.
 Digest digest(View data);
 uint64_t checksum(View data);
 
-// The first half of SHA-256, for names that keep users apart.
+// Returns the first half of SHA-256. Use it where a crafted collision could give one user another's data.
 Digest secure_digest(View data);
 
 } // namespace kvseq

@@ -4,30 +4,34 @@
 #include "kvseq.h"
 
 #include <cstdint>
+#include <locale>
 #include <sstream>
 #include <stdexcept>
 #include <string>
 
 namespace kvseq {
 
-// Why something that was stored cannot be used. Only what is damaged may be removed.
+// Says why something that was stored cannot be used. Only what is damaged may be removed.
 enum class Fault : uint8_t {
-    missing,     // there is no such file
-    unreadable,  // the system refused or failed, which says nothing of the bytes
-    unsupported, // a newer kvseq wrote it
-    damaged,     // the bytes were read, and no kvseq writes such bytes
+    missing,     // There is no such file.
+    unreadable,  // The system refused or failed to read it, so its bytes may be intact.
+    unsupported, // A newer version of kvseq wrote it.
+    damaged,     // The bytes were read, and no version of kvseq writes such bytes.
 };
 
 class Error : public std::runtime_error {
   public:
     Error(kvseq_status status, const std::string &message, Fault fault)
         : std::runtime_error(message), status_(status), fault_(fault) {}
+
+    // Without a stated fault, a format error means damage. Any other status says nothing about stored bytes.
     Error(kvseq_status status, const std::string &message)
         : Error(status, message, status == KVSEQ_ERR_FORMAT ? Fault::damaged : Fault::unreadable) {}
 
     kvseq_status status() const { return status_; }
     Fault fault() const { return fault_; }
-    // Whether the bytes are gone for good, so that nothing is lost by writing others in their place.
+
+    // Returns whether the stored bytes are gone for good, so that nothing is lost by writing others in their place.
     bool is_loss() const { return fault_ == Fault::missing || fault_ == Fault::damaged; }
 
   private:
@@ -35,6 +39,7 @@ class Error : public std::runtime_error {
     Fault fault_;
 };
 
+// Concatenates anything that a stream can print. The host's locale does not affect how numbers are written.
 template <class... Parts> std::string join(const Parts &...parts) {
     std::ostringstream out;
     out.imbue(std::locale::classic());
@@ -42,21 +47,24 @@ template <class... Parts> std::string join(const Parts &...parts) {
     return out.str();
 }
 
+// Throws an Error whose message is join(parts...).
 template <class... Parts> [[noreturn]] void fail(kvseq_status status, const Parts &...parts) {
     throw Error(status, join(parts...));
 }
 
-// For decoders: a version, or a number for a kind or method, that a newer kvseq may have defined.
+// Throws Fault::unsupported if `number` exceeds `newest`. Decoders call this on a version, or on the number of a kind
+// or method, which a newer kvseq may have defined.
 inline void require_supported(const char *what, uint64_t number, uint64_t newest) {
     if (number > newest) {
         throw Error(KVSEQ_ERR_FORMAT, join(what, " ", number, " needs a newer version of kvseq"), Fault::unsupported);
     }
 }
 
-// For decoders: bytes that no encoder writes.
-inline void require_sound(bool condition, const char *what) {
+// Throws Fault::damaged unless `condition` holds. Decoders call this on whatever every encoder's output satisfies.
+// `problem` says what is wrong with the data if it does not.
+inline void require_sound(bool condition, const char *problem) {
     if (!condition) {
-        fail(KVSEQ_ERR_FORMAT, "damaged data: ", what);
+        fail(KVSEQ_ERR_FORMAT, "damaged data: ", problem);
     }
 }
 

@@ -1,87 +1,107 @@
-// Every change to the disk goes through Files, so that tests can fake a full disk or a power cut.
+// Reading, writing and locking files. Failures throw KVSEQ_ERR_IO, with the path and the system's reason.
 #pragma once
 
 #include "base/buffer.h"
+#include "base/bytes.h"
 
+#include <cstdint>
 #include <filesystem>
 #include <functional>
 #include <optional>
+#include <string>
+#include <vector>
 
 namespace kvseq {
 
 using Path = std::filesystem::path;
 
-// All methods throw KVSEQ_ERR_IO, with the path and the system's reason.
+// Every change to the disk goes through this class, so that tests can fake a full disk or a power cut.
 class Files {
   public:
-    // What it makes is private to its owner, or else as open as the umask allows.
-    explicit Files(bool is_private = true) noexcept : mode_(is_private ? 0700 : 0777) {}
+    // If `is_private`, only their owner can use the files and folders that are created. Otherwise the umask decides.
+    explicit Files(bool is_private = true) noexcept : folder_mode_(is_private ? 0700 : 0777) {}
     virtual ~Files() = default;
 
-    // Makes the folder and its parents; only the last one is private.
+    // Creates a folder, unless it exists. Missing parents are created too, but are never private.
     virtual void make_folder(const Path &path);
-    // Creates or empties a file, and writes `parts` to it.
+
+    // Creates or truncates a file, and writes `parts` to it in order.
     virtual void write(const Path &path, const std::vector<View> &parts);
-    // Makes a file's content, or a folder's entries, survive a power cut.
+
+    // Makes a file's content, or a folder's list of entries, survive a power cut.
     virtual void sync(const Path &path);
-    // The same through `own_sync`, for a file that this process must not open: closing any descriptor of a file
-    // drops all of the process's POSIX locks on it.
-    virtual void sync_with(const Path &, const std::function<void()> &own_sync) { own_sync(); }
+
+    // Syncs a file by calling `own_sync`. This is for a file on which SQLite holds POSIX locks: sync() would open and
+    // close the file, and closing any descriptor of a file drops all of the process's locks on it.
+    virtual void sync_with(const Path & /*path*/, const std::function<void()> &own_sync) { own_sync(); }
+
     virtual void rename(const Path &from, const Path &to);
-    // A file that is already gone is no error.
+
+    // Removes a file. It is no error if the file does not exist.
     virtual void remove(const Path &path);
 
-    // Readers see the old file or the new one, and a failure leaves the old. With `durable` the
-    // content is synced first; the caller syncs the folder.
+    // Writes a temporary file and renames it to `path`. Readers see the old file or the new one, and a failure leaves
+    // the old one. If `durable`, the content is synced before the rename; the caller must still sync the folder.
     void replace(const Path &path, const std::vector<View> &parts, bool durable);
 
   private:
-    unsigned mode_;
+    unsigned folder_mode_; // Files get the same permissions, less the right to execute.
 };
 
+// Returns the Files that everything but a test uses. What it creates is private.
 Files &real_files();
 
-// The name that `path` was to be given, if it is a leftover of Files::replace().
+// If `path` is a temporary file that Files::replace() left behind, returns the name that it was meant to get.
 std::optional<std::string> unfinished_name(const Path &path);
 
-// The entries of a folder; none if it does not exist.
+// Returns the entries of a folder, or none if the folder does not exist.
 std::vector<Path> list_folder(const Path &folder);
-// 0 if the file does not exist.
+
+// Returns the size of a file in bytes, or 0 if the file does not exist.
 uint64_t size_of(const Path &path);
+
+// These return whether a file is known to exist, and whether it is known not to. Both are false if the system cannot
+// tell, as in a folder that may not be searched.
 bool is_present(const Path &path);
-// Not the opposite of that: a file that cannot be looked at is neither.
 bool is_missing(const Path &path);
 
+// A file that is open for reading.
 class InputFile {
   public:
+    // If there is no such file, the error has Fault::missing.
     explicit InputFile(const Path &path);
     ~InputFile();
     InputFile(const InputFile &) = delete;
     InputFile &operator=(const InputFile &) = delete;
 
+    // Returns the size that the file had when it was opened.
     uint64_t size() const { return size_; }
-    // Throws Truncated if the file ends first.
+
+    // These read `count` bytes from `offset`, and throw Truncated if the file ends first.
     void read(uint64_t offset, void *out, size_t count) const;
     Bytes read(uint64_t offset, size_t count) const;
-    // All of it, from a pipe too; or its first `most` bytes.
-    Buffer<uint8_t> read_all(size_t most = SIZE_MAX) const;
 
-    // Changes whenever the content may have. Empty if the file changed so recently that a further
-    // change could fall within the same tick of the file system's clock.
+    // Reads the whole file, or its first `max_bytes` if it is longer. Unlike read(), this works on a pipe.
+    Buffer<uint8_t> read_all(size_t max_bytes = SIZE_MAX) const;
+
+    // Returns a summary of the file's metadata that changes whenever its content may have. It is empty if the file
+    // changed so recently that another change could fall within the same tick of the file system's clock.
     std::string stamp() const;
 
   private:
+    Bytes read_stream(size_t max_bytes) const;
+
     Path path_;
     int descriptor_;
     uint64_t size_ = 0;
-    bool regular_ = false;
+    bool is_regular_ = false;
 };
 
-// Excludes other threads and processes. The kernel releases it when its holder dies.
+// A lock that excludes other threads and other processes. The kernel releases it if its holder dies.
 class FileLock {
   public:
-    // Takes a folder, or a file that it creates if need be. While another holds it, this calls `keep_waiting`
-    // every millisecond, and throws KVSEQ_ERR_BUSY once that returns false.
+    // Locks a folder, or a file that it creates if need be. While someone else holds the lock, this calls
+    // `keep_waiting` every millisecond, and throws KVSEQ_ERR_BUSY once that returns false.
     FileLock(const Path &path, const std::function<bool()> &keep_waiting);
     ~FileLock();
     FileLock(const FileLock &) = delete;

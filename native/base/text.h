@@ -1,23 +1,34 @@
-// Text files as people and Windows save them.
+// Reads prompts and other text, in the encodings that editors and Windows save them in. Wherever a function takes a
+// path, "-" means standard input.
 #pragma once
 
+#include "base/bytes.h"
 #include "base/files.h"
+
+#include <cstdint>
+#include <string>
 
 namespace kvseq {
 
-// Drops a byte order mark, reads UTF-16 that has one, and turns CRLF into LF, so that a prompt has the
-// same tokens however it was saved. Throws KVSEQ_ERR_FORMAT for any other encoding, naming `origin`.
+// Normalizes text, so that a prompt has the same tokens however it was saved. The input is UTF-8, or UTF-16 with a byte
+// order mark. The result is UTF-8 without the mark, and with LF for each CRLF.
+//
+// Throws KVSEQ_ERR_FORMAT for any other encoding, or for a zero byte. The message names `origin` and the line.
 std::string clean_text(View bytes, const std::string &origin);
 
-// "-" is standard input. It stops after `most` bytes.
-std::string read_bytes(const Path &path, size_t most = SIZE_MAX);
+// Reads a file as it is, up to `max_bytes`.
+std::string read_bytes(const Path &path, size_t max_bytes = SIZE_MAX);
+
+// Reads a file, and normalizes it with clean_text().
 std::string read_text(const Path &path);
 
-// A prompt's bytes. Throws KVSEQ_ERR_ARGUMENT past 64 MiB, which is more than the largest context can hold.
+// Reads a prompt as it is. Throws KVSEQ_ERR_ARGUMENT if it is over 64 MiB, which is more than any context can hold.
 std::string read_prompt_bytes(const Path &path);
-// The same, as clean text.
+
+// Reads a prompt within the same limit, and normalizes it with clean_text().
 std::string read_prompt(const Path &path);
-// What to call the file in a message.
+
+// Returns what a message should call the file.
 std::string origin_of(const Path &path);
 
 } // namespace kvseq

@@ -1,5 +1,6 @@
 #include "base/threads.h"
 
+#include "base/clock.h"
 #include "base/cores.h"
 #include "base/error.h"
 
@@ -12,15 +13,19 @@
 namespace kvseq {
 namespace {
 
-// A codec passes a hundred barriers in a tenth of a second, and waking a sleeper costs more than a short wait.
-template <class Ready> void wait_briefly(const Ready &ready) {
-    const Stopwatch waited;
-    while (!ready() && waited.seconds() < 500e-6) {
+// The codec runs a hundred rounds in a tenth of a second, and waking a sleeping thread costs more than a short spin.
+// So a thread spins for this long before it sleeps.
+constexpr double kSpinSeconds = 500e-6;
+
+template <class Condition> void spin_until(const Condition &is_met) {
+    const Stopwatch spun;
+    while (!is_met() && spun.seconds() < kSpinSeconds) {
         std::this_thread::yield();
     }
 }
 
-// A new thread takes over its parent's nice value on Linux, but not its quality-of-service class on macOS.
+// Starts a thread with the caller's priority. On Linux a new thread inherits its parent's nice value, but on macOS it
+// does not inherit the quality-of-service class.
 std::thread start_at_own_priority(std::function<void()> work) {
 #ifdef __APPLE__
     return std::thread([work = std::move(work), quality = qos_class_self()] {
@@ -43,7 +48,9 @@ void lower_thread_priority() {
 #ifdef __APPLE__
     pthread_set_qos_class_self_np(QOS_CLASS_UTILITY, 0);
 #elif defined(__linux__)
-    setpriority(PRIO_PROCESS, 0, std::max(10, getpriority(PRIO_PROCESS, 0))); // per thread, on Linux
+    // On Linux, these calls apply to the calling thread alone.
+    constexpr int kNiceValue = 10; // the default of the `nice` command
+    setpriority(PRIO_PROCESS, 0, std::max(kNiceValue, getpriority(PRIO_PROCESS, 0)));
 #endif
 }
 
@@ -54,13 +61,13 @@ void check_stop(const std::atomic<bool> *stop) {
 }
 
 Pool::Pool(int n_threads) {
-    const int wanted = n_threads > 0 ? n_threads : default_threads();
-    threads_.reserve(wanted);
-    for (int i = 1; i < wanted; ++i) {
+    const int n_wanted = n_threads > 0 ? n_threads : default_threads();
+    workers_.reserve(n_wanted);
+    for (int i = 1; i < n_wanted; ++i) {
         try {
-            threads_.push_back(start_at_own_priority([this] { serve(); }));
+            workers_.push_back(start_at_own_priority([this] { worker_loop(); }));
         } catch (const std::system_error &) {
-            break; // fewer threads do the same work
+            break; // Fewer threads can do the same work.
         }
     }
 }
@@ -68,12 +75,12 @@ Pool::Pool(int n_threads) {
 Pool::~Pool() {
     {
         const std::scoped_lock lock(mutex_);
-        closing_ = true;
+        is_closing_ = true;
         ++round_;
     }
     changed_.notify_all();
-    for (std::thread &thread : threads_) {
-        thread.join();
+    for (std::thread &worker : workers_) {
+        worker.join();
     }
 }
 
@@ -85,49 +92,57 @@ void Pool::each(size_t count, const std::function<void(size_t)> &task) {
     {
         const std::scoped_lock lock(mutex_);
         task_ = &task;
-        count_ = count;
-        next_ = 0;
+        n_tasks_ = count;
+        next_task_ = 0;
         ++round_;
     }
     changed_.notify_all();
-    work();
-    wait_briefly([&] { return busy_ == 0; });
+    run_tasks();
+
+    const auto workers_are_done = [&] { return n_busy_workers_ == 0; };
+    spin_until(workers_are_done);
     std::unique_lock lock(mutex_);
-    changed_.wait(lock, [&] { return busy_ == 0; });
+    changed_.wait(lock, workers_are_done);
     task_ = nullptr;
-    if (failure_) {
-        std::rethrow_exception(std::exchange(failure_, nullptr));
+    if (first_failure_) {
+        std::rethrow_exception(std::exchange(first_failure_, nullptr));
     }
 }
 
-void Pool::serve() {
-    for (size_t seen = 0;;) {
-        wait_briefly([&] { return round_ != seen; });
+void Pool::worker_loop() {
+    size_t last_round = 0;
+    const auto has_new_round = [&] { return round_ != last_round; };
+    while (true) {
+        spin_until(has_new_round);
         std::unique_lock lock(mutex_);
-        changed_.wait(lock, [&] { return round_ != seen; });
-        seen = round_;
-        if (closing_) {
+        changed_.wait(lock, has_new_round);
+        last_round = round_;
+        if (is_closing_) {
             return;
         }
-        if (task_) { // otherwise the round ended without this thread
-            ++busy_;
-            lock.unlock();
-            work();
-            lock.lock();
-            --busy_;
-            changed_.notify_all();
+        if (!task_) {
+            continue; // The round ended before this worker woke up.
         }
+        ++n_busy_workers_;
+        lock.unlock();
+        run_tasks();
+        lock.lock();
+        --n_busy_workers_;
+        changed_.notify_all();
     }
 }
 
-void Pool::work() {
-    for (size_t i = next_++; i < count_; i = next_++) {
+// Claims and runs tasks of the current round until none is left.
+void Pool::run_tasks() {
+    for (size_t i = next_task_++; i < n_tasks_; i = next_task_++) {
         try {
             (*task_)(i);
         } catch (...) {
             const std::scoped_lock lock(mutex_);
-            failure_ = failure_ ? failure_ : std::current_exception();
-            next_ = count_;
+            if (!first_failure_) {
+                first_failure_ = std::current_exception();
+            }
+            next_task_ = n_tasks_;
         }
     }
 }

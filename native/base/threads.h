@@ -1,8 +1,9 @@
-// A pool that lives for one job, so that no thread is left to idle, or to be lost in a fork.
+// Running one job on several threads, and stopping it early.
 #pragma once
 
+#include "base/clock.h"
+
 #include <atomic>
-#include <cmath>
 #include <condition_variable>
 #include <exception>
 #include <functional>
@@ -12,69 +13,49 @@
 
 namespace kvseq {
 
-// One for each performance core that this process may use.
+// Returns the number of threads to use if the user gave none: one for each performance core that the process may use.
 int default_threads();
 
-// Lets the host's own threads go first. A pool that this thread starts has the same priority.
+// Lowers the calling thread's priority, so that the host's own threads run first. A Pool that this thread creates
+// afterwards has the same low priority.
 void lower_thread_priority();
 
+// A pool of worker threads. Create one for each job and destroy it afterwards, so that no thread is left to idle, or to
+// be lost if the host forks. Only one thread at a time may use a pool.
 class Pool {
   public:
-    // Counts the caller. 0 or less means default_threads().
+    // `n_threads` includes the calling thread. If it is 0 or less, the pool has default_threads().
     explicit Pool(int n_threads);
     ~Pool();
     Pool(const Pool &) = delete;
     Pool &operator=(const Pool &) = delete;
 
-    size_t size() const { return threads_.size() + 1; }
+    // Returns the number of threads, the caller's included. It is less than was asked for if the system refused some.
+    size_t size() const { return workers_.size() + 1; }
 
-    // Calls task(0) to task(count - 1), starting them in order, and rethrows the first exception.
+    // Calls task(0) to task(count - 1), starting them in that order, and waits for them all. If one throws, the calls
+    // that have not started are skipped, and the first exception is rethrown.
     void each(size_t count, const std::function<void(size_t)> &task);
 
   private:
-    void serve();
-    void work();
+    void worker_loop();
+    void run_tasks();
 
-    std::vector<std::thread> threads_;
+    std::vector<std::thread> workers_;
     std::mutex mutex_;
     std::condition_variable changed_;
-    const std::function<void(size_t)> *task_ = nullptr;
-    size_t count_ = 0;
-    std::atomic<size_t> next_{0};
-    std::atomic<size_t> round_{0};
-    std::atomic<size_t> busy_{0};
-    bool closing_ = false;
-    std::exception_ptr failure_;
+
+    // A round is one call of each(). The atomics are those that are also used without the mutex.
+    const std::function<void(size_t)> *task_ = nullptr; // null between rounds
+    size_t n_tasks_ = 0;
+    std::atomic<size_t> next_task_{0};
+    std::atomic<size_t> round_{0}; // It rises when a round starts, and when the pool closes.
+    std::atomic<size_t> n_busy_workers_{0};
+    bool is_closing_ = false;
+    std::exception_ptr first_failure_;
 };
 
 // Throws KVSEQ_ERR_CANCELLED if `*stop` is true. `stop` may be null.
 void check_stop(const std::atomic<bool> *stop);
-
-// Seconds as the standard library's waits take them. They overflow on very long times, so it stops at a year.
-inline std::chrono::duration<double> as_duration(double seconds) {
-    return std::chrono::duration<double>(std::min(seconds, 3e7));
-}
-
-class Stopwatch {
-  public:
-    double seconds() const { return std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count(); }
-
-  private:
-    std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
-};
-
-// A time limit that several waits share. Negative seconds are no limit.
-class Deadline {
-  public:
-    explicit Deadline(double seconds) : seconds_(seconds) {}
-
-    bool is_unlimited() const { return seconds_ < 0 || std::isnan(seconds_); }
-    bool has_passed() const { return left() == 0; }
-    double left() const { return is_unlimited() ? HUGE_VAL : std::max(seconds_ - clock_.seconds(), 0.0); }
-
-  private:
-    double seconds_;
-    Stopwatch clock_;
-};
 
 } // namespace kvseq
