@@ -1,8 +1,12 @@
 """A persistent, compressed KV cache for llama-cpp-python: never prefill twice.
 
-import llama_cpp, pykvseq
-llm = llama_cpp.Llama("model.gguf", n_ctx=8192)
-pykvseq.attach(llm)
+    import llama_cpp, pykvseq
+
+    llm = llama_cpp.Llama("model.gguf", n_ctx=8192)
+    pykvseq.attach(llm)
+
+`attach` caches a model's prompts across processes, and `Store` shows and manages what is cached. `compress`,
+`decompress` and `inspect` work on states that you keep yourself.
 """
 
 from pykvseq._cache import Cache, attach
@@ -17,7 +21,7 @@ from pykvseq._errors import (
     ProfileError,
     StorageError,
 )
-from pykvseq._native import VERSION as __version__
+from pykvseq._library import VERSION as __version__
 from pykvseq._store import Store
 
 __all__ = [

@@ -1,4 +1,8 @@
-"""The cache on a llama_cpp.Llama."""
+"""Attach the cache to a llama_cpp.Llama, by wrapping the methods that change its context.
+
+`Llama.generate` already skips the tokens that its context holds. So the cache's work is to put the longest stored
+prefix of a prompt into the context just before that, and to save the context's new tokens afterwards.
+"""
 
 from __future__ import annotations
 
@@ -18,11 +22,10 @@ from pykvseq._draft import TrieDraftModel
 from pykvseq._errors import ArgumentError, LlamaError
 from pykvseq._hooks import Hook, Method
 from pykvseq._native import Level, PathLike, log, use_llama
-from pykvseq._session import Session, Tokens, common_prefix
+from pykvseq._session import Session
+from pykvseq._tokens import NO_TOKENS, Tokens, common_prefix_length
 
-_NOTHING: Tokens = np.empty(0, np.int32)
-
-_open: weakref.WeakSet[Cache] = weakref.WeakSet()
+_open_caches: weakref.WeakSet[Cache] = weakref.WeakSet()
 
 
 def attach(
@@ -39,49 +42,56 @@ def attach(
 ) -> Cache:
     """Make `llm` restore the prompts that it, or any other process, has seen before, and store new ones.
 
-    This empties the context, and replaces any cache attached earlier. Saves are flushed by
-    `Cache.close`, by `llm.close` and at exit. With a llama-cpp-python that kvseq was not built for, it
-    logs a warning, and `llm` runs uncached.
+    Attaching empties the context, and replaces any cache that was attached earlier. Saves are flushed by
+    `Cache.flush`, `Cache.close` and `llm.close`, and at exit. If llama-cpp-python is not the version that kvseq
+    was built for, this logs a warning, and `llm` runs without a cache.
 
     Args:
+        llm: The model whose context is cached.
         directory: The cache's folder. Default: KVSEQ_DIR, or else the platform's cache folder.
-        level: The fidelity to store at, and the worst to accept.
-        max_size: Bytes, or text such as "20G". Default: KVSEQ_MAX_SIZE, or else a quarter of the disk's room.
-        namespace: Entries are shared within one namespace only.
-        reuse_edits: After a short edit to a stored prompt, reuse the KV that follows it. This is approximate.
-        deltas: Code near-duplicate prompts against each other. This is smaller, and can break the level's promise.
-        shared: A folder or an fsspec URL to restore from, behind the local store. Nothing is published to it.
-        shared_timeout: The most seconds that one prompt may wait for it. Default: 10.
+        level: The fidelity to store at, which is also the lowest to restore.
+        max_size: The store's size cap, in bytes or as text such as "20G". Default: KVSEQ_MAX_SIZE, or else a
+            quarter of the space available on the disk, up to 20 GiB.
+        namespace: A name that keeps users apart. Entries are shared within one namespace only.
+        reuse_edits: After a short edit to a stored prompt, reuse the KV that follows the edit. That KV is approximate.
+        deltas: Code near-duplicate prompts against each other. They get smaller, and can exceed the level's KL.
+        shared: A folder or an fsspec URL to restore from when the local store misses. Nothing is published to it.
+        shared_timeout: The longest time that one prompt waits for the shared store, in seconds. Default: 10.
 
     Raises:
-        ArgumentError: The level or the size makes no sense, or a `TrieDraftModel` lacks `logits_all`.
-        ModelError: The model's file has gone, or the model keeps no state.
+        ArgumentError: The level or the size is not valid, `llm` is closed, or `llm` has a `TrieDraftModel`
+            and was made without `logits_all`.
+        ModelError: The model's file is no longer there, or the model keeps no state that can be cached.
     """
-    settings = {"directory": directory, "level": level, "max_size": max_size, "namespace": namespace}
-    sharing = {"shared": shared, "shared_timeout": shared_timeout}
-    switches = {"reuse_edits": bool(reuse_edits), "deltas": bool(deltas)}
     try:
-        use_llama()  # first: another version's Llama may lack what is read below
-        if isinstance(llm.draft_model, TrieDraftModel) and len(llm.scores) < len(llm.input_ids):
+        use_llama()  # This comes first, since another version's Llama may lack the attributes that are read below.
+        keeps_all_logits = len(llm.scores) >= len(llm.input_ids)
+        if isinstance(llm.draft_model, TrieDraftModel) and not keeps_all_logits:
             raise ArgumentError("a Llama with a draft model must be made with logits_all=True")
-        for cache in list(_open):
+        for cache in list(_open_caches):
             if cache._llm() is llm:
                 cache.close()
+
         llm.n_tokens = 0
-        return Cache(llm, Session(llm, **settings, **sharing, **switches))
+        session = Session(
+            llm,
+            directory=directory,
+            level=level,
+            max_size=max_size,
+            namespace=namespace,
+            shared=shared,
+            shared_timeout=shared_timeout,
+            reuse_edits=bool(reuse_edits),
+            deltas=bool(deltas),
+        )
+        return Cache(llm, session)
     except LlamaError as error:
         log.warning("kvseq: running without the cache: %s", error)
         return Cache(llm, None)
 
 
-def _by_name(method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Return the arguments of a call to a method of Llama, however they were passed."""
-    _self, *names = inspect.signature(getattr(Llama, method)).parameters
-    return dict(zip(names, args, strict=False)) | kwargs
-
-
 class Cache:
-    """What `attach` returns. As a context manager, it closes on leaving.
+    """The cache on one Llama, as `attach` returns it. As a context manager, it closes when the block ends.
 
     Attributes:
         restored_tokens: How many tokens of the last prompt came from the store.
@@ -90,48 +100,45 @@ class Cache:
     def __init__(self, llm: Llama, session: Session | None) -> None:
         self.restored_tokens = 0
         self._llm = weakref.ref(llm)
+        # None once the cache is closed, or if the Llama runs without a cache.
         self._session = session
-        # The leading tokens whose KV is known to be a function of them alone, because it was restored or
-        # came through Llama.eval. Images, shifts and load_state all get KV into the context some other way.
-        self._trusted = _NOTHING
-        self._unsaved = False
-        self._lacks_logits = False  # of restored tokens
-        self._needs_logits = False
-        self._generation = 0
-        self._busy = threading.Lock()  # the garbage collector may finish a generator at any moment, on any thread
-        self._n_exact: int | None = None  # set if the KV after that many tokens is approximate
+        # Guards the session and the fields below. Even a single-threaded program needs it, since the garbage
+        # collector may finish an abandoned generator at any moment, on any thread.
+        self._lock = threading.Lock()
+
+        # The context's leading tokens whose KV is known to depend on those tokens alone, because it was restored
+        # or came through Llama.eval. Only these may be saved. Images, shifts and load_state put KV into the
+        # context by other routes.
+        self._cacheable = NO_TOKENS
+        self._has_unsaved_tokens = False
+        # If KV was reused after an edit, the number of tokens before the approximate part. Otherwise None.
+        self._n_before_approximate: int | None = None
+
+        # Restored tokens have KV and no logits, so a completion that echoes the prompt's logprobs must prefill.
+        self._holds_restored_tokens = False
+        self._next_prompt_needs_logits = False
+        # Counts calls to Llama.generate, so that a generator can tell whether a later one has taken over the context.
+        self._n_generations = 0
+
         self._hooks: list[Hook] = []
-        if session is None:
-            return
-        if isinstance(llm.draft_model, TrieDraftModel) and session.can_rewind:
-            llm.draft_model._source = self._draft
-        self._hooks = [
-            Hook(llm, "generate", self._generate),
-            Hook(llm, "eval", self._eval),
-            Hook(llm, "_create_completion", self._complete),
-            Hook(llm, "reset", self._distrust),
-            Hook(llm, "load_state", self._distrust),
-            Hook(llm._ctx, "kv_cache_seq_shift", self._distrust),
-            Hook(llm._ctx, "kv_cache_clear", self._distrust),
-        ]
-        llm._stack.callback(self.close)  # runs before the context is freed
-        _open.add(self)
+        if session is not None:
+            self._install(llm, session)
 
     def flush(self) -> None:
         """Store what the context holds, and wait until all saves are on disk."""
-        with self._busy:
+        with self._lock:
             self._save()
             if self._session:
                 self._session.flush()
 
     def close(self) -> None:
         """Flush, and leave the Llama as it was before `attach`. Closing twice does nothing."""
-        with self._busy:
+        with self._lock:
             self._save()
-            if session := self._abandon():
+            session = self._uninstall()
+            if session:
                 session.close()
-            if self._n_exact is not None and (llm := self._llm()) is not None:
-                llm.n_tokens, llm._requires_eval, self._n_exact = min(llm.n_tokens, self._n_exact), True, None
+            self._drop_approximate_tokens()
 
     def __enter__(self) -> Cache:
         return self
@@ -139,120 +146,215 @@ class Cache:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _abandon(self) -> Session | None:
+    # ---- Attaching and detaching ----
+
+    def _install(self, llm: Llama, session: Session) -> None:
+        if isinstance(llm.draft_model, TrieDraftModel) and session.can_rewind:
+            llm.draft_model._propose = self._propose_draft_tokens
+        self._hooks = [
+            Hook(llm, "generate", self._on_generate),
+            Hook(llm, "eval", self._on_eval),
+            Hook(llm, "_create_completion", self._on_create_completion),
+            Hook(llm, "reset", self._on_context_change),
+            Hook(llm, "load_state", self._on_context_change),
+            Hook(llm._ctx, "kv_cache_seq_shift", self._on_context_change),
+            Hook(llm._ctx, "kv_cache_clear", self._on_context_change),
+        ]
+        # Llama.close unwinds this stack, so the cache closes before the context is freed.
+        llm._stack.callback(self.close)
+        _open_caches.add(self)
+
+    def _uninstall(self) -> Session | None:
+        """Remove the hooks, and return the session without closing it."""
         for hook in self._hooks:
             hook.remove()
-        _open.discard(self)
-        session, self._session = self._session, None
+        _open_caches.discard(self)
+        session = self._session
+        self._session = None
         return session
 
-    def _save(self) -> None:
-        if (llm := self._llm()) is not None:
-            self._recheck(llm)
-        if self._session and self._unsaved:
-            self._unsaved = False
-            self._session.save(self._trusted)
+    def _drop_approximate_tokens(self) -> None:
+        """Keep a Llama that goes on without this cache from building on KV that was reused after an edit."""
+        llm = self._llm()
+        if llm is None or self._n_before_approximate is None:
+            return
+        llm.n_tokens = min(llm.n_tokens, self._n_before_approximate)
+        llm._requires_eval = True
+        self._n_before_approximate = None
 
-    def _draft(self, tokens: Tokens, most: int) -> Tokens:
-        with self._busy:
-            return self._session.draft(tokens, most) if self._session else _NOTHING
+    # ---- Hooks: each runs in place of one of Llama's methods, which it receives as `original` ----
 
-    def _recheck(self, llm: Llama) -> None:
-        self._trusted = self._trusted[: common_prefix(self._trusted, llm.input_ids[: llm.n_tokens])]
-
-    def _distrust(self, _target: object, original: Method, /, *args: Any, **kwargs: Any) -> Any:
-        with self._busy:
-            self._save()
-            self._trusted = _NOTHING
-            self._lacks_logits = False
-        return original(*args, **kwargs)
-
-    def _eval(self, llm: Llama, original: Method, /, tokens: Sequence[int]) -> None:
-        with self._busy:
-            self._recheck(llm)
-            before, began = llm.n_tokens, time.perf_counter()
-            try:
-                original(tokens)
-            finally:  # an interrupted prefill keeps its whole batches
-                if len(self._trusted) == before < llm.n_tokens:
-                    self._trusted = llm.input_ids[: llm.n_tokens].astype(np.int32)
-                    self._unsaved = True
-            if self._session:
-                self._session.note_prefill(llm.n_tokens - before, time.perf_counter() - began)
-
-    def _generate(
+    def _on_generate(
         self, llm: Llama, original: Method, /, tokens: Sequence[int], *args: Any, **kwargs: Any
     ) -> Generator[int, Sequence[int] | None, None]:
+        """Restore what is stored of the prompt, generate, and save when the generator ends or is abandoned."""
         tokens = list(tokens)
-        self._generation += 1
-        generation = self._generation
+        self._n_generations += 1
+        generation = self._n_generations
         self.restored_tokens = 0
-        may_restore, self._needs_logits = not self._needs_logits, False
+        may_restore = not self._next_prompt_needs_logits
+        self._next_prompt_needs_logits = False
         try:
-            if tokens and _by_name("generate", (tokens, *args), kwargs).get("reset", True):
-                self._prepare(llm, np.array(tokens, np.int32), may_restore)
+            # With reset=False, `tokens` continue the context, and are not a prompt that could be looked up.
+            starts_a_prompt = _named_arguments("generate", (tokens, *args), kwargs).get("reset", True)
+            if tokens and starts_a_prompt:
+                self._prepare_context(llm, np.array(tokens, np.int32), may_restore=may_restore)
             yield from original(tokens, *args, **kwargs)
         finally:
-            if generation == self._generation and self._busy.acquire(blocking=False):
-                try:
-                    self._save()
-                finally:
-                    self._busy.release()
+            if generation == self._n_generations:
+                self._save_unless_locked()
 
-    def _prepare(self, llm: Llama, prompt: Tokens, may_restore: bool) -> None:
-        """Leave in the context the longest prefix of `prompt` that can be had; Llama.generate finds it there."""
-        with self._busy:
-            self._save()  # an abandoned stream may still be open
-            session = self._session
-        n_held = common_prefix(llm.input_ids[: llm.n_tokens], prompt)
-        n_foreign = n_held - len(self._trusted)
-        if session is None or (n_foreign > 0 and (n_held == llm.n_tokens or 2 * n_foreign > len(prompt))):
-            return  # the caller means to build on what they put there
-        n_held = min(n_held, len(self._trusted), len(prompt) - 1)
-        wanted = prompt if may_restore else prompt[: n_held + 1]
-        with self._busy:
-            self._trusted, llm.n_tokens = _NOTHING, 0  # true at least, should Ctrl-C land in the middle
-            session.begin(wanted, n_held)
-        while (n_held := self._advance(llm, session, wanted, n_held)) < len(wanted):
-            llm.eval(wanted[llm.n_tokens : n_held].tolist())
+    def _on_eval(self, llm: Llama, original: Method, /, tokens: Sequence[int]) -> None:
+        """Evaluate the tokens, note whether they can be saved, and report the time that they took."""
+        with self._lock:
+            self._trim_cacheable(llm)
+            n_before = llm.n_tokens
+            start_time = time.perf_counter()
+            try:
+                original(tokens)
+            finally:
+                # An interrupted prefill keeps the batches that it finished, so those can still be saved.
+                continues_cacheable = len(self._cacheable) == n_before
+                if continues_cacheable and llm.n_tokens > n_before:
+                    self._cacheable = llm.input_ids[: llm.n_tokens].astype(np.int32)
+                    self._has_unsaved_tokens = True
+            if self._session:
+                self._session.note_prefill(llm.n_tokens - n_before, time.perf_counter() - start_time)
 
-    def _advance(self, llm: Llama, session: Session, prompt: Tokens, n_held: int) -> int:
-        """Let the cache do what is due after `n_held` tokens, and return where it wants to be called again."""
-        with self._busy:
-            self._trusted, llm.n_tokens = _NOTHING, 0
-            n_ready, n_exact, stop = session.advance(n_held)
-            llm.input_ids[:n_ready] = self._trusted = prompt[:n_ready]
-            llm.n_tokens, llm._requires_eval = n_ready, True
-            self._n_exact = n_exact if n_exact < n_ready else None
-            if n_ready > n_held:
-                self.restored_tokens = self.restored_tokens + n_ready - n_held if self._n_exact else n_ready
-                self._lacks_logits = True
-                if llm._logits_all:
-                    llm.scores[n_held:n_ready] = np.nan  # rather than some other prompt's
-            return stop
-
-    def _complete(self, llm: Llama, original: Method, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
-        # Echoing a prompt's logprobs takes the logits of all its tokens, which only a prefill gives.
-        given = _by_name("_create_completion", args, kwargs)
-        wants_all = bool(given.get("echo")) and given.get("logprobs") is not None
-        if wants_all and self._lacks_logits:
+    def _on_create_completion(self, llm: Llama, original: Method, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        """Make a completion that echoes its prompt's logprobs prefill that prompt, to get every token's logits."""
+        arguments = _named_arguments("_create_completion", args, kwargs)
+        needs_all_logits = bool(arguments.get("echo")) and arguments.get("logprobs") is not None
+        if needs_all_logits and self._holds_restored_tokens:
             llm.reset()
-        self._needs_logits = wants_all  # until the call to generate that follows
+        self._next_prompt_needs_logits = needs_all_logits
         yield from original(*args, **kwargs)
 
+    def _on_context_change(self, _target: object, original: Method, /, *args: Any, **kwargs: Any) -> Any:
+        """Save before the context is cleared, shifted or replaced. Nothing that it holds afterwards is cacheable."""
+        with self._lock:
+            self._save()
+            self._cacheable = NO_TOKENS
+            self._holds_restored_tokens = False
+        return original(*args, **kwargs)
 
-@atexit.register
-def _close_all() -> None:
-    for cache in list(_open):
-        if not cache._busy.locked():  # a daemon thread may be in the middle of a prefill
+    def _propose_draft_tokens(self, tokens: Tokens, max_tokens: int) -> Tokens:
+        with self._lock:
+            if self._session is None:
+                return NO_TOKENS
+            return self._session.draft(tokens, max_tokens)
+
+    # ---- Restoring ----
+
+    def _prepare_context(self, llm: Llama, prompt: Tokens, *, may_restore: bool) -> None:
+        """Leave the longest available prefix of `prompt` in the context, where Llama.generate will find it."""
+        with self._lock:
+            self._save()  # An abandoned stream may not have been finished, and so not saved, yet.
+            session = self._session
+        if session is None:
+            return
+        n_held = common_prefix_length(llm.input_ids[: llm.n_tokens], prompt)
+        if self._builds_on_callers_kv(llm, prompt, n_held):
+            return
+
+        # The last token is always evaluated again, since sampling needs its logits.
+        n_held = min(n_held, len(self._cacheable), len(prompt) - 1)
+        if not may_restore:
+            prompt = prompt[: n_held + 1]  # The session finds nothing to restore in a prompt that ends here.
+        with self._lock:
+            self._forget_context(llm)
+            session.begin(prompt, n_held)
+
+        # The session stops the prefill wherever it needs to take a checkpoint, or to reuse KV after an edit.
+        stop = self._advance(llm, session, prompt, n_held)
+        while stop < len(prompt):
+            llm.eval(prompt[llm.n_tokens : stop].tolist())
+            stop = self._advance(llm, session, prompt, stop)
+
+    def _builds_on_callers_kv(self, llm: Llama, prompt: Tokens, n_held: int) -> bool:
+        """Return whether the prompt is meant to use KV that the caller put there, as with an image or `load_state`.
+
+        A few tokens can match such KV by chance. The match counts as intended if the prompt continues the whole
+        context, or if that KV covers more than half of the prompt.
+        """
+        n_uncacheable = n_held - len(self._cacheable)
+        if n_uncacheable <= 0:
+            return False
+        return n_held == llm.n_tokens or 2 * n_uncacheable > len(prompt)
+
+    def _advance(self, llm: Llama, session: Session, prompt: Tokens, n_held: int) -> int:
+        """Let the session do what is due after `n_held` tokens, and return the position where it is next needed."""
+        with self._lock:
+            self._forget_context(llm)
+            step = session.advance(n_held)
+
+            self._cacheable = prompt[: step.n_ready]
+            llm.input_ids[: step.n_ready] = self._cacheable
+            llm.n_tokens = step.n_ready
+            llm._requires_eval = True
+            self._n_before_approximate = step.n_exact if step.n_exact < step.n_ready else None
+            if step.n_ready > n_held:
+                self._note_restored(llm, start=n_held, end=step.n_ready)
+            return step.stop
+
+    def _note_restored(self, llm: Llama, *, start: int, end: int) -> None:
+        if self._n_before_approximate:
+            self.restored_tokens += end - start  # The edit before `start` was evaluated, and not restored.
+        else:
+            self.restored_tokens = end  # A restore replaces the whole sequence.
+        self._holds_restored_tokens = True
+        if llm._logits_all:
+            llm.scores[start:end] = np.nan  # These rows would otherwise hold an earlier prompt's logits.
+
+    def _forget_context(self, llm: Llama) -> None:
+        """Record the context as empty before the session changes it, which stays safe if Ctrl-C interrupts that."""
+        self._cacheable = NO_TOKENS
+        llm.n_tokens = 0
+
+    # ---- Saving ----
+
+    def _save(self) -> None:
+        """Start to store the cacheable tokens, if any are new. The caller holds the lock."""
+        llm = self._llm()
+        if llm is not None:
+            self._trim_cacheable(llm)
+        if self._session and self._has_unsaved_tokens:
+            self._has_unsaved_tokens = False
+            self._session.save(self._cacheable)
+
+    def _save_unless_locked(self) -> None:
+        """Save from a generator's finalizer, which may interrupt the very thread that holds the lock."""
+        if not self._lock.acquire(blocking=False):
+            return
+        try:
+            self._save()
+        finally:
+            self._lock.release()
+
+    def _trim_cacheable(self, llm: Llama) -> None:
+        """Keep only the cacheable tokens that the context still holds. Llama can rewind without calling a hook."""
+        n_kept = common_prefix_length(self._cacheable, llm.input_ids[: llm.n_tokens])
+        self._cacheable = self._cacheable[:n_kept]
+
+
+def _named_arguments(method_name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments of a call to a method of Llama by name, whether they were passed by name or by position."""
+    _self, *names = inspect.signature(getattr(Llama, method_name)).parameters
+    return dict(zip(names, args, strict=False)) | kwargs
+
+
+def _close_caches_at_exit() -> None:
+    for cache in list(_open_caches):
+        if not cache._lock.locked():  # A daemon thread may be in the middle of a prefill.
             cache.close()
 
 
-def _abandon_all() -> None:
-    """In a forked child, the parent's saving thread does not exist, and waiting for it would never end."""
-    for cache in list(_open):
-        cache._busy = threading.Lock()
-        cache._abandon()
+def _uninstall_caches_after_fork() -> None:
+    """Leave a forked child without caches. It lacks their saving threads, so a flush there would never end."""
+    for cache in list(_open_caches):
+        cache._lock = threading.Lock()  # Another of the parent's threads may have held the old one.
+        cache._uninstall()
 
 
-os.register_at_fork(after_in_child=_abandon_all)
+atexit.register(_close_caches_at_exit)
+os.register_at_fork(after_in_child=_uninstall_caches_after_fork)

@@ -1,16 +1,16 @@
-"""What pykvseq raises. Each error's message is one line that names the cause."""
+"""The exceptions that pykvseq raises. Each message is one line that names the cause."""
 
 
 class KvseqError(Exception):
-    """The base of every error below."""
+    """The base class of pykvseq's own exceptions."""
 
 
 class ArgumentError(KvseqError, ValueError):
-    """An argument makes no sense, or names no stored entry."""
+    """An argument is not valid, or names no stored entry."""
 
 
 class FormatError(KvseqError, ValueError):
-    """Input is empty, truncated, damaged or of another kind."""
+    """The input is empty, truncated, damaged, or not the kind of data that was expected."""
 
 
 class ModelError(KvseqError):
@@ -18,12 +18,12 @@ class ModelError(KvseqError):
 
 
 class ProfileError(KvseqError):
-    """A profile is missing, damaged, or cannot give the fidelity that was asked for."""
+    """A calibration profile is missing or damaged, or cannot give the fidelity that was asked for."""
 
 
 class StorageError(KvseqError, OSError):
-    """A file cannot be read or written, or another process held the store for too long."""
+    """A file cannot be read or written, or another process kept the store locked for too long."""
 
 
 class LlamaError(KvseqError):
-    """llama.cpp is missing, is another version than kvseq was built for, or failed."""
+    """llama.cpp is missing, is not the version that kvseq was built for, or failed."""

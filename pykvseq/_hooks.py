@@ -1,4 +1,4 @@
-"""Wrap methods of one object, without keeping it alive."""
+"""Wrap a method of one object, without changing its class or keeping the object alive."""
 
 from __future__ import annotations
 
@@ -11,27 +11,44 @@ Method = Callable[..., Any]
 
 
 class Hook:
-    """Until removed, `target.name(...)` calls `wrapper(target, original, ...)`."""
+    """Until the hook is removed, `target.name(...)` calls `wrapper(target, original, ...)`.
+
+    `original` is what `target.name` was before: the bound method, or a wrapper that someone else had put there.
+    """
 
     def __init__(self, target: Any, name: str, wrapper: Method) -> None:
-        # A cycle through the target would keep gigabytes of weights in memory until a garbage collection.
+        # A reference cycle through the target would keep gigabytes of weights in memory until a garbage collection.
         self._target = weakref.ref(target)
         self._name = name
         self._wrapper: Method | None = wrapper
-        self._previous: Method | None = vars(target).get(name)
+        self._earlier_wrapper: Method | None = vars(target).get(name)
+
+        # The hook takes the method's name, docstring and signature, for callers that inspect it.
         functools.update_wrapper(self, getattr(type(target), name), updated=())
         setattr(target, name, self)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         target = self._target()
-        original = self._previous or functools.partial(getattr(type(target), self._name), target)
-        return self._wrapper(target, original, *args, **kwargs) if self._wrapper else original(*args, **kwargs)
+        original = self._original(target)
+        if self._wrapper is None:
+            return original(*args, **kwargs)
+        return self._wrapper(target, original, *args, **kwargs)
 
     def remove(self) -> None:
-        self._wrapper = None  # if another wrapper has gone on top, this one stays, and passes calls through
+        """Stop calling the wrapper.
+
+        If another wrapper has since been put on top, it still calls this hook, which then passes calls through.
+        """
+        self._wrapper = None
         target = self._target()
-        if target is not None and vars(target).get(self._name) is self:
-            if self._previous:
-                setattr(target, self._name, self._previous)
-            else:
-                delattr(target, self._name)
+        if target is None or vars(target).get(self._name) is not self:
+            return
+        if self._earlier_wrapper:
+            setattr(target, self._name, self._earlier_wrapper)
+        else:
+            delattr(target, self._name)
+
+    def _original(self, target: Any) -> Method:
+        if self._earlier_wrapper:
+            return self._earlier_wrapper
+        return functools.partial(getattr(type(target), self._name), target)

@@ -1,4 +1,4 @@
-"""A kvseq_cache on a Llama's context, as plain methods."""
+"""The functions of a kvseq_cache, as methods that take and return Python values. kvseq.h has their full contracts."""
 
 from __future__ import annotations
 
@@ -7,37 +7,28 @@ import os
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pykvseq import _native
 from pykvseq._errors import ArgumentError, KvseqError
 from pykvseq._native import ffi, lib
+from pykvseq._tokens import Tokens
 
 if TYPE_CHECKING:
     from llama_cpp import Llama
 
-Tokens = NDArray[np.int32]
-
-_SEQUENCE = 0  # the only one that Llama uses
-
-
-def common_prefix(a: Tokens, b: Tokens) -> int:
-    count = min(len(a), len(b))
-    differences = np.flatnonzero(a[:count] != b[:count])
-    return int(differences[0]) if len(differences) else count
-
-
-def _override(key: str, value: bool | int | float | str) -> str:
-    """Spell one of `kv_overrides` as llama.cpp's --override-kv does."""
-    if isinstance(value, bool):
-        return f"{key}=bool:{str(value).lower()}"
-    if isinstance(value, int):
-        return f"{key}=int:{value:d}"
-    return f"{key}=float:{value}" if isinstance(value, float) else f"{key}=str:{value}"
+_SEQUENCE_ID = 0  # A Llama uses this one sequence of its context.
+_NO_TIMEOUT = -1
+_ALL_LAYERS = -1
 
 
 class Step(NamedTuple):
-    """A kvseq_step."""
+    """The result of `Session.advance`, from a kvseq_step.
+
+    Attributes:
+        n_ready: How many of the prompt's tokens the context now holds.
+        n_exact: How many of those have exact KV. It is less than `n_ready` only if KV was reused after an edit.
+        stop: The position up to which the caller may evaluate before it calls `advance` again.
+    """
 
     n_ready: int
     n_exact: int
@@ -45,56 +36,97 @@ class Step(NamedTuple):
 
 
 class Session:
-    """Once it is open, a failure to save is a logged warning."""
+    """A kvseq_cache on a Llama's context. One thread at a time may use it, and it must be closed.
+
+    `settings` are options for `_native.options`. Opening a session empties the context.
+
+    Attributes:
+        can_rewind: Whether the model's sequences can be trimmed at any token, as speculative decoding needs.
+    """
 
     def __init__(self, llm: Llama, **settings: object) -> None:
         if not llm._ctx.ctx or llm.model_params.vocab_only:
             raise ArgumentError("this Llama is closed, or has no weights")
-        self._options = _native.options(
-            model=llm.model_path,
-            lora_scaled=f"{os.fspath(llm.lora_path)}:{llm.lora_scale!r}" if llm.lora_path else None,
-            override_kv=[_override(key, value) for key, value in (llm.kv_overrides or {}).items()],
-            threads=llm.n_threads_batch,
-            n_gpu_layers=max(llm.model_params.n_gpu_layers, -1),
-            **settings,
-        )
+        # The options are kept because they own the connection to a shared store at a URL.
+        self._options = _native.options(**_model_options(llm), **settings)
+
         context = ffi.cast("struct llama_context *", llm._ctx.ctx)
         params = ffi.cast("struct llama_context_params *", ctypes.addressof(llm.context_params))
-        handle = ffi.new("kvseq_cache **")
-        _native.check(lib.kvseq_attach(self._options, context, params, handle))
-        self._handle: Any = handle[0]
+        result = ffi.new("kvseq_cache **")
+        _native.check(lib.kvseq_attach(self._options, context, params, result))
+        self._handle: Any = result[0]
         self.can_rewind = bool(lib.kvseq_can_rewind(self._handle))
 
     def begin(self, prompt: Tokens, n_held: int) -> None:
-        tokens = ffi.from_buffer("int32_t[]", prompt.data)
-        _native.check(lib.kvseq_begin(self._handle, _SEQUENCE, ffi.NULL, tokens, len(prompt), n_held))
+        """Start a prompt, of which the context already holds the first `n_held` tokens."""
+        _native.check(lib.kvseq_begin(self._handle, _SEQUENCE_ID, ffi.NULL, _c_array(prompt), len(prompt), n_held))
 
     def advance(self, n_held: int) -> Step:
+        """Restore or take a checkpoint, if either is due after `n_held` tokens, and wait until that is done."""
         step: Any = ffi.new("kvseq_step *")
-        _native.check(lib.kvseq_advance(self._handle, _SEQUENCE, n_held, -1, step))
-        return Step(step.n_ready, step.n_exact, step.stop)
+        _native.check(lib.kvseq_advance(self._handle, _SEQUENCE_ID, n_held, _NO_TIMEOUT, step))
+        return Step(n_ready=step.n_ready, n_exact=step.n_exact, stop=step.stop)
 
-    def draft(self, tokens: Tokens, most: int) -> Tokens:
-        guessed = np.empty(most, np.int32)
-        known, room = (ffi.from_buffer("int32_t[]", array.data) for array in (tokens, guessed))
-        return guessed[: lib.kvseq_draft(self._handle, _SEQUENCE, known, len(tokens), room, most)]
+    def draft(self, tokens: Tokens, max_tokens: int) -> Tokens:
+        """Return up to `max_tokens` tokens that are likely to follow `tokens`, judging by the stored sequences."""
+        draft_tokens = np.empty(max_tokens, np.int32)
+        n_drafted = lib.kvseq_draft(
+            self._handle, _SEQUENCE_ID, _c_array(tokens), len(tokens), _c_array(draft_tokens), max_tokens
+        )
+        return draft_tokens[:n_drafted]
 
     def save(self, tokens: Tokens) -> None:
-        self._warn_on(lib.kvseq_save(self._handle, _SEQUENCE, ffi.from_buffer("int32_t[]", tokens.data), len(tokens)))
+        """Start to store the KV of `tokens`, which the context must hold. A failure is logged, and not raised."""
+        _log_failure(lib.kvseq_save(self._handle, _SEQUENCE_ID, _c_array(tokens), len(tokens)))
 
     def note_prefill(self, n_tokens: int, seconds: float) -> None:
+        """Report how long a prefill took, from which the cache decides when a restore is worth its time."""
         lib.kvseq_note_prefill(self._handle, n_tokens, seconds)
 
     def flush(self) -> None:
-        self._warn_on(lib.kvseq_flush(self._handle, -1))
+        """Wait until every save is on disk. A failure is logged, and not raised."""
+        _log_failure(lib.kvseq_flush(self._handle, _NO_TIMEOUT))
 
     def close(self) -> None:
-        handle, self._handle = self._handle, ffi.NULL
+        """Flush and free the cache. Closing twice does nothing."""
+        handle = self._handle
+        self._handle = ffi.NULL
         lib.kvseq_detach(handle)
 
-    @staticmethod
-    def _warn_on(status: int) -> None:
-        try:
-            _native.check(status)
-        except (KvseqError, MemoryError) as error:
-            _native.log.warning("kvseq: %s", error)
+
+def _model_options(llm: Llama) -> dict[str, object]:
+    """Return the options that describe a Llama's model, since kvseq cannot ask a context for them."""
+    lora = None
+    if llm.lora_path:
+        lora = f"{os.fspath(llm.lora_path)}:{llm.lora_scale!r}"
+    overrides = llm.kv_overrides or {}
+    return {
+        "model": llm.model_path,
+        "lora_scaled": lora,
+        "override_kv": [_format_override(key, value) for key, value in overrides.items()],
+        "threads": llm.n_threads_batch,
+        "n_gpu_layers": max(llm.model_params.n_gpu_layers, _ALL_LAYERS),  # Any negative number means all layers.
+    }
+
+
+def _format_override(key: str, value: bool | int | float | str) -> str:
+    """Spell one of a Llama's `kv_overrides` as llama.cpp's --override-kv does."""
+    if isinstance(value, bool):
+        return f"{key}=bool:{str(value).lower()}"
+    if isinstance(value, int):
+        return f"{key}=int:{value:d}"
+    if isinstance(value, float):
+        return f"{key}=float:{value}"
+    return f"{key}=str:{value}"
+
+
+def _c_array(tokens: Tokens) -> Any:
+    """Return an `int32_t *` to the tokens, without copying them."""
+    return ffi.from_buffer("int32_t[]", tokens.data)
+
+
+def _log_failure(status: int) -> None:
+    try:
+        _native.check(status)
+    except (KvseqError, MemoryError) as error:
+        _native.log.warning("kvseq: %s", error)

@@ -1,35 +1,39 @@
-"""What `kvseq cache` does, with its JSON reports as dictionaries."""
+"""The actions of `kvseq cache`, with their JSON reports as dictionaries."""
 
 from __future__ import annotations
 
-from typing import Any
-
 from pykvseq import _native
-from pykvseq._native import PathLike, ffi, lib
-
-Report = dict[str, Any]
+from pykvseq._native import PathLike, Report, ffi, lib
 
 
 class Store:
-    """A cache folder. It holds nothing open, and caches may be using the folder meanwhile.
+    """A cache's folder. A Store holds no file open, and caches in any process may use the folder meanwhile.
 
-    Methods that take a `model` and a `prompt` also take the command's other flags as keywords, such as
-    `level="lossless"`, `namespace="team"` or `lora=["a.gguf"]`.
+    An entry is named either by `entry`, its id from `list`, or by `model=` and `prompt=`. Methods that take a
+    model and a prompt also take the command's other flags as keywords, such as `level="lossless"`,
+    `namespace="team"` or `lora=["a.gguf"]`.
+
+    Args:
+        directory: The cache's folder. Default: KVSEQ_DIR, or else the platform's cache folder.
+        max_size: The store's size cap, as for `attach`.
     """
 
     def __init__(self, directory: PathLike | None = None, max_size: int | str | None = None) -> None:
         self._settings = {"directory": directory, "max_size": max_size}
 
     def stats(self) -> Report:
-        """Return sizes, hits, and what sharing and coding have saved."""
+        """Return the store's size, its hits and misses, and what sharing and compression have saved."""
         return self._manage("stats")
 
     def list(self, model: PathLike | None = None) -> Report:
-        """Return the stored prompts and conversations. `model` gives the text of entries whose model has moved."""
+        """Return the stored prompts and conversations.
+
+        Showing an entry's text needs its model's vocabulary. Pass `model` if that file has moved.
+        """
         return self._manage("list", model=model)
 
     def why(self, model: PathLike, prompt: str, **flags: object) -> Report:
-        """Return how much of a prompt is stored, and what keeps the rest from being reused."""
+        """Return how much of a prompt is stored, and why the remainder would not be restored."""
         return self._manage("why", None, prompt, model=model, **flags)
 
     def verify(self) -> Report:
@@ -37,36 +41,36 @@ class Store:
         return self._manage("verify")
 
     def pin(self, entry: str | None = None, *, prompt: str | None = None, **flags: object) -> Report:
-        """Keep an entry from eviction. Name it by its id, or by `model=` and `prompt=`."""
+        """Protect an entry from eviction."""
         return self._manage("pin", entry, prompt, **flags)
 
     def unpin(self, entry: str | None = None, *, prompt: str | None = None, **flags: object) -> Report:
-        """Undo `pin`."""
+        """Allow a pinned entry to be evicted again."""
         return self._manage("unpin", entry, prompt, **flags)
 
     def remove(self, entry: str | None = None, *, prompt: str | None = None, **flags: object) -> Report:
-        """Remove an entry and all that continues it, but for the tokens that it shares with others."""
+        """Remove an entry and everything that continues it. Tokens that other entries share are kept."""
         return self._manage("remove", entry, prompt, **flags)
 
     def purge(self) -> Report:
-        """Remove everything but the profiles."""
+        """Remove every entry and conversation. Calibration profiles are kept."""
         return self._manage("purge")
 
     def push(self, shared: PathLike, entry: str | None = None, *, prompt: str | None = None, **flags: object) -> Report:
-        """Publish an entry to a shared store: a folder or an fsspec URL. Whoever can read that can read the prompt."""
+        """Publish an entry to a shared store, which is a folder or an fsspec URL.
+
+        Whoever can read the shared store can then read the prompt.
+        """
         return self._manage("push", entry, prompt, shared=shared, **flags)
 
     def pull(self, shared: PathLike, model: PathLike, prompt: str | None = None, **flags: object) -> Report:
-        """Copy here whatever a shared store has of a prompt."""
+        """Copy as much of a prompt as a shared store has into this store."""
         return self._manage("pull", None, prompt, shared=shared, model=model, **flags)
 
     def _manage(self, action: str, entry: str | None = None, prompt: str | None = None, /, **flags: object) -> Report:
-        text = b"" if prompt is None else prompt.encode(errors="surrogatepass")
-        return _native.report(
-            lib.kvseq_manage,
-            _native.options(**self._settings, **flags),
-            action.encode(),
-            ffi.NULL if entry is None else _native.c_string(entry),
-            ffi.NULL if prompt is None else text,
-            len(text),
-        )
+        options = _native.options(**self._settings, **flags)
+        c_entry = ffi.NULL if entry is None else _native.c_string(entry)
+        if prompt is None:
+            return _native.call_for_report(lib.kvseq_manage, options, action.encode(), c_entry, ffi.NULL, 0)
+        text = prompt.encode(errors="surrogatepass")  # A lone surrogate in a prompt must not raise a UnicodeError.
+        return _native.call_for_report(lib.kvseq_manage, options, action.encode(), c_entry, text, len(text))

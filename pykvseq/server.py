@@ -2,7 +2,7 @@
 
     python -m pykvseq.server --model model.gguf [--kvseq-level compact]
 
-Every flag but those below goes to `python -m llama_cpp.server`.
+Every flag that is not listed below goes to `python -m llama_cpp.server`.
 """
 
 from __future__ import annotations
@@ -10,18 +10,21 @@ from __future__ import annotations
 import argparse
 import signal
 import sys
-from typing import Any
+from types import FrameType
+from typing import Any, NoReturn
 
 import pykvseq
 from pykvseq import _native
 
+_SIGNAL_STATUS_BASE = 128  # A shell reports a process that a signal ended as this plus the signal's number.
 
-def main() -> None:
+
+def _make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "python -m pykvseq.server",
         description=__doc__,
         formatter_class=argparse.RawDescriptionHelpFormatter,
-        add_help=False,
+        add_help=False,  # --help must reach llama-cpp-python's parser too.
         allow_abbrev=False,
     )
     parser.add_argument("--kvseq-dir", metavar="DIR", help="the cache's folder (default: $KVSEQ_DIR)")
@@ -29,30 +32,22 @@ def main() -> None:
     parser.add_argument("--kvseq-max-size", metavar="SIZE", help="the cache's cap (default: $KVSEQ_MAX_SIZE)")
     parser.add_argument("--kvseq-shared", metavar="URL", help="a shared store to restore from: a folder or a URL")
     parser.add_argument("--kvseq-deltas", action="store_true", help="as kvseq run's --deltas")
-    flags, sys.argv[1:] = parser.parse_known_args()
-    settings = {
-        "directory": flags.kvseq_dir,
-        "level": flags.kvseq_level,
-        "max_size": flags.kvseq_max_size,
-        "shared": flags.kvseq_shared,
-        "deltas": flags.kvseq_deltas,
-    }
+    return parser
+
+
+def _check_settings(parser: argparse.ArgumentParser, settings: dict[str, Any]) -> None:
+    """Exit with a usage error if a setting is not valid, before any time is spent on loading a model."""
     try:
         _native.options(**settings)
     except pykvseq.ArgumentError as error:
         parser.error(str(error))
     except pykvseq.LlamaError:
-        pass  # attach warns of it, and the server runs uncached
-    if {"-h", "--help"} & set(sys.argv):
-        print(parser.format_help())
+        pass  # `attach` will warn of this, and the server then runs without a cache.
 
-    try:
-        from llama_cpp.server.__main__ import main as serve
-        from llama_cpp.server.model import LlamaProxy
-    except ImportError as error:
-        sys.exit(f'pykvseq.server: {error}; install the "server" extra')
 
-    load = LlamaProxy.load_llama_from_model_settings
+def _attach_to_every_model(proxy_class: Any, settings: dict[str, Any]) -> None:
+    """Wrap the function with which the server loads a model, at its start or when a request names another."""
+    load = proxy_class.load_llama_from_model_settings
 
     def load_with_cache(model_settings: Any) -> Any:
         llm = load(model_settings)
@@ -62,9 +57,37 @@ def main() -> None:
             _native.log.warning("kvseq: running without the cache: %s", error)
         return llm
 
-    LlamaProxy.load_llama_from_model_settings = staticmethod(load_with_cache)  # type: ignore[method-assign,assignment]
+    proxy_class.load_llama_from_model_settings = staticmethod(load_with_cache)
+
+
+def _exit_on_signal(number: int, _frame: FrameType | None) -> NoReturn:
+    sys.exit(_SIGNAL_STATUS_BASE + number)
+
+
+def main() -> None:
+    parser = _make_parser()
+    flags, other_arguments = parser.parse_known_args()
+    sys.argv[1:] = other_arguments  # llama-cpp-python's server reads its flags from here.
+    settings = {
+        "directory": flags.kvseq_dir,
+        "level": flags.kvseq_level,
+        "max_size": flags.kvseq_max_size,
+        "shared": flags.kvseq_shared,
+        "deltas": flags.kvseq_deltas,
+    }
+    _check_settings(parser, settings)
+    if "-h" in other_arguments or "--help" in other_arguments:
+        print(parser.format_help())
+
+    try:
+        from llama_cpp.server.__main__ import main as serve
+        from llama_cpp.server.model import LlamaProxy
+    except ImportError as error:
+        sys.exit(f'pykvseq.server: {error}; install the "server" extra')
+
+    _attach_to_every_model(LlamaProxy, settings)
     # uvicorn raises the signal again once it has shut down, and the default action would skip the flush at exit.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    signal.signal(signal.SIGTERM, _exit_on_signal)
     serve()
 
 
