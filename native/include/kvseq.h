@@ -1,9 +1,15 @@
-/* kvseq: a persistent, compressed KV cache for llama.cpp.
+/* kvseq: a persistent, compressed KV cache for llama.cpp. This header is the whole C API.
  *
- * No function throws, aborts or exits. One that fails returns a status, leaves its outputs untouched,
- * and has a one-line cause in kvseq_last_error(). Pointers are borrowed for the call, and must not be
- * NULL unless a comment allows it. Functions may be called from any thread; one kvseq_cache must be
- * used by one thread at a time, like its context. Any number of threads and processes may share a folder. */
+ * To cache a context's prompts, start at kvseq_attach(). To compress a state that llama.cpp saved, start at
+ * kvseq_compress(); examples/roundtrip.c is a complete program that does so.
+ *
+ * Errors. No function throws, aborts or exits. A function that fails returns a status other than KVSEQ_OK and
+ * leaves its outputs untouched, and kvseq_last_error() then gives the cause in one line.
+ *
+ * Pointers. A pointer is borrowed for the call, and must not be NULL unless the function's comment allows it.
+ *
+ * Threads. Any thread may call any function. A kvseq_cache must be used by one thread at a time, like the
+ * context that it is attached to. Any number of threads and processes may share a cache's folder. */
 #ifndef KVSEQ_H
 #define KVSEQ_H
 
@@ -21,214 +27,286 @@ struct llama_context_params;
 
 typedef enum kvseq_status {
     KVSEQ_OK = 0,
-    KVSEQ_ERR_ARGUMENT = 1,  /* a NULL, or a value that makes no sense */
-    KVSEQ_ERR_IO = 2,        /* a file cannot be read or written */
-    KVSEQ_ERR_FORMAT = 3,    /* input is empty, truncated, damaged or of another kind */
-    KVSEQ_ERR_MODEL = 4,     /* the model is missing, unsuitable, or not the input's */
-    KVSEQ_ERR_PROFILE = 5,   /* a profile is missing, damaged, or cannot give what was asked */
-    KVSEQ_ERR_LLAMA = 6,     /* llama.cpp is missing, is another version, or failed */
-    KVSEQ_ERR_BUSY = 7,      /* another process held the store for too long */
-    KVSEQ_ERR_MEMORY = 8,    /* there is too little memory */
-    KVSEQ_ERR_CANCELLED = 9, /* a progress callback asked to stop */
-    KVSEQ_ERR_INTERNAL = 10  /* a bug in kvseq */
+    KVSEQ_ERR_ARGUMENT = 1,  /* An argument is NULL, or has a value that is not valid. */
+    KVSEQ_ERR_IO = 2,        /* A file cannot be read or written. */
+    KVSEQ_ERR_FORMAT = 3,    /* The input is empty, truncated, damaged, or not the kind of data that was expected. */
+    KVSEQ_ERR_MODEL = 4,     /* The model is missing, unsuitable, or not the one that the input was made with. */
+    KVSEQ_ERR_PROFILE = 5,   /* A calibration profile is missing or damaged, or cannot give the fidelity asked for. */
+    KVSEQ_ERR_LLAMA = 6,     /* llama.cpp is missing, is not the version that kvseq was built for, or failed. */
+    KVSEQ_ERR_BUSY = 7,      /* Another process kept the store locked for too long. */
+    KVSEQ_ERR_MEMORY = 8,    /* There is too little memory. */
+    KVSEQ_ERR_CANCELLED = 9, /* A progress callback asked to stop. */
+    KVSEQ_ERR_INTERNAL = 10  /* kvseq has a bug. */
 } kvseq_status;
 
-/* Why this thread's last failed call failed. Valid until its next call. */
+/* Returns the cause of the calling thread's last failure. The text is valid until that thread calls kvseq again. */
 KVSEQ_API const char *kvseq_last_error(void);
 
+/* Returns kvseq's version, such as "0.1.0". */
 KVSEQ_API const char *kvseq_version(void);
 
 typedef enum kvseq_log_level { KVSEQ_LOG_NOTE = 0, KVSEQ_LOG_WARNING = 1 } kvseq_log_level;
 typedef void (*kvseq_log_fn)(kvseq_log_level level, const char *message, void *user);
 
-/* Sends notes and warnings to `handler`, which any thread may call. NULL restores the default, stderr. */
+/* Sends kvseq's notes and warnings to `handler`, with `user` as its last argument. Any thread may call the
+ * handler. A NULL handler restores the default, which writes to stderr. */
 KVSEQ_API void kvseq_set_log(kvseq_log_fn handler, void *user);
 
-/* kvseq does not link llama.cpp: it binds to the copy that the process has loaded, so that there is
- * never a second. Call this first if that copy's symbols are not global. Otherwise kvseq looks in
- * LLAMA_CPP_LIB_PATH, beside itself, and in llama-cpp-python's folder. Only the first binding counts. */
+/* Names the libllama that kvseq must use.
+ *
+ * kvseq does not link llama.cpp. It binds at run time to the copy that the process has loaded, so that there is
+ * never a second one. Call this function before any other if that copy's symbols are not global. If the process
+ * has no copy, kvseq looks in LLAMA_CPP_LIB_PATH, beside its own library, and in llama-cpp-python's folder.
+ * Once kvseq is bound to a libllama, it stays bound to that one. */
 KVSEQ_API kvseq_status kvseq_use_llama(const char *library_path);
 
 /* ---- Results ---- */
 
-/* Bytes that kvseq made. Reports are JSON in UTF-8, with no terminating zero; see docs/cli.md. */
+/* Bytes that kvseq returns, which the caller frees with kvseq_buffer_free(). A report is a buffer that holds one
+ * JSON object in UTF-8, with no terminating zero. It is what the matching command prints with --json: see
+ * docs/cli.md. */
 typedef struct kvseq_buffer kvseq_buffer;
 
-/* A copy of `data`, which may be NULL if `size` is 0. */
+/* Sets `*buffer` to a new buffer that holds a copy of `data`. `data` may be NULL if `size` is 0. */
 KVSEQ_API kvseq_status kvseq_buffer_new(const void *data, size_t size, kvseq_buffer **buffer);
+/* Returns the buffer's bytes, which are valid until the buffer is freed. */
 KVSEQ_API const void *kvseq_buffer_data(const kvseq_buffer *buffer);
 KVSEQ_API size_t kvseq_buffer_size(const kvseq_buffer *buffer);
-/* `buffer` may be NULL. */
+/* Frees a buffer. `buffer` may be NULL. */
 KVSEQ_API void kvseq_buffer_free(kvseq_buffer *buffer);
 
 /* ---- Options ---- */
 
-/* Named settings, each read by the functions that it concerns:
+/* A set of named options, whose values are text. Each function reads the options that concern it.
  *
- *   model              the GGUF's path; the first file, if it is split
- *   directory          default: KVSEQ_DIR, or else the platform's cache folder
- *   max-size           "500M", "1.5 GiB"; default: KVSEQ_MAX_SIZE, or else a quarter of the disk's room
- *   level              "lossless", "high" (the default), "compact" or "replay"
- *   kl                 in place of a level, the KL to compress to; needs a profile
- *   predictor          "linear" (the default), "draft" or "topk"; a cache takes the first two
- *   model-draft        a draft model's path, for those predictors and for calibrating
- *   top-k              how many next tokens "topk" evaluates; default: 4
- *   reuse-edits        "on" to reuse the stored KV after a short edit, which is approximate; default: "off"
- *   deltas             "on" to code near-duplicates against each other, which can break a level's promise;
- *                      such caches share entries only among themselves; default: "off"
- *   profile            a profile's path, in place of the one in the folder
- *   namespace          entries are shared within one namespace only
- *   shared             a folder that holds a shared store: a cache reads it, and only "push" writes
- *   shared-timeout     seconds for one exchange with it; default: 10 for a cache, 3600 for "push" and "pull"
- *   threads            default: every core
- *   n-gpu-layers       as in llama.cpp; if it is set and not 0, the codec's products run on the GPU too
- *   lora, control-vector                  a path; may be repeated
- *   lora-scaled, control-vector-scaled    "PATH:SCALE"; may be repeated
- *   control-vector-layers                 "FIRST:LAST"; default: all
- *   override-kv        "KEY=TYPE:VALUE", as in llama.cpp; may be repeated
- *   override           any text that stands for a further change to the model; may be repeated
+ * The model, and all that changes its KV:
+ *   model                  The path of the GGUF file, or of the first file if the model is split.
+ *   lora                   The path of a LoRA adapter. May be repeated.
+ *   control-vector         The path of a control vector. May be repeated.
+ *   lora-scaled, control-vector-scaled
+ *                          "PATH:SCALE". May be repeated.
+ *   control-vector-layers  "FIRST:LAST". Default: all layers.
+ *   override-kv            "KEY=TYPE:VALUE", as in llama.cpp. May be repeated.
+ *   override               Any text that stands for some other change to the model. May be repeated.
  *   ctx-size, flash-attn, cache-type-k, cache-type-v, rope-freq-base, rope-freq-scale, rope-scale, rope-scaling,
  *   yarn-orig-ctx, yarn-ext-factor, yarn-attn-factor, yarn-beta-fast, yarn-beta-slow
- *                      as in llama.cpp, for the functions that load the model themselves
- *   text               a file to calibrate or measure on, which may be repeated; or a prompt for kvseq_manage()
- *   tokens             how many tokens to calibrate on, or to measure with */
+ *                          As in llama.cpp. These are for the functions that load the model themselves.
+ *
+ * The store:
+ *   directory              The cache's folder. Default: KVSEQ_DIR, or else the platform's cache folder.
+ *   max-size               The store's size cap, such as "500M" or "1.5 GiB". Default: KVSEQ_MAX_SIZE, or else
+ *                          a quarter of the space available on the disk, up to 20 GiB.
+ *   namespace              A name that keeps users apart. Entries are shared within one namespace only.
+ *   shared                 The folder of a shared store. A cache reads from it, and only "push" writes to it.
+ *   shared-timeout         The seconds allowed for one exchange with the shared store. Default: 10 for a cache,
+ *                          and 3600 for "push" and "pull".
+ *
+ * Compression:
+ *   level                  "lossless", "high" (the default), "compact" or "replay".
+ *   kl                     A KL divergence to aim at, in place of a level. It needs a profile.
+ *   profile                The path of a calibration profile, in place of the one in the cache's folder.
+ *   predictor              "linear" (the default), "draft" or "topk". A cache takes only the first two.
+ *   model-draft            The path of a draft model, for those predictors and for calibration.
+ *   top-k                  How many candidates for each token the "topk" predictor evaluates. Default: 4.
+ *   reuse-edits            "on" reuses the stored KV that follows a short edit, which is approximate.
+ *                          Default: "off".
+ *   deltas                 "on" codes near-duplicate prompts against each other, which can exceed a level's KL.
+ *                          Such caches share entries only with each other. Default: "off".
+ *
+ * Hardware:
+ *   threads                How many threads kvseq computes on. Default: every core.
+ *   n-gpu-layers           As in llama.cpp. If it is set and is not 0, the codec's matrix products run on the
+ *                          GPU too.
+ *
+ * Calibration and measurement:
+ *   text                   A file to calibrate or measure on. May be repeated. For kvseq_manage(), a file that
+ *                          holds the prompt.
+ *   tokens                 How many tokens to calibrate on, or to measure with. */
 typedef struct kvseq_options kvseq_options;
 
-/* NULL if there is no memory. */
+/* Returns new options, each at its default, or NULL if there is no memory. */
 KVSEQ_API kvseq_options *kvseq_options_new(void);
-/* Fails with KVSEQ_ERR_ARGUMENT for an unknown name, or a value that does not parse. */
+/* Sets one option. Fails with KVSEQ_ERR_ARGUMENT if the name is unknown, or the value does not parse. */
 KVSEQ_API kvseq_status kvseq_options_set(kvseq_options *options, const char *name, const char *value);
-/* `options` may be NULL. */
+/* Frees options. `options` may be NULL. */
 KVSEQ_API void kvseq_options_free(kvseq_options *options);
 
-/* Moves one object of a shared store that is no folder. If `data` is NULL, it gets the object called `name`, and
- * sets `*result` to a new buffer that holds it, or leaves that NULL if there is none. Otherwise it puts `data` there.
- * It must return within `seconds`. On failure `*result` may hold the cause, as text. kvseq frees `*result`.
- * Several threads may call it at once, until all that were given these options have returned or been detached. */
+/* A function that gets or puts one object of a shared store, for a store that is not a folder.
+ *
+ * If `data` is NULL, the function gets the object called `name`. It sets `*result` to a buffer from
+ * kvseq_buffer_new() that holds the object, or leaves `*result` NULL if there is no such object. Otherwise it
+ * puts the `size` bytes at `data` under that name.
+ *
+ * The function must return within `seconds`. If it fails, it may set `*result` to the cause, as text. kvseq frees
+ * `*result`. Several threads may call the function at once, until every call that was given these options has
+ * returned, and every cache that was attached with them has been detached. */
 typedef kvseq_status (*kvseq_transfer_fn)(const char *name, const void *data, size_t size, double seconds,
                                           kvseq_buffer **result, void *user);
-/* In place of the option "shared". `user` may be NULL. */
+/* Reaches the shared store through `transfer`, in place of the option "shared". `user` may be NULL. */
 KVSEQ_API kvseq_status kvseq_options_set_shared(kvseq_options *options, kvseq_transfer_fn transfer, void *user);
 
 /* ---- States as bytes ---- */
 
-/* Compresses a llama.cpp sequence or context state, given as a buffer's or a file's bytes, for the
- * options' model. A state whose layout kvseq does not know is kept losslessly, at any level.
- * `state` and `packed` may be NULL if `size` is 0, which is KVSEQ_ERR_FORMAT. Any bytes are safe to pass. */
+/* Compresses a sequence or context state of the options' model, and sets `*packed` to the bytes of a .kvsq file.
+ * `state` is what llama.cpp saved to a buffer or to a file. A state whose layout kvseq does not know is kept
+ * losslessly, at any level.
+ *
+ * Any bytes are safe to pass. `state` may be NULL if `size` is 0, which fails with KVSEQ_ERR_FORMAT. */
 KVSEQ_API kvseq_status kvseq_compress(const kvseq_options *options, const void *state, size_t size,
                                       kvseq_buffer **packed);
+
+/* Sets `*state` to the state that the bytes of a .kvsq file hold, in the form in which llama.cpp saved it. The
+ * options must name the model that it was compressed with.
+ *
+ * Any bytes are safe to pass. `packed` may be NULL if `size` is 0, which fails with KVSEQ_ERR_FORMAT. */
 KVSEQ_API kvseq_status kvseq_decompress(const kvseq_options *options, const void *packed, size_t size,
                                         kvseq_buffer **state);
-/* Checks and describes compressed bytes. Needs no model. */
+
+/* Checks the bytes of a .kvsq file, and describes them in a report. It needs no model. */
 KVSEQ_API kvseq_status kvseq_inspect(const void *packed, size_t size, kvseq_buffer **report);
 
-/* ---- A cache on a context ---- */
-
-typedef struct kvseq_cache kvseq_cache;
-
-/* Opens the cache for a context that was made with `params`. The options must name the model and all
- * that changes it, since a context cannot be asked; set its adapters first, and do not change them.
- * Empties the context's memory, and evaluates a short probe in it. An unusable folder is only a warning. */
-KVSEQ_API kvseq_status kvseq_attach(const kvseq_options *options, struct llama_context *context,
-                                    const struct llama_context_params *params, kvseq_cache **cache);
-
-/* Keeps a speculative drafter's context, with the same sequences, in step with the cache's own: from here on
- * both are saved and restored. The options name its model. `reads_target` is not 0 for drafters that take
- * the target's hidden states (MTP, EAGLE), and 0 for a plain model. Call it once, before any prompt. */
-KVSEQ_API kvseq_status kvseq_attach_draft(kvseq_cache *cache, const kvseq_options *options,
-                                          struct llama_context *context, const struct llama_context_params *params,
-                                          int reads_target);
-
-/* 0 if a sequence cannot be trimmed at any token, as speculation needs: the model is recurrent, has a
- * sliding window, or has a layout that kvseq does not know. Such a model is cached through checkpoints. */
-KVSEQ_API int kvseq_can_rewind(const kvseq_cache *cache);
-
-/* A prompt is read like this:
+/* ---- A cache on a context ----
+ *
+ * The host is the program that owns the context. It evaluates a prompt in this loop:
  *
  *     kvseq_begin(cache, sequence, NULL, tokens, n_tokens, n_held);
  *     while (n_held < n_tokens) {
  *         kvseq_advance(cache, sequence, n_held, -1, &step);
- *         evaluate tokens[step.n_ready, step.stop), and set n_held to step.stop
+ *         evaluate the tokens from step.n_ready up to step.stop;
+ *         n_held = step.stop;
  *     }
- *     generate, and then kvseq_save()
+ *     generate the answer;
+ *     kvseq_save(cache, sequence, the prompt's and the answer's tokens, their count);
+ */
+
+typedef struct kvseq_cache kvseq_cache;
+
+/* Opens the cache for `context`, which was made with `params`, and sets `*cache`. Free it with kvseq_detach().
  *
- * The sequence holds the prompt's first `n_held` tokens already, and kvseq_begin() removes all after them.
- * This ends the sequence's last prompt; with no tokens it only does that, and empties the sequence.
+ * A context cannot be asked which model or adapters it has, so the options must name the model and all that
+ * changes it. Set the adapters on the context first, and do not change them afterwards.
  *
- * `request` may be NULL. Otherwise its namespace, LoRAs and reuse-edits replace those given at attach, for
- * this prompt. Set those LoRAs on the context first: their first use empties the sequence, for a probe. */
+ * The call empties the context's memory, and evaluates a short probe in it to learn its state's layout. If the
+ * cache's folder cannot be used, that is a warning and not a failure. */
+KVSEQ_API kvseq_status kvseq_attach(const kvseq_options *options, struct llama_context *context,
+                                    const struct llama_context_params *params, kvseq_cache **cache);
+
+/* Adds the context of a draft model for speculative decoding, which has the same sequences as the cache's own
+ * context. From then on the cache saves and restores both. The options name the draft model.
+ *
+ * `reads_target` is 0 for a plain model, and not 0 for one that reads the target's hidden states (MTP, EAGLE).
+ * Call this at most once, before any prompt. */
+KVSEQ_API kvseq_status kvseq_attach_draft(kvseq_cache *cache, const kvseq_options *options,
+                                          struct llama_context *context, const struct llama_context_params *params,
+                                          int reads_target);
+
+/* Returns whether a sequence can be trimmed at any token, as speculative decoding needs. The result is 0 if the
+ * model is recurrent, has a sliding window, or has a layout that kvseq does not know. Such a model is cached
+ * through checkpoints. */
+KVSEQ_API int kvseq_can_rewind(const kvseq_cache *cache);
+
+/* Starts a prompt on a sequence, and ends that sequence's previous prompt. The sequence must hold the prompt's
+ * first `n_held` tokens already, and the call removes everything after them. With no tokens, the call only ends
+ * the previous prompt and empties the sequence.
+ *
+ * `request` may be NULL. Otherwise its namespace, LoRAs and reuse-edits replace, for this prompt, those given to
+ * kvseq_attach(). Set those LoRAs on the context first. The first use of a set of LoRAs empties the sequence,
+ * because kvseq evaluates its probe there. */
 KVSEQ_API kvseq_status kvseq_begin(kvseq_cache *cache, int32_t sequence, const kvseq_options *request,
                                    const int32_t *tokens, size_t n_tokens, size_t n_held);
 
+/* What kvseq_advance() did, and what the host must do next. */
 typedef struct kvseq_step {
-    size_t n_ready;   /* The sequence holds this many of the prompt's tokens. It is never restored to the last one,
-                       * whose logits the host needs. Less than `n_held` if the model could not be rewound. */
-    size_t n_exact;   /* The KV after this many is approximate; `n_ready` unless edits were reused. */
-    size_t stop;      /* Evaluate no further than this before the next call. */
-    int is_restoring; /* Not finished: leave the sequence alone, and call again. */
-    int needs_room;   /* The context is full. Free other sequences first, or the restore ends where it is. */
+    /* How many of the prompt's tokens the sequence now holds. The prompt's last token is never restored, since
+     * the host needs its logits. This is less than `n_held` if the model could not be rewound to `n_held`. */
+    size_t n_ready;
+    /* The KV after this many tokens is approximate. It equals `n_ready` unless KV was reused after an edit. */
+    size_t n_exact;
+    /* The host must evaluate no further than this position before it calls kvseq_advance() again. */
+    size_t stop;
+    /* Not 0 while a restore is under way. The host must leave the sequence alone, and call again. */
+    int is_restoring;
+    /* Not 0 if the context is full. Unless the host frees other sequences first, the restore ends where it is. */
+    int needs_room;
 } kvseq_step;
 
-/* Does what is due now that the sequence holds `n_held` of the prompt's tokens: restores, where that gains
- * more than it costs, or takes a checkpoint. Other threads read and decode, and this waits for them up to
- * `seconds`, or to the end if that is negative. A store that is damaged, unreadable, of a newer version or
- * slower than prefilling is a miss and a warning. */
+/* Does what is due now that the sequence holds `n_held` of the prompt's tokens, and fills in `*step`. That is
+ * to restore from the store, if that saves more time than it takes, or to take a checkpoint.
+ *
+ * Other threads read and decode. The call waits for them for up to `seconds`, or until they finish if `seconds`
+ * is negative. A store that is damaged, unreadable, of a newer version or slower than prefilling is not a
+ * failure: it causes a miss and a warning. */
 KVSEQ_API kvseq_status kvseq_advance(kvseq_cache *cache, int32_t sequence, size_t n_held, double seconds,
                                      kvseq_step *step);
 
-/* Stores whichever of the sequence's first `n_tokens` tokens are not yet stored. It copies the state and
- * returns; compression and writing follow on other threads, and their failures are warnings. If earlier saves
- * hold too much memory, it waits for them no longer than these tokens take to prefill, and then stores nothing.
+/* Stores those of the sequence's first `n_tokens` tokens that are not stored yet.
  *
- * The KV must be a function of the tokens: never shifted, free of images, and built only on what this
- * cache restored. Fails with KVSEQ_ERR_ARGUMENT if the sequence does not hold that many. */
+ * The call copies the state and returns. Other threads compress and write it, and their failures are warnings.
+ * If earlier saves hold too much memory, the call waits for them no longer than these tokens take to prefill,
+ * and if they still do, it stores nothing.
+ *
+ * The KV must depend on the tokens alone: it was never shifted, holds no image, and was built only on what this
+ * cache restored. Fails with KVSEQ_ERR_ARGUMENT if the sequence holds fewer than `n_tokens` tokens. */
 KVSEQ_API kvseq_status kvseq_save(kvseq_cache *cache, int32_t sequence, const int32_t *tokens, size_t n_tokens);
 
-/* Guesses up to `most` tokens that follow `tokens`, from the stored sequences of the prompt's namespace,
- * and returns how many it wrote to `draft`. The host must verify them. Any failure gives 0. */
+/* Proposes draft tokens that follow `tokens`, from the stored sequences of the prompt's namespace. Writes up to
+ * `most` of them to `draft`, and returns their count, or 0 after any failure. The host must verify them. */
 KVSEQ_API size_t kvseq_draft(kvseq_cache *cache, int32_t sequence, const int32_t *tokens, size_t n_tokens,
                              int32_t *draft, size_t most);
 
-/* The store's bytes on disk, or the last answer if the disk is slow to tell; 0 if `cache` is NULL. Any thread may
- * call it at any time. */
+/* Returns the store's size on disk, in bytes. If the disk is slow to answer, it returns the last size known.
+ * Any thread may call this at any time. `cache` may be NULL, which gives 0. */
 KVSEQ_API uint64_t kvseq_store_size(const kvseq_cache *cache);
 
-/* Tells how long the host took to prefill some tokens, which decides when a restore is worth it. */
+/* Reports that the host prefilled `n_tokens` tokens in `seconds`. From these reports the cache decides when a
+ * restore is faster than a prefill. */
 KVSEQ_API void kvseq_note_prefill(kvseq_cache *cache, size_t n_tokens, double seconds);
 
-/* Waits until every save is on disk. If `seconds` is not negative, gives up on the rest after that long;
- * saves go from a prompt's start to its end, so what was written stays of use. Saves fail once another process
- * has held the store's lock for 30 seconds without writing. In a long conversation with a model that needs
- * checkpoints, one within 128 tokens of the last on disk stays in memory. */
+/* Waits until every save is on disk.
+ *
+ * If `seconds` is not negative, the call gives up after that long on what is still unwritten. A prompt is saved
+ * from its start to its end, so the part that was written can be restored. Saves fail once another process has
+ * held the store's lock for 30 seconds without writing.
+ *
+ * In a long conversation with a model that needs checkpoints, a checkpoint stays in memory if it lies within
+ * 128 tokens of the last one on disk. */
 KVSEQ_API kvseq_status kvseq_flush(kvseq_cache *cache, double seconds);
 
-/* Flushes, and fails with KVSEQ_ERR_IO unless this prompt would be restored to its last token. If `pin` is not 0,
- * keeps it from eviction. */
+/* Flushes, and checks that this prompt is stored. Fails with KVSEQ_ERR_IO unless the prompt would be restored up
+ * to its last token. If `pin` is not 0, the call also protects the prompt from eviction. */
 KVSEQ_API kvseq_status kvseq_confirm(kvseq_cache *cache, const int32_t *tokens, size_t n_tokens, int pin);
 
-/* Flushes, with 2 seconds in place of those 30, and frees. It does not wait again for what a flush gave up on.
- * It does not touch the context, which may be gone. `cache` may be NULL. */
+/* Flushes and frees a cache. `cache` may be NULL.
+ *
+ * This flush waits 2 seconds for a stalled lock, where kvseq_flush() waits 30, and does not wait again for saves
+ * that an earlier flush gave up on. The call does not touch the context, which may have been freed already. */
 KVSEQ_API void kvseq_detach(kvseq_cache *cache);
 
-/* ---- Looking after the store ---- */
+/* ---- Managing the store ---- */
 
-/* Runs "stats", "list", "why", "verify", "pin", "unpin", "remove", "purge", "push" or "pull", and reports the result.
- * "why" and "pull" need a `prompt`, of `prompt_size` bytes, and the options' model. "pin", "unpin", "remove" and
- * "push" need those or an `id`, as "list" gives it. Pass NULL for whichever is not used. */
+/* Runs one action of `kvseq cache`, and sets `*report`. A prompt is text of `prompt_size` bytes, and an id is one
+ * that "list" reported. Pass NULL for `id` or `prompt` when it is not used.
+ *
+ *   "stats", "list", "verify", "purge"    take neither.
+ *   "why", "pull"                         take a prompt, and need the options' model.
+ *   "pin", "unpin", "remove", "push"      take either an id, or a prompt with the options' model. */
 KVSEQ_API kvseq_status kvseq_manage(const kvseq_options *options, const char *action, const char *id,
                                     const char *prompt, size_t prompt_size, kvseq_buffer **report);
 
 /* ---- Calibration and measurement ---- */
 
-/* Called now and then, on the caller's thread, with a fraction from 0 to 1. Return 0 to stop. */
+/* A function that is told of progress from time to time, on the caller's thread. `fraction` goes from 0 to 1.
+ * It returns 0 to stop the work, which then fails with KVSEQ_ERR_CANCELLED. */
 typedef int (*kvseq_progress_fn)(const char *phase, double fraction, void *user);
 
-/* Fits a profile to the options' model, or adopts a related model's, and installs it. This takes
- * minutes. After KVSEQ_ERR_CANCELLED or a crash, the same call resumes. `progress` may be NULL. */
+/* Fits a profile to the options' model, or adapts a related model's profile, and installs it in the cache's
+ * folder. This takes minutes. After KVSEQ_ERR_CANCELLED or a crash, the same call resumes where it stopped.
+ * `progress` may be NULL. */
 KVSEQ_API kvseq_status kvseq_calibrate(const kvseq_options *options, kvseq_progress_fn progress, void *user,
                                        kvseq_buffer **report);
 
-/* Measures each level, and llama.cpp's quantized caches, on the options' texts. `progress` may be NULL. */
+/* Measures the size, fidelity and restore time of each level on the options' texts, beside the size and fidelity
+ * of llama.cpp's quantized caches. `progress` may be NULL. */
 KVSEQ_API kvseq_status kvseq_measure(const kvseq_options *options, kvseq_progress_fn progress, void *user,
                                      kvseq_buffer **report);
 
