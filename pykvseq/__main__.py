@@ -3,8 +3,8 @@
     python -m pykvseq push s3://bucket/kv -m model.gguf -f prompt.txt
     python -m pykvseq pull s3://bucket/kv -m model.gguf -f prompt.txt
 
-The command prints one JSON object. Whoever can read a shared store can read its prompts, and whoever can write to it
-is trusted.
+The command prints one JSON object.
+Whoever can read a shared store can read its prompts, and whoever can write to it is trusted.
 """
 
 from __future__ import annotations
