@@ -31,7 +31,7 @@ NOT_RUN = (
     r"cmake ",
     r"patches/apply\.sh ",
     r"\.ci/run\b",
-    r"python bench/\S+\.py\b",
+    r"(\.venv/bin/)?python bench/\S+\.py\b",
 )
 
 # Lines that run to their end. They use nothing outside the page's folder and its server.
@@ -115,8 +115,13 @@ class Reader:
 
     def __init__(self, folder):
         self.folder = folder
-        # The manual's made-up places, and those that stand in for them here.
-        self.places = {"s3://": f"file://{folder}/", "/mnt/": f"{folder}/"}
+        # The manual's made-up places and names, and those that stand in for them here.
+        self.places = {
+            "s3://": f"file://{folder}/",
+            "/mnt/": f"{folder}/",
+            "my.gguf": "model.gguf",
+            "my.txt": "prompt.txt",
+        }
         self.server = contextlib.ExitStack()
         (folder / "bucket" / "kv").mkdir(parents=True)
         (folder / "build" / "bin").mkdir(parents=True)
@@ -251,7 +256,7 @@ def test_the_make_targets_and_scripts_exist(page):
     for command in commands:
         if target := re.match(r"make ([a-z][\w-]*)", command):
             assert target[1] in targets
-        if re.match(r"(python|pytest) ", command):
+        if re.match(r"(\.venv/bin/)?(python|pytest) ", command):
             for script in re.findall(r"(?:bench|tests)/\S+\.py", command):
                 assert (ROOT / script).exists()
 
