@@ -1,40 +1,51 @@
 #include "store/admission.h"
 
+#include "store/heat.h"
+
+#include <algorithm>
+#include <array>
 #include <cmath>
+#include <string>
 
 namespace kvseq::store {
 namespace {
 
-constexpr double kSameHeat = 0.5; // visits within a factor of 1.4 count as equal
-constexpr const char *kRefused = "refused:";
-// Each takes about 50 bytes of the index, so all fit in the room that every write leaves under the cap.
-constexpr size_t kMostRefusals = 512;
+// Counts of visits that are within a factor of 1.4, which is 2^0.5, are taken to be equal.
+constexpr double kHeatTolerance = 0.5;
 
-std::string refusal_name(const Digest &key) { return kRefused + key.hex().substr(0, 16); }
+// A refused prefix is a number in the index. Its name is this text and the start of its key, and its value is the heat
+// of its refusals.
+constexpr const char *kRefusalNamePrefix = "refused:";
+constexpr size_t kRefusalKeyDigits = 16;
+// Each takes about 50 bytes of the index, so this many fit in the room that every write leaves under the cap.
+constexpr size_t kMaxRefusals = 512;
 
-// Of this request, and of all earlier ones that were refused.
+std::string refusal_name(const Digest &key) { return kRefusalNamePrefix + key.hex().substr(0, kRefusalKeyDigits); }
+
+// Returns the heat of the present request for a prefix, together with all the earlier ones that were refused.
 double demand_for(Transaction &change, const Digest &key) {
-    const double now = change.config().heat(), earlier = change.index().number(refusal_name(key));
-    return earlier == 0 ? now : add_heat(earlier, now);
+    const double present = change.config().heat();
+    const double refused = change.index().number(refusal_name(key));
+    const bool was_refused = refused != 0;
+    return was_refused ? add_heat(refused, present) : present;
 }
 
 } // namespace
 
 Digest prefix_key(const Digest &identity, const Tokens &tokens, size_t count) {
-    const std::array parts{identity, digest({tokens.data(), count * sizeof(int32_t)})};
-    return digest({parts.data(), sizeof parts});
-}
-
-double add_heat(double heat, double visit) {
-    const double top = std::max(heat, visit);
-    return top + std::log2(std::exp2(heat - top) + std::exp2(visit - top));
+    const View prefix(tokens.data(), count * sizeof(int32_t));
+    const std::array<Digest, 2> parts{identity, digest(prefix)};
+    return digest(View(parts.data(), sizeof parts));
 }
 
 bool admit(Transaction &change, const Record &record, const Digest &key, const Spared &spared, uint64_t earlier_bytes) {
     const double heat = demand_for(change, key);
+    if (change.config().is_disk_full(change.index())) {
+        return false;
+    }
     const bool has_precedence = change.config().is_warming && earlier_bytes <= change.capacity() / 2;
-    if (change.config().is_disk_full(change.index()) ||
-        !change.make_room(record.file_size(), spared, has_precedence ? HUGE_VAL : heat + kSameHeat)) {
+    const double max_evicted_heat = has_precedence ? HUGE_VAL : heat + kHeatTolerance;
+    if (!change.make_room(record.file_size(), spared, max_evicted_heat)) {
         return false;
     }
     change.put(record, heat);
@@ -42,10 +53,11 @@ bool admit(Transaction &change, const Record &record, const Digest &key, const S
 }
 
 void count_refusals(Transaction &change, const std::vector<Digest> &keys) {
-    for (size_t i = 0; i < std::min(keys.size(), kMostRefusals); ++i) {
+    const size_t n_counted = std::min(keys.size(), kMaxRefusals);
+    for (size_t i = 0; i < n_counted; ++i) {
         change.index().set_number(refusal_name(keys[i]), demand_for(change, keys[i]));
     }
-    change.index().trim_numbers(kRefused, kMostRefusals);
+    change.index().trim_numbers(kRefusalNamePrefix, kMaxRefusals);
 }
 
 } // namespace kvseq::store

@@ -1,20 +1,154 @@
 #include "store/branches.h"
 
+#include "base/error.h"
+#include "store/index.h"
+#include "store/record.h"
+
 #include <algorithm>
 #include <cmath>
+#include <optional>
+#include <utility>
 
 namespace kvseq::store {
 namespace {
 
-constexpr size_t kMostNeighbours = 6;
+// A count of visits is kept above 2 to this power. Otherwise the counts in an old store would underflow to zero, and
+// their ratios would be undefined.
+constexpr double kMinLog2Visits = -200;
 
-// The hottest first.
+// The caller compares its prompt with each neighbour, so there are few.
+constexpr size_t kMaxNeighbours = 6;
+// The search for neighbours looks at no more than this many links and forks together, however large the trie is.
+constexpr size_t kMaxNeighbourSteps = 4 * kMaxNeighbours;
+
+// Returns the chunks that hang from a record, the most visited first.
 std::vector<Row> chunks_under(Index &index, const Digest &parent) {
-    std::vector<Row> rows = index.children(parent);
-    rows.erase(std::remove_if(rows.begin(), rows.end(), [](const Row &row) { return row.kind != Kind::chunk; }),
-               rows.end());
-    std::stable_sort(rows.begin(), rows.end(), [](const Row &a, const Row &b) { return a.heat > b.heat; });
-    return rows;
+    std::vector<Row> chunks;
+    for (const Row &child : index.children(parent)) {
+        if (child.kind == Kind::chunk) {
+            chunks.push_back(child);
+        }
+    }
+    std::stable_sort(chunks.begin(), chunks.end(), [](const Row &a, const Row &b) { return a.heat > b.heat; });
+    return chunks;
+}
+
+// One run of neighbours().
+class NeighbourSearch {
+  public:
+    NeighbourSearch(Index &index, const Digest &root, Level worst, size_t max_length)
+        : index_(index), root_(root), worst_(worst), max_length_(max_length) {}
+
+    // Walks from the end of the path up to the root, and tries the branches that leave it.
+    std::vector<Match> run(const std::vector<Link> &path) {
+        Digest next_on_path; // zero at the path's end
+        for (auto link = path.rbegin(); link != path.rend() && has_steps_left(); ++link) {
+            try_branches_of(*link, next_on_path);
+            next_on_path = link->id;
+        }
+        if (has_steps_left()) {
+            try_branches_of(Link::at_root(root_), next_on_path);
+        }
+        return found_;
+    }
+
+  private:
+    bool has_steps_left() const { return n_steps_ < kMaxNeighbourSteps; }
+
+    // Returns whether a chunk, as a Row or a Link, can be a part of a neighbour.
+    template <class Chunk> bool is_eligible(const Chunk &chunk) const { return !chunk.base && chunk.level <= worst_; }
+
+    void try_branches_of(const Link &link, const Digest &next_on_path) {
+        const std::optional<Row> chunk = index_.find(link.id);
+        if (chunk && chunk->base) {
+            try_path_through(index_.find(chunk->base));
+        } else if (chunk && link.end < chunk->end) {
+            try_path_through(index_.find(chunk->id)); // The part of this chunk after the link is a branch too.
+        }
+
+        for (const Row &fork : chunks_under(index_, link.id)) {
+            if (fork.id == next_on_path) {
+                continue;
+            }
+            ++n_steps_;
+            if (!has_steps_left()) {
+                break;
+            }
+            if (fork.base) {
+                try_path_through(index_.find(fork.base));
+            } else {
+                try_path_through(fork);
+            }
+        }
+        ++n_steps_;
+    }
+
+    // Adds the most visited path through a chunk to the neighbours, if that path qualifies.
+    void try_path_through(const std::optional<Row> &chunk) {
+        if (!chunk) {
+            return;
+        }
+        const Row last = follow_most_visited(*chunk);
+        const Match candidate = path_to(index_, last.id, last.end);
+        if (candidate.length() == 0) {
+            return;
+        }
+        // A base may be a chunk of draft KV, which lies in the draft model's trie.
+        if (index_.find(candidate.path.front().id)->parent != root_) {
+            return;
+        }
+        const bool is_all_eligible = std::all_of(candidate.path.begin(), candidate.path.end(),
+                                                 [&](const Link &link) { return is_eligible(link); });
+        const bool is_new = std::none_of(found_.begin(), found_.end(),
+                                         [&](const Match &other) { return other.path.back().id == last.id; });
+        if (is_all_eligible && is_new && found_.size() < kMaxNeighbours) {
+            found_.push_back(candidate);
+        }
+    }
+
+    // Descends from a chunk, always to the most visited chunk that continues it from its end. Returns the last one.
+    Row follow_most_visited(Row chunk) {
+        while (chunk.end < max_length_) {
+            const std::vector<Row> children = chunks_under(index_, chunk.id);
+            const auto continues_chunk = [&](const Row &child) {
+                return child.begin == chunk.end && is_eligible(child);
+            };
+            const auto next = std::find_if(children.begin(), children.end(), continues_chunk);
+            if (next == children.end()) {
+                break;
+            }
+            chunk = *next;
+        }
+        return chunk;
+    }
+
+    Index &index_;
+    Digest root_;
+    Level worst_;
+    size_t max_length_;
+
+    size_t n_steps_ = 0;
+    std::vector<Match> found_;
+};
+
+using RowsByParent = std::map<Digest, std::vector<Row>>;
+
+// Grows a subtree from `top`, always by the most visited chunk that hangs from it, until it holds `max_tokens`.
+RowsByParent most_visited_subtree(Index &index, const Row &top, size_t max_tokens) {
+    RowsByParent subtree;
+    std::multimap<double, Row, std::greater<>> frontier_by_heat;
+    frontier_by_heat.emplace(top.heat, top);
+    size_t n_tokens = 0;
+    while (!frontier_by_heat.empty() && n_tokens < max_tokens) {
+        const Row hottest = frontier_by_heat.begin()->second;
+        frontier_by_heat.erase(frontier_by_heat.begin());
+        subtree[hottest.parent].push_back(hottest);
+        n_tokens += hottest.end - hottest.begin;
+        for (const Row &child : chunks_under(index, hottest.id)) {
+            frontier_by_heat.emplace(child.heat, child);
+        }
+    }
+    return subtree;
 }
 
 } // namespace
@@ -22,113 +156,93 @@ std::vector<Row> chunks_under(Index &index, const Digest &parent) {
 Probabilities::Probabilities(const Store &store) {
     std::vector<Row> rows;
     store.query([&](Index &index) { rows = index.all(); });
-    const double now = store.config().heat();
+    const double heat_of_one_visit = store.config().heat();
     for (const Row &row : rows) {
-        if (row.kind == Kind::chunk) {
-            Node &node = nodes_[row.id];
-            node.visits = std::exp2(std::max(row.heat - now, -200.0));
-            node.end = row.end;
-            nodes_[row.parent].forks[row.begin] += node.visits;
+        if (row.kind != Kind::chunk) {
+            continue;
         }
+        Node &node = nodes_[row.id];
+        node.visits = std::exp2(std::max(row.heat - heat_of_one_visit, kMinLog2Visits));
+        node.end = row.end;
+        nodes_[row.parent].visits_by_fork[row.begin] += node.visits;
     }
 }
 
-// The ways on, at or after a position: each fork, and the chunk's own end if nothing continues it.
-double Probabilities::ways_from(const Digest &id, uint32_t position) const {
+// Returns how many of a node's visits got as far as `position`. Those are the visits to the forks at that position or
+// later. If nothing continues the node from its end, that end is a branch too, which has the node's own visits.
+double Probabilities::visits_reaching(const Digest &id, uint32_t position) const {
     const auto found = nodes_.find(id);
     if (found == nodes_.end()) {
         return 0;
     }
     const Node &node = found->second;
-    double sum = node.forks.count(node.end) ? 0 : node.visits;
-    for (auto fork = node.forks.lower_bound(position); fork != node.forks.end(); ++fork) {
-        sum += fork->second;
+    const bool is_continued = node.visits_by_fork.count(node.end) > 0;
+    double visits = is_continued ? 0 : node.visits;
+    for (const auto &[fork_position, fork_visits] : node.visits_by_fork) {
+        if (fork_position >= position) {
+            visits += fork_visits;
+        }
     }
-    return sum;
+    return visits;
+}
+
+// Returns the share of the visits to a link's node that went on to `next`. If `next` is null or not a known chunk, it
+// returns the share that got to the link's end.
+double Probabilities::share_following(const Link &link, const Link *next) const {
+    const double all_visits = visits_reaching(link.id, 0);
+    if (all_visits > 0) {
+        const auto next_node = next ? nodes_.find(next->id) : nodes_.end();
+        if (next_node != nodes_.end()) {
+            return next_node->second.visits / all_visits;
+        }
+        return visits_reaching(link.id, link.end) / all_visits;
+    }
+    return 1;
 }
 
 double Probabilities::of(const Digest &root, const std::vector<Link> &path) const {
-    double chance = 1;
-    for (size_t i = 0; i <= path.size(); ++i) {
-        const Link link = i ? path[i - 1] : Link{root};
-        const auto next = i < path.size() ? nodes_.find(path[i].id) : nodes_.end();
-        if (const double all = ways_from(link.id, 0); all > 0) {
-            chance *= (next != nodes_.end() ? next->second.visits : ways_from(link.id, link.end)) / all;
-        }
+    double probability = 1;
+    Link link = Link::at_root(root);
+    for (const Link &next : path) {
+        probability *= share_following(link, &next);
+        link = next;
     }
-    return chance;
+    return probability * share_following(link, nullptr);
 }
 
-std::vector<Match> neighbours(const Store &store, const Digest &root, const Match &match, Level worst, size_t most) {
+std::vector<Match> neighbours(const Store &store, const Digest &root, const Match &match, Level worst,
+                              size_t max_length) {
     std::vector<Match> found;
-    store.query([&](Index &index) {
-        found.clear();
-        const auto is_plain = [&](const auto &chunk) { return !chunk.base && chunk.level <= worst; };
-        const auto descend = [&](std::optional<Row> row) {
-            while (row && row->end < most) {
-                const std::vector<Row> rows = chunks_under(index, row->id);
-                const auto next = std::find_if(rows.begin(), rows.end(), [&](const Row &child) {
-                    return child.begin == row->end && is_plain(child);
-                });
-                if (next == rows.end()) {
-                    break;
-                }
-                row = *next;
-            }
-            const Match whole = row ? path_to(index, row->id, row->end) : Match();
-            const auto same = [&](const Match &other) { return other.path.back().id == row->id; };
-            // A base may be a draft model's chunk, in another trie.
-            if (whole.length() && index.find(whole.path[0].id)->parent == root &&
-                std::all_of(whole.path.begin(), whole.path.end(), is_plain) &&
-                std::none_of(found.begin(), found.end(), same) && found.size() < kMostNeighbours) {
-                found.push_back(whole);
-            }
-        };
-        for (size_t i = match.path.size() + 1, n_tried = 0; i-- > 0 && n_tried < 4 * kMostNeighbours; ++n_tried) {
-            const Link link = i ? match.path[i - 1] : Link{root};
-            const Row own = index.find(link.id).value_or(Row());
-            if (own.base || link.end < own.end) {
-                descend(index.find(own.base ? own.base : own.id));
-            }
-            for (const Row &fork : chunks_under(index, link.id)) {
-                if ((i == match.path.size() || fork.id != match.path[i].id) && ++n_tried < 4 * kMostNeighbours) {
-                    descend(fork.base ? index.find(fork.base) : fork);
-                }
-            }
-        }
-    });
+    store.query([&](Index &index) { found = NeighbourSearch(index, root, worst, max_length).run(match.path); });
     return found;
 }
 
-void each_passage(const Store &store, const Digest &root, size_t most, const Passage &passage) {
-    std::map<Digest, std::vector<Row>> chosen; // by parent
-    store.query([&](Index &index) {
-        chosen.clear();
-        std::multimap<double, Row, std::greater<>> frontier{{0, Row{root}}};
-        for (size_t count = 0; !frontier.empty() && count < most;) {
-            const Row row = frontier.extract(frontier.begin()).mapped();
-            chosen[row.parent].push_back(row);
-            count += row.end - row.begin;
-            for (const Row &child : chunks_under(index, row.id)) {
-                frontier.emplace(child.heat, child);
-            }
-        }
-    });
+void each_passage(const Store &store, const Digest &root, size_t max_tokens, const Passage &callback) {
+    Row top;
+    top.id = root;
+    RowsByParent subtree;
+    store.query([&](Index &index) { subtree = most_visited_subtree(index, top, max_tokens); });
 
-    // Depth first, and the latest fork first, since each overwrites the tokens after its start.
+    // The walk is depth first. Each chunk overwrites `tokens` from its own start on, so among the forks of one chunk,
+    // the latest must be taken first.
     Tokens tokens;
-    for (std::vector<Row> pending{{root}}; !pending.empty();) {
+    std::vector<Row> pending{top};
+    while (!pending.empty()) {
         const Row row = pending.back();
         pending.pop_back();
+
+        Header header;
         try {
-            const Tokens own = read_header(store.config().record(row.id)).tokens;
-            tokens.resize(row.begin);
-            tokens.insert(tokens.end(), own.begin(), own.end());
+            header = read_header(store.config().record(row.id));
         } catch (const Error &) {
-            continue; // evicted meanwhile
+            continue; // The chunk was probably evicted after the query.
         }
-        passage(tokens, row.begin, std::exp2(row.heat - store.config().heat()));
-        std::vector<Row> forks = std::move(chosen[row.id]);
+        tokens.resize(row.begin);
+        tokens.insert(tokens.end(), header.tokens.begin(), header.tokens.end());
+        const double visits = std::exp2(row.heat - store.config().heat());
+        callback(tokens, row.begin, visits);
+
+        std::vector<Row> forks = std::move(subtree[row.id]);
         std::sort(forks.begin(), forks.end(), [](const Row &a, const Row &b) { return a.begin < b.begin; });
         pending.insert(pending.end(), forks.begin(), forks.end());
     }

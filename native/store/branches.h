@@ -1,37 +1,60 @@
-// The trie around a path: its visit counts as probabilities, and the other ways that it could have gone.
+// Questions about the branches of a trie: how likely a path is, which stored prompts lie near it, and which text is
+// visited most.
 #pragma once
 
+#include "base/bytes.h"
+#include "base/digest.h"
+#include "base/level.h"
+#include "store/match.h"
 #include "store/store.h"
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <vector>
 
 namespace kvseq::store {
 
-// The visit counts at every fork, read at once. That takes time in proportion to the store's size.
+// The visit counts of a store, read as the probabilities of the branches at each fork.
 class Probabilities {
   public:
+    // Reads all the counts at once, which takes time in proportion to the store's size.
     explicit Probabilities(const Store &store);
 
-    // The share of the root's visits that came this way.
+    // Returns the share of the visits to `root` that followed `path` to its end.
     double of(const Digest &root, const std::vector<Link> &path) const;
 
   private:
+    // A root or a chunk.
     struct Node {
         double visits = 0;
         uint32_t end = 0;
-        std::map<uint32_t, double> forks; // the visits of the chunks that hang from it, by position
+        // The visits to the chunks that hang from this node, summed for each position at which they fork.
+        std::map<uint32_t, double> visits_by_fork;
     };
 
-    double ways_from(const Digest &id, uint32_t position) const;
+    double visits_reaching(const Digest &id, uint32_t position) const;
+    double share_following(const Link &link, const Link *next) const;
 
     std::map<Digest, Node> nodes_;
 };
 
-// The likeliest stored sequences that leave `match`, or that it is a delta of. None holds a delta or is worse than
-// `worst`, and none goes much past position `most`.
-std::vector<Match> neighbours(const Store &store, const Digest &root, const Match &match, Level worst, size_t most);
+// Returns a few stored prompts under `root` that may be near-duplicates of the prompt that gave `match`. They are the
+// most visited paths that fork from the match, and the paths on which its deltas are based. Those that share the most
+// with the match come first.
+//
+// None of them holds a delta or a chunk that is worse than `worst`. Each ends, at the latest, with the first chunk that
+// reaches `max_length`.
+std::vector<Match> neighbours(const Store &store, const Digest &root, const Match &match, Level worst,
+                              size_t max_length);
 
-// A stretch of the trie, for drafting: a chunk's tokens, after all that lead up to them.
+// A function that receives one chunk's tokens. `tokens` holds the whole prompt up to the chunk's end, and the chunk's
+// own start at `begin`. `visits` is the chunk's decayed count of visits.
 using Passage = std::function<void(const Tokens &tokens, size_t begin, double visits)>;
-// Goes through the chunks under `root`, the most visited branches first, until it has had `most` tokens.
-void each_passage(const Store &store, const Digest &root, size_t most, const Passage &passage);
+
+// Selects the most visited chunks under `root`, until they hold `max_tokens`. Then it calls `callback` for the root,
+// with no tokens, and for each of those chunks, after its parent. This gives the text from which draft tokens are
+// guessed.
+void each_passage(const Store &store, const Digest &root, size_t max_tokens, const Passage &callback);
 
 } // namespace kvseq::store

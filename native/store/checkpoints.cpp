@@ -1,128 +1,203 @@
 #include "store/checkpoints.h"
 
+#include "base/digest.h"
+#include "base/error.h"
+#include "store/index.h"
+#include "store/record.h"
+#include "store/transaction.h"
+
 #include <algorithm>
+#include <optional>
+#include <vector>
 
 namespace kvseq::store {
 namespace {
 
-constexpr size_t kLongestAnswer = 64; // chunks
+// A branch of more chunks than this is not taken to be one answer. The limit bounds how many files a survey reads.
+constexpr size_t kMaxAnswerChunks = 64;
 
-// What leaves a path: the rest of a chunk from position `from` on, and all that hangs from that rest.
+// A part of the trie that leaves a path: the tokens of a chunk from position `begin` on, and all that hangs from those.
 struct Branch {
     Digest chunk;
-    uint32_t from;
+    uint32_t begin = 0;
 };
 
-struct Survey {
+struct BranchSurvey {
+    bool is_replaced_answer = false;
+    // These are all the branch's checkpoints if it is a replaced answer. Otherwise the survey stops once it has any.
     std::vector<Row> checkpoints;
-    bool is_answer = true;
 };
 
-// False too if the chunk cannot be read, so that nothing is dropped on a guess.
-bool is_within_message(const Store &store, Branch branch, bool goes_on,
-                       const std::function<bool(int32_t)> &ends_message) {
-    Header header;
-    try {
-        header = read_header(store.config().record(branch.chunk));
-    } catch (const Error &) {
-        return false;
-    }
-    const size_t end = goes_on ? header.end() : header.end() - 1; // an answer's own end is its last token
-    for (size_t at = std::max(branch.from, header.begin); at < end; ++at) {
-        if (ends_message(header.tokens[at - header.begin])) {
-            return false;
-        }
-    }
-    return true;
-}
-
-Survey survey(const Store &store, Index &index, Branch branch, const std::function<bool(int32_t)> &ends_message) {
-    Survey found;
-    std::vector<Branch> pending{branch};
-    for (size_t count = 0; !pending.empty() && (found.is_answer || found.checkpoints.empty()); ++count) {
-        const auto [id, from] = pending.back();
-        pending.pop_back();
-        bool goes_on = false;
-        for (const Row &row : index.children(id, from + 1)) {
-            row.kind == Kind::snapshot ? found.checkpoints.push_back(row) : pending.push_back({row.id, row.begin});
-            goes_on |= row.kind == Kind::chunk;
-        }
-        found.is_answer &= count < kLongestAnswer && ends_message;
-        if (found.is_answer) {
-            found.is_answer = is_within_message(store, {id, from}, goes_on, ends_message);
-        }
-    }
-    return found;
-}
-
-struct Kept {
+struct PathCheckpoint {
     Row row;
-    bool is_fork = false;
+    // True if another conversation forks from the path between this checkpoint and the next.
+    bool is_fork_point = false;
+
+    bool counts_against_budget() const { return !is_fork_point && !row.pinned; }
 };
 
-// The one to drop, or none.
-std::vector<Kept>::iterator least_useful(std::vector<Kept> &kept, uint32_t end, uint32_t last_user_end) {
-    auto least = kept.end();
-    double least_use = 0;
-    size_t count = 0;
-    uint64_t bytes = 0;
-    for (auto at = kept.begin(); at != kept.end(); ++at) {
-        if (at->is_fork || at->row.pinned) {
-            continue;
+// Orders the children of a chunk by position. A checkpoint comes before the chunks that fork at the same position.
+bool comes_earlier_on_path(const Row &a, const Row &b) {
+    if (a.begin != b.begin) {
+        return a.begin < b.begin;
+    }
+    return a.kind == Kind::snapshot && b.kind != Kind::snapshot;
+}
+
+// One run of thin_checkpoints().
+class CheckpointThinner {
+  public:
+    CheckpointThinner(Transaction &change, const Match &match, const Turns &turns)
+        : change_(change), match_(match), turns_(turns) {}
+
+    void run() {
+        const std::vector<Link> &path = match_.path;
+        for (size_t i = 0; i < path.size(); ++i) {
+            const Digest next_on_path = i + 1 < path.size() ? path[i + 1].id : Digest();
+            visit_link(path[i], next_on_path);
         }
-        ++count;
-        bytes += at->row.bytes;
-        if (at != kept.begin() && static_cast<size_t>(kept.end() - at) > kNewestCheckpoints &&
-            at->row.begin != last_user_end) {
-            const double use = 1.0 * (at[1].row.begin - at[-1].row.begin) / (end - at->row.begin + 1);
-            if (least == kept.end() || use < least_use) {
-                least = at;
-                least_use = use;
+        while (is_over_budget()) {
+            const std::optional<size_t> victim = find_least_useful();
+            if (!victim) {
+                break;
+            }
+            change_.erase(kept_[*victim].row.id);
+            kept_.erase(kept_.begin() + static_cast<ptrdiff_t>(*victim));
+        }
+    }
+
+  private:
+    // Collects the checkpoints on one link of the path, and visits the branches that leave it, in order of position.
+    void visit_link(const Link &link, const Digest &next_on_path) {
+        std::vector<Row> children = change_.index().children(link.id);
+        std::sort(children.begin(), children.end(), comes_earlier_on_path);
+        for (const Row &child : children) {
+            if (child.begin > link.end) {
+                // The path leaves this chunk early. The remainder of the chunk, with its children, is one branch.
+                visit_branch(Branch{link.id, link.end});
+                return;
+            }
+            if (child.kind == Kind::snapshot) {
+                kept_.push_back(PathCheckpoint{child});
+            } else if (child.id != next_on_path) {
+                visit_branch(Branch{child.id, child.begin});
             }
         }
     }
-    return count > kMostCheckpoints || bytes > kMostCheckpointBytes ? least : kept.end();
-}
+
+    // A replaced answer loses its checkpoints. Any other branch that has checkpoints is another conversation, and the
+    // last checkpoint before it is where conversations that share this prefix start from.
+    void visit_branch(const Branch &branch) {
+        const BranchSurvey survey = survey_branch(branch);
+        if (survey.is_replaced_answer) {
+            for (const Row &row : survey.checkpoints) {
+                if (!row.pinned) {
+                    change_.erase(row.id);
+                }
+            }
+        } else if (!survey.checkpoints.empty() && !kept_.empty()) {
+            kept_.back().is_fork_point = true;
+        }
+    }
+
+    BranchSurvey survey_branch(const Branch &branch) {
+        BranchSurvey survey;
+        // A branch in the right place counts as a replaced answer until one of its chunks shows that it is not.
+        survey.is_replaced_answer =
+            turns_.ends_message && branch.begin >= turns_.answer && branch.begin < match_.length();
+
+        std::vector<Branch> pending{branch};
+        size_t n_chunks = 0;
+        while (!pending.empty()) {
+            const Branch part = pending.back();
+            pending.pop_back();
+            ++n_chunks;
+
+            bool has_child_chunk = false;
+            for (const Row &child : change_.index().children(part.chunk, part.begin + 1)) {
+                if (child.kind == Kind::snapshot) {
+                    survey.checkpoints.push_back(child);
+                } else {
+                    pending.push_back(Branch{child.id, child.begin});
+                    has_child_chunk = true;
+                }
+            }
+            if (survey.is_replaced_answer) {
+                survey.is_replaced_answer = n_chunks <= kMaxAnswerChunks && is_within_answer(part, has_child_chunk);
+            }
+            if (!survey.is_replaced_answer && !survey.checkpoints.empty()) {
+                break;
+            }
+        }
+        return survey;
+    }
+
+    // Returns whether no message ends among one chunk's tokens on a branch. It returns false if the chunk cannot be
+    // read, so that nothing is erased on a guess.
+    bool is_within_answer(const Branch &part, bool has_child_chunk) const {
+        Header header;
+        try {
+            header = read_header(change_.config().record(part.chunk));
+        } catch (const Error &) {
+            return false;
+        }
+        // The branch's very last token may end a message, since that is the end of the answer itself.
+        const size_t end = has_child_chunk ? header.end() : header.end() - 1;
+        for (size_t position = std::max(part.begin, header.begin); position < end; ++position) {
+            if (turns_.ends_message(header.tokens[position - header.begin])) {
+                return false;
+            }
+        }
+        return true;
+    }
+
+    bool is_over_budget() const {
+        size_t count = 0;
+        uint64_t bytes = 0;
+        for (const PathCheckpoint &kept : kept_) {
+            if (kept.counts_against_budget()) {
+                ++count;
+                bytes += kept.row.bytes;
+            }
+        }
+        return exceeds_checkpoint_budget(count, bytes);
+    }
+
+    // Returns the index in `kept_` of the checkpoint to erase next, or nothing if all must stay.
+    std::optional<size_t> find_least_useful() const {
+        std::optional<size_t> least_useful;
+        for (size_t i = 0; i < kept_.size(); ++i) {
+            if (may_erase(i) && (!least_useful || usefulness(i) < usefulness(*least_useful))) {
+                least_useful = i;
+            }
+        }
+        return least_useful;
+    }
+
+    bool may_erase(size_t i) const {
+        const size_t n_later = kept_.size() - 1 - i;
+        return i > 0 && kept_[i].counts_against_budget() &&
+               !is_needed_by_next_turn(kept_[i].row.begin, n_later, turns_.last_user_end);
+    }
+
+    // Returns the gap that erasing a checkpoint would leave between its neighbours, relative to its distance from the
+    // path's end. Erasing the lowest first leaves the checkpoints dense near the end, and ever sparser further back.
+    double usefulness(size_t i) const {
+        const uint32_t gap = kept_[i + 1].row.begin - kept_[i - 1].row.begin;
+        const uint32_t distance_from_end = match_.length() - kept_[i].row.begin + 1;
+        return static_cast<double>(gap) / distance_from_end;
+    }
+
+    Transaction &change_;
+    const Match &match_;
+    const Turns &turns_;
+    std::vector<PathCheckpoint> kept_; // the checkpoints on the path, in order of position
+};
 
 } // namespace
 
 void thin_checkpoints(const Store &store, const Match &match, const Turns &turns) {
-    store.change([&](Transaction &change) {
-        Index &index = change.index();
-        std::vector<Kept> kept;
-        for (size_t i = 0; i < match.path.size(); ++i) {
-            const Link &link = match.path[i];
-            const auto leaves = [&](uint32_t position, Branch branch) {
-                const bool may_be_answer = position >= turns.answer && position < match.length();
-                const Survey found = survey(store, index, branch, may_be_answer ? turns.ends_message : nullptr);
-                for (const Row &row : found.is_answer ? found.checkpoints : std::vector<Row>()) {
-                    row.pinned ? 0 : change.erase(row.id);
-                }
-                if (!kept.empty() && !found.is_answer && !found.checkpoints.empty()) {
-                    kept.back().is_fork = true;
-                }
-            };
-            std::vector<Row> rows = index.children(link.id);
-            std::sort(rows.begin(), rows.end(), [](const Row &a, const Row &b) {
-                return std::pair(a.begin, a.kind != Kind::snapshot) < std::pair(b.begin, b.kind != Kind::snapshot);
-            });
-            for (const Row &row : rows) {
-                if (row.begin <= link.end && row.kind == Kind::snapshot) {
-                    kept.push_back({row});
-                } else if (row.begin <= link.end && (i + 1 == match.path.size() || row.id != match.path[i + 1].id)) {
-                    leaves(row.begin, {row.id, row.begin});
-                }
-            }
-            if (!rows.empty() && rows.back().begin > link.end) {
-                leaves(link.end, {link.id, link.end});
-            }
-        }
-        const auto next_to_drop = [&] { return least_useful(kept, match.length(), turns.last_user_end); };
-        for (auto least = next_to_drop(); least != kept.end(); least = next_to_drop()) {
-            change.erase(least->row.id);
-            kept.erase(least);
-        }
-    });
+    store.change([&](Transaction &change) { CheckpointThinner(change, match, turns).run(); });
 }
 
 } // namespace kvseq::store

@@ -1,13 +1,23 @@
 #include "store/index.h"
 
+#include "base/bytes.h"
+#include "base/error.h"
+
+#include <algorithm>
 #include <cmath>
-#include <sqlite3.h>
 
 namespace kvseq::store {
 namespace {
 
 constexpr int kSchemaVersion = 1;
 
+// The columns `first` and `last` hold Row::begin and Row::end. Three others are not in Row:
+//   edge      is Header::edge().
+//   worth     is worth_of() the row. Eviction takes the lowest first.
+//   children  counts the records that need this one: those that hang from it, and its deltas.
+//
+// The index by_base leaves out the many records without a base. SQLite uses it only for a query that repeats its
+// condition, which is why `base > zeroblob(16)` appears below.
 constexpr const char *kSchema = R"(
     PRAGMA user_version = 1;
     CREATE TABLE records (
@@ -21,299 +31,264 @@ constexpr const char *kSchema = R"(
     CREATE TABLE numbers (name TEXT PRIMARY KEY, value REAL) WITHOUT ROWID;
 )";
 
-constexpr const char *kDiskBytes = "disk_bytes";
+// This number is kept equal to the size of all the records, so that eviction need not add them up.
+constexpr const char *kRecordBytesName = "disk_bytes";
 
-// SQLite reports a read that fails with EIO as corruption, and its integrity check does so whatever the error.
-void require_readable_file(sqlite3 *db) {
-    int system_error = 0;
-    if (db && sqlite3_file_control(db, "main", SQLITE_FCNTL_LAST_ERRNO, &system_error) == SQLITE_OK && system_error) {
-        fail(KVSEQ_ERR_IO, "cannot use the index: ", std::generic_category().message(system_error));
+constexpr const char *kSelectRows = "SELECT id, parent, profile, kind, level, first, last, bytes, raw_bytes, heat, "
+                                    "last_used, pinned, base FROM records ";
+
+// Reads the current row of a query that starts with kSelectRows.
+Row read_row(Statement &query) {
+    enum Column { id, parent, profile, kind, level, first, last, bytes, raw_bytes, heat, last_used, pinned, base };
+    if (query.integer(Column::kind) > static_cast<uint64_t>(kMaxRecordKind) ||
+        query.integer(Column::level) > static_cast<uint64_t>(kMaxRecordLevel)) {
+        throw IndexDamaged("a row has an unknown kind or level");
     }
+    Row row;
+    row.id = query.digest(Column::id);
+    row.parent = query.digest(Column::parent);
+    row.profile = query.digest(Column::profile);
+    row.base = query.digest(Column::base);
+    row.kind = static_cast<Kind>(query.integer(Column::kind));
+    row.level = static_cast<Level>(query.integer(Column::level));
+    row.begin = static_cast<uint32_t>(query.integer(Column::first));
+    row.end = static_cast<uint32_t>(query.integer(Column::last));
+    row.bytes = query.integer(Column::bytes);
+    row.raw_bytes = query.integer(Column::raw_bytes);
+    row.heat = query.real(Column::heat);
+    row.last_used = query.real(Column::last_used);
+    row.pinned = query.integer(Column::pinned) != 0;
+    return row;
 }
 
-[[noreturn]] void fail_with(sqlite3 *db, int code) {
-    const std::string why = db ? sqlite3_errmsg(db) : sqlite3_errstr(code);
-    require_readable_file(db);
-    switch (code & 0xff) {
-    case SQLITE_BUSY:
-    case SQLITE_LOCKED:
-        fail(KVSEQ_ERR_BUSY, "the index is busy");
-    case SQLITE_NOMEM:
-        throw std::bad_alloc();
-    case SQLITE_CORRUPT:
-    case SQLITE_NOTADB:
-    case SQLITE_CONSTRAINT:
-    case SQLITE_ERROR: // the statements are fixed, so the schema is what is wrong
-        throw IndexDamaged(why);
-    default:
-        fail(KVSEQ_ERR_IO, "cannot use the index: ", why);
+std::optional<Row> first_row(const std::vector<Row> &rows) {
+    if (rows.empty()) {
+        return std::nullopt;
     }
+    return rows.front();
 }
 
-// log2 of chance of reuse * prefill saved / bytes, by the usual bits a value for how the record is coded. A
-// record's own size would let a few percent outweigh hours of recency, and always doom a chat's short last turn.
-double worth(const Row &row) {
-    const double bits = row.raw_bytes == 0 ? 0.1 : row.profile ? 1 : row.level == Level::lossless ? 13 : 3;
-    return row.heat - std::log2(bits);
+// Returns roughly how many bits each KV value takes in records that are coded as this one is.
+double typical_bits_per_value(const Row &row) {
+    constexpr double kWithoutKv = 0.1;
+    constexpr double kCalibrated = 1;
+    constexpr double kUncalibrated = 3;
+    constexpr double kLossless = 13;
+    if (row.raw_bytes == 0) {
+        return kWithoutKv;
+    }
+    if (row.profile) {
+        return kCalibrated;
+    }
+    return row.level == Level::lossless ? kLossless : kUncalibrated;
 }
 
-// `children` counts the records that need one: those that hang from it, and its deltas.
-std::string needing(const char *id) {
+// Returns log2 of (chance of reuse * prefill saved / bytes), up to a constant.
+//
+// This uses the typical size for the way the record is coded. With the record's own size, a difference of a few percent
+// would outweigh hours of recency, and the short last turn of a chat would always be evicted first.
+double worth_of(const Row &row) { return row.heat - std::log2(typical_bits_per_value(row)); }
+
+// Returns an SQL expression for what the `children` column should hold. `id` is an SQL expression too.
+std::string count_dependents_sql(const char *id) {
     return join("((SELECT count(*) FROM records WHERE parent = ", id,
                 ") + (SELECT count(*) FROM records WHERE base > zeroblob(16) AND base = ", id, "))");
 }
 
-double blocks(uint64_t bytes) { return static_cast<double>(round_up(bytes, kBlockBytes)); }
+double bytes_on_disk(const Row &row) { return static_cast<double>(round_up(row.bytes, kBlockBytes)); }
+
+Database::Access access_for(Index::Mode mode) {
+    return mode == Index::Mode::read ? Database::Access::read_only : Database::Access::read_write;
+}
 
 } // namespace
 
-class Index::Statement {
-  public:
-    // The values must outlive the statement.
-    template <class... Values>
-    Statement(Index &index, const std::string &sql, const Values &...values)
-        : db_(index.db_), handle_(index.prepared_[sql]) {
-        if (const int code = handle_ ? SQLITE_OK : sqlite3_prepare_v2(db_, sql.c_str(), -1, &handle_, nullptr)) {
-            fail_with(db_, code);
-        }
-        [[maybe_unused]] int place = 0;
-        (bind(++place, values), ...);
-    }
-    ~Statement() { sqlite3_reset(handle_); }
-    Statement(const Statement &) = delete;
-    Statement &operator=(const Statement &) = delete;
+Row Row::from(const Header &header) {
+    Row row;
+    row.id = header.id;
+    row.parent = header.parent;
+    row.profile = header.profile;
+    row.base = header.base;
+    row.kind = header.kind;
+    row.level = header.level;
+    row.begin = header.begin;
+    row.end = header.end();
+    return row;
+}
 
-    bool step() {
-        const int code = sqlite3_step(handle_);
-        if (code != SQLITE_ROW && code != SQLITE_DONE) {
-            fail_with(db_, code);
-        }
-        return code == SQLITE_ROW;
+Index::Index(const Path &path, Mode mode) : database_(path, access_for(mode)) {
+    if (mode == Mode::read) {
+        database_.execute("BEGIN");
+    } else {
+        begin_writing(mode);
     }
+    check_version();
+}
 
-    template <class T = uint64_t> T integer(int column) {
-        return static_cast<T>(sqlite3_column_int64(handle_, column));
+void Index::begin_writing(Mode mode) {
+    // A Transaction syncs the file and marks unfinished changes by itself. So SQLite needs no journal file, and with no
+    // spilling it locks readers out only while it commits. secure_delete overwrites what is deleted.
+    database_.execute("PRAGMA journal_mode = MEMORY; PRAGMA synchronous = OFF; PRAGMA secure_delete = ON;"
+                      "PRAGMA cache_spill = OFF");
+    if (mode == Mode::create) {
+        // This pragma writes to the file, so it must follow the change of journal mode. Otherwise a crash could leave a
+        // journal file, which would lock every reader out.
+        database_.execute("PRAGMA auto_vacuum = FULL");
     }
-    double real(int column) { return sqlite3_column_double(handle_, column); }
-    View blob(int column) {
-        const void *data = sqlite3_column_blob(handle_, column);
-        return {data, static_cast<size_t>(sqlite3_column_bytes(handle_, column))};
-    }
-    Digest name(int column) {
-        const View bytes = blob(column);
-        if (bytes.size != sizeof(Digest)) {
-            throw IndexDamaged("a name has the wrong length");
-        }
-        return load<Digest>(bytes.data);
-    }
-    double first_value() { return step() ? real(0) : 0; }
-
-  private:
-    template <class T> void bind(int place, const T &value) {
-        if constexpr (std::is_same_v<T, Digest>) {
-            sqlite3_bind_blob(handle_, place, value.bytes.data(), sizeof value, SQLITE_STATIC);
-        } else if constexpr (std::is_same_v<T, std::string>) {
-            sqlite3_bind_text(handle_, place, value.c_str(), -1, SQLITE_STATIC);
-        } else if constexpr (std::is_floating_point_v<T>) {
-            sqlite3_bind_double(handle_, place, value);
-        } else {
-            sqlite3_bind_int64(handle_, place, static_cast<sqlite3_int64>(value));
-        }
-    }
-
-    sqlite3 *db_;
-    sqlite3_stmt *&handle_;
-};
-
-Index::Index(const Path &path, Mode mode) {
-    if (is_missing(path)) {
-        throw IndexDamaged("it is missing");
-    }
-    try {
-        const int access = mode == Mode::read ? SQLITE_OPEN_READONLY : SQLITE_OPEN_READWRITE;
-        if (const int code = sqlite3_open_v2(path.c_str(), &db_, access, nullptr)) {
-            fail_with(db_, code);
-        }
-        sqlite3_busy_timeout(db_, mode == Mode::read ? 1000 : 10000);
-        if (mode == Mode::read) {
-            execute("BEGIN");
-        } else {
-            // The store syncs, and marks unfinished changes, by itself. So SQLite needs no journal file,
-            // and keeps readers out only while it copies pages.
-            execute("PRAGMA journal_mode = MEMORY; PRAGMA synchronous = OFF; PRAGMA secure_delete = ON;"
-                    "PRAGMA cache_spill = OFF");
-            // This writes, so it comes after: a journal file that a crash left would keep every reader out.
-            execute(mode == Mode::create ? "PRAGMA auto_vacuum = FULL" : "");
-            execute("BEGIN IMMEDIATE");
-        }
-        if (mode == Mode::create) {
-            execute(kSchema);
-        }
-        const double version = Statement(*this, "PRAGMA user_version").first_value();
-        if (version < 1) {
-            throw IndexDamaged("it has no version");
-        }
-        require_supported("index version", static_cast<uint64_t>(version), kSchemaVersion);
-    } catch (...) {
-        close();
-        throw;
+    database_.execute("BEGIN IMMEDIATE");
+    if (mode == Mode::create) {
+        database_.execute(kSchema);
     }
 }
 
-Index::~Index() { close(); }
-
-void Index::close() {
-    for (const auto &[sql, statement] : prepared_) {
-        sqlite3_finalize(statement);
+void Index::check_version() {
+    const double version = pragma("user_version");
+    if (version < 1) {
+        throw IndexDamaged("it has no version");
     }
-    sqlite3_close(db_);
+    require_supported("index version", static_cast<uint64_t>(version), kSchemaVersion);
 }
 
-void Index::execute(const char *sql) {
-    if (const int code = sqlite3_exec(db_, sql, nullptr, nullptr, nullptr)) {
-        fail_with(db_, code);
-    }
-}
+double Index::pragma(const char *name) { return Statement(database_, join("PRAGMA ", name)).single_value(); }
 
-void Index::commit() { execute("COMMIT"); }
+void Index::commit() { database_.execute("COMMIT"); }
 
-void Index::sync() {
-    sqlite3_file *file = nullptr;
-    sqlite3_file_control(db_, "main", SQLITE_FCNTL_FILE_POINTER, static_cast<void *>(&file));
-    if (const int code = file->pMethods->xSync(file, SQLITE_SYNC_FULL)) {
-        fail_with(db_, code);
-    }
-}
+void Index::sync() { database_.sync(); }
 
 void Index::check() {
-    Statement pages(*this, "PRAGMA integrity_check(1)");
-    if (!pages.step() || pages.blob(0).text() != "ok") {
-        require_readable_file(db_);
+    Statement integrity(database_, "PRAGMA integrity_check(1)");
+    if (!integrity.step() || integrity.text(0) != "ok") {
+        database_.require_no_system_error(); // The integrity check reports any failed read as corruption.
         throw IndexDamaged("its pages are inconsistent");
     }
-    Statement total(*this, "SELECT total((bytes + ?1 - 1) / ?1 * ?1) FROM records", kBlockBytes);
-    Statement miscounted(*this, "SELECT count(*) FROM records AS r "
-                                "WHERE children != " +
-                                    needing("r.id"));
-    if (total.first_value() != number(kDiskBytes) || miscounted.first_value() != 0) {
+    Statement total_bytes(database_, "SELECT total((bytes + ?1 - 1) / ?1 * ?1) FROM records", kBlockBytes);
+    Statement n_miscounted(database_,
+                           "SELECT count(*) FROM records AS r WHERE children != " + count_dependents_sql("r.id"));
+    if (total_bytes.single_value() != number(kRecordBytesName) || n_miscounted.single_value() != 0) {
         throw IndexDamaged("its totals are wrong");
     }
 }
 
 template <class... Values> std::vector<Row> Index::select(const char *clauses, const Values &...values) {
-    const std::string columns = "SELECT id, parent, profile, kind, level, first, last, bytes, raw_bytes, heat, "
-                                "last_used, pinned, base FROM records ";
-    Statement query(*this, columns + clauses, values...);
+    Statement query(database_, std::string(kSelectRows) + clauses, values...);
     std::vector<Row> rows;
     while (query.step()) {
-        if (query.integer(3) > static_cast<uint64_t>(Kind::conversation) ||
-            query.integer(4) > static_cast<uint64_t>(Level::replay)) {
-            throw IndexDamaged("a row is of an unknown kind");
-        }
-        rows.push_back({query.name(0), query.name(1), query.name(2), query.name(12), query.integer<Kind>(3),
-                        query.integer<Level>(4), query.integer<uint32_t>(5), query.integer<uint32_t>(6),
-                        query.integer(7), query.integer(8), query.real(9), query.real(10), query.integer<bool>(11)});
+        rows.push_back(read_row(query));
     }
     return rows;
 }
 
-namespace {
-std::optional<Row> first_of(const std::vector<Row> &rows) {
-    return rows.empty() ? std::nullopt : std::optional(rows[0]);
-}
-} // namespace
+std::optional<Row> Index::find(const Digest &id) { return first_row(select("WHERE id = ?", id)); }
 
-std::optional<Row> Index::find(const Digest &id) { return first_of(select("WHERE id = ?", id)); }
 bool Index::is_leaf(const Digest &id) {
     return select("WHERE parent = ? AND kind = ? LIMIT 1", id, Kind::chunk).empty();
 }
-std::vector<Row> Index::on_edge(const Digest &edge) { return select("WHERE edge = ? ORDER BY level", edge); }
-std::vector<Row> Index::of_kind(Kind kind) { return select("WHERE parent = ? AND kind = ?", Digest{}, kind); }
-std::vector<Row> Index::all() { return select(""); }
 
-std::vector<Row> Index::children(const Digest &parent, uint32_t from) {
-    return select("WHERE parent = ? AND first >= ?", parent, from);
+std::vector<Row> Index::on_edge(const Digest &edge) { return select("WHERE edge = ? ORDER BY level", edge); }
+
+std::vector<Row> Index::children(const Digest &parent, uint32_t min_position) {
+    return select("WHERE parent = ? AND first >= ?", parent, min_position);
 }
 
 std::vector<Row> Index::deltas_of(const Digest &base) { return select("WHERE base > zeroblob(16) AND base = ?", base); }
 
-std::vector<Row> Index::snapshots(const Digest &parent, uint32_t most, Level worst) {
+std::vector<Row> Index::checkpoints(const Digest &parent, uint32_t max_position, Level worst) {
     return select("WHERE parent = ? AND kind = ? AND first <= ? AND level <= ? ORDER BY first DESC, level", parent,
-                  Kind::snapshot, most, worst);
+                  Kind::snapshot, max_position, worst);
 }
 
+std::vector<Row> Index::of_kind(Kind kind) {
+    const Digest no_parent;
+    return select("WHERE parent = ? AND kind = ?", no_parent, kind);
+}
+
+std::vector<Row> Index::all() { return select(""); }
+
 std::vector<Row> Index::orphans() {
+    const Digest none;
     return select(
         "AS r WHERE (parent != ?1 AND NOT EXISTS (SELECT 1 FROM records WHERE id = r.parent AND last >= r.first)) "
         "OR (base != ?1 AND NOT EXISTS (SELECT 1 FROM records WHERE id = r.base))",
-        Digest{});
+        none);
 }
 
-std::optional<Row> Index::victim(const Spared &spared, double most_heat) {
-    return first_of(select("INDEXED BY by_worth WHERE children = 0 AND pinned = 0 AND id NOT IN (?, ?) AND heat <= ? "
-                           "ORDER BY worth LIMIT 1",
-                           spared[0], spared[1], most_heat));
+std::optional<Row> Index::eviction_victim(const Spared &spared, double max_heat) {
+    return first_row(select("INDEXED BY by_worth WHERE children = 0 AND pinned = 0 AND id NOT IN (?, ?) AND heat <= ? "
+                            "ORDER BY worth LIMIT 1",
+                            spared[0], spared[1], max_heat));
 }
 
-uint64_t Index::disk_bytes() { return static_cast<uint64_t>(std::clamp(number(kDiskBytes), 0.0, 1e18)); }
+uint64_t Index::record_bytes() { return byte_count(kRecordBytesName); }
 
 uint64_t Index::own_bytes() {
-    const auto pragma = [&](const char *name) { return Statement(*this, join("PRAGMA ", name)).first_value(); };
-    return static_cast<uint64_t>((pragma("page_count") - pragma("freelist_count")) * pragma("page_size"));
+    const double n_pages = pragma("page_count");
+    const double n_free_pages = pragma("freelist_count"); // Committing gives these back.
+    const double page_bytes = pragma("page_size");
+    return static_cast<uint64_t>((n_pages - n_free_pages) * page_bytes);
 }
 
 void Index::insert(const Row &row, const Digest &edge) {
-    Statement(*this, "INSERT INTO records VALUES (?1, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, " + needing("?1") + ", ?)",
-              row.id, row.parent, row.profile, row.kind, row.level, row.begin, row.end, row.bytes, row.raw_bytes,
-              row.heat, row.last_used, row.pinned, edge, worth(row), row.base)
-        .step();
-    Statement(*this, "UPDATE records SET children = children + (id = ?1) + (id = ?2) WHERE id IN (?1, ?2)", row.parent,
-              row.base)
-        .step();
-    set_number(kDiskBytes, number(kDiskBytes) + blocks(row.bytes));
+    // A rebuild inserts rows in any order, so a new row may have dependents already.
+    const std::string insert_row =
+        "INSERT INTO records VALUES (?1, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, " + count_dependents_sql("?1") + ", ?)";
+    Statement(database_, insert_row, row.id, row.parent, row.profile, row.kind, row.level, row.begin, row.end,
+              row.bytes, row.raw_bytes, row.heat, row.last_used, row.pinned, edge, worth_of(row), row.base)
+        .run();
+
+    // A record that is both the parent and the base counts this row twice, as count_dependents_sql() does.
+    const char *add_dependent = "UPDATE records SET children = children + (id = ?1) + (id = ?2) WHERE id IN (?1, ?2)";
+    Statement(database_, add_dependent, row.parent, row.base).run();
+    set_number(kRecordBytesName, number(kRecordBytesName) + bytes_on_disk(row));
 }
 
 void Index::update(const Row &row) {
-    Statement(*this, "UPDATE records SET heat = ?, last_used = ?, pinned = ?, worth = ? WHERE id = ?", row.heat,
-              row.last_used, row.pinned, worth(row), row.id)
-        .step();
+    const char *sql = "UPDATE records SET heat = ?, last_used = ?, pinned = ?, worth = ? WHERE id = ?";
+    Statement(database_, sql, row.heat, row.last_used, row.pinned, worth_of(row), row.id).run();
 }
 
 void Index::erase(const Digest &id) {
-    if (const auto row = find(id)) {
-        Statement(*this, "DELETE FROM records WHERE id = ?", id).step();
-        Statement(*this, "UPDATE records SET children = children - (id = ?1) - (id = ?2) WHERE id IN (?1, ?2)",
-                  row->parent, row->base)
-            .step();
-        set_number(kDiskBytes, number(kDiskBytes) - blocks(row->bytes));
+    const std::optional<Row> row = find(id);
+    if (!row) {
+        return;
     }
+    Statement(database_, "DELETE FROM records WHERE id = ?", id).run();
+    const char *drop_dependent = "UPDATE records SET children = children - (id = ?1) - (id = ?2) WHERE id IN (?1, ?2)";
+    Statement(database_, drop_dependent, row->parent, row->base).run();
+    set_number(kRecordBytesName, number(kRecordBytesName) - bytes_on_disk(*row));
 }
 
 std::map<std::string, double> Index::numbers() {
-    std::map<std::string, double> all;
-    for (Statement query(*this, "SELECT name, value FROM numbers"); query.step();) {
-        all[query.blob(0).text()] = query.real(1);
+    std::map<std::string, double> values;
+    Statement query(database_, "SELECT name, value FROM numbers");
+    while (query.step()) {
+        values[query.text(0)] = query.real(1);
     }
-    return all;
+    return values;
 }
 
 double Index::number(const std::string &name) {
-    return Statement(*this, "SELECT value FROM numbers WHERE name = ?", name).first_value();
+    return Statement(database_, "SELECT value FROM numbers WHERE name = ?", name).single_value();
+}
+
+uint64_t Index::byte_count(const std::string &name) {
+    constexpr double kMaxByteCount = 1e18; // Several of these still add up within 64 bits.
+    return static_cast<uint64_t>(std::clamp(number(name), 0.0, kMaxByteCount));
 }
 
 void Index::set_number(const std::string &name, double value) {
-    Statement(*this, "INSERT OR REPLACE INTO numbers VALUES (?, ?)", name, value).step();
+    Statement(database_, "INSERT OR REPLACE INTO numbers VALUES (?, ?)", name, value).run();
+}
+
+void Index::clear_numbers() {
+    const std::string kept_name = kRecordBytesName;
+    Statement(database_, "DELETE FROM numbers WHERE name != ?", kept_name).run();
 }
 
 void Index::trim_numbers(const std::string &prefix, size_t count) {
+    const char *sql = "DELETE FROM numbers WHERE name IN "
+                      "(SELECT name FROM numbers WHERE name GLOB ? ORDER BY value DESC LIMIT -1 OFFSET ?)";
     const std::string pattern = prefix + "*";
-    Statement(*this,
-              "DELETE FROM numbers WHERE name IN "
-              "(SELECT name FROM numbers WHERE name GLOB ? ORDER BY value DESC LIMIT -1 OFFSET ?)",
-              pattern, count)
-        .step();
+    Statement(database_, sql, pattern, count).run();
 }
-
-void Index::clear_numbers() { Statement(*this, "DELETE FROM numbers WHERE name != ?", std::string(kDiskBytes)).step(); }
 
 } // namespace kvseq::store

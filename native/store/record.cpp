@@ -1,22 +1,35 @@
 #include "store/record.h"
 
+#include "base/error.h"
+
+#include <algorithm>
+#include <string>
+#include <utility>
+
 namespace kvseq::store {
 namespace {
 
 constexpr uint32_t kRecordMagic = 0x5253564b; // "KVSR"
 constexpr uint32_t kRecordVersion = 1;
-constexpr size_t kPreambleBytes = 20; // magic, version, the header's size and its checksum
+// The preamble holds the magic, the version, the header's size and the header's checksum.
+constexpr size_t kPreambleBytes = 3 * sizeof(uint32_t) + sizeof(uint64_t);
 
+// A checkpoint has no first token, so its edge key is made with this one.
+constexpr int32_t kNoToken = -1;
+
+// All that a file says before its payload.
 struct Frame {
     Header header;
-    uint64_t payload_offset = 0, payload_checksum = 0;
+    uint64_t payload_offset = 0;
+    uint64_t payload_checksum = 0;
 };
 
-// Reads as InputFile does.
+// Bytes in memory, with the interface of an InputFile.
 struct MemoryFile {
     View bytes;
 
     uint64_t size() const { return bytes.size; }
+
     Bytes read(uint64_t offset, size_t count) const {
         Reader in(bytes);
         in.take(offset);
@@ -24,23 +37,28 @@ struct MemoryFile {
     }
 };
 
-template <class File> Frame read_frame(const File &file, const std::string &name) {
+// Checks the preamble, and returns the bytes of the header that follows it.
+template <class File> Bytes read_header_bytes(const File &file) {
     const Bytes preamble = file.read(0, kPreambleBytes);
-    Reader lead(preamble);
-    require_sound(lead.get<uint32_t>() == kRecordMagic, "not a kvseq record");
-    const auto version = lead.get<uint32_t>();
-    require_sound(version > 0, "a record of version 0");
+    Reader in(preamble);
+    require_sound(in.get<uint32_t>() == kRecordMagic, "not a kvseq record");
+    const auto version = in.get<uint32_t>();
+    require_sound(version > 0, "a record has version 0");
     require_supported("record version", version, kRecordVersion);
-    const Bytes fields = file.read(kPreambleBytes, lead.get<uint32_t>());
-    require_sound(lead.get<uint64_t>() == checksum(fields), "a record's header fails its checksum");
 
-    Reader in(fields);
-    Frame frame;
-    Header &header = frame.header;
+    const auto header_size = in.get<uint32_t>();
+    const auto header_checksum = in.get<uint64_t>();
+    Bytes header_bytes = file.read(kPreambleBytes, header_size);
+    require_sound(checksum(header_bytes) == header_checksum, "a record's header fails its checksum");
+    return header_bytes;
+}
+
+Header parse_header(Reader &in) {
+    Header header;
     header.kind = in.get<Kind>();
     header.level = in.get<Level>();
-    require_supported("record kind", static_cast<uint64_t>(header.kind), static_cast<uint64_t>(Kind::conversation));
-    require_supported("level", static_cast<uint64_t>(header.level), static_cast<uint64_t>(Level::replay));
+    require_supported("record kind", static_cast<uint64_t>(header.kind), static_cast<uint64_t>(kMaxRecordKind));
+    require_supported("level", static_cast<uint64_t>(header.level), static_cast<uint64_t>(kMaxRecordLevel));
     header.id = in.get<Digest>();
     header.parent = in.get<Digest>();
     header.profile = in.get<Digest>();
@@ -48,16 +66,29 @@ template <class File> Frame read_frame(const File &file, const std::string &name
     header.begin = in.varint(INT32_MAX);
     header.raw_bytes = in.varint(INT64_MAX);
     header.tokens = read_tokens(in);
-    frame.payload_offset = kPreambleBytes + fields.size();
-    require_sound(in.varint() == file.size() - frame.payload_offset, "a record has the wrong length");
+    return header;
+}
+
+// `expected_id` is in hexadecimal, as in the file's name.
+template <class File> Frame read_frame(const File &file, const std::string &expected_id) {
+    const Bytes header_bytes = read_header_bytes(file);
+    Reader in(header_bytes);
+    Frame frame;
+    frame.header = parse_header(in);
+    frame.payload_offset = kPreambleBytes + header_bytes.size();
+    const uint64_t payload_size = in.varint();
+    require_sound(payload_size == file.size() - frame.payload_offset, "a record has the wrong length");
     frame.payload_checksum = in.get<uint64_t>();
-    require_sound(name == header.id.hex(), "a record is under another's name");
-    require_sound(header.tokens.empty() != (header.kind == Kind::chunk), "a record's tokens do not fit its kind");
+
+    require_sound(frame.header.id.hex() == expected_id, "a record's id differs from its file's name");
+    const bool is_chunk = frame.header.kind == Kind::chunk;
+    const bool has_tokens = !frame.header.tokens.empty();
+    require_sound(has_tokens == is_chunk, "a record's tokens do not fit its kind");
     return frame;
 }
 
-template <class File> Record read_whole(const File &file, const std::string &name) {
-    Frame frame = read_frame(file, name);
+template <class File> Record read_whole_record(const File &file, const std::string &expected_id) {
+    Frame frame = read_frame(file, expected_id);
     Bytes payload = file.read(frame.payload_offset, file.size() - frame.payload_offset);
     require_sound(checksum(payload) == frame.payload_checksum, "a record fails its checksum");
     return {std::move(frame.header), std::move(payload)};
@@ -74,7 +105,7 @@ Digest edge_key(const Digest &parent, uint32_t position, int32_t token) {
 }
 
 Digest family_of(Digest root) {
-    std::fill(root.bytes.begin() + 8, root.bytes.end(), 0);
+    std::fill(root.bytes.begin() + kFamilyBytes, root.bytes.end(), 0);
     return root;
 }
 
@@ -82,7 +113,11 @@ Digest Header::edge() const {
     if (kind == Kind::root) {
         return family_of(id);
     }
-    return parent ? edge_key(parent, begin, tokens.empty() ? -1 : tokens[0]) : id;
+    if (!parent) {
+        return id;
+    }
+    const int32_t first_token = tokens.empty() ? kNoToken : tokens.front();
+    return edge_key(parent, begin, first_token);
 }
 
 void Record::name() {
@@ -122,13 +157,13 @@ Bytes Record::framing() const {
 Header read_header(const Path &path) { return read_frame(InputFile(path), path.stem()).header; }
 
 Record read_record(const Path &path, const Check &check) {
-    Record record = read_whole(InputFile(path), path.stem());
+    Record record = read_whole_record(InputFile(path), path.stem());
     if (check) {
         check(record);
     }
     return record;
 }
 
-Record parse_record(View file, const Digest &id) { return read_whole(MemoryFile{file}, id.hex()); }
+Record parse_record(View file, const Digest &id) { return read_whole_record(MemoryFile{file}, id.hex()); }
 
 } // namespace kvseq::store

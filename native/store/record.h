@@ -1,33 +1,53 @@
-// The store's one kind of file: a checksummed header, and a payload that is opaque here.
+// The store's one kind of file. A record has a checksummed header, and a checksummed payload that is opaque to the
+// store. docs/format.md specifies the bytes.
 #pragma once
 
+#include "base/bytes.h"
 #include "base/digest.h"
 #include "base/files.h"
 #include "base/level.h"
 
+#include <cstdint>
+#include <functional>
+
 namespace kvseq::store {
 
-// The numbers are stored.
+// Files hold these numbers, so they must not change.
 enum class Kind : uint8_t {
-    root,         // an identity: the top of one trie
-    chunk,        // an edge of a trie: tokens, and their KV
-    snapshot,     // a checkpoint: what cannot be cut by position, at the trie node `begin` tokens deep
-    model,        // what was learned from reading a model's files
-    conversation, // a named chat; never evicted
+    root = 0,         // The top of one trie. It describes the identity whose KV the trie holds.
+    chunk = 1,        // An edge of a trie: some tokens, and their KV.
+    snapshot = 2,     // A checkpoint: the state that cannot be cut by position, as it was after `begin` tokens.
+    model = 3,        // The digest of a model's files, so that they need not be read again.
+    conversation = 4, // A named chat. It is never evicted.
 };
+
+// The greatest kind and level that this version knows in a record. Only a newer version writes greater ones.
+constexpr Kind kMaxRecordKind = Kind::conversation;
+constexpr Level kMaxRecordLevel = Level::replay;
 
 struct Header {
     Kind kind = Kind::chunk;
-    Level level = Level::lossless; // no better than its ancestors'
-    Digest id, parent;
-    Digest profile;         // zero if the payload needs none
-    Digest base;            // the last chunk that it reads of a near-duplicate, or of a draft model
-    uint32_t begin = 0;     // the position of tokens[0], anywhere in the parent or at its end
-    uint64_t raw_bytes = 0; // what the payload decodes to
+    // A record's level is never better than that of its ancestors.
+    Level level = Level::lossless;
+    Digest id;
+    // This is zero unless the record is a chunk or a checkpoint.
+    Digest parent;
+    // The profile that decoding the payload needs, or zero.
+    Digest profile;
+    // The last chunk of another path that decoding the payload reads, or zero. That path holds a near-duplicate of the
+    // prompt, or a draft model's KV for it. A record that has a base is called a delta.
+    Digest base;
+    // The position of tokens[0] in the prompt. It may lie anywhere within the parent, or at the parent's end.
+    uint32_t begin = 0;
+    // The size of the payload once it is decoded.
+    uint64_t raw_bytes = 0;
+    // Only a chunk has tokens.
     Tokens tokens;
 
     uint32_t end() const { return begin + static_cast<uint32_t>(tokens.size()); }
-    // What the index finds it by.
+
+    // Returns the key by which Index::on_edge() finds this record: family_of() for a root, edge_key() for a chunk or a
+    // checkpoint, and the id for any other.
     Digest edge() const;
 };
 
@@ -35,26 +55,38 @@ struct Record {
     Header header;
     Bytes payload;
 
-    // Sets the id from the parent's id, the fork, the tokens and the payload: a running hash of all
-    // the tokens and coded integers that decoding will read.
+    // Sets the id of a chunk or checkpoint, from its parent, base, position, level, tokens and payload. Through the
+    // parent and the base, the id covers every token and every coded byte that decoding the record will read.
     void name();
-    // The bytes that go before the payload.
+
+    // Returns the bytes that come before the payload in the record's file.
     Bytes framing() const;
+
     uint64_t file_size() const { return framing().size() + payload.size(); }
 };
 
-// The key of the edges that leave `parent` at `position` with `token`. The index holds no tokens, only these.
+// Returns the key of the edges that leave `parent` at `position` with `token`. The index holds these keys in place of
+// tokens, so that it reveals no prompt.
 Digest edge_key(const Digest &parent, uint32_t position, int32_t token);
 
-// The key of the roots whose ids share their first half with `root`.
+// The first half of a root's id names its identity, and the second half tells apart the builds of llama.cpp that
+// compute different KV for that identity. The roots of one identity are a family.
+constexpr size_t kFamilyBytes = sizeof(Digest) / 2;
+
+// Returns the key that `root` shares with the rest of its family.
 Digest family_of(Digest root);
 
-// Throws if a record's payload does not decode. It is given by whoever knows what payloads hold, and may be empty.
+// A function that throws if a record's payload does not decode. The layer that knows what payloads hold supplies it.
+// Wherever one is taken, it may be empty.
 using Check = std::function<void(const Record &)>;
 
-// What these throw says by its Fault why the record cannot be used.
+// These three throw an Error whose fault() says why the record cannot be used.
+
+// Reads and checks only the header of a record's file.
 Header read_header(const Path &path);
+// Reads and checks a record's whole file, and then calls `check`.
 Record read_record(const Path &path, const Check &check = nullptr);
+// Parses and checks the bytes of a file that should hold record `id`.
 Record parse_record(View file, const Digest &id);
 
 } // namespace kvseq::store

@@ -1,7 +1,10 @@
 #include "store/store.h"
 
+#include "base/files.h"
 #include "base/log.h"
 #include "store/admission.h"
+#include "store/heat.h"
+#include "store/search.h"
 
 #include <algorithm>
 #include <cmath>
@@ -9,106 +12,19 @@
 namespace kvseq::store {
 namespace {
 
-constexpr size_t kMostComplaints = 64;
-constexpr double kRenewalSeconds = 3600;
+// This bounds the memory that suppressing repeated warnings takes. Once it is reached, they may all be given again.
+constexpr size_t kMaxRecentWarnings = 64;
 
-// A chunk forks exactly where its tokens leave its parent's, so each step down is one lookup. There
-// are several candidates only where a prefix is stored more than once, as at several levels.
-struct Search {
-    const Config &config;
-    const Tokens &tokens;
-    Level worst;
-    std::function<bool(const Row &)> is_excluded;
-
-    Match match;
-    std::vector<Digest> suspects;
-    std::vector<std::string> complaints;
-
-    // The part of that chunk which the tokens follow, if it hangs from the end of `above`.
-    std::optional<Link> follow(const Link &above, const Row &row) {
-        if (row.level > worst || (row.base && config.hides_deltas) || is_excluded(row)) {
-            return std::nullopt;
-        }
-        Header header;
-        try {
-            header = read_header(config.record(row.id));
-        } catch (const Error &error) {
-            match.met_unreadable |= error.fault() == Fault::unreadable;
-            if (error.is_loss()) {
-                suspects.push_back(row.id);
-            } else {
-                complaints.push_back(not_used(row.id, error));
-            }
-            return std::nullopt;
-        }
-        if (header.kind != Kind::chunk || header.parent != above.id || header.begin != above.end ||
-            header.tokens[0] != tokens[above.end] || header.level != row.level || header.end() != row.end) {
-            suspects.push_back(row.id);
-            return std::nullopt;
-        }
-        const auto fork =
-            std::mismatch(header.tokens.begin(), header.tokens.end(), tokens.begin() + above.end, tokens.end());
-        const auto end = static_cast<uint32_t>(fork.second - tokens.begin());
-        return Link{row.id, header.profile, header.base, header.level, header.begin, end};
-    }
-
-    // Appends the longest path from `top` to the match.
-    void descend(Index &index, const Link &top) {
-        struct Node {
-            Link link;
-            size_t above;
-        };
-        std::vector<Node> nodes{{top, 0}};
-        size_t best = 0;
-        for (size_t i = 0; i < nodes.size(); ++i) {
-            const Link at = nodes[i].link, leader = nodes[best].link;
-            if (at.end > leader.end || (at.end == leader.end && at.level < leader.level)) {
-                best = i;
-            }
-            if (at.end == tokens.size()) {
-                continue;
-            }
-            for (const Row &row : index.on_edge(edge_key(at.id, at.end, tokens[at.end]))) {
-                if (const auto link = follow(at, row)) {
-                    nodes.push_back({*link, i});
-                }
-            }
-        }
-        std::vector<Link> upwards;
-        for (; best != 0; best = nodes[best].above) {
-            upwards.push_back(nodes[best].link);
-        }
-        match.path.insert(match.path.end(), upwards.rbegin(), upwards.rend());
-    }
-};
-
-// A conversation that goes on from its end is recent, but no likelier for that to be wanted once it is
-// over: counting its turns lets finished chats crowd out live ones. So only other visits add up.
-void warm(const Config &config, Index &index, const std::vector<Link> &path) {
-    const auto is_chunk = [](const Link &link) { return link.begin < link.end; }; // a checkpoint may follow them
-    const auto tip = std::find_if(path.rbegin(), path.rend(), is_chunk);
-    const auto last = tip == path.rend() ? std::nullopt : index.find(tip->id);
-    const bool goes_on = last && last->end == tip->end && index.is_leaf(last->id);
-    // Its last chunk keeps all before it from eviction, so those are renewed once an hour, and not at every turn.
-    const double now = config.clock();
-    const bool is_renewed =
-        goes_on && std::floor(last->last_used / kRenewalSeconds) == std::floor(now / kRenewalSeconds);
-    for (auto link = is_renewed ? std::prev(tip.base()) : path.begin(); link != path.end(); ++link) {
-        if (auto row = index.find(link->id)) {
-            // Sharing a chunk's first few tokens says little about the rest.
-            const double share = row->end > row->begin ? 1.0 * (link->end - link->begin) / (row->end - row->begin) : 1;
-            const double heat = config.heat() + std::log2(share);
-            row->heat = goes_on ? std::max(row->heat, heat) : add_heat(row->heat, heat);
-            row->last_used = now;
-            index.update(*row);
-        }
-    }
+// Returns whether a chunk can serve a lookup for which `worst` is the worst acceptable level.
+bool can_serve(const Row &chunk, Level worst, const Config &config) {
+    const bool is_hidden_delta = chunk.base && config.hides_deltas;
+    return chunk.level <= worst && !is_hidden_delta;
 }
 
-// One that is gone by now, damaged or unsupported is as good as read.
-void require_readable(const Path &record) {
+// Throws if the system cannot read the file. It is no error if the file is damaged, is unsupported, or has just gone.
+void require_readable(const Path &path) {
     try {
-        read_header(record);
+        read_header(path);
     } catch (const Error &error) {
         if (error.fault() == Fault::unreadable) {
             throw;
@@ -116,21 +32,45 @@ void require_readable(const Path &record) {
     }
 }
 
+// Returns the base of the deltas in a chain, or zero if it has none.
+Digest base_of(const Offer &offer) {
+    Digest base;
+    for (const Record &record : offer.records) {
+        if (record.header.base) {
+            base = record.header.base;
+        }
+    }
+    return base;
+}
+
+// Returns whether the trie has changed, since the chain was made, in a way that makes it useless or redundant.
+bool is_stale(Transaction &change, const Offer &offer) {
+    Index &index = change.index();
+    const Header &first = offer.records.at(0).header;
+    const std::optional<Row> parent = index.find(first.parent);
+    const std::vector<Row> on_same_edge = index.on_edge(first.edge());
+
+    const auto serves_instead = [&](const Row &other) { return can_serve(other, first.level, change.config()); };
+    if (!offer.has_rivals && std::any_of(on_same_edge.begin(), on_same_edge.end(), serves_instead)) {
+        return true;
+    }
+    const bool parent_reaches_fork = parent && parent->end >= first.begin;
+    if (first.parent && !parent_reaches_fork) {
+        return true;
+    }
+    const Digest base = base_of(offer);
+    return base && !index.find(base);
+}
+
+// Returns the first of some messages, and says how many others there are.
+std::string summarize(const std::vector<std::string> &messages) {
+    if (messages.size() == 1) {
+        return messages.front();
+    }
+    return join(messages.front(), " (and ", messages.size() - 1, " more)");
+}
+
 } // namespace
-
-void Match::cut(uint32_t most) {
-    while (!path.empty() && path.back().begin >= most) {
-        path.pop_back();
-    }
-    if (!path.empty()) {
-        path.back().end = std::min(path.back().end, most);
-    }
-}
-
-Store Store::without_waiting() const {
-    static const std::atomic<bool> kAtOnce{true};
-    return until(kAtOnce);
-}
 
 Store Store::until(const std::atomic<bool> &stop) const {
     Store copy = *this;
@@ -138,134 +78,90 @@ Store Store::until(const std::atomic<bool> &stop) const {
     return copy;
 }
 
-void Store::complain(const std::string &message) const {
-    std::unique_lock guard(shared_->mutex);
-    if (shared_->complaints.size() == kMostComplaints) {
-        shared_->complaints.clear();
-    }
-    const bool is_new = shared_->complaints.insert(message).second;
-    guard.unlock();
-    if (is_new) {
-        warn(message);
-    }
+Store Store::without_waiting() const {
+    static const std::atomic<bool> kAlreadyStopped{true};
+    return until(kAlreadyStopped);
 }
 
-void Store::warn_of(const Findings &findings) const {
-    const auto summary = [](const std::vector<std::string> &lines) {
-        return lines[0] + (lines.size() > 1 ? join(" (and ", lines.size() - 1, " more)") : "");
-    };
-    if (!findings.repairs.empty()) {
-        warn(summary(findings.repairs));
-    }
-    if (!findings.skipped.empty()) {
-        complain(summary(findings.skipped));
-    }
-}
-
-void Store::query(const std::function<void(Index &)> &body) const {
-    if (is_missing(config_.folder())) {
-        return;
-    }
-    try {
-        Index index(config_.index(), Index::Mode::read);
-        body(index);
-    } catch (const IndexDamaged &) {
-        const auto repeat = [&](Transaction &repaired) { body(repaired.index()); };
-        warn_of(change_quietly(repeat, true, WriterLock::kShortPatience));
-    }
-}
-
-Findings Store::change_quietly(const std::function<void(Transaction &)> &body, bool suspect, double patience) const {
-    const auto held = lock().take(config_, patience);
-    return Transaction::run(config_, suspect, body);
-}
-
-void Store::change(const std::function<void(Transaction &)> &body, bool suspect) const {
-    warn_of(change_quietly(body, suspect, WriterLock::kLongPatience));
-}
-
-void Store::remove_if_damaged(const Digest &id, const Check &check) const {
-    try {
-        bool is_indexed = false;
-        query([&](Index &index) { is_indexed = index.find(id).has_value(); });
-        if (is_indexed) {
-            const auto remove = [&](Transaction &change) { change.remove_if_damaged(id, check); };
-            warn_of(change_quietly(remove, false, WriterLock::kShortPatience));
-        }
-    } catch (const Error &error) {
-        complain(join("cannot repair record ", id.hex(), ": ", error.what()));
-        set_aside(id);
-    }
-}
-
-void Store::set_aside(const Digest &id) const {
-    const std::scoped_lock guard(shared_->mutex);
-    shared_->set_aside.insert(id);
-}
-
-std::function<bool(const Row &)> Store::exclusion(const Filter &filter) const {
-    return [this, &filter](const Row &row) {
-        const std::scoped_lock guard(shared_->mutex);
-        return shared_->set_aside.count(row.id) || filter.lacking_profiles.count(row.profile);
-    };
-}
+// --- Looking up ---
 
 Match Store::match(const Digest &root, const Tokens &tokens, const Filter &filter, const Match &start) const {
-    Search search{config_, tokens, filter.worst, exclusion(filter)};
-    const auto is_excluded = [&](const Link &link) { return search.is_excluded({link.id, {}, link.profile}); };
+    const auto is_usable = [&](const Row &chunk) {
+        return can_serve(chunk, filter.worst, config_) && !is_excluded(chunk.id, chunk.profile, filter);
+    };
+    PrefixSearch search(config_, tokens, is_usable);
+    Match found;
     query([&](Index &index) {
-        // A record is erased with all below it, so the last one vouches for the path.
-        const auto last = start.path.empty() ? std::nullopt : index.find(start.path.back().id);
-        const bool resumes =
-            last && last->end >= start.length() && std::none_of(start.path.begin(), start.path.end(), is_excluded);
-        search.match = resumes ? start : Match();
-        search.descend(index, resumes ? start.path.back() : Link{root});
+        const Match resumed = can_resume(index, start, filter) ? start : Match();
+        found = search.extend(index, root, resumed);
     });
-    for (const std::string &message : search.complaints) {
+
+    for (const std::string &message : search.warnings()) {
         complain(message);
     }
-    for (const Digest &id : search.suspects) {
-        remove_if_damaged(id, {});
+    for (const Digest &id : search.suspects()) {
+        remove_if_damaged(id, Check());
     }
-    return search.match;
+    return found;
+}
+
+// Returns whether all of an earlier match is still stored and usable.
+bool Store::can_resume(Index &index, const Match &start, const Filter &filter) const {
+    if (start.path.empty()) {
+        return false;
+    }
+    // Erasing a record erases all below it. So if the last chunk is still there, the whole path is.
+    const std::optional<Row> last = index.find(start.path.back().id);
+    if (!last || last->end < start.length()) {
+        return false;
+    }
+    return std::none_of(start.path.begin(), start.path.end(),
+                        [&](const Link &link) { return is_excluded(link.id, link.profile, filter); });
+}
+
+bool Store::is_excluded(const Digest &id, const Digest &profile, const Filter &filter) const {
+    const std::scoped_lock guard(shared_->mutex);
+    return shared_->excluded_ids.count(id) > 0 || filter.lacking_profiles.count(profile) > 0;
 }
 
 std::optional<Row> Store::snapshot(const Match &match, const Filter &filter) const {
-    const auto is_excluded = exclusion(filter);
     std::optional<Row> found;
     query([&](Index &index) {
-        for (auto link = match.path.rbegin(); link != match.path.rend() && !found; ++link) {
-            const std::vector<Row> rows = index.snapshots(link->id, link->end, filter.worst);
-            const auto usable = std::find_if_not(rows.begin(), rows.end(), is_excluded);
-            found = usable == rows.end() ? std::nullopt : std::optional(*usable);
+        for (auto link = match.path.rbegin(); link != match.path.rend(); ++link) {
+            for (const Row &row : index.checkpoints(link->id, link->end, filter.worst)) {
+                if (!is_excluded(row.id, row.profile, filter)) {
+                    found = row;
+                    return;
+                }
+            }
         }
     });
     return found;
 }
 
-Match path_to(Index &index, const Digest &id, uint32_t end) {
-    Match match;
-    // Each step must go down in position, so that a damaged index cannot make a cycle.
-    for (auto row = index.find(id); row && row->kind == Kind::chunk && row->begin < end && end <= row->end;
-         row = index.find(row->parent)) {
-        match.path.push_back({row->id, row->profile, row->base, row->level, row->begin, end});
-        end = row->begin;
-    }
-    std::reverse(match.path.begin(), match.path.end());
-    return end == 0 ? match : Match();
-}
-
 Match Store::path_to(const Digest &id, uint32_t end) const {
-    Match match;
-    query([&](Index &index) { match = store::path_to(index, id, end); });
-    return match;
+    Match found;
+    query([&](Index &index) { found = store::path_to(index, id, end); });
+    return found;
 }
 
 Match Store::path_through(const Digest &id) const {
-    Match match;
-    query([&](Index &index) { match = store::path_to(index, id, index.find(id).value_or(Row()).end); });
-    return match;
+    Match found;
+    query([&](Index &index) {
+        const std::optional<Row> row = index.find(id);
+        const uint32_t end = row ? row->end : 0;
+        found = store::path_to(index, id, end);
+    });
+    return found;
 }
+
+double Store::number(const std::string &name) const {
+    double value = 0;
+    query([&](Index &index) { value = index.number(name); });
+    return value;
+}
+
+// --- Reading ---
 
 std::optional<Record> Store::load(const Digest &id, const Check &check) const {
     try {
@@ -283,7 +179,8 @@ std::optional<Record> Store::read(const Digest &id, const Check &check) const {
     try {
         return load(id, check);
     } catch (const Error &error) {
-        complain(not_used(id, error));
+        complain(skipped_record_message(id, error));
+        // An unreadable record may be readable the next time, but an unsupported one will stay unsupported.
         if (error.fault() == Fault::unsupported) {
             set_aside(id);
         }
@@ -291,11 +188,35 @@ std::optional<Record> Store::read(const Digest &id, const Check &check) const {
     }
 }
 
+void Store::set_aside(const Digest &id) const {
+    const std::scoped_lock guard(shared_->mutex);
+    shared_->excluded_ids.insert(id);
+}
+
+// Runs Transaction::remove_if_damaged() for a reader. If the store cannot be changed, the record is excluded instead.
+void Store::remove_if_damaged(const Digest &id, const Check &check) const {
+    try {
+        // A record that was merely evicted has no row either, and is not worth taking the lock for.
+        bool has_row = false;
+        query([&](Index &index) { has_row = index.find(id).has_value(); });
+        if (has_row) {
+            const auto repair = [&](Transaction &change) { change.remove_if_damaged(id, check); };
+            warn_of(change_quietly(repair, Reconcile::if_needed, WriterLock::kShortTimeoutSeconds));
+        }
+    } catch (const Error &error) {
+        complain(join("cannot repair record ", id.hex(), ": ", error.what()));
+        set_aside(id);
+    }
+}
+
+// --- Writing ---
+
 Digest Store::unused_name(Digest id) const {
     while (is_present(config_.record(id))) {
         require_readable(config_.record(id));
-        const Digest next = secure_digest({&id, sizeof id});
-        std::copy(next.bytes.begin() + 8, next.bytes.end(), id.bytes.begin() + 8); // a root stays in its family
+        // Only the second half changes, so that a root stays in its family.
+        const Digest rehashed = secure_digest(View(&id, sizeof id));
+        std::copy(rehashed.bytes.begin() + kFamilyBytes, rehashed.bytes.end(), id.bytes.begin() + kFamilyBytes);
     }
     return id;
 }
@@ -303,34 +224,32 @@ Digest Store::unused_name(Digest id) const {
 Store::Outcome Store::append(const Offer &offer) const {
     Outcome outcome = Outcome::stored;
     change([&](Transaction &change) {
-        Index &index = change.index();
-        const Header &first = offer.records.at(0).header;
-        const auto parent = index.find(first.parent);
-        const std::vector<Row> rivals = index.on_edge(first.edge());
-        const bool beaten = !offer.has_rivals && std::any_of(rivals.begin(), rivals.end(), [&](const Row &rival) {
-            return rival.level <= first.level && !(rival.base && config_.hides_deltas);
-        });
-        Digest base; // one chain has one at most
-        for (const Record &record : offer.records) {
-            base = record.header.base ? record.header.base : base;
-        }
-        if (beaten || (first.parent && (!parent || parent->end < first.begin)) || (base && !index.find(base))) {
+        if (is_stale(change, offer)) {
             outcome = Outcome::stale;
-            return;
-        }
-        uint64_t n_bytes = offer.earlier_bytes;
-        for (size_t i = 0; i < offer.records.size(); ++i) {
-            const Record &record = offer.records[i];
-            if (!admit(change, record, offer.keys.at(i), {record.header.parent, base}, n_bytes)) {
-                outcome = Outcome::full;
-                return;
-            }
-            n_bytes += record.file_size();
-            const std::scoped_lock guard(shared_->mutex);
-            shared_->set_aside.erase(record.header.id);
+        } else if (!admit_chain(change, offer)) {
+            outcome = Outcome::full;
         }
     });
     return outcome;
+}
+
+// Stores the records in order. Returns false at the first that is not admitted.
+bool Store::admit_chain(Transaction &change, const Offer &offer) const {
+    const Digest base = base_of(offer);
+    uint64_t stored_bytes = offer.earlier_bytes;
+    for (size_t i = 0; i < offer.records.size(); ++i) {
+        const Record &record = offer.records[i];
+        const Spared needed{record.header.parent, base};
+        if (!admit(change, record, offer.keys.at(i), needed, stored_bytes)) {
+            return false;
+        }
+        stored_bytes += record.file_size();
+
+        // If a faulty record with this id was excluded, it has now been replaced.
+        const std::scoped_lock guard(shared_->mutex);
+        shared_->excluded_ids.erase(record.header.id);
+    }
+    return true;
 }
 
 Error Store::refuse(const std::vector<Digest> &keys) const {
@@ -347,7 +266,8 @@ Error Store::refuse(const std::vector<Digest> &keys) const {
 bool Store::replace(const Record &record) const {
     bool fits = false;
     change([&](Transaction &change) {
-        fits = change.make_room(record.file_size(), {record.header.id}, HUGE_VAL);
+        const Spared old_version{record.header.id};
+        fits = change.make_room(record.file_size(), old_version, /*max_heat=*/HUGE_VAL);
         if (fits) {
             change.put(record, config_.heat());
         }
@@ -359,24 +279,70 @@ void Store::record(const std::vector<Visit> &visits) const {
     change([&](Transaction &change) {
         Index &index = change.index();
         for (const Visit &visit : visits) {
-            warm(config_, index, visit.path);
-            for (const auto &[name, value] : visit.add) {
-                index.set_number(name, index.number(name) + value);
+            count_visit(config_, index, visit.path);
+            for (const auto &[name, amount] : visit.add) {
+                index.set_number(name, index.number(name) + amount);
             }
             for (const auto &[name, value] : visit.set) {
                 index.set_number(name, value);
             }
         }
-        if (config_.max_bytes) {
-            change.make_room(0, {}, HUGE_VAL); // it may be lower than the last writer's
+        // This process may have a lower cap than the last writer had, and it must hold even if nothing is saved.
+        if (config_.max_bytes > 0) {
+            change.make_room(/*bytes=*/0, Spared(), /*max_heat=*/HUGE_VAL);
         }
     });
 }
 
-double Store::number(const std::string &name) const {
-    double value = 0;
-    query([&](Index &index) { value = index.number(name); });
-    return value;
+// --- Direct access ---
+
+void Store::query(const std::function<void(Index &)> &body) const {
+    if (is_missing(config_.folder())) {
+        return;
+    }
+    try {
+        Index index(config_.index(), Index::Mode::read);
+        body(index);
+    } catch (const IndexDamaged &) {
+        const auto query_again = [&](Transaction &repaired) { body(repaired.index()); };
+        warn_of(change_quietly(query_again, Reconcile::always, WriterLock::kShortTimeoutSeconds));
+    }
+}
+
+void Store::change(const Transaction::Body &body, Reconcile when) const {
+    warn_of(change_quietly(body, when, WriterLock::kLongTimeoutSeconds));
+}
+
+Findings Store::change_quietly(const Transaction::Body &body, Reconcile when, double lock_timeout_seconds) const {
+    const std::unique_ptr<FileLock> held = lock().take(config_, lock_timeout_seconds);
+    return Transaction::run(config_, when, body);
+}
+
+// --- Warnings ---
+
+void Store::complain(const std::string &message) const {
+    if (remember_warning(message)) {
+        warn(message);
+    }
+}
+
+// Adds a message to the recent warnings, and returns whether it is new among them.
+bool Store::remember_warning(const std::string &message) const {
+    const std::scoped_lock guard(shared_->mutex);
+    if (shared_->recent_warnings.size() == kMaxRecentWarnings) {
+        shared_->recent_warnings.clear();
+    }
+    return shared_->recent_warnings.insert(message).second;
+}
+
+void Store::warn_of(const Findings &findings) const {
+    if (!findings.repairs.empty()) {
+        warn(summarize(findings.repairs));
+    }
+    // A repair happens once, but a skipped file is met again and again.
+    if (!findings.skipped.empty()) {
+        complain(summarize(findings.skipped));
+    }
 }
 
 } // namespace kvseq::store

@@ -1,116 +1,155 @@
-// The trie of chunks on disk: what a cache needs while it runs. inventory.h has what its owner needs.
+// The store: for each identity, a trie over tokens whose edges are chunks of KV on disk. docs/store.md describes it.
+//
+// This header has what a cache needs while it runs: looking up, reading, appending and counting visits. inventory.h,
+// removal.h and verify.h have what the store's owner needs to manage it.
 #pragma once
 
+#include "base/bytes.h"
+#include "base/digest.h"
+#include "base/error.h"
+#include "base/level.h"
+#include "base/threads.h"
+#include "store/config.h"
+#include "store/index.h"
 #include "store/lock.h"
+#include "store/match.h"
+#include "store/record.h"
+#include "store/transaction.h"
 
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
 #include <set>
+#include <string>
+#include <utility>
+#include <vector>
 
 namespace kvseq::store {
 
-// A chunk on a path, of which positions [begin, end) are used.
-struct Link {
-    Digest id, profile, base;
-    Level level = Level::lossless;
-    uint32_t begin = 0, end = 0;
-};
-
-struct Match {
-    std::vector<Link> path;
-    bool met_unreadable = false; // a record that might have led further, and may be readable the next time
-
-    uint32_t length() const { return path.empty() ? 0 : path.back().end; }
-    void cut(uint32_t most);
-};
-
-// Which records a lookup may use.
+// Says which records a lookup may use.
 struct Filter {
+    // Records of a worse level than this are ignored.
     Level worst;
+    // So are the records that need one of these profiles.
     std::set<Digest> lacking_profiles;
 };
 
-// Store::path_to(), within a query.
-Match path_to(Index &index, const Digest &id, uint32_t end);
-
 // What one request did, for the visit counts and the statistics.
 struct Visit {
+    // The records that the request used.
     std::vector<Link> path;
-    std::map<std::string, double> add, set;
+    // Amounts to add to the index's numbers, by name.
+    std::map<std::string, double> add;
+    // New values for the index's numbers, by name.
+    std::map<std::string, double> set;
 };
 
-// Records to be stored, each the child of the one before.
+// A chain of records to append to a trie.
 struct Offer {
+    // Each record is the child of the one before it. There must be at least one, and all the deltas among them must
+    // have the same base.
     std::vector<Record> records;
-    std::vector<Digest> keys;   // each one's prefix_key()
-    uint64_t earlier_bytes = 0; // of the same prompt, stored just before
-    bool has_rivals = false;    // it is to be stored even beside another chain for the same tokens
+    // The prefix_key() of each record's end.
+    std::vector<Digest> keys;
+    // How much of the same prompt was stored just before these records.
+    uint64_t earlier_bytes = 0;
+    // If true, the chain is stored even if the trie already has an edge there that could serve in its place.
+    bool has_rivals = false;
 };
 
-// Holds no open file or lock between calls, so threads and processes can share one freely. Its copies share what it
-// has learned of the lock, and of records that are of no use.
+// A handle on a store. It holds no open file and no lock between calls, so threads and processes can share a store
+// freely. Copies of a handle share what it has learned: whether the lock is stuck, which records are excluded, and
+// which warnings were given.
 class Store {
   public:
     explicit Store(Config config) : config_(std::move(config)) {}
-    // A copy whose waits for the lock end when `stop` becomes true.
+
+    // Returns a copy whose waits for the writers' lock end as soon as `stop` is true. `stop` must outlive the copy.
     Store until(const std::atomic<bool> &stop) const;
-    // One that never waits for it, for what is not worth a delay.
+    // Returns a copy that never waits for the lock, for changes that are not worth a delay.
     Store without_waiting() const;
 
     const Config &config() const { return config_; }
     WriterLock &lock() const { return shared_->lock; }
 
-    // The longest stored prefix of `tokens` under `root`. If `start`, an earlier match for a prefix of the same
-    // tokens, is still there, the search goes on from its end.
-    Match match(const Digest &root, const Tokens &tokens, const Filter &filter, const Match &start = {}) const;
-    // The last snapshot along a path.
-    std::optional<Row> snapshot(const Match &match, const Filter &filter) const;
-    // The path from the root to position `end` of a chunk; empty if a part of it has gone.
-    Match path_to(const Digest &id, uint32_t end) const;
-    // The same, to the chunk's own end.
-    Match path_through(const Digest &id) const;
+    // --- Looking up ---
 
-    // Nothing if the record is missing or damaged, and then it is removed. Throws if it is unreadable or unsupported.
+    // Returns the longest stored prefix of `tokens` under `root`. It removes any damaged record that it meets.
+    //
+    // `start` may be an earlier match for a prefix of the same tokens. If that is still usable, the search goes on from
+    // its end, and does not read its chunks again.
+    Match match(const Digest &root, const Tokens &tokens, const Filter &filter, const Match &start = {}) const;
+    // Returns the last usable checkpoint along a path.
+    std::optional<Row> snapshot(const Match &match, const Filter &filter) const;
+    // Returns the path from the root to position `end` of chunk `id`. It is empty if any part of it has gone.
+    Match path_to(const Digest &id, uint32_t end) const;
+    // Returns the path from the root to the end of chunk `id`. It is empty if any part of it has gone.
+    Match path_through(const Digest &id) const;
+    // Returns one of the index's numbers, or 0 if it was never set.
+    double number(const std::string &name) const;
+
+    // --- Reading ---
+
+    // Reads a record. If it is missing or damaged, or `check` finds it so, this removes it with all that need it and
+    // returns nothing. Throws if it is unreadable or unsupported.
     std::optional<Record> load(const Digest &id, const Check &check = {}) const;
-    // The same, with a warning in place of throwing.
+    // Reads a record as load() does. But if it is unreadable or unsupported, this warns and returns nothing.
     std::optional<Record> read(const Digest &id, const Check &check = {}) const;
-    // Keeps this process's lookups from using a record.
+    // Excludes a record from the lookups of this handle and its copies, and leaves it on disk.
     void set_aside(const Digest &id) const;
-    // `id` if no file has that name, or else another made from it. Throws if that file cannot be read: it may be
-    // the very record that is about to be written.
+
+    // --- Writing ---
+
+    // Returns `id` if no file has that name, and otherwise a free id that is derived from it. Throws if a file of that
+    // name cannot be read, because it may hold the very record that is about to be written.
     Digest unused_name(Digest id) const;
 
     enum class Outcome : uint8_t {
         stored,
-        stale, // the parent has gone, or another writer got there first: match again
-        full,
+        stale, // The parent or base has gone, or another writer stored these tokens first. Match again, and retry.
+        full,  // A record was not admitted. Those before it were stored.
     };
-    // Stores as many of the records as are admitted.
+    // Stores the records in order, for as long as admit() accepts them.
     Outcome append(const Offer &offer) const;
-    // After `full`: counts the refusal for these keys, and returns the error that explains it.
+    // Call this after Outcome::full, with the keys of what was not stored. It counts their refusal, and returns the
+    // error that explains it to the user.
     Error refuse(const std::vector<Digest> &keys) const;
-    // Stores or replaces a record that has no parent, if evicting others makes it fit.
+    // Stores or replaces a record that has no parent, and evicts records of any heat for it. Returns whether it fits.
     bool replace(const Record &record) const;
+    // Adds what these requests did to the visit counts and the statistics.
     void record(const std::vector<Visit> &visits) const;
-    double number(const std::string &name) const;
 
-    // Runs a query, after a repair if the index needs one. Skips it if there is no store yet.
+    // --- Direct access ---
+
+    // Runs `body` on the index, without the lock. If the index turns out to be damaged, this repairs it and runs `body`
+    // again. If the store does not exist yet, `body` is not run.
     void query(const std::function<void(Index &)> &body) const;
-    // Runs a change, and warns of whatever it came across.
-    void change(const std::function<void(Transaction &)> &body, bool suspect = false) const;
-    // The same, but returns that.
-    Findings change_quietly(const std::function<void(Transaction &)> &body, bool suspect, double patience) const;
-    // Warns, unless it has said the same lately.
+    // Takes the lock, runs `body` as Transaction::run() does, and warns of any problems that it came across.
+    void change(const Transaction::Body &body, Reconcile when = Reconcile::if_needed) const;
+    // Makes a change as change() does, but returns the problems and does not warn of them.
+    Findings change_quietly(const Transaction::Body &body, Reconcile when, double lock_timeout_seconds) const;
+
+    // Gives a warning, unless this handle or a copy has recently given the same one.
     void complain(const std::string &message) const;
 
   private:
     struct Shared {
         WriterLock lock;
+        // The mutex guards the two members after it.
         std::mutex mutex;
-        std::set<Digest> set_aside;
-        std::set<std::string> complaints;
+        std::set<Digest> excluded_ids;
+        std::set<std::string> recent_warnings;
     };
 
-    std::function<bool(const Row &)> exclusion(const Filter &filter) const;
+    bool is_excluded(const Digest &id, const Digest &profile, const Filter &filter) const;
+    bool can_resume(Index &index, const Match &start, const Filter &filter) const;
+    bool admit_chain(Transaction &change, const Offer &offer) const;
     void remove_if_damaged(const Digest &id, const Check &check) const;
+    bool remember_warning(const std::string &message) const;
     void warn_of(const Findings &findings) const;
 
     Config config_;

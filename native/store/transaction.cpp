@@ -1,189 +1,237 @@
 #include "store/transaction.h"
 
-#include <chrono>
-#include <set>
+#include "base/bytes.h"
+#include "base/files.h"
+
+#include <utility>
 
 namespace kvseq::store {
 namespace {
 
-constexpr double kHalfLifeSeconds = 2 * 24 * 3600;
-constexpr uint64_t kDefaultCap = uint64_t{20} << 30;
-// What one more row can add to the index and to the folder, if every tree splits a page at once.
-constexpr uint64_t kGrowthBytes = 12 * kBlockBytes;
-constexpr uint64_t kAmpleFreeBytes = uint64_t{1} << 30;
-constexpr const char *kMostHeld = "most_held_bytes";
+// One more record can grow the index and the folder by this much, if each of their B-trees splits a page at once.
+constexpr uint64_t kMaxOverheadBytes = 12 * kBlockBytes;
 
-// The largest number, if the system cannot tell.
-uint64_t free_bytes(const Path &directory) {
-    std::error_code unknown;
-    return std::filesystem::space(directory, unknown).available;
+// If the index is unreadable or unsupported, this throws, and so the change touches nothing.
+bool index_opens_undamaged(const Config &config) {
+    try {
+        const Index index(config.index(), Index::Mode::read);
+        return true;
+    } catch (const IndexDamaged &) {
+        return false;
+    }
+}
+
+// Throws if there is a file at `path` that may hold something of value, but that this process cannot use.
+void require_replaceable(const Path &path) {
+    try {
+        read_header(path);
+    } catch (const Error &error) {
+        if (!error.is_loss()) {
+            throw;
+        }
+    }
 }
 
 } // namespace
 
-double Config::seconds_since_epoch() {
-    return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
-}
-
-double Config::heat() const { return clock() / kHalfLifeSeconds; }
-
-uint64_t Config::usage(Index &index) const {
-    return index.disk_bytes() + std::max(index.own_bytes(), size_of(this->index())) + size_of(folder()) +
-           size_of(directory);
-}
-
-uint64_t Config::capacity(Index &index) const {
-    if (max_bytes) {
-        return max_bytes;
+Findings Transaction::run(const Config &config, Reconcile when, const Body &body) {
+    const bool is_index_damaged = !index_opens_undamaged(config);
+    const bool was_cut_off = !is_missing(config.marker());
+    if (is_index_damaged || was_cut_off) {
+        when = Reconcile::always;
     }
-    const uint64_t used = usage(index), quarter = free_bytes(directory) / 4 + used / 4;
-    const auto most_held = static_cast<uint64_t>(std::clamp(index.number(kMostHeld), 0.0, 1e18));
-    return std::max({std::min(kDefaultCap, quarter), used, most_held});
-}
 
-// A store within its quarter leaves three times its size free. So this only holds once other files have grown.
-bool Config::is_disk_full(Index &index) const {
-    return max_bytes == 0 && free_bytes(directory) < std::min(kAmpleFreeBytes, 2 * usage(index));
-}
-
-Findings Transaction::run(const Config &config, bool suspect, const std::function<void(Transaction &)> &change) {
-    try {
-        const Index readable(config.index(), Index::Mode::read); // or else nothing is touched
-    } catch (const IndexDamaged &) {
-        suspect = true;
-    }
-    Files &files = *config.files;
-    suspect |= !is_missing(config.marker());
-    files.write(config.marker(), {});
-    files.sync(config.folder());
+    config.files->write(config.marker(), {});
+    config.files->sync(config.folder());
 
     Findings findings;
-    const auto attempt = [&](bool check) {
-        Transaction transaction(config, findings);
-        transaction.open(check);
-        change(transaction);
-        files.sync(config.folder()); // the files are durable before the index points to them
-        transaction.index().commit();
-        files.sync_with(config.index(), [&] { transaction.index().sync(); });
-        if (transaction.is_reconciled_) {
-            files.remove(config.marker());
-        }
-    };
     try {
-        attempt(suspect);
+        Transaction(config, findings).run_once(when, body);
     } catch (const IndexDamaged &) {
-        attempt(true);
+        Transaction(config, findings).run_once(Reconcile::always, body);
     }
     return findings;
 }
 
-void Transaction::open(bool suspect) {
+void Transaction::run_once(Reconcile when, const Body &body) {
+    open_index(when);
+    capacity_ = config_.capacity(*index_);
+    config_.update_peak_usage(*index_, capacity_);
+    body(*this);
+    commit();
+}
+
+void Transaction::open_index(Reconcile when) {
     try {
         index_.emplace(config_.index(), Index::Mode::write);
-        if (suspect) {
+        if (when == Reconcile::always) {
             index_->check();
             reconcile();
         }
     } catch (const IndexDamaged &damage) {
-        const bool existed = !is_missing(config_.index());
-        index_.reset();
-        config_.files->remove(config_.index());
-        config_.files->write(config_.index(), {});
-        index_.emplace(config_.index(), Index::Mode::create);
-        reconcile();
-        if (existed || index_->disk_bytes()) {
-            findings_.repairs.push_back(join(damage.what(), "; rebuilt it"));
-        }
+        rebuild_index(damage);
     }
-    capacity_ = config_.capacity(*index_);
-    remember_size();
 }
 
-void Transaction::remember_size() {
-    const double before = index_->number(kMostHeld);
-    const double most = std::max(before, static_cast<double>(config_.usage(*index_)));
-    index_->set_number(kMostHeld, std::min(most, static_cast<double>(capacity_)));
+void Transaction::rebuild_index(const IndexDamaged &damage) {
+    const bool index_existed = !is_missing(config_.index());
+    index_.reset();
+    config_.files->remove(config_.index());
+    config_.files->write(config_.index(), {});
+    index_.emplace(config_.index(), Index::Mode::create);
+    reconcile();
+
+    // A new store gets its first index in this way too, and that is not a repair.
+    if (index_existed || index_->record_bytes() > 0) {
+        findings_.repairs.push_back(join(damage.what(), "; rebuilt it"));
+    }
 }
 
+void Transaction::commit() {
+    Files &files = *config_.files;
+    files.sync(config_.folder()); // The records must be durable before the index points to them.
+    index_->commit();
+    files.sync_with(config_.index(), [&] { index_->sync(); });
+    if (!keeps_marker_) {
+        files.remove(config_.marker());
+    }
+}
+
+// Brings the index into line with the files in the folder.
 void Transaction::reconcile() {
-    std::map<Digest, Row> unseen;
+    std::map<Digest, Row> unmatched_rows;
     for (const Row &row : index_->all()) {
-        unseen[row.id] = row;
+        unmatched_rows[row.id] = row;
     }
-    std::set<Digest> pins;
+    std::set<Digest> pin_files = scan_folder(unmatched_rows);
+    erase_rows_without_files(unmatched_rows);
+    erase_orphans();
+    reconcile_pins(std::move(pin_files));
+}
+
+// Removes leftover temporary files, and reconciles each record's file with its row, which it takes out of
+// `unmatched_rows`. Returns the ids that have a pin file.
+std::set<Digest> Transaction::scan_folder(std::map<Digest, Row> &unmatched_rows) {
+    std::set<Digest> pin_files;
     for (const Path &path : list_folder(config_.folder())) {
-        const auto unfinished = unfinished_name(path);
-        const auto id = Digest::parse((unfinished ? Path(*unfinished) : path).stem().string());
+        const std::optional<std::string> intended_name = unfinished_name(path);
+        const Path name = intended_name ? Path(*intended_name) : path;
+        const std::optional<Digest> id = Digest::parse(name.stem().string());
         if (!id) {
-            continue; // not a file of ours
+            continue; // This is not a record or a pin, and may not be ours at all.
         }
-        if (unfinished) {
+        if (intended_name) {
             config_.files->remove(path);
         } else if (path == config_.pin(*id)) {
-            pins.insert(*id);
+            pin_files.insert(*id);
         } else if (path == config_.record(*id)) {
-            const auto row = unseen.extract(*id);
-            Header header;
-            try {
-                if (row && row.mapped().bytes == size_of(path)) {
-                    continue;
-                }
-                header = read_header(path);
-            } catch (const Error &error) {
-                is_reconciled_ &= error.fault() != Fault::unreadable;
-                deal_with(*id, error);
-                continue;
+            std::optional<Row> row;
+            if (const auto extracted = unmatched_rows.extract(*id)) {
+                row = extracted.mapped();
             }
-            enter(header, config_.heat());
+            reconcile_record(*id, row);
         }
     }
-    for (const auto &[id, row] : unseen) {
-        if (const size_t erased = erase(id); erased > 1) {
+    return pin_files;
+}
+
+// Gives a record's file a correct row. To save reading every file, an existing row is trusted if it has the right size.
+void Transaction::reconcile_record(const Digest &id, const std::optional<Row> &row) {
+    const Path path = config_.record(id);
+    Header header;
+    try {
+        if (row && row->bytes == size_of(path)) {
+            return;
+        }
+        header = read_header(path);
+    } catch (const Error &error) {
+        if (error.fault() == Fault::unreadable) {
+            keeps_marker_ = true;
+        }
+        handle_fault(id, error);
+        return;
+    }
+    write_row(header, config_.heat());
+}
+
+void Transaction::erase_rows_without_files(const std::map<Digest, Row> &rows) {
+    for (const auto &[id, row] : rows) {
+        const size_t n_erased = erase(id);
+        // An eviction that was cut off leaves such a row too, so it is reported only if other records were lost by it.
+        if (n_erased > 1) {
             findings_.repairs.push_back(
-                join("record ", id.hex(), " is missing; removed the ", erased - 1, " that needed it"));
+                join("record ", id.hex(), " is missing; removed the ", n_erased - 1, " that needed it"));
         }
     }
-    const auto was_skipped = [&](const Digest &id) {
-        return id && !index_->find(id) && !is_missing(config_.record(id));
-    };
+}
+
+void Transaction::erase_orphans() {
     for (const Row &row : index_->orphans()) {
         if (!was_skipped(row.parent) && !was_skipped(row.base)) {
             erase(row.id);
         }
     }
+}
+
+// Pins exactly the rows that have a pin file, and removes the pin files that have no record.
+void Transaction::reconcile_pins(std::set<Digest> pin_files) {
     for (const Row &row : index_->all()) {
-        const bool pinned = pins.erase(row.id) != 0;
-        if (row.kind != Kind::conversation && pinned != row.pinned) {
-            set_pinned(row, pinned);
+        const bool has_pin_file = pin_files.erase(row.id) > 0;
+        // A conversation is always pinned, and needs no file for that.
+        if (row.kind != Kind::conversation && row.pinned != has_pin_file) {
+            set_pinned(row, has_pin_file);
         }
     }
-    for (const Digest &id : pins) {
+    for (const Digest &id : pin_files) {
         if (!was_skipped(id)) {
             config_.files->remove(config_.pin(id));
         }
     }
 }
 
-void Transaction::enter(const Header &header, double heat) {
-    Row row{header.id,       header.parent, header.profile,
-            header.base,     header.kind,   header.level,
-            header.begin,    header.end(),  size_of(config_.record(header.id)),
-            header.raw_bytes};
-    const auto old = index_->find(header.id);
-    row.heat = old ? old->heat : heat;
-    row.last_used = old ? old->last_used : config_.clock();
-    row.pinned = header.kind == Kind::conversation || (old && old->pinned);
+// Returns whether a record has a file but no row, because the file is unreadable or unsupported. The record may become
+// usable again, so what needs it is kept.
+bool Transaction::was_skipped(const Digest &id) { return id && !index_->find(id) && !is_missing(config_.record(id)); }
+
+// Writes the row of a record whose file is in place. `heat` applies only if there was no row before.
+void Transaction::write_row(const Header &header, double heat) {
+    Row row = Row::from(header);
+    row.bytes = size_of(config_.record(header.id));
+    row.raw_bytes = header.raw_bytes;
+    if (const std::optional<Row> old = index_->find(header.id)) {
+        row.heat = old->heat;
+        row.last_used = old->last_used;
+        row.pinned = old->pinned;
+    } else {
+        row.heat = heat;
+        row.last_used = config_.clock();
+    }
+    if (header.kind == Kind::conversation) {
+        row.pinned = true;
+    }
     index_->erase(header.id);
     index_->insert(row, header.edge());
 }
 
-bool Transaction::make_room(uint64_t bytes, const Spared &spared, double most_heat) {
-    const uint64_t needed = bytes ? round_up(bytes, kBlockBytes) + kGrowthBytes : 0;
+// Erases a record that failed to read if its bytes are lost, and otherwise leaves it. Either way the user is told.
+void Transaction::handle_fault(const Digest &id, const Error &error) {
+    if (!error.is_loss()) {
+        findings_.skipped.push_back(skipped_record_message(id, error));
+        return;
+    }
+    const size_t n_erased = erase(id);
+    const size_t n_dependents = n_erased > 0 ? n_erased - 1 : 0;
+    findings_.repairs.push_back(
+        join("removed record ", id.hex(), " and the ", n_dependents, " that needed it: ", error.what()));
+}
+
+bool Transaction::make_room(uint64_t bytes, const Spared &spared, double max_heat) {
+    const uint64_t needed = bytes == 0 ? 0 : round_up(bytes, kBlockBytes) + kMaxOverheadBytes;
     if (needed > capacity_) {
         return false;
     }
     while (config_.usage(*index_) + needed > capacity_) {
-        const auto victim = index_->victim(spared, most_heat);
+        const std::optional<Row> victim = index_->eviction_victim(spared, max_heat);
         if (!victim) {
             return false;
         }
@@ -194,62 +242,55 @@ bool Transaction::make_room(uint64_t bytes, const Spared &spared, double most_he
 
 void Transaction::put(const Record &record, double heat) {
     const Path path = config_.record(record.header.id);
-    try {
-        read_header(path);
-    } catch (const Error &error) {
-        if (!error.is_loss()) {
-            throw;
-        }
-    }
-    config_.files->replace(path, {record.framing(), record.payload}, true);
-    enter(record.header, heat);
+    require_replaceable(path);
+    config_.files->replace(path, {record.framing(), record.payload}, /*durable=*/true);
+    write_row(record.header, heat);
 }
 
 size_t Transaction::erase(const Digest &id) {
-    std::vector<Digest> doomed{id};
-    size_t count = 0;
-    while (!doomed.empty()) {
-        const Digest next = doomed.back();
-        doomed.pop_back();
-        for (const std::vector<Row> &rows : {index_->children(next), index_->deltas_of(next)}) {
-            for (const Row &row : rows) {
-                doomed.push_back(row.id);
-            }
+    size_t n_erased = 0;
+    std::vector<Digest> pending{id};
+    while (!pending.empty()) {
+        const Digest next = pending.back();
+        pending.pop_back();
+        for (const Row &child : index_->children(next)) {
+            pending.push_back(child.id);
         }
+        for (const Row &delta : index_->deltas_of(next)) {
+            pending.push_back(delta.id);
+        }
+
         config_.files->remove(config_.record(next));
         config_.files->remove(config_.pin(next));
-        count += index_->find(next).has_value();
+        // There is no row if the file was never indexed, or if it was reached twice: as a child and as a delta.
+        if (index_->find(next)) {
+            ++n_erased;
+        }
         index_->erase(next);
     }
-    return count;
+    return n_erased;
 }
 
 void Transaction::remove_if_damaged(const Digest &id, const Check &check) {
     if (!index_->find(id)) {
-        return; // evicted since the caller saw it
+        return; // The record was evicted after the caller saw it.
     }
     Record record;
     try {
         record = read_record(config_.record(id), check);
     } catch (const Error &error) {
-        deal_with(id, error);
+        handle_fault(id, error);
         return;
     }
-    enter(record.header, config_.heat());
-}
-
-void Transaction::deal_with(const Digest &id, const Error &error) {
-    if (!error.is_loss()) {
-        findings_.skipped.push_back(not_used(id, error));
-        return;
-    }
-    const size_t n_needing = std::max<size_t>(erase(id), 1) - 1;
-    findings_.repairs.push_back(
-        join("removed record ", id.hex(), " and the ", n_needing, " that needed it: ", error.what()));
+    write_row(record.header, config_.heat());
 }
 
 void Transaction::set_pinned(Row row, bool pinned) {
-    pinned ? config_.files->write(config_.pin(row.id), {}) : config_.files->remove(config_.pin(row.id));
+    if (pinned) {
+        config_.files->write(config_.pin(row.id), {});
+    } else {
+        config_.files->remove(config_.pin(row.id));
+    }
     row.pinned = pinned;
     index_->update(row);
 }

@@ -1,91 +1,102 @@
-// A change to the store: exclusive among threads and processes, and safe to interrupt at any point.
+// A change to the store. Changes exclude each other, among threads and processes, and each is safe to interrupt at any
+// point.
 //
-// A marker file is made durable before the first change and removed after the last is synced.
-// Whoever finds a marker while holding the lock knows that a change was cut off, and brings the
-// index back in line with the files. Readers take no lock, and check what they read against the files.
+// A marker file is made durable before a change touches anything, and is removed once all of the change is synced. So a
+// writer that holds the lock and finds the marker knows that an earlier change was cut off. It then reconciles the
+// index with the files. Readers take no lock, and check what the index says against the files.
 #pragma once
 
+#include "base/digest.h"
+#include "base/error.h"
+#include "store/config.h"
 #include "store/index.h"
+#include "store/record.h"
 
-#include <atomic>
+#include <cstdint>
 #include <functional>
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
 
 namespace kvseq::store {
 
-struct Config {
-    Path directory;
-    uint64_t max_bytes = 0; // 0: see capacity()
-    Files *files = &real_files();
-    std::function<double()> clock = seconds_since_epoch;
-    bool hides_deltas = false;               // from matches, so that their tokens are stored again beside them
-    bool is_warming = false;                 // the user asked for these very prompts to be stored: see admission.h
-    const std::atomic<bool> *stop = nullptr; // ends a wait for the lock
-
-    static double seconds_since_epoch();
-
-    Path folder() const { return directory / "store"; }
-    Path index() const { return folder() / "kvseq.index"; }
-    Path marker() const { return folder() / "kvseq.changing"; }
-    Path record(const Digest &id) const { return folder() / (id.hex() + ".rec"); }
-    Path pin(const Digest &id) const { return folder() / (id.hex() + ".pin"); }
-
-    // The heat of one visit, now.
-    double heat() const;
-    // All that counts against the cap.
-    uint64_t usage(Index &index) const;
-    // `max_bytes` if set. Otherwise a quarter of the room on the disk, up to 20 GiB, but no less than the store
-    // has held: a cap that followed the store's size would fall with every eviction.
-    uint64_t capacity(Index &index) const;
-    // Without `max_bytes`: whether so little is free that the store should stay as it is.
-    bool is_disk_full(Index &index) const;
-};
-
-// What a change came across, in words for the user.
+// The problems that a change came across, as messages for the user.
 struct Findings {
-    std::vector<std::string> repairs;
+    std::vector<std::string> repairs; // what was removed or rebuilt
     std::vector<std::string> skipped; // files that could not be used, and were left as they are
 };
 
-// The words for a record that is skipped.
-inline std::string not_used(const Digest &id, const Error &error) {
+// Returns the message for a record that cannot be used, and is left as it is.
+inline std::string skipped_record_message(const Digest &id, const Error &error) {
     return join("record ", id.hex(), " is not used: ", error.what());
 }
 
+// Says when a change should first check the index and reconcile it with the files. That takes time in proportion to the
+// store's size.
+enum class Reconcile : uint8_t {
+    if_needed, // if an earlier change was cut off, or the index turns out to be damaged
+    always,
+};
+
 class Transaction {
   public:
-    // Runs `change`, and again after a repair if the index turns out damaged. `suspect` forces a check.
-    // The caller holds the lock.
-    static Findings run(const Config &config, bool suspect, const std::function<void(Transaction &)> &change);
+    using Body = std::function<void(Transaction &)>;
+
+    // Runs `body` and commits what it did. If the index turns out to be damaged, this repairs it and runs `body` a
+    // second time. The caller must hold the writers' lock.
+    static Findings run(const Config &config, Reconcile when, const Body &body);
 
     const Config &config() const { return config_; }
     Index &index() { return *index_; }
+    // Returns Config::capacity() as it was when the change began.
     uint64_t capacity() const { return capacity_; }
 
-    // Evicts leaves until `bytes` more fit. Fails rather than evict `spared`, or any above `most_heat`.
-    bool make_room(uint64_t bytes, const Spared &spared, double most_heat);
-    // Writes the file and its row. A record that replaces another keeps its visits and pin.
-    // Throws rather than replace a file that is unreadable or unsupported.
+    // Evicts leaves until a record of `bytes` fits under the cap, and returns whether it does. It never evicts a record
+    // that is in `spared` or is hotter than `max_heat`.
+    bool make_room(uint64_t bytes, const Spared &spared, double max_heat);
+
+    // Writes a record's file and its row. A new record starts with `heat`, and one that replaces another keeps that
+    // one's visits and pin. This throws rather than replace a file that is unreadable or unsupported.
     void put(const Record &record, double heat);
-    // Erases a record and all that needs it, and returns how many records that was.
+
+    // Erases a record and all that need it, and returns how many records that was.
     size_t erase(const Digest &id);
-    // The one step that removes a record for a fault. It reads the record again, and erases it, with all that needs
-    // it, only if it is damaged or its file has gone. If it is sound, this corrects its row.
+
+    // Deals with a record in which a reader found a fault. It reads the record again, now under the lock. If the file
+    // is damaged or gone, it erases the record and all that need it. If the file is intact, it corrects the row.
     void remove_if_damaged(const Digest &id, const Check &check = {});
+
+    // Creates or removes the record's pin file, and updates its row.
     void set_pinned(Row row, bool pinned);
 
   private:
     Transaction(const Config &config, Findings &findings) : config_(config), findings_(findings) {}
-    void open(bool suspect);
+
+    void run_once(Reconcile when, const Body &body);
+    void open_index(Reconcile when);
+    void rebuild_index(const IndexDamaged &damage);
+    void commit();
+
+    // These are reconcile() and its steps.
     void reconcile();
-    void remember_size();
-    void enter(const Header &header, double heat);
-    void deal_with(const Digest &id, const Error &error);
+    std::set<Digest> scan_folder(std::map<Digest, Row> &unmatched_rows);
+    void reconcile_record(const Digest &id, const std::optional<Row> &row);
+    void erase_rows_without_files(const std::map<Digest, Row> &rows);
+    void erase_orphans();
+    void reconcile_pins(std::set<Digest> pin_files);
+    bool was_skipped(const Digest &id);
+
+    void write_row(const Header &header, double heat);
+    void handle_fault(const Digest &id, const Error &error);
 
     const Config &config_;
     Findings &findings_;
     std::optional<Index> index_;
     uint64_t capacity_ = 0;
-    bool is_reconciled_ = true; // false if a file could not be read, so that the next writer looks again
+    // If reconcile() could not read a file, the marker stays, so that the next writer tries again.
+    bool keeps_marker_ = false;
 };
 
 } // namespace kvseq::store
