@@ -1,36 +1,68 @@
-#include "fixtures/native/toy_cache.h"
+// Lookups, removal and eviction in a store whose disk works.
+#include "store/store.h"
 
+#include "fixtures/native/check.h"
+#include "fixtures/native/temporary_folder.h"
+#include "fixtures/native/toy_cache.h"
+#include "store/inventory.h"
+#include "store/removal.h"
+
+#include <algorithm>
+#include <atomic>
 #include <thread>
+#include <vector>
 
 namespace kvseq::test {
 namespace {
 
 using store::Store;
 
+// With this many different tokens, two random prompts seldom share even their first one.
+constexpr uint32_t kLargeVocabulary = 1000;
+
+struct SavedPrompt {
+    Tokens tokens;
+    Level level;
+};
+
+// Returns how many tokens the store should restore. A stored prefix serves its own level and the worse ones.
+size_t naive_longest_prefix(const std::vector<SavedPrompt> &saved, const Tokens &tokens, Level level) {
+    size_t longest = 0;
+    for (const SavedPrompt &prompt : saved) {
+        if (prompt.level <= level) {
+            longest = std::max(longest, common_prefix(tokens, prompt.tokens));
+        }
+    }
+    return longest;
+}
+
+// Returns a random prefix of one of the saved prompts, followed by some new tokens.
+Tokens random_fork(Random &random, const std::vector<SavedPrompt> &saved) {
+    Tokens stem;
+    if (!saved.empty()) {
+        stem = saved[random() % saved.size()].tokens;
+    }
+    stem.resize(random() % (stem.size() + 1));
+    const size_t n_new = 1 + random() % 20;
+    return stem + random_tokens(random, n_new, /*vocabulary_size=*/3);
+}
+
 TEST(the_trie_agrees_with_a_naive_search) {
     count_warnings();
     for (unsigned seed = 0; seed < 4; ++seed) {
         Random random(seed);
         const TemporaryFolder folder;
-        const ToyCache cache({folder.path, 0, &unsynced});
-        std::vector<std::pair<Tokens, Level>> saved;
+        const ToyCache cache(store_config(folder.path));
+        std::vector<SavedPrompt> saved;
         for (int step = 0; step < 250; ++step) {
-            Tokens tokens = saved.empty() ? Tokens() : saved[random() % saved.size()].first;
-            tokens.resize(random() % (tokens.size() + 1));
-            tokens = tokens + random_tokens(random, 1 + random() % 20, 3);
-            const auto level = static_cast<Level>(random() % 3);
+            const Tokens tokens = random_fork(random, saved);
+            const auto level = static_cast<Level>(random() % 3); // lossless, high or compact
+            const bool counts_visit = step % 2 == 1;
+            CHECK(cache.restore(tokens, level, counts_visit) == naive_longest_prefix(saved, tokens, level));
 
-            // A stored prefix serves its own level and worse ones. What it was appended to may be better
-            // still, but that was itself saved at its own level.
-            size_t expected = 0;
-            for (const auto &[other, stored_at] : saved) {
-                expected = std::max(expected, stored_at <= level ? common_prefix(tokens, other) : 0);
-            }
-            CHECK(cache.restore(tokens, level, step % 2) == expected);
-
-            if (random() % 2) {
+            if (random() % 2 == 1) {
                 CHECK(cache.save(tokens, level) == Store::Outcome::stored);
-                saved.emplace_back(tokens, level);
+                saved.push_back({tokens, level});
             } else if (random() % 30 == 0) {
                 unsynced.remove(cache.store.config().index());
             }
@@ -39,139 +71,198 @@ TEST(the_trie_agrees_with_a_naive_search) {
     }
 }
 
+// Returns prompts that fork from one another. Each ends with a token of its own, so none is a prefix of another.
+std::vector<Tokens> random_tree_of_prompts(Random &random, int32_t count) {
+    std::vector<Tokens> prompts;
+    for (int32_t i = 0; i < count; ++i) {
+        Tokens stem;
+        if (!prompts.empty()) {
+            stem = prompts[random() % prompts.size()];
+            stem.resize(random() % stem.size());
+        }
+        const size_t n_new = random() % 20;
+        const Tokens own_last_token{100 + i};
+        prompts.push_back(stem + random_tokens(random, n_new, /*vocabulary_size=*/2) + own_last_token);
+    }
+    return prompts;
+}
+
 TEST(removing_an_entry_leaves_exactly_what_others_share) {
     for (unsigned seed = 0; seed < 6; ++seed) {
         Random random(seed);
         const TemporaryFolder folder;
-        const ToyCache cache({folder.path, 0, &unsynced});
-        std::vector<Tokens> kept;
-        for (int32_t i = 0; i < 15; ++i) { // none is a prefix of another
-            Tokens stem = kept.empty() ? Tokens() : kept[random() % kept.size()];
-            stem.resize(stem.empty() ? 0 : random() % stem.size());
-            kept.push_back(stem + random_tokens(random, random() % 20, 2) + Tokens{100 + i});
-            cache.save(kept.back());
+        const ToyCache cache(store_config(folder.path));
+        std::vector<Tokens> kept = random_tree_of_prompts(random, 15);
+        for (const Tokens &prompt : kept) {
+            cache.save(prompt);
         }
+
         std::shuffle(kept.begin(), kept.end(), random);
         while (!kept.empty()) {
-            const Tokens doomed = kept.back();
+            const Tokens removed = kept.back();
             kept.pop_back();
-            CHECK(cache.remove(cache.store.match(cache.root, doomed, {Level::high}).path.back()) > 0);
-            size_t shared = 0;
+            CHECK(cache.remove(cache.match(removed).path.back()) > 0);
+
+            size_t n_shared = 0;
             for (const Tokens &other : kept) {
                 CHECK(cache.restore(other) == other.size());
-                shared = std::max(shared, common_prefix(doomed, other));
+                n_shared = std::max(n_shared, common_prefix(removed, other));
             }
-            CHECK(cache.restore(doomed) == shared);
+            CHECK(cache.restore(removed) == n_shared);
         }
-        CHECK(store::take_inventory(cache.store).n_chunks == 0 && cache.repairs() == 0);
+        CHECK(store::take_inventory(cache.store).n_chunks == 0);
+        CHECK(cache.repairs() == 0);
     }
 }
+
+// A cache with room for only about ten prompts of 40 tokens. Its clock gains a minute each time that it is read.
+struct CrowdedCache {
+    static constexpr uint64_t kCapBytes = 600'000;
+
+    TemporaryFolder folder;
+    double now = 1e9;
+    ToyCache cache{config()};
+
+    CrowdedCache() { cache.token_bytes = 1000; }
+
+    store::Config config() {
+        store::Config config = store_config(folder.path, kCapBytes);
+        config.clock = [this] {
+            now += 60;
+            return now;
+        };
+        return config;
+    }
+
+    // Saves prompts that are never asked for again.
+    void flood(Random &random, int n_prompts) const {
+        for (int i = 0; i < n_prompts; ++i) {
+            cache.save(random_tokens(random, 40, kLargeVocabulary));
+        }
+    }
+
+    // Another prompt may share a token or two by chance, so this asks only that no whole chunk is left.
+    bool has_evicted(const Tokens &prompt) const { return cache.restore(prompt) < cache.chunk_tokens; }
+};
 
 TEST(a_shared_prefix_and_a_pin_outlive_a_flood) {
     count_warnings();
     Random random(1);
-    const TemporaryFolder folder;
-    double now = 1e9;
-    ToyCache cache({folder.path, 600'000, &unsynced, [&] { return now += 60; }});
-    cache.token_bytes = 1000;
-    const Tokens pinned = random_tokens(random, 40, 1000), shared = random_tokens(random, 80, 1000),
-                 once = random_tokens(random, 40, 1000);
+    CrowdedCache crowded;
+    const ToyCache &cache = crowded.cache;
+
+    const Tokens pinned = random_tokens(random, 40, kLargeVocabulary);
+    const Tokens shared = random_tokens(random, 80, kLargeVocabulary);
+    const Tokens used_once = random_tokens(random, 40, kLargeVocabulary);
     cache.save(pinned);
-    store::pin(cache.store, cache.store.match(cache.root, pinned, {Level::high}).path.back().id, true);
-    cache.save(once);
+    store::pin(cache.store, cache.match(pinned).path.back().id, /*pinned=*/true);
+    cache.save(used_once);
     for (int i = 0; i < 6; ++i) {
-        const Tokens prompt = shared + random_tokens(random, 10, 1000);
-        cache.restore(prompt, Level::high, true);
-        cache.save(prompt);
+        cache.serve(shared + random_tokens(random, 10, kLargeVocabulary));
     }
-    unsynced.write(cache.store.config().marker(), {}); // a repair must keep the counts
+
+    // The marker makes the next change reconcile the index, which must keep the visit counts.
+    unsynced.write(cache.store.config().marker(), {});
     Tokens latest;
     for (int i = 0; i < 150; ++i) {
-        CHECK(cache.save(latest = random_tokens(random, 40, 1000)) == Store::Outcome::stored);
-        CHECK(bytes_under(folder.path) <= 600'000);
+        latest = random_tokens(random, 40, kLargeVocabulary);
+        CHECK(cache.save(latest) == Store::Outcome::stored);
+        CHECK(bytes_under(crowded.folder.path) <= CrowdedCache::kCapBytes);
     }
-    CHECK(cache.restore(latest) == 40 && cache.restore(once) < 8);
-    CHECK(cache.save(random_tokens(random, 2000, 1000)) == Store::Outcome::full); // larger than the whole store
-    CHECK(cache.restore(shared) == 80 && cache.restore(pinned) == 40);
+    CHECK(cache.restore(latest) == latest.size());
+    CHECK(crowded.has_evicted(used_once));
 
-    // Counts decay, so a month later it gives way. The pin is a file, and outlives the index.
-    now += 30 * 24 * 3600;
-    for (int i = 0; i < 40; ++i) {
-        cache.save(random_tokens(random, 40, 1000));
-    }
-    CHECK(cache.restore(shared) < 8);
+    const Tokens larger_than_the_store = random_tokens(random, 2000, kLargeVocabulary);
+    CHECK(cache.save(larger_than_the_store) == Store::Outcome::full);
+    CHECK(cache.restore(shared) == shared.size());
+    CHECK(cache.restore(pinned) == pinned.size());
+
+    // Visit counts decay, so a month later the shared prefix gives way.
+    crowded.now += 30 * 24 * 3600;
+    crowded.flood(random, 40);
+    CHECK(crowded.has_evicted(shared));
+
+    // A pin is a file, so it outlives the index.
     unsynced.remove(cache.store.config().index());
-    for (int i = 0; i < 40; ++i) {
-        cache.save(random_tokens(random, 40, 1000));
-    }
-    CHECK(cache.restore(pinned) == 40);
+    crowded.flood(random, 40);
+    CHECK(cache.restore(pinned) == pinned.size());
 }
 
 TEST(a_long_finished_chat_gives_way_to_newer_prompts) {
     Random random(3);
-    const TemporaryFolder folder;
-    double now = 1e9;
-    ToyCache cache({folder.path, 600'000, &unsynced, [&] { return now += 60; }});
-    cache.token_bytes = 1000;
+    CrowdedCache crowded;
     Tokens chat;
     for (int turn = 0; turn < 20; ++turn) {
-        chat = chat + random_tokens(random, 8, 1000);
-        cache.restore(chat, Level::high, true);
-        cache.save(chat);
+        chat = chat + random_tokens(random, 8, kLargeVocabulary);
+        crowded.cache.serve(chat);
     }
-    for (int i = 0; i < 20; ++i) {
-        cache.save(random_tokens(random, 40, 1000));
-    }
-    CHECK(cache.restore(chat) < 8);
+    crowded.flood(random, 20);
+    CHECK(crowded.has_evicted(chat));
 }
 
+// Records the largest size that a folder has. It is at its fullest just before a new file is renamed into place, while
+// that file's writer holds the lock.
+struct PeakMeasuringFiles : UnsyncedFiles {
+    Path folder;
+    std::atomic<uint64_t> peak_bytes{0};
+
+    void rename(const Path &from, const Path &to) override {
+        peak_bytes = std::max<uint64_t>(peak_bytes, bytes_under(folder));
+        Files::rename(from, to);
+    }
+};
+
 TEST(the_cap_is_hard_under_several_writers) {
-    constexpr uint64_t kCap = 400'000;
+    constexpr uint64_t kCapBytes = 400'000;
+    constexpr unsigned kWriters = 4;
     const TemporaryFolder folder;
-    // A file is at its fullest just before it is renamed into place, while its writer has the lock.
-    struct Watched : UnsyncedFiles {
-        Path top;
-        std::atomic<uint64_t> peak{0};
-        void rename(const Path &from, const Path &to) override {
-            peak = std::max<uint64_t>(peak, bytes_under(top));
-            Files::rename(from, to);
+    PeakMeasuringFiles files;
+    files.folder = folder.path;
+    const std::atomic<int> &n_warnings = count_warnings();
+
+    const auto serve_prompts = [&](unsigned seed) {
+        Random random(seed);
+        ToyCache cache(store_config(folder.path, kCapBytes, files));
+        cache.token_bytes = 1500;
+        for (int i = 0; i < 60; ++i) {
+            const size_t length = 1 + random() % 40;
+            cache.serve(random_tokens(random, length, /*vocabulary_size=*/2));
         }
-    } files;
-    files.top = folder.path;
-    const std::atomic<int> &warnings = count_warnings();
-    std::vector<std::thread> threads;
-    threads.reserve(4);
-    for (unsigned seed = 0; seed < 4; ++seed) {
-        threads.emplace_back([&, seed] {
-            Random random(seed);
-            ToyCache cache({folder.path, kCap, &files});
-            cache.token_bytes = 1500;
-            for (int i = 0; i < 60; ++i) {
-                const Tokens tokens = random_tokens(random, 1 + random() % 40, 2);
-                cache.restore(tokens, Level::high, true);
-                cache.save(tokens);
-            }
-        });
+    };
+    std::vector<std::thread> writers;
+    writers.reserve(kWriters);
+    for (unsigned seed = 0; seed < kWriters; ++seed) {
+        writers.emplace_back(serve_prompts, seed);
     }
-    for (std::thread &thread : threads) {
-        thread.join();
+    for (std::thread &writer : writers) {
+        writer.join();
     }
-    CHECK(files.peak <= kCap && files.peak > kCap / 2 && bytes_under(folder.path) <= kCap);
-    CHECK(warnings == 0 && ToyCache({folder.path, kCap, &unsynced}).repairs() == 0);
+
+    CHECK(files.peak_bytes <= kCapBytes);
+    CHECK(files.peak_bytes > kCapBytes / 2); // Otherwise the cap was never tested.
+    CHECK(bytes_under(folder.path) <= kCapBytes);
+    CHECK(n_warnings == 0);
+    CHECK(ToyCache(store_config(folder.path, kCapBytes)).repairs() == 0);
 }
 
 TEST(purge_touches_only_its_own_files) {
     Random random(2);
     const TemporaryFolder folder;
-    const ToyCache cache({folder.path, 0, &unsynced});
-    cache.save(random_tokens(random, 50, 1000));
-    const std::vector<Path> foreign{folder.path / "notes.txt", cache.store.config().folder() / "photo.rec"};
-    for (const Path &path : foreign) {
-        unsynced.write(path, {std::string("mine")});
+    const ToyCache cache(store_config(folder.path));
+    const Path store_folder = cache.store.config().folder();
+    cache.save(random_tokens(random, 50, kLargeVocabulary));
+
+    const std::string content = "mine";
+    const std::vector<Path> foreign_files{folder.path / "notes.txt", store_folder / "photo.rec"};
+    for (const Path &path : foreign_files) {
+        unsynced.write(path, {content});
     }
-    CHECK(store::purge(cache.store) == 8);
-    CHECK(size_of(foreign[0]) == 4 && size_of(foreign[1]) == 4 &&
-          list_folder(cache.store.config().folder()).size() == 3);
+
+    CHECK(store::purge(cache.store) == 8); // the root and seven chunks
+    for (const Path &path : foreign_files) {
+        CHECK(size_of(path) == content.size());
+    }
+    CHECK(list_folder(store_folder).size() == 3); // the index, the lock and photo.rec
 }
 
 } // namespace
