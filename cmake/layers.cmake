@@ -1,5 +1,5 @@
-# kvseq_layer(FOLDER [HOT] [USES FOLDER...]) makes the static library of one folder under native/. Its name is
-# kvseq_FOLDER, with any slash as an underscore.
+# kvseq_layer(FOLDER [HOT] [PROGRAM] [USES FOLDER...]) makes the static library, or the program, of one folder under
+# native/. The target's name is kvseq_FOLDER, with any slash as an underscore.
 #
 # The folder may include the layers that it USES, and those that they use. Any other include fails the build. A layer
 # must be declared before it is used, so there can be no cycle.
@@ -7,11 +7,15 @@
 # HOT layers hold the arithmetic, and are fully optimized. The others compile several times sooner as one batch of
 # files at -O1, so a name that is local to one of their files must still be unique in its folder.
 function(kvseq_layer folder)
-  cmake_parse_arguments(PARSE_ARGV 1 layer "HOT" "" "USES")
+  cmake_parse_arguments(PARSE_ARGV 1 layer "HOT;PROGRAM" "" "USES")
   string(REPLACE "/" "_" target "kvseq_${folder}")
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
   file(GLOB headers CONFIGURE_DEPENDS ${folder}/*.h)
-  add_library(${target} STATIC ${sources})
+  if(layer_PROGRAM)
+    add_executable(${target} ${sources})
+  else()
+    add_library(${target} STATIC ${sources})
+  endif()
   target_link_libraries(${target} PUBLIC kvseq_flags)
 
   set(visible ${folder})

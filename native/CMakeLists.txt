@@ -8,13 +8,11 @@ set(llama ${KVSEQ_LLAMA_SOURCE})
 add_library(kvseq_flags INTERFACE)
 target_compile_features(kvseq_flags INTERFACE cxx_std_17)
 target_include_directories(kvseq_flags INTERFACE . include)
-target_include_directories(kvseq_flags SYSTEM INTERFACE
-  ${llama}/include ${llama}/ggml/include ${llama}/vendor ${llama}/vendor/hash
-  ${KVSEQ_EIGEN_INCLUDE})
+target_include_directories(kvseq_flags SYSTEM INTERFACE ${llama}/vendor ${llama}/vendor/hash)
 # Without contraction, every CPU rounds the codec's arithmetic alike. The other two only allow vectorizing.
 target_compile_options(kvseq_flags INTERFACE -ffp-contract=off -fno-math-errno -fno-trapping-math -Wall -Wextra
   -Wno-psabi -Wno-missing-field-initializers $<$<BOOL:${KVSEQ_WERROR}>:-Werror>)
-target_link_libraries(kvseq_flags INTERFACE Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(kvseq_flags INTERFACE Threads::Threads)
 if(KVSEQ_SANITIZE)
   target_compile_options(kvseq_flags INTERFACE -fsanitize=${KVSEQ_SANITIZE} -fno-sanitize-recover=all)
   target_link_options(kvseq_flags INTERFACE -fsanitize=${KVSEQ_SANITIZE})
@@ -23,10 +21,14 @@ if(KVSEQ_SANITIZE)
   endif()
 endif()
 
+# ---- The layers that need no libllama. docs/architecture.md says what each is for. ----
+
 include(../cmake/layers.cmake)
 kvseq_layer(base HOT)
 target_sources(kvseq_base PRIVATE ${llama}/vendor/hash/sha256/sha256.c)
 set_source_files_properties(${llama}/vendor/hash/sha256/sha256.c PROPERTIES COMPILE_OPTIONS -w)
+find_package(Iconv REQUIRED)
+target_link_libraries(kvseq_base PRIVATE Iconv::Iconv)
 kvseq_layer(entropy/rans HOT USES base)
 kvseq_layer(entropy HOT USES entropy/rans)
 kvseq_layer(kernels HOT USES base)
@@ -40,26 +42,48 @@ kvseq_layer(store USES base)
 target_include_directories(kvseq_store SYSTEM PRIVATE ${KVSEQ_SQLITE_INCLUDE})
 target_link_libraries(kvseq_store PRIVATE ${KVSEQ_SQLITE_LIBRARY})
 
-file(GLOB host_sources CONFIGURE_DEPENDS options/*.cpp model/*.cpp cache/*.cpp remote/*.cpp session/*.cpp admin/*.cpp
-  llama/*.cpp statefile/*.cpp api/*.cpp calibrate/*.cpp)
-add_library(kvseq_host OBJECT ${host_sources})
-target_link_libraries(kvseq_host PUBLIC kvseq_codec kvseq_store)
-target_compile_definitions(kvseq_host PRIVATE KVSEQ_VERSION="${PROJECT_VERSION}")
+include(../cmake/ggml.cmake)
+kvseq_layer(options USES store)
+target_link_libraries(kvseq_options PUBLIC kvseq_ggml)
+kvseq_layer(model USES codec options)
+kvseq_layer(engine USES model)
+kvseq_layer(cache USES engine)
+kvseq_layer(remote USES cache)
+kvseq_layer(session USES remote)
+kvseq_layer(admin USES remote)
 
+# ---- The layers that call libllama. Only they can include llama.h. ----
+
+kvseq_layer(llama USES engine)
+target_include_directories(kvseq_llama SYSTEM PUBLIC ${llama}/include)
+target_link_libraries(kvseq_llama PRIVATE ${CMAKE_DL_LIBS})
 # Where a wheel's packages lie, seen from the prefix that its command is installed under.
 set(site_packages "lib")
 if(SKBUILD)
   execute_process(OUTPUT_VARIABLE site_packages OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND ${Python_EXECUTABLE} -c
     "import os, sysconfig as s; print(os.path.relpath(s.get_path('platlib'), os.path.dirname(s.get_path('scripts'))))")
 endif()
-set(definitions KVSEQ_LLAMA_PIN="${KVSEQ_LLAMA_PIN}" KVSEQ_LLAMA_VERSION="${KVSEQ_LLAMA_VERSION}"
+target_compile_definitions(kvseq_llama PRIVATE
+  KVSEQ_LLAMA_PIN="${KVSEQ_LLAMA_PIN}" KVSEQ_LLAMA_VERSION="${KVSEQ_LLAMA_VERSION}"
   KVSEQ_LLAMA_LIB_DIR="${KVSEQ_LLAMA_LIB_DIR}" KVSEQ_SITE_PACKAGES="${site_packages}")
-set_property(SOURCE llama/binding.cpp PROPERTY COMPILE_DEFINITIONS ${definitions})
-set(KVSEQ_LLAMA_DEFINITIONS ${definitions} PARENT_SCOPE)
 
-add_library(kvseq SHARED)
-target_link_libraries(kvseq PRIVATE kvseq_host)
+kvseq_layer(statefile USES llama)
+
+kvseq_layer(calibrate USES llama)
+target_include_directories(kvseq_calibrate SYSTEM PRIVATE ${KVSEQ_EIGEN_INCLUDE})
+target_compile_definitions(kvseq_calibrate PRIVATE KVSEQ_VERSION="${PROJECT_VERSION}")
+file(GLOB fitting calibrate/*.cpp)
+list(FILTER fitting EXCLUDE REGEX "/(calibrate|measure|steps)\\.cpp$")
+set_property(SOURCE ${fitting} PROPERTY COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
+
+kvseq_layer(api USES session admin statefile calibrate)
+target_compile_definitions(kvseq_api PRIVATE KVSEQ_VERSION="${PROJECT_VERSION}")
+
+add_library(kvseq SHARED $<TARGET_OBJECTS:kvseq_api>)
+target_link_libraries(kvseq PRIVATE kvseq_api)
 target_include_directories(kvseq PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
+
+# ---- The command ----
 
 # llama.cpp's template engine, which its C API does not offer. It runs too seldom to be worth optimizing.
 set(jinja_sources json.cpp unicode.cpp
@@ -70,20 +94,11 @@ target_compile_features(kvseq_jinja PRIVATE cxx_std_17)
 target_compile_options(kvseq_jinja PRIVATE -w -O0)
 set_property(SOURCE ${llama}/common/json.cpp PROPERTY COMPILE_DEFINITIONS ggml_abort=ggml_abort_in_template)
 target_include_directories(kvseq_jinja SYSTEM PUBLIC ${llama}/common PRIVATE ${llama}/vendor ${llama}/ggml/include)
+set_target_properties(kvseq_jinja PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 
-file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
-add_executable(kvseq_cli ${cli_sources})
+kvseq_layer(cli PROGRAM USES api)
 set_target_properties(kvseq_cli PROPERTIES OUTPUT_NAME kvseq)
-target_link_libraries(kvseq_cli PRIVATE kvseq_host kvseq_jinja)
-
-# Only the codec and the fitting are hot. The rest compiles several times sooner in batches, and less optimized.
-foreach(cold kvseq_host kvseq_cli)
-  set_target_properties(${cold} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 16)
-  target_compile_options(${cold} PRIVATE $<$<CONFIG:Release>:-O1>)
-endforeach()
-file(GLOB fitting calibrate/*.cpp)
-list(FILTER fitting EXCLUDE REGEX "/(calibrate|measure|steps)\\.cpp$")
-set_property(SOURCE ${fitting} PROPERTY COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
+target_link_libraries(kvseq_cli PRIVATE kvseq_jinja)
 
 if(SKBUILD)
   install(TARGETS kvseq LIBRARY DESTINATION pykvseq COMPONENT python)

@@ -1,6 +1,7 @@
 #include "base/text.h"
 #include "bench.h"
 #include "calibrate/fit.h"
+#include "llama/device.h"
 #include "model/geometry.h"
 #include "model/identity.h"
 #include "model/profiles.h"
@@ -14,7 +15,7 @@ constexpr size_t kAblatedPrefix = 2048, kLength = kAblatedPrefix + kNextTokens;
 
 std::vector<Document> prefill_text(const LlamaModel &model, const LlamaContext &runner, const Workspace &workspace,
                                    const Path &path, size_t count) {
-    const Tokens tokens = model.tokenize(read_text(path));
+    const Tokens tokens = model.tokenizer().tokenize(read_text(path));
     if (tokens.size() < count * kLength) {
         fail(KVSEQ_ERR_ARGUMENT, path.string(), " has fewer than ", count * kLength, " tokens");
     }
@@ -60,9 +61,9 @@ Sensitivity sensitivity_of(const codec::Profile &profile) {
 
 Json ablation(const Settings &settings, const Path &fit_text, const Path &test_text) {
     capture_llama_log();
-    const LlamaModel model(settings, false);
-    const ModelFacts facts = ModelFacts::read(settings.model, {});
-    Profiles profiles(settings);
+    const LlamaModel model(settings.model, settings.compute);
+    const ModelFacts facts = ModelFacts::read(settings.model);
+    Profiles profiles(settings.store, GgmlDevice::open(settings.compute));
     const ProfilePointer installed = profiles.current(Identity::of(settings, facts).profile_keys());
     if (!installed) {
         fail(KVSEQ_ERR_PROFILE, "calibrate the model first");

@@ -23,12 +23,12 @@ int main(int argc, char **argv) { // NOLINT(bugprone-exception-escape)
         std::cout << dump(bench::turboquant(words[1], words[2], words[3], std::stoi(words[4])));
     } else if (is("ablation", 3)) {
         Settings settings;
-        settings.model = words[1];
+        settings.model.path = words[1];
         std::cout << dump(bench::ablation(settings, words[2], words[3]));
     } else if (is("paper", 3)) {
         Settings settings;
-        settings.model = words[1];
-        settings.draft = words[2];
+        settings.model.path = words[1];
+        settings.draft_model = words[2];
         std::cout << dump(Json::array({bench::paper(settings, words[3])}));
     } else {
         std::cerr

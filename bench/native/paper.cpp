@@ -6,8 +6,10 @@
 #include "calibrate/methods.h"
 #include "codec/container.h"
 #include "entropy/token_trie.h"
+#include "llama/device.h"
 #include "llama/forward.h"
 #include "model/geometry.h"
+#include "model/profiles.h"
 
 #include <cmath>
 
@@ -88,7 +90,7 @@ Json residuals(const codec::Profile &profile, const state::Kv &kv, const state::
 Json by_position(const LlamaModel &model, const Tokens &text, const codec::EncodeParams &encode_params, Pool &pool) {
     constexpr uint32_t kStretch = 6 * codec::kChunkTokens;
     const Tokens tokens = first_of(text, std::min<size_t>(kLongest, model.trained_context()));
-    const Computed computed = kvseq::prefill(model, tokens);
+    const state::Built computed = compute_kv(model, tokens);
     std::vector<double> bytes(tokens.size() / kStretch + 1);
     for (uint32_t at = 0; at < tokens.size(); at += codec::kSegmentTokens) {
         for (const codec::EncodedChunk &chunk :
@@ -107,9 +109,9 @@ Json by_position(const LlamaModel &model, const Tokens &text, const codec::Encod
 
 Json paper(const Settings &settings, const Path &path) {
     capture_llama_log();
-    const LlamaModel model(settings, false);
+    const LlamaModel model(settings.model, settings.compute);
     const ModelFacts facts = model.facts();
-    const Tokens text = model.tokenize(read_text(path));
+    const Tokens text = model.tokenizer().tokenize(read_text(path));
     if (text.size() < kPrefix + kNextTokens) {
         fail(KVSEQ_ERR_ARGUMENT, path.string(), " is too short");
     }
@@ -129,9 +131,9 @@ Json paper(const Settings &settings, const Path &path) {
     Json curve = Json::array({row_of("replay", replay)});
     for (const uint32_t top_k : {0, 1, 4, 20}) {
         Settings chosen = settings;
-        chosen.predictor = top_k ? Predictor::topk : Predictor::draft;
-        chosen.top_k = top_k;
-        chosen.draft = top_k ? Path() : settings.draft;
+        chosen.cache.predictor = top_k ? Predictor::topk : Predictor::draft;
+        chosen.cache.top_k = top_k;
+        chosen.draft_model = top_k ? Path() : settings.draft_model;
         const Methods methods(chosen, model, geometry);
         for (const Method &method : methods.all) {
             if (method.name.rfind("high,", 0) == 0 ||
@@ -142,7 +144,8 @@ Json paper(const Settings &settings, const Path &path) {
     }
 
     codec::EncodeParams encode_params{Level::high, nullptr, 0, geometry};
-    use_profile(encode_params, Profiles(settings).current(Identity::of(settings, facts).profile_keys()));
+    use_profile(encode_params, Profiles(settings.store, GgmlDevice::open(settings.compute))
+                                   .current(Identity::of(settings, facts).profile_keys()));
     for (const int bits : {3, 4}) {
         const Buffer<uint8_t> rounded(state.size());
         std::copy_n(state.data(), state.size(), rounded.data());
@@ -157,7 +160,7 @@ Json paper(const Settings &settings, const Path &path) {
     }
 
     const Floor floor = measure_floor(runner, first_of(text, kPrefix), silent);
-    const Computed expected = expected_kv(model, model, trial.prefix(), 4);
+    const state::Built expected = compute_expected_kv(model, model, trial.prefix(), 4);
     return {{"curve", curve},
             {"floor", {{{"surprisal", floor.surprisal}, {"coded", floor.coded}, {"raw", 8 * kv.shape.token_bytes()}}}},
             {"residuals", residuals(*encode_params.profile, kv, expected.kv, surprisals(runner, text),

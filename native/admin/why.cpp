@@ -1,159 +1,166 @@
 #include "admin/why.h"
 
+#include "admin/list.h"
 #include "store/branches.h"
-
-#include <cmath>
-
-#include <set>
 
 namespace kvseq {
 namespace {
 
-constexpr size_t kContextTokens = 16; // shown on each side of a fork
+constexpr size_t kShownTokens = 16; // on each side of a fork
 
-Json differences(const Json &stored, const Json &wanted) {
-    std::set<std::string> names;
-    for (const Json &parts : {stored, wanted}) {
-        for (const auto &part : parts.items()) {
-            names.insert(part.key());
+// What one root has of the prompt.
+struct RootMatch {
+    StoredRoot root;
+    store::Match at_any_level;
+    size_t n_restorable = 0; // at the level that was asked for
+
+    size_t n_stored() const { return at_any_level.length(); }
+    bool is_closer_than(const RootMatch &other) const {
+        if (n_stored() != other.n_stored()) {
+            return n_stored() > other.n_stored();
         }
+        return root.differences.size() < other.root.differences.size();
     }
-    Json found = Json::array();
-    for (const std::string &name : names) {
-        if (stored.value(name, Json()) != wanted.value(name, Json())) {
-            found.push_back(
-                {{"part", name}, {"stored", stored.value(name, Json())}, {"requested", wanted.value(name, Json())}});
-        }
+};
+
+RootMatch match_under(const store::Store &store, const StoredRoot &root, const Tokens &tokens, Level level) {
+    RootMatch match{root, store.match(root.id, tokens, {Level::replay})};
+    if (!root.needs_checkpoints) {
+        match.n_restorable = store.match(root.id, tokens, {level}).length();
+    } else if (const std::optional<store::Row> checkpoint = store.snapshot(match.at_any_level, {level})) {
+        match.n_restorable = checkpoint->begin;
     }
-    return found;
+    return match;
 }
 
-// Null unless the first difference between the two is how a line ends.
-const char *line_end_cause(const std::string &stored, const std::string &prompt) {
-    const size_t at = std::mismatch(stored.begin(), stored.end(), prompt.begin(), prompt.end()).first - stored.begin();
-    const auto has = [&](const std::string &text, const std::string &end) {
-        return text.compare(at, end.size(), end) == 0;
-    };
-    if (has(stored, "\n") && has(prompt, "\r\n")) {
-        return "line ends: the prompt has CRLF where the stored one has LF";
-    }
-    if (has(stored, "\r\n") && has(prompt, "\n")) {
-        return "line ends: the prompt has LF where the stored one has CRLF";
-    }
-    return nullptr;
-}
+// The roots that have the most of the prompt.
+struct ClosestRoots {
+    std::optional<RootMatch> own;   // under the prompt's identity
+    std::optional<RootMatch> other; // under any other
+};
 
-} // namespace
-
-PromptSearch::PromptSearch(const Settings &settings, const std::string &prompt)
-    : level_(settings.level), store_(settings.store()), vocabulary_(settings, true) {
-    if (prompt.empty()) {
-        fail(KVSEQ_ERR_ARGUMENT, "the prompt is empty");
-    }
-    const ModelFacts facts = vocabulary_.facts();
-    tokens_ = vocabulary_.tokenize_prompt(prompt, longest_stored_prompt(settings, facts));
-    const Identity identity = Identity::for_prompt(settings, facts, tokens_.size());
-    std::vector<store::Row> roots;
-    store_.query([&](store::Index &index) { roots = index.of_kind(store::Kind::root); });
-    for (const store::Row &root : roots) {
-        const Json description = describe_root(store_, root.id), parts = description.value("identity", Json::object());
-        const bool is_alias = std::count(identity.aliases.begin(), identity.aliases.end(), parts) != 0;
-        Candidate candidate{root.id, is_alias ? Json::array() : differences(parts, identity.parts),
-                            store_.match(root.id, tokens_, {level_}), store_.match(root.id, tokens_, {Level::replay})};
-        candidate.needs_checkpoint = description.value("checkpoints", false);
-        if (candidate.needs_checkpoint) {
-            const auto snapshot = store_.snapshot(candidate.at_any, {level_});
-            candidate.at_level = candidate.at_any;
-            candidate.at_level.cut(snapshot ? snapshot->begin : 0);
+ClosestRoots find_closest_roots(const store::Store &store, const IdentifiedPrompt &named, Level level) {
+    ClosestRoots closest;
+    for (const StoredRoot &root : stored_roots(store, named.identity)) {
+        RootMatch match = match_under(store, root, named.prompt.tokens, level);
+        std::optional<RootMatch> &best = root.differences.empty() ? closest.own : closest.other;
+        if (!best || match.is_closer_than(*best)) {
+            best = std::move(match);
         }
-        candidates_.push_back(std::move(candidate));
     }
+    return closest;
 }
 
-Tokens PromptSearch::stored_continuation(const Candidate &candidate) const {
-    const store::Match &match = candidate.at_any;
+std::optional<Digest> most_visited_child(const store::Store &store, const Digest &parent, uint32_t position) {
+    std::optional<store::Row> best;
+    store.query([&](store::Index &index) {
+        for (const store::Row &child : index.children(parent, position)) {
+            if (child.kind == store::Kind::chunk && (!best || child.heat > best->heat)) {
+                best = child;
+            }
+        }
+    });
+    return best ? std::optional(best->id) : std::nullopt;
+}
+
+// The stored tokens that follow a match: at least kShownTokens, unless the stored prompt ends sooner.
+Tokens stored_continuation(const store::Store &store, const RootMatch &match) {
+    const std::vector<store::Link> &path = match.at_any_level.path;
+    std::optional<Digest> record = path.empty() ? match.root.id : path.back().id;
     Tokens tokens;
-    Digest at = match.path.empty() ? candidate.root : match.path.back().id;
-    while (tokens.size() < kContextTokens) {
-        const auto position = static_cast<uint32_t>(match.length() + tokens.size());
-        const store::Header header = store::read_header(store_.config().record(at));
+    while (record && tokens.size() < kShownTokens) {
+        const auto position = static_cast<uint32_t>(match.n_stored() + tokens.size());
+        const store::Header header = store::read_header(store.config().record(*record));
         if (position < header.end()) {
             tokens.insert(tokens.end(), header.tokens.begin() + (position - header.begin), header.tokens.end());
-            continue;
+        } else {
+            record = most_visited_child(store, *record, position);
         }
-        std::optional<store::Row> hottest;
-        store_.query([&](store::Index &index) {
-            for (const store::Row &child : index.children(at, position)) {
-                if (child.kind == store::Kind::chunk && (!hottest || child.heat > hottest->heat)) {
-                    hottest = child;
-                }
-            }
-        });
-        if (!hottest) {
-            break;
-        }
-        at = hottest->id;
     }
     return tokens;
 }
 
-Json PromptSearch::explain() const {
-    const Candidate *own = nullptr, *other = nullptr;
-    for (const Candidate &candidate : candidates_) {
-        const Candidate *&best = candidate.differences.empty() ? own : other;
-        const auto rank = [](const Candidate &c) {
-            return std::pair(c.at_any.length(), -static_cast<int>(c.differences.size()));
-        };
-        best = !best || rank(candidate) > rank(*best) ? &candidate : best;
+// The report's "reason", with the fields that go with it.
+Json find_reason(const ClosestRoots &closest, size_t n_prompt, Level level, bool has_continuation) {
+    const std::optional<RootMatch> &own = closest.own;
+    const size_t n_stored = own ? own->n_stored() : 0;
+    const size_t n_restorable = own ? own->n_restorable : 0;
+    const bool needs_checkpoints = own && own->root.needs_checkpoints;
+
+    // A hit's checkpoint lies before the last token, which is always evaluated.
+    const size_t n_for_hit = needs_checkpoints ? n_prompt - 1 : n_prompt;
+    if (n_restorable >= n_for_hit) {
+        return {{"reason", "hit"}};
     }
-    const size_t usable = own ? own->at_level.length() : 0, known = own ? own->at_any.length() : 0;
-    Json report{{"prompt_tokens", tokens_.size()}, {"stored_tokens", usable}, {"reason", "empty"}};
-    const Tokens continuation = own && known < tokens_.size() ? stored_continuation(*own) : Tokens();
-    if (usable + (own && own->needs_checkpoint) >= tokens_.size()) {
-        report["reason"] = "hit";
-    } else if (other && other->at_any.length() > known) {
-        report["reason"] = "identity";
-        report["other_tokens"] = other->at_any.length();
-        report["differences"] = other->differences;
-    } else if (known > usable) {
-        const Level level = own->at_any.path.back().level;
-        report["reason"] = own->needs_checkpoint && (level <= level_ || level == Level::replay) ? "no_rewind" : "level";
-        report["other_tokens"] = known;
-        report["stored_level"] = name_of(level);
-    } else if (known > 0 || !continuation.empty()) {
-        report["reason"] = continuation.empty() ? "continues" : "diverges";
+    if (closest.other && closest.other->n_stored() > n_stored) {
+        return {{"reason", "identity"},
+                {"other_tokens", closest.other->n_stored()},
+                {"differences", closest.other->root.differences}};
     }
-    if (known > 0) { // the paper's trie metric: how surprising it is that two prompts agree this far
-        const double chance = store::Probabilities(store_).of(own->root, own->at_any.path);
-        report["probability"] = chance;
-        report["prefix_bits"] = std::max(0.0, -std::log2(chance));
+    if (n_stored > n_restorable) {
+        const Level stored_level = own->at_any_level.path.back().level;
+        // A recurrent model's chunks are always at `replay`.
+        const bool lacks_checkpoint = needs_checkpoints && (stored_level <= level || stored_level == Level::replay);
+        return {{"reason", lacks_checkpoint ? "no_rewind" : "level"},
+                {"other_tokens", n_stored},
+                {"stored_level", name_of(stored_level)}};
     }
-    if (known < tokens_.size() && (known > 0 || !continuation.empty())) {
-        const std::string shared = vocabulary_.text(tokens_, 0, known);
-        report["fork"] = {{"token", known},
-                          {"line", 1 + std::count(shared.begin(), shared.end(), '\n')},
-                          {"before", vocabulary_.text(tokens_, known - std::min(known, kContextTokens), known)},
-                          {"stored", vocabulary_.text(continuation, 0, kContextTokens)},
-                          {"prompt", vocabulary_.text(tokens_, known, known + kContextTokens)}};
-        if (const char *cause = line_end_cause(report["fork"]["stored"], report["fork"]["prompt"])) {
-            report["cause"] = cause;
+    if (has_continuation) {
+        return {{"reason", "diverges"}};
+    }
+    return {{"reason", n_stored > 0 ? "continues" : "empty"}};
+}
+
+Json describe_fork(const IdentifiedPrompt &named, size_t position, const Tokens &continuation) {
+    const Tokenizer &tokenizer = *named.tokenizer;
+    const Tokens &tokens = named.prompt.tokens;
+    const std::string shared = tokenizer.text(tokens, 0, position);
+    return {{"token", position},
+            {"line", 1 + std::count(shared.begin(), shared.end(), '\n')},
+            {"before", tokenizer.text(tokens, position - std::min(position, kShownTokens), position)},
+            {"stored", tokenizer.text(continuation, 0, kShownTokens)},
+            {"prompt", tokenizer.text(tokens, position, position + kShownTokens)}};
+}
+
+// Returns nothing unless the first difference between the two texts is how a line ends.
+std::optional<std::string> line_end_cause(const std::string &stored, const std::string &prompt) {
+    const size_t at = std::mismatch(stored.begin(), stored.end(), prompt.begin(), prompt.end()).first - stored.begin();
+    const auto goes_on_with = [&](const std::string &text, const std::string &line_end) {
+        return text.compare(at, line_end.size(), line_end) == 0;
+    };
+    if (goes_on_with(stored, "\n") && goes_on_with(prompt, "\r\n")) {
+        return "line ends: the prompt has CRLF where the stored one has LF";
+    }
+    if (goes_on_with(stored, "\r\n") && goes_on_with(prompt, "\n")) {
+        return "line ends: the prompt has LF where the stored one has CRLF";
+    }
+    return std::nullopt;
+}
+
+} // namespace
+
+Json explain_lookup(const store::Store &store, const IdentifiedPrompt &named, Level level) {
+    const size_t n_prompt = named.prompt.size();
+    const ClosestRoots closest = find_closest_roots(store, named, level);
+    const std::optional<RootMatch> &own = closest.own;
+    const size_t n_stored = own ? own->n_stored() : 0;
+    const Tokens continuation = own && n_stored < n_prompt ? stored_continuation(store, *own) : Tokens();
+
+    Json report{{"prompt_tokens", n_prompt}, {"stored_tokens", own ? own->n_restorable : 0}};
+    report.update(find_reason(closest, n_prompt, level, !continuation.empty()));
+    if (n_stored > 0) {
+        const double probability = store::Probabilities(store).of(own->root.id, own->at_any_level.path);
+        report["probability"] = probability;
+        report["prefix_bits"] = prefix_bits(probability);
+    }
+    if (n_stored < n_prompt && (n_stored > 0 || !continuation.empty())) {
+        const Json fork = describe_fork(named, n_stored, continuation);
+        report["fork"] = fork;
+        if (const std::optional<std::string> cause = line_end_cause(fork.at("stored"), fork.at("prompt"))) {
+            report["cause"] = *cause;
         }
     }
     return report;
-}
-
-std::vector<store::Match> PromptSearch::holders() const {
-    std::vector<store::Match> found;
-    for (const Candidate &candidate : candidates_) {
-        for (const Level level : {Level::lossless, Level::high, Level::compact, Level::replay}) {
-            store::Match match =
-                candidate.differences.empty() ? store_.match(candidate.root, tokens_, {level}) : store::Match();
-            if (match.length() == tokens_.size() && match.path.back().level == level) {
-                found.push_back(std::move(match));
-            }
-        }
-    }
-    return found;
 }
 
 } // namespace kvseq

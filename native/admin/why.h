@@ -1,36 +1,11 @@
-// Relates a prompt to what is stored, without loading the model's weights.
+// `kvseq cache why`.
 #pragma once
 
-#include "cache/root.h"
-#include "llama/model.h"
+#include "admin/prompt_search.h"
 
 namespace kvseq {
 
-class PromptSearch {
-  public:
-    PromptSearch(const Settings &settings, const std::string &prompt);
-
-    // Why the prompt would hit or miss.
-    Json explain() const;
-
-    // The paths that hold all of it under the settings' identity, one for each level and root that has it.
-    std::vector<store::Match> holders() const;
-
-  private:
-    struct Candidate {
-        Digest root;
-        Json differences;
-        store::Match at_level, at_any;
-        bool needs_checkpoint = false;
-    };
-
-    Tokens stored_continuation(const Candidate &candidate) const;
-
-    Level level_;
-    store::Store store_;
-    LlamaModel vocabulary_;
-    Tokens tokens_;
-    std::vector<Candidate> candidates_;
-};
+// Reports why the prompt would hit or miss in a cache at `level`, and where it leaves the nearest stored prompt.
+Json explain_lookup(const store::Store &store, const IdentifiedPrompt &named, Level level);
 
 } // namespace kvseq

@@ -1,24 +1,34 @@
-// Reusing the stored KV after a short edit. That KV never saw the edit, so this is approximate: the host
-// evaluates the edit and a margin after it, and the margin shows whether the edit matters.
+// Reusing the stored KV that follows a short edit. That KV never saw the edit, so this is approximate. The host
+// evaluates the edit and a margin after it, and the margin's KV shows whether the edit matters.
+//
+//     prompt:   | shared prefix | edit | margin | reused from the original | tail |
+//                                      ^        ^                          ^
+//                           margin_begin        reused.first               reused.last
 #pragma once
 
+#include "cache/prefix_cache.h"
 #include "cache/restore.h"
+#include "engine/prompt.h"
 
 namespace kvseq {
 
 struct Edit {
-    store::Match base;
-    Tokens base_tokens;
-    int64_t shift = 0; // from a position of the prompt to its twin in the base
-    size_t margin = 0; // where the two realign
-    size_t stop = 0;   // the host evaluates up to here,
-    size_t end = 0;    // and the base supplies the rest, up to here
+    // The stored prompt that was edited.
+    store::Match original;
+    Tokens original_tokens;
+    int64_t shift = 0; // from a position of the prompt, after the edit, to the same token's in the original
 
-    // For a prompt of which the sequence holds `n_held` tokens.
-    static std::optional<Edit> find(const PrefixCache &cache, const Tokens &prompt, size_t n_held);
-    // Call when the sequence holds `stop` tokens. The result supplies those up to `end`, or none if the edit matters.
-    Source splice(std::shared_ptr<const PrefixCache> cache, const Memory &memory, int32_t sequence,
-                  const Tokens &prompt) const;
+    // Positions of the prompt.
+    size_t margin_begin = 0;
+    Range reused;
 };
+
+// The edit that would reuse the most tokens, for a sequence that holds the prompt's first `n_held`.
+std::optional<Edit> find_edit(const PrefixCache &cache, const Prompt &prompt, size_t n_held);
+
+// Call this when the sequence holds the tokens before `edit.reused`. The source supplies those of `edit.reused`, or
+// none if the edit matters.
+RestoreSource reused_after_edit(std::shared_ptr<const PrefixCache> cache, const Edit &edit, const Prompt &prompt,
+                                const Engine &engine, SeqId sequence);
 
 } // namespace kvseq

@@ -3,12 +3,14 @@
 namespace kvseq {
 namespace {
 
-constexpr size_t kMostPaths = 16, kLeastLinks = 16, kMostTokensLeft = 512;
+constexpr size_t kMaxRecentPaths = 16;
+constexpr size_t kMinLinksSkipped = 16; // a shorter path is as quick to search from the root
+constexpr size_t kMaxTokensAfterStart = 512;
 
-// How many of a path's links other tokens must follow too, if they agree with its own for `n_common`.
-size_t links_within(const std::vector<store::Link> &path, size_t n_common) {
-    const auto is_left = [&](const store::Link &link) { return link.end < n_common; };
-    return std::partition_point(path.begin(), path.end(), is_left) - path.begin();
+// How many of a path's first links any prompt must follow that agrees with it for `n_common` tokens.
+size_t count_links_within(const std::vector<store::Link> &path, size_t n_common) {
+    const auto ends_within = [&](const store::Link &link) { return link.end < n_common; };
+    return std::partition_point(path.begin(), path.end(), ends_within) - path.begin();
 }
 
 } // namespace
@@ -16,26 +18,33 @@ size_t links_within(const std::vector<store::Link> &path, size_t n_common) {
 store::Match RecentPaths::start_for(const Digest &root, Level worst, const Tokens &tokens) {
     const std::scoped_lock lock(mutex_);
     for (const Entry &entry : entries_) {
-        const size_t count = links_within(entry.path, common_prefix(entry.tokens, tokens));
-        if (entry.root == root && entry.worst == worst && count >= kLeastLinks &&
-            entry.path[count - 1].end + kMostTokensLeft >= tokens.size()) {
-            return {{entry.path.data(), entry.path.data() + count}};
+        if (entry.root != root || entry.worst != worst) {
+            continue;
+        }
+        const size_t n_links = count_links_within(entry.path, common_prefix(entry.tokens, tokens));
+        if (n_links >= kMinLinksSkipped && entry.path[n_links - 1].end + kMaxTokensAfterStart >= tokens.size()) {
+            store::Match start;
+            start.path.assign(entry.path.data(), entry.path.data() + n_links);
+            return start;
         }
     }
     return {};
 }
 
 void RecentPaths::remember(const Digest &root, Level worst, const Tokens &tokens, const store::Match &match) {
-    if (match.path.size() < kLeastLinks) {
+    if (match.path.size() < kMinLinksSkipped) {
         return;
     }
-    const std::scoped_lock lock(mutex_);
-    entries_.remove_if([&](const Entry &entry) {
+    const auto is_earlier_turn = [&](const Entry &entry) {
         return entry.root == root && entry.worst == worst &&
-               common_prefix(entry.tokens, tokens) + kMostTokensLeft >= entry.tokens.size();
-    });
+               common_prefix(entry.tokens, tokens) + kMaxTokensAfterStart >= entry.tokens.size();
+    };
+    const std::scoped_lock lock(mutex_);
+    entries_.remove_if(is_earlier_turn);
     entries_.push_front({root, worst, tokens, match.path});
-    entries_.resize(std::min(entries_.size(), kMostPaths));
+    if (entries_.size() > kMaxRecentPaths) {
+        entries_.pop_back();
+    }
 }
 
 } // namespace kvseq

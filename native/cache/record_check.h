@@ -1,4 +1,4 @@
-// Whether a record's payload, which is opaque to the store, is what its kind should hold.
+// Checks that a record's payload, which is opaque to the store, is what a record of its kind should hold.
 #pragma once
 
 #include "base/json.h"
@@ -6,11 +6,11 @@
 
 namespace kvseq {
 
-// The payload of a root or a conversation. Throws if it is damaged.
-Json json_in(const store::Record &record);
+// The payload of a root or of a conversation. Throws KVSEQ_ERR_FORMAT if it is no JSON object.
+Json json_payload(const store::Record &record);
 
-// Decodes a payload as far as that needs no model and no other record. If its profile cannot be had, the record
-// counts as unreadable. The result borrows `profiles`.
+// A check that decodes a payload, as far as that needs no model and no other record. If the record's profile cannot
+// be loaded, the record counts as unreadable, and so is never removed. The result borrows `profiles`.
 store::Check record_check(Profiles &profiles);
 
 } // namespace kvseq

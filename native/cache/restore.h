@@ -1,88 +1,72 @@
-// Brings decoded KV into a sequence. A thread of its own reads and decodes, a segment at a time, and the host's
-// thread appends the chunks between its batches. Without ranged access to llama.cpp's state, the whole sequence is
-// decoded and then replaced.
+// Brings decoded state into a sequence. A thread of its own reads and decodes, a part at a time, and the host's thread
+// writes each part to the engine between its own batches.
 #pragma once
 
-#include "llama/context_engine.h"
-#include "session/ledger.h"
+#include "cache/part_channel.h"
+#include "cache/store_reads.h"
+#include "store/store.h"
 
 namespace kvseq {
 
-// Where the decoding thread hands its results to the host's.
-class Handover {
-  public:
-    // Attention, a checkpoint, or without ranged access one state that holds both.
-    struct Part {
-        state::Built attention;
-        Buffer<uint8_t> rest;
-    };
-
-    // Returns once the host has taken it. Throws KVSEQ_ERR_CANCELLED if the host has lost interest.
-    void give(Part part);
-
-    std::atomic<bool> stop{false};
-
-  private:
-    friend class Restore;
-
-    std::mutex mutex_;
-    std::condition_variable changed_;
-    std::optional<Part> next_;
-    bool is_finished_ = false;
-    Stopwatch since_taken_;
-    double decode_seconds_ = 0;
-};
-
-// What is to be restored: `tokens`, of which the sequence holds the first `n_held`.
-struct Source {
-    Tokens tokens;
-    size_t n_held = 0;
+// Where restored state comes from: stored_prefix.h and edit.h each make one.
+struct RestoreSource {
+    Tokens tokens;     // all that the sequence is to hold
+    size_t n_held = 0; // how many of them it holds already
     bool has_checkpoint = false;
-    std::function<void(Handover &)> decode; // it owns all that it uses
+    // Runs on the decoding thread, so it owns all that it uses. It may end before it has sent all of the tokens.
+    std::function<void(PartChannel &)> decode;
 };
 
-// For `found`, which has more of the prompt than the `n_held` tokens.
-Source stored_prefix(std::shared_ptr<const PrefixCache> cache, const CacheHit &found, const Tokens &prompt,
-                     size_t n_held, int32_t sequence);
-
+// A failure is a warning, and leaves the sequence with a valid prefix of the tokens, or empty.
 class Restore {
   public:
-    Restore(Ledger &ledger, const CacheResources &resources, Memory &memory, int32_t sequence, Source source);
+    // The decoder starts at once, and is given up on after `timeout` seconds of its own time. `store` is for warnings.
+    Restore(Engine &engine, SeqId sequence, RestoreSource source, StoreReads &reads, double timeout,
+            store::Store store);
     // It does not wait for the decoder, which stops by itself.
     ~Restore();
     Restore(const Restore &) = delete;
     Restore &operator=(const Restore &) = delete;
 
-    enum class State : uint8_t { working, needs_room, done };
-    // A failure is a warning. So is a decoder that takes longer than prefilling would.
+    enum class State : uint8_t {
+        working,    // call step() again
+        needs_room, // the context is full: free other sequences, and call step() again
+        done,
+    };
+    // With no deadline, this runs until it is done. With one, it also returns after a few milliseconds of writing.
     State step(const Deadline &deadline);
 
-    // Once done: how many tokens the sequence holds, and the decoder's own time for each.
-    size_t n_ready() const { return n_ready_; }
-    double seconds_per_token() const;
-    // Whether it ended early because of a record, so that another lookup may find a way around that.
-    bool met_bad_record() const { return is_exhausted_ && n_ready_ < tokens_.size(); }
-    // The work of restoring, in tokens decoded.
-    static double cost(const Memory &memory, size_t n_stored, size_t n_held);
+    // ---- Once it is done ----
+
+    // How many tokens the sequence holds.
+    size_t n_held() const { return n_held_; }
+    bool is_complete() const { return n_held_ == tokens_.size(); }
+    double decode_seconds() const { return channel_->decode_seconds(); }
+    // Whether the decoder ended early because of a record, so that another lookup may find a way around that.
+    bool met_bad_record() const { return decoder_has_ended_ && !is_complete(); }
 
   private:
-    // Returns false if the context is full.
-    bool apply(const Deadline &deadline);
+    WriteResult::Status write_part(const Deadline &deadline);
+    State handle_failed_write(WriteResult::Status status, const Deadline &deadline);
     State finish();
-    void stop_decoder();
 
-    const CacheResources &resources_;
-    Memory &memory_;
-    const int32_t sequence_;
+    Engine &engine_;
+    const SeqId sequence_;
+    StoreReads &reads_;
+    const store::Store store_;
     const Tokens tokens_;
-    const size_t n_held_;
-    const bool needs_rest_;
-    size_t n_ready_;
-    bool was_full_ = false, has_rest_ = false, is_exhausted_ = false;
-    std::optional<Handover::Part> current_;
-    const std::shared_ptr<Handover> handover_ = std::make_shared<Handover>();
-    TimedRead<void> decoder_;
-    const double patience_;
+    const size_t n_held_at_start_;
+    const bool needs_checkpoint_;
+
+    const std::shared_ptr<PartChannel> channel_ = std::make_shared<PartChannel>();
+    const StoreRead<void> decoder_;
+    const double timeout_;
+
+    size_t n_held_;
+    std::optional<StatePart> part_; // received, and not yet fully written
+    bool has_checkpoint_ = false;
+    bool has_asked_for_room_ = false;
+    bool decoder_has_ended_ = false;
 };
 
 } // namespace kvseq

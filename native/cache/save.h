@@ -1,9 +1,8 @@
-// Puts what was copied from a context on a shelf. This runs on the save queue's thread.
+// Writes state that was copied from a host to the store. This runs on the save queue's thread.
 #pragma once
 
 #include "cache/prefix_cache.h"
-
-#include <set>
+#include "engine/messages.h"
 
 namespace kvseq {
 
@@ -14,18 +13,24 @@ struct Checkpoint {
 
 struct Save {
     Tokens tokens;
-    Buffer<uint8_t> attention; // holds at least the positions that were not stored; may be empty
+    Buffer<uint8_t> attention; // a state with at least the positions that were not stored; may be empty
     std::vector<Checkpoint> checkpoints;
-    std::set<int32_t> message_ends; // the tokens that end one
-    size_t n_prompt = 0;            // the tokens after these are the answer
-    size_t last_user_end = 0;
-    bool can_calibrate = true;
-    std::shared_ptr<const PrefixCache> draft; // to predict from, where it has these tokens; may be null
 
+    // These say where later prompts are likely to leave the tokens.
+    size_t n_prompt = 0; // the tokens after these are the answer
+    MessageEnds message_ends;
+    size_t last_user_end = 0; // 0 if the user wrote no message, or the model needs no checkpoints
+
+    bool can_calibrate = true;                      // false for a drafter that cannot run by itself
+    std::shared_ptr<const PrefixCache> draft_cache; // to predict from, where it has these tokens; may be null
+
+    // The memory that its copies of state take.
     size_t bytes() const;
+    // The position after the first message, which is usually the system prompt. Past the tokens if no message ends.
+    uint32_t first_message_end() const;
 };
 
-// Writes from the sequence's start to its end, so whatever is written before `stop` is of use.
+// Writes from the sequence's start to its end, so whatever is written before `stop` becomes true is of use.
 void write_save(const PrefixCache &cache, const Save &save, const std::atomic<bool> &stop);
 
 } // namespace kvseq

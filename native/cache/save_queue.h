@@ -1,4 +1,4 @@
-// Runs saves off the host's thread, one at a time, and bounds the bytes that wait.
+// Runs writes to the store off the host's thread, one at a time, and bounds the memory of those that wait.
 #pragma once
 
 #include "base/background.h"
@@ -8,34 +8,41 @@
 
 namespace kvseq {
 
-// A job that is stopped no longer counts, and nothing waits for it: it may be stuck in the disk. So a job must own
-// all that it uses.
+class PrefixCache;
+
+// A job that has been told to stop no longer counts, and nothing waits for it: it may be stuck in the disk. So a job
+// must own all that it uses.
 class SaveQueue {
   public:
+    using Work = std::function<void(const std::atomic<bool> &stop)>;
+
     struct Job {
-        std::function<void(const std::atomic<bool> &stop)> work;
-        const void *cache = nullptr;
+        Work work;
+        // The rest is for a job that saves state.
+        const PrefixCache *cache = nullptr;
         Tokens tokens;
         size_t bytes = 0;
         bool is_replaceable = false; // by a later save of the same tokens and more
     };
 
-    // Of the bytes that wait behind the job that runs. A larger job queues alone.
+    // Of the bytes that wait behind the job that runs. A larger job may queue if it is alone.
     struct Limits {
-        size_t usual; // more is worth a short wait for the host
-        size_t most;  // more is not stored
+        size_t soft; // past this, the host waits a little
+        size_t hard; // past this, the state is not stored
     };
 
     SaveQueue(Limits limits, Background background);
 
-    // Waits up to `seconds` for the usual limit, and returns whether a state of `bytes` may be copied and pushed.
-    // It first stops the replaceable saves that `tokens` continue.
-    bool make_room(size_t bytes, double seconds, const void *cache = nullptr, const Tokens &tokens = {});
+    // If another `bytes` would pass the soft limit, stops the replaceable saves that `tokens` go on from.
+    void drop_replaced(size_t bytes, const PrefixCache *cache, const Tokens &tokens);
+    // Waits up to `seconds` for another `bytes` to fit the soft limit. Returns whether they fit the hard one.
+    bool wait_for_room(size_t bytes, double seconds);
     void push(Job job);
+
     // The longest prefix of `tokens` that an unfinished save holds.
-    size_t pending_prefix(const void *cache, const Tokens &tokens);
-    // Waits up to `seconds` for those saves to hold fewer than `count` of the tokens, and returns whether they do.
-    bool wait_for(const void *cache, const Tokens &tokens, size_t count, double seconds);
+    size_t pending_prefix(const PrefixCache *cache, const Tokens &tokens);
+    // Waits up to `seconds` for pending_prefix() to fall below `n_tokens`, and returns whether it has.
+    bool wait_until_pending_below(const PrefixCache *cache, const Tokens &tokens, size_t n_tokens, double seconds);
     // Waits for all jobs, and stops those that are left at the deadline.
     void flush(const Deadline &deadline);
 
@@ -44,16 +51,21 @@ class SaveQueue {
         Job job;
         std::atomic<bool> stop{false};
     };
+    // The worker thread shares this, and may outlive the queue.
     struct State {
         std::mutex mutex;
         std::condition_variable changed;
         std::list<Entry> entries; // the first is running
-        size_t bytes = 0;
-        std::string last_failure;
+        size_t bytes = 0;         // of all the entries
+        std::string last_failure; // only the worker uses this
 
-        size_t longest(const void *cache, const Tokens &tokens) const;
+        // These three need the mutex.
+        bool has_room(size_t more_bytes, size_t limit) const;
+        size_t pending_prefix(const PrefixCache *cache, const Tokens &tokens) const;
         void stop_if(const std::function<bool(const Job &)> &condition);
-        void serve();
+
+        void run_until_empty();
+        void run(Entry &entry);
     };
 
     const Limits limits_;

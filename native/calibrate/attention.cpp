@@ -2,6 +2,7 @@
 
 #include "codec/lossy_v1/sequence.h"
 #include "model/gguf_file.h"
+#include "model/model_files.h"
 
 #include <cmath>
 #include <numeric>

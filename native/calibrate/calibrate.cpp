@@ -6,10 +6,12 @@
 #include "calibrate/fit.h"
 #include "calibrate/resources.h"
 #include "calibrate/steps.h"
+#include "llama/device.h"
 #include "llama/forward.h"
 #include "llama/probe.h"
 #include "model/geometry.h"
 #include "model/identity.h"
+#include "model/model_files.h"
 #include "model/profile_file.h"
 #include "model/profiles.h"
 
@@ -25,16 +27,17 @@ constexpr uint64_t kSamplingBytes = 1'600'000'000;
 // The profile to adopt: the one named or, for a first calibration with nothing to fit on, one of the same model.
 ProfilePointer find_relative(const Settings &settings, const ModelFacts &facts, const codec::Geometry &geometry,
                              const Digest &key) {
-    if (!settings.profile.empty()) {
-        ProfilePointer named = read_profile(settings.profile);
+    if (!settings.store.profile.empty()) {
+        ProfilePointer named = read_profile(settings.store.profile);
         if (!named->geometry.resembles(geometry) || !named->draft.layers.empty()) {
-            fail(KVSEQ_ERR_PROFILE, "profile ", settings.profile.string(), " is for ", named->model_name,
+            fail(KVSEQ_ERR_PROFILE, "profile ", settings.store.profile.string(), " is for ", named->model_name,
                  ", which has another shape or RoPE");
         }
         return named;
     }
-    Profiles profiles(settings);
-    if (!settings.texts.empty() || settings.n_tokens || !settings.draft.empty() || profiles.current({key})) {
+    Profiles profiles(settings.store, GgmlDevice::open(settings.compute));
+    if (!settings.calibration.texts.empty() || settings.calibration.n_tokens || !settings.draft_model.empty() ||
+        profiles.current({key})) {
         return nullptr;
     }
     for (const Path &path : profiles.files()) {
@@ -54,8 +57,8 @@ ProfilePointer find_relative(const Settings &settings, const ModelFacts &facts, 
 
 Tokens read_own_text(const Settings &settings, const LlamaModel &model) {
     Tokens all;
-    for (const Path &path : settings.texts) {
-        const Tokens tokens = model.tokenize(read_text(path), false);
+    for (const Path &path : settings.calibration.texts) {
+        const Tokens tokens = model.tokenizer().tokenize_part(read_text(path));
         if (tokens.empty()) {
             fail(KVSEQ_ERR_FORMAT, path.string(), " is empty");
         }
@@ -66,7 +69,7 @@ Tokens read_own_text(const Settings &settings, const LlamaModel &model) {
 
 codec::Geometry probe_geometry(const LlamaModel &model, const llama_context_params &params) {
     const ModelFacts facts = model.facts();
-    const auto layout = StateFormat(LlamaContext(model, params).get(), facts).layout;
+    const auto layout = probe_context(LlamaContext(model, params).get(), facts).format.attention;
     codec::Geometry geometry = layout ? geometry_of(facts, layout->shape) : codec::Geometry();
     if (!layout || !geometry.fits({layout->shape, 0, {}, layout->v_element, {}})) {
         fail(KVSEQ_ERR_MODEL, "cannot calibrate ", facts.name,
@@ -78,8 +81,8 @@ codec::Geometry probe_geometry(const LlamaModel &model, const llama_context_para
 // No layers, unless the model has a sliding window that the codec can read, and no other state beside it.
 codec::Geometry probe_window(const LlamaModel &model, const llama_context_params &params) {
     const ModelFacts facts = model.facts();
-    const auto layout = StateFormat(LlamaContext(model, params).get(), facts).window;
-    const codec::Geometry geometry = layout ? window_geometry(facts)(layout->shape) : codec::Geometry();
+    const auto layout = probe_context(LlamaContext(model, params).get(), facts).format.window;
+    const codec::Geometry geometry = layout ? window_geometry_of(facts)(layout->shape) : codec::Geometry();
     const bool is_plain = layout && !libllama().llama_model_is_hybrid(model.get()) &&
                           geometry.fits({layout->shape, 0, {}, layout->v_element, {}});
     return is_plain ? geometry : codec::Geometry();
@@ -88,9 +91,10 @@ codec::Geometry probe_window(const LlamaModel &model, const llama_context_params
 class Calibration {
   public:
     Calibration(const Settings &settings, Progress &progress)
-        : settings_(settings), progress_(progress), model_(settings, false),
-          facts_(ModelFacts::read(settings.model, settings.rope)), pool_(settings.n_threads) {
-        const size_t tail = kTailTokens, context = settings.n_ctx ? settings.n_ctx : model_.trained_context();
+        : settings_(settings), progress_(progress), model_(settings.model, settings.compute),
+          facts_(ModelFacts::read(settings.model)), pool_(settings.compute.n_threads) {
+        const size_t tail = kTailTokens,
+                     context = settings.model.context.n_ctx ? settings.model.context.n_ctx : model_.trained_context();
         if (context < kShortestPrefix + tail) {
             fail(KVSEQ_ERR_ARGUMENT, "calibrating needs a context of at least ", kShortestPrefix + tail,
                  " tokens, not ", context);
@@ -104,17 +108,17 @@ class Calibration {
         fitting_.swa_full = true;
         window_ = libllama().llama_model_n_swa(model_.get()) ? probe_window(model_, fitting_) : window_;
         token_bytes_ = 2 * (geometry_.n_values() + window_.n_values());
-        if (!settings.draft.empty()) {
-            if (!settings.profile.empty()) {
+        if (!settings.draft_model.empty()) {
+            if (!settings.store.profile.empty()) {
                 fail(KVSEQ_ERR_ARGUMENT, "a profile for a draft model cannot be adopted: leave out --profile");
             }
-            require_draft_for(model_, draft_.emplace(settings.of_draft(), false));
+            require_same_vocabulary(model_, draft_.emplace(settings.for_draft_model().model, settings.compute));
             draft_geometry_ = probe_geometry(*draft_, draft_->context_params(n_prefix_));
             while (draft_geometry_.widest() > kWidestDraft &&
                    draft_geometry_.n_slices < draft_geometry_.layers[0].n_heads) {
                 ++draft_geometry_.n_slices;
             }
-            draft_key_ = identity.profile_key(gguf_digest(settings.store(), settings.draft));
+            draft_key_ = identity.profile_key(FileDigests(settings.store.open()).of(settings.draft_model));
         }
     }
 
@@ -123,10 +127,10 @@ class Calibration {
         const Tokens own = read_own_text(settings_, model_);
         const CorpusPlan plan = plan_corpus(relative != nullptr);
 
-        Profiles profiles(settings_);
+        Profiles profiles(settings_.store, GgmlDevice::open(settings_.compute));
         const std::string job =
             join(KVSEQ_VERSION, key_.hex(), digest(own).hex(), " ", plan.n_held, " ", plan.n_fit, " ", n_prefix_, " ",
-                 checking_.flash_attn_type, " ", settings_.n_gpu_layers.value_or(-1));
+                 checking_.flash_attn_type, " ", settings_.compute.n_gpu_layers.value_or(-1));
         const Workspace workspace(profiles.folder(), digest(job));
         const uint64_t disk = (plan.n_documents() * n_prefix_ * token_bytes_ + 2 * profile_bytes()) * (draft_ ? 2 : 1);
         require_free(memory_needed(plan), disk - std::min(disk, workspace.bytes()), workspace.folder());
@@ -173,7 +177,8 @@ class Calibration {
     CorpusPlan plan_corpus(bool adopting) const {
         CorpusPlan plan;
         plan.n_tokens = n_prefix_ + kNextTokens;
-        const size_t asked = count_of(settings_.n_tokens ? settings_.n_tokens : kDefaultTokens, n_prefix_);
+        const size_t asked =
+            count_of(settings_.calibration.n_tokens ? settings_.calibration.n_tokens : kDefaultTokens, n_prefix_);
         plan.n_fit = adopting ? 0 : asked;
         plan.n_held = std::min(count_of(3 * asked, 5), adopting ? kHeldToAdopt : kMostHeld);
         plan.n_streams = std::clamp<uint64_t>(kSamplingBytes / (token_bytes_ * round_up(plan.n_tokens / 4 + 2, 256)), 1,
@@ -234,7 +239,7 @@ class Calibration {
             if (draft_) {
                 const std::string drafted = name + "-" + draft_key_.hex();
                 if (!workspace.has(drafted)) {
-                    workspace.put(drafted, kvseq::prefill(*draft_, first_of(texts[i], n_prefix_)).bytes.view());
+                    workspace.put(drafted, compute_kv(*draft_, first_of(texts[i], n_prefix_)).bytes.view());
                 }
                 document.draft_state = workspace.open(drafted);
                 document.draft = {codec::SideInformation::Kind::draft,
@@ -250,7 +255,7 @@ class Calibration {
         progress_.begin("weighing heads", kWeighingCost * static_cast<double>(documents.size()));
         codec::detect_pairing(geometry, documents[0].kv, documents[0].kv.begin, n_prefix_, pool_);
         const Bytes weighed = workspace.get(window ? "window-sensitivity" : "sensitivity", [&] {
-            AttentionReader reader(settings_.model, geometry, window, pool_);
+            AttentionReader reader(settings_.model.path, geometry, window, pool_);
             return measure_sensitivity(model_, fitting_, reader, token_bytes_ / 2, documents, progress_).write();
         });
         const double cost = token_cost(geometry, draft);
@@ -280,7 +285,7 @@ class Calibration {
         progress_.begin("measuring fidelity", steps_cost(held.size(), n_prefix_));
         const Json results =
             set_steps(profile, thoroughness, LlamaContext(model_, checking_), facts_, held, pool_, progress_);
-        const Path path = Profiles(settings_).install(*profile);
+        const Path path = Profiles(settings_.store, GgmlDevice::open(settings_.compute)).install(*profile);
         return {{"results", results},
                 {"measured_tokens", n_prefix_},
                 {"measured_texts", held.size()},

@@ -33,10 +33,10 @@ Tokens opening_tokens(const LlamaModel &model, size_t index) {
         const int32_t length = libllama().llama_chat_apply_template(pattern, &message, 1, true, text.data(),
                                                                     static_cast<int32_t>(text.size()));
         if (length > 0 && static_cast<size_t>(length) <= text.size()) {
-            return model.tokenize(text.substr(0, length), false);
+            return model.tokenizer().tokenize_part(text.substr(0, length));
         }
     }
-    return model.tokenize(opening.text, false);
+    return model.tokenizer().tokenize_part(opening.text);
 }
 
 int32_t draw(const float *logits, size_t count, std::mt19937 &random) {
@@ -63,7 +63,7 @@ void continue_passage(const LlamaModel &model, Passage &passage, int32_t drawn) 
     }
     if (ended) {
         passage.opening += kKinds;
-        for (const Tokens &more : {model.tokenize("\n", false), opening_tokens(model, passage.opening)}) {
+        for (const Tokens &more : {model.tokenizer().tokenize_part("\n"), opening_tokens(model, passage.opening)}) {
             passage.forced.insert(passage.forced.end(), more.begin(), more.end());
         }
     }
@@ -104,12 +104,12 @@ Tokens hard_wrapped(const LlamaModel &model, const Tokens &tokens, size_t width)
     Tokens wrapped;
     size_t column = 0;
     for (const int32_t token : tokens) {
-        std::string piece = model.piece(token, false);
+        std::string piece = model.tokenizer().visible_piece(token);
         Tokens spelled{token};
         if (column + piece.size() > width && piece.size() > 1 && piece[0] == ' ' &&
             valid_utf8_prefix(piece) == piece.size()) {
             piece[0] = '\n';
-            spelled = model.tokenize(piece, false, false);
+            spelled = model.tokenizer().tokenize_literally(piece);
         }
         wrapped.insert(wrapped.end(), spelled.begin(), spelled.end());
         const size_t newline = piece.rfind('\n');

@@ -7,6 +7,7 @@
 #include "entropy/token_trie.h"
 #include "llama/probe.h"
 #include "model/geometry.h"
+#include "model/ggml_types.h"
 
 namespace kvseq::calibrate {
 namespace {
@@ -18,9 +19,9 @@ constexpr size_t kMostWindows = 3;                               // of one text
 // Stretches of the texts, each a prefix of `n_prefix` tokens, which this may lower, and what follows.
 std::vector<Tokens> cut_windows(const Settings &settings, const LlamaModel &model, size_t &n_prefix) {
     std::vector<Tokens> texts;
-    for (const Path &path : settings.texts) {
-        texts.push_back(model.tokenize_start(read_text(path), kMostWindows * (n_prefix + kNextTokens)));
-        const size_t least = (settings.n_tokens ? n_prefix : kShortestMeasured) + kNextTokens;
+    for (const Path &path : settings.calibration.texts) {
+        texts.push_back(model.tokenizer().tokenize_start(read_text(path), kMostWindows * (n_prefix + kNextTokens)));
+        const size_t least = (settings.calibration.n_tokens ? n_prefix : kShortestMeasured) + kNextTokens;
         if (texts.back().size() < least) {
             fail(KVSEQ_ERR_ARGUMENT, path.string(), " is too short: it has ", texts.back().size(),
                  " tokens, and measuring needs ", least);
@@ -42,21 +43,22 @@ std::vector<Tokens> cut_windows(const Settings &settings, const LlamaModel &mode
 } // namespace
 
 Json measure(const Settings &settings, Progress progress) {
-    if (settings.texts.empty()) {
+    if (settings.calibration.texts.empty()) {
         fail(KVSEQ_ERR_ARGUMENT, "no text was given to measure on");
     }
-    const LlamaModel model(settings, false);
+    const LlamaModel model(settings.model, settings.compute);
     const ModelFacts facts = model.facts();
-    const size_t context = settings.n_ctx ? settings.n_ctx : model.trained_context();
-    size_t n_prefix =
-        settings.n_tokens ? settings.n_tokens : std::min(kDefaultPrefix, context - std::min(context, kTailTokens));
+    const size_t context = settings.model.context.n_ctx ? settings.model.context.n_ctx : model.trained_context();
+    size_t n_prefix = settings.calibration.n_tokens
+                          ? settings.calibration.n_tokens
+                          : std::min(kDefaultPrefix, context - std::min(context, kTailTokens));
     if (n_prefix < kShortestMeasured || n_prefix + kTailTokens > context) {
         fail(KVSEQ_ERR_ARGUMENT, "cannot measure with ", n_prefix, " tokens: it takes at least ", kShortestMeasured,
              ", and ", kTailTokens, " more within the context of ", context);
     }
     const std::vector<Tokens> windows = cut_windows(settings, model, n_prefix);
     const LlamaContext runner(model, model.params_for_identity(n_prefix + kTailTokens));
-    const auto layout = StateFormat(runner.get(), facts).layout;
+    const auto layout = probe_context(runner.get(), facts).format.attention;
     if (!layout) {
         fail(KVSEQ_ERR_MODEL, "there is no loss to measure: kvseq keeps this model's state losslessly and whole");
     }
@@ -70,7 +72,7 @@ Json measure(const Settings &settings, Progress progress) {
     }
     progress.plan(units);
     progress.begin("measuring", units);
-    Pool pool(settings.n_threads);
+    Pool pool(settings.compute.n_threads);
     std::vector<Score> scores(methods.all.size());
     Score replay;
     for (const Tokens &window : windows) {
@@ -88,7 +90,7 @@ Json measure(const Settings &settings, Progress progress) {
     }
     const Floor floor = measure_floor(runner, opening, progress);
 
-    const auto &device = methods.profiles.device();
+    const auto &device = methods.device;
     Json results = Json::array();
     scores.push_back(replay); // the prefill that all others are compared with
     for (size_t i = 0; i < scores.size(); ++i) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "calibrate/trial.h"
+#include "llama/device.h"
 #include "model/identity.h"
 #include "model/profiles.h"
 
@@ -21,6 +22,7 @@ class Methods {
     Methods(const Methods &) = delete;
     Methods &operator=(const Methods &) = delete;
 
+    const std::shared_ptr<GgmlDevice> device; // null for the CPU
     Profiles profiles;
     ProfilePointer profile;
     std::vector<Method> all;

@@ -1,5 +1,6 @@
 #include "calibrate/resources.h"
 
+#include "options/parse.h"
 #include "options/settings.h"
 
 #include <fstream>

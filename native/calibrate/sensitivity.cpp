@@ -27,7 +27,7 @@ Sensitivity measure_sensitivity(const LlamaModel &model, const llama_context_par
         const size_t n_prefix = document.kv.n_tokens;
         runner.clear();
         if (!set_state(runner.get(), 0, document.state->view())) {
-            fail(KVSEQ_ERR_LLAMA, "llama.cpp refused a state", llama_complaint());
+            fail(KVSEQ_ERR_LLAMA, "llama.cpp refused a state", take_logged_error());
         }
         document.state->release();
         auto tapped = tap.evaluate(runner, with_tail(document.tokens, n_prefix), n_prefix);

@@ -1,6 +1,7 @@
 #include "calibrate/steps.h"
 
 #include "base/log.h"
+#include "options/cache_types.h"
 
 #include <cmath>
 

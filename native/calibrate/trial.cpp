@@ -3,6 +3,7 @@
 #include "codec/common/values.h"
 #include "codec/container.h"
 #include "model/geometry.h"
+#include "model/ggml_types.h"
 
 #include <cmath>
 
@@ -31,7 +32,7 @@ double cross_entropy(const float *p, const float *logits, size_t count) {
 void requantize(const state::Kv &kv, size_t tensor, ggml_type type) {
     const state::Converter &converter = kvseq::converter();
     const state::TensorShape &shape = kv.shape.tensors[tensor];
-    const size_t width = values_in(shape);
+    const size_t width = values_per_row(shape);
     const bool rotated = (tensor < kv.shape.n_layers() ? kv.shape.hadamard_k : kv.shape.hadamard_v) != 0;
     const size_t block = rotated || width % 64 ? 0 : 64;
     if (converter.bytes_for(type, width) == 0) {
@@ -108,7 +109,7 @@ Trial::Trial(const LlamaContext &runner, View state, const ModelFacts &facts, co
 std::vector<const float *> Trial::logits_after(View state, double *load_seconds) const {
     const Stopwatch loading;
     if (!set_state(runner_.get(), 0, state)) {
-        fail(KVSEQ_ERR_LLAMA, "llama.cpp refused a state", llama_complaint());
+        fail(KVSEQ_ERR_LLAMA, "llama.cpp refused a state", take_logged_error());
     }
     if (load_seconds) {
         *load_seconds = loading.seconds();
@@ -153,7 +154,7 @@ Score Trial::score_requantized(ggml_type type) const {
 }
 
 Buffer<uint8_t> Trial::round_trip(codec::EncodeParams encode_params, Score &score) const {
-    encode_params.window_geometry = window_geometry(facts_);
+    encode_params.window_geometry = window_geometry_of(facts_);
     state::Parsed parsed = state::parse(state_, facts_.has_values);
     parsed.kv = kv_of(state_, facts_.has_values);
     const Bytes packed = codec::pack(state_, parsed, {}, encode_params, pool_);

@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "cli/downloads.h"
+#include "options/parse.h"
 
 #include <algorithm>
 #include <iomanip>
@@ -139,7 +140,7 @@ Arguments::Arguments(const Command &command, const std::vector<std::string> &giv
     if (has("hf-repo")) {
         take("model", true, find_downloaded(value("hf-repo")).string());
     }
-    as_usage([&] { return options.store(); }); // checks the environment
+    as_usage([&] { return options.store.open(); }); // checks the environment
 }
 
 void Arguments::take(const std::string &flag, bool is_option, const std::string &value) {

@@ -41,11 +41,11 @@ template <class Rewrite>
 std::string rewrite_control_tokens(const LlamaModel &model, const std::string &text, Rewrite rewrite) {
     std::string rewritten;
     size_t done = 0;
-    for (const llama_token token : model.tokenize(text, false, true)) {
-        if (!model.piece(token, false).empty()) {
+    for (const llama_token token : model.tokenizer().tokenize_part(text)) {
+        if (!model.tokenizer().visible_piece(token).empty()) {
             continue;
         }
-        const std::string spelling = model.piece(token, true);
+        const std::string spelling = model.tokenizer().piece(token);
         if (const size_t at = text.find(spelling, done); at != std::string::npos) {
             rewritten += text.substr(done, at - done) + rewrite(spelling);
             done = at + spelling.size();
@@ -164,8 +164,10 @@ std::vector<jinja::string_part> ChatTemplate::render(const Json &messages, const
     for (const auto &variable : kwargs.items()) {
         context.set_val(variable.key(), to_jinja(variable.value(), true));
     }
-    context.set_val("bos_token", to_jinja(model_.piece(libllama().llama_vocab_bos(model_.vocabulary()), true), false));
-    context.set_val("eos_token", to_jinja(model_.piece(libllama().llama_vocab_eos(model_.vocabulary()), true), false));
+    context.set_val("bos_token",
+                    to_jinja(model_.tokenizer().piece(libllama().llama_vocab_bos(model_.vocabulary())), false));
+    context.set_val("eos_token",
+                    to_jinja(model_.tokenizer().piece(libllama().llama_vocab_eos(model_.vocabulary())), false));
     context.set_val("add_generation_prompt", to_jinja(generation_prompt, false));
     auto list = jinja::mk_val<jinja::value_array>();
     for (const Json &message : messages) {
@@ -260,11 +262,13 @@ Tokens ChatTemplate::prompt(const Json &messages) const {
     Tokens tokens;
     std::string pending;
     const auto append = [&](const std::string &text, bool markup) {
-        const Tokens more = model_.tokenize(text, false, markup);
+        const Tokens more =
+            markup ? model_.tokenizer().tokenize_part(text) : model_.tokenizer().tokenize_literally(text);
         tokens.insert(tokens.end(), more.begin(), more.end());
     };
     for (const jinja::string_part &part : parts) {
-        if (part.is_input && model_.tokenize(part.val, false, true) != model_.tokenize(part.val, false, false)) {
+        if (part.is_input &&
+            model_.tokenizer().tokenize_part(part.val) != model_.tokenizer().tokenize_literally(part.val)) {
             append(std::exchange(pending, {}), true);
             append(part.val, false);
         } else {

@@ -44,17 +44,17 @@ void write_output(const Arguments &arguments, View content, bool durable) {
 } // namespace
 
 int compress(const Arguments &arguments) {
-    write_output(arguments, convert(arguments, compress), true);
+    write_output(arguments, convert(arguments, kvseq::compress), true);
     return 0;
 }
 
 int decompress(const Arguments &arguments) {
-    write_output(arguments, convert(arguments, decompress).view(), false);
+    write_output(arguments, convert(arguments, kvseq::decompress).view(), false);
     return 0;
 }
 
 int inspect(const Arguments &arguments) {
-    print_report(arguments, with_input(arguments, inspect), print_fields);
+    print_report(arguments, with_input(arguments, kvseq::inspect), print_fields);
     return 0;
 }
 

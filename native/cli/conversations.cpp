@@ -5,10 +5,10 @@
 namespace kvseq {
 
 Conversation::Conversation(const Settings &settings, std::string name)
-    : store_(settings.store()), name_(std::move(name)) {
+    : store_(settings.store.open()), name_(std::move(name)) {
     Writer key;
     key.block(std::string("conversation"));
-    key.block(settings.space);
+    key.block(settings.cache.name_space);
     key.block(name_);
     id_ = secure_digest(key.bytes);
     store_.lock().hurry(); // each reply waits for its save
@@ -16,8 +16,8 @@ Conversation::Conversation(const Settings &settings, std::string name)
 
 Json Conversation::load() const {
     try {
-        const auto record = store_.load(id_, json_in);
-        return record ? json_in(*record).at("messages") : Json::array();
+        const auto record = store_.load(id_, json_payload);
+        return record ? json_payload(*record).at("messages") : Json::array();
     } catch (const Error &error) {
         fail(error.status(), "cannot resume '", name_, "': ", error.what());
     }

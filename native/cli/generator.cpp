@@ -31,12 +31,12 @@ llama_sampler *make_sampler(const Arguments &arguments) {
 } // namespace
 
 Generator::Generator(const Arguments &arguments)
-    : arguments_(arguments), sampler_(make_sampler(arguments)), model_(arguments.options, false),
-      speculation_(arguments, model_) {}
+    : arguments_(arguments), sampler_(make_sampler(arguments)),
+      model_(arguments.options.model, arguments.options.compute), speculation_(arguments, model_) {}
 
 void Generator::reserve(size_t n_prompt, int64_t most) {
     require_room(n_prompt, limit(), advice());
-    const size_t chosen = arguments_.options.n_ctx;
+    const size_t chosen = arguments_.options.model.context.n_ctx;
     const size_t room = most < 0 ? kOpenEndedTokens : static_cast<size_t>(most);
     if (runner_ && std::min(limit(), n_prompt + room / 2) <= n_ctx_) {
         return;
@@ -140,7 +140,7 @@ void Generator::generate(int64_t most, bool stream, Outcome &outcome) {
         if (libllama().llama_vocab_is_eog(model_.vocabulary(), token)) {
             break;
         }
-        const std::string piece = model_.piece(token, false);
+        const std::string piece = model_.tokenizer().visible_piece(token);
         if (stream) {
             std::cout << piece << std::flush;
         }

@@ -15,7 +15,9 @@ class Generator {
     const LlamaModel &model() const { return model_; }
 
     // Fails if the text cannot fit the context.
-    Tokens tokenize(const std::string &text) const { return model_.tokenize_prompt(text, limit(), advice()); }
+    Tokens tokenize(const std::string &text) const {
+        return model_.tokenizer().tokenize_prompt(text, limit(), advice());
+    }
 
     // Makes a context with room for a prompt and its answer, or fails. complete() does this too.
     void reserve(size_t n_prompt, int64_t most);
@@ -35,8 +37,13 @@ class Generator {
     void confirm_stored(const Tokens &prompt, bool pin);
 
   private:
-    size_t limit() const { return arguments_.options.n_ctx ? arguments_.options.n_ctx : model_.trained_context(); }
-    const char *advice() const { return arguments_.options.n_ctx ? "; raise -c" : ", the model's own limit"; }
+    size_t limit() const {
+        return arguments_.options.model.context.n_ctx ? arguments_.options.model.context.n_ctx
+                                                      : model_.trained_context();
+    }
+    const char *advice() const {
+        return arguments_.options.model.context.n_ctx ? "; raise -c" : ", the model's own limit";
+    }
     void read_prompt(const Tokens &prompt, Outcome &outcome);
     void evaluate(const Tokens &tokens, size_t last, size_t logits_from);
     void generate(int64_t most, bool stream, Outcome &outcome);

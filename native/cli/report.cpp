@@ -1,6 +1,7 @@
 #include "cli/report.h"
 
 #include "base/log.h"
+#include "options/parse.h"
 
 #include <iomanip>
 #include <iostream>

@@ -25,21 +25,21 @@ Speculation::Speculation(const Arguments &arguments, const LlamaModel &target) {
     if (uses_trie_ && arguments.has("no-cache")) {
         throw UsageError("kvseq-trie drafts from the cache, so it cannot go with --no-cache");
     }
-    if (const Predictor predictor = arguments.options.predictor;
+    if (const Predictor predictor = arguments.options.cache.predictor;
         predictor == Predictor::topk || (predictor == Predictor::draft && !uses_model)) {
         throw UsageError("a cache takes --predictor linear, or draft with -md");
     }
     if (uses_model) {
         arguments.require("model-draft");
-        static_cast<Settings &>(options_) = arguments.options.of_draft();
-        require_draft_for(target, model_.emplace(options_, false));
+        static_cast<Settings &>(options_) = arguments.options.for_draft_model();
+        require_same_vocabulary(target, model_.emplace(options_.model, options_.compute));
         n_vocabulary_ = std::min(libllama().llama_vocab_n_tokens(target.vocabulary()),
                                  libllama().llama_vocab_n_tokens(model_->vocabulary()));
     }
     for (const LlamaModel *model : {&target, model_ ? &*model_ : &target}) {
         if (is_on() &&
             (libllama().llama_model_is_recurrent(model->get()) || libllama().llama_model_is_hybrid(model->get()))) {
-            fail(KVSEQ_ERR_MODEL, model->settings().model.string(),
+            fail(KVSEQ_ERR_MODEL, model->options().path.string(),
                  " has recurrent state, which cannot take back a wrong draft");
         }
     }

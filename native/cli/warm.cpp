@@ -7,8 +7,8 @@ namespace kvseq::cli {
 int warm(const Arguments &given) {
     Arguments arguments = given;
     const bool publishes = arguments.has("shared");
-    arguments.options.may_depend = !publishes && !arguments.has("no-deltas");
-    arguments.options.is_warming = true;
+    arguments.options.store.is_self_contained = publishes || arguments.has("no-deltas");
+    arguments.options.store.is_warming = true;
     arguments.require("model");
     arguments.require_words(0, "");
     const std::string text = arguments.prompt();

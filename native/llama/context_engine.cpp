@@ -1,76 +1,154 @@
 #include "llama/context_engine.h"
 
+#include "codec/common/chunk.h"
+#include "llama/probe.h"
+
 namespace kvseq {
+namespace {
 
-size_t Memory::length(int32_t sequence) const {
-    return libllama().llama_memory_seq_pos_max(libllama().llama_get_memory(context), sequence) + 1;
+class WholeSequenceEngine final : public ContextEngine {
+  public:
+    using ContextEngine::ContextEngine;
+
+    bool has_ranged_access() const override { return false; }
+
+    Buffer<uint8_t> read(SeqId sequence, Range /*range*/) const override { return copy_state(context(), sequence); }
+
+    size_t read_size(SeqId sequence, Range /*range*/) const override {
+        return libllama().llama_state_seq_get_size_ext(context(), sequence, 0);
+    }
+
+    WritePlan plan_writes(Range missing) const override { return WritePlan::whole_sequence(format(), missing.last); }
+
+    WriteResult write(SeqId sequence, const StatePart &part, const Tokens &tokens, size_t /*n_held*/) override {
+        const View state = part.has_attention() ? part.attention.bytes.view() : part.checkpoint.view();
+        const bool is_taken = set_state(context(), sequence, state);
+        if (format().checkpoint_kind == CheckpointKind::whole) {
+            forbid_rewind(sequence); // kvseq cannot tell what a state of unknown layout has kept of earlier positions
+        }
+        if (!is_taken) {
+            return {WriteResult::Status::full, 0};
+        }
+        return {WriteResult::Status::done, part.has_attention() ? part.attention.kv.n_tokens : tokens.size()};
+    }
+};
+
+class RangedEngine final : public ContextEngine {
+  public:
+    using ContextEngine::ContextEngine;
+
+    bool has_ranged_access() const override { return true; }
+
+    Buffer<uint8_t> read(SeqId sequence, Range range) const override {
+        return copy_range(context(), sequence, range.first, range.last);
+    }
+
+    size_t read_size(SeqId /*sequence*/, Range range) const override {
+        return range.size() * format().attention->shape.token_bytes();
+    }
+
+    WritePlan plan_writes(Range missing) const override { return WritePlan::by_segment(missing); }
+
+    WriteResult write(SeqId sequence, const StatePart &part, const Tokens &tokens, size_t n_held) override {
+        if (part.has_attention()) {
+            return append_one_chunk(sequence, part.attention.kv, tokens, n_held);
+        }
+        const View state = part.checkpoint.view();
+        const size_t n_taken = libllama().llama_state_seq_set_data_ext(context(), state.data, state.size, sequence,
+                                                                       LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY);
+        return {n_taken == state.size ? WriteResult::Status::done : WriteResult::Status::refused, n_held};
+    }
+
+  private:
+    WriteResult append_one_chunk(SeqId sequence, const state::Kv &kv, const Tokens &tokens, size_t n_held) const {
+        const size_t last = std::min<size_t>(kv.end(), round_up(n_held + 1, codec::kChunkTokens));
+        const state::Built chunk = state::build(format().attention->for_range(sequence, tokens, n_held, last));
+        chunk.kv.copy_from(kv, n_held, last);
+        const View state = chunk.bytes.view();
+        if (libllama().llama_state_seq_append_range(context(), state.data, state.size, sequence) == state.size) {
+            return {last == kv.end() ? WriteResult::Status::done : WriteResult::Status::more, last};
+        }
+        // Only a full context leaves the sequence as it was. With checkpoints, length() cannot show that: it is not the
+        // attention's own.
+        const bool is_intact = !format().needs_checkpoints() && length(sequence) == n_held;
+        return {is_intact ? WriteResult::Status::full : WriteResult::Status::refused, n_held};
+    }
+};
+
+} // namespace
+
+std::shared_ptr<ContextEngine> ContextEngine::open(llama_context *context, const ModelFacts &facts, bool reads_target) {
+    const ProbeResult probed = probe_context(context, facts, /*sequence=*/0, reads_target);
+    if (probed.has_ranged_access) {
+        return std::make_shared<RangedEngine>(context, facts, probed.format);
+    }
+    return std::make_shared<WholeSequenceEngine>(context, facts, probed.format);
 }
 
-bool Memory::is_whole(int32_t sequence) const {
-    return probe.rest != CheckpointKind::none ||
-           libllama().llama_memory_seq_pos_min(libllama().llama_get_memory(context), sequence) == 0;
+ContextEngine::ContextEngine(llama_context *context, ModelFacts facts, StateFormat format)
+    : context_(context), facts_(std::move(facts)), format_(std::move(format)) {
+    sizes_.n_sequences = libllama().llama_n_seq_max(context);
+    sizes_.n_ctx = libllama().llama_n_ctx_seq(context);
+    sizes_.n_batch = libllama().llama_n_batch(context);
+    sizes_.n_ubatch = libllama().llama_n_ubatch(context);
 }
 
-size_t Memory::keep(int32_t sequence, size_t count) {
-    llama_memory_t memory = libllama().llama_get_memory(context);
-    const llama_model *model = libllama().llama_get_model(context);
-    const size_t held = length(sequence);
-    const auto end = static_cast<llama_pos>(std::min(count, held));
-    bool sound = end > 0;
-    if (count < held && probe.rest != CheckpointKind::none) {
-        const int32_t window = libllama().llama_model_n_swa(model);
-        sound &= !libllama().llama_model_is_recurrent(model) && !libllama().llama_model_is_hybrid(model) &&
-                 libllama().llama_memory_seq_pos_min(memory, sequence) <= std::max(window ? end - window + 1 : 0, 0) &&
-                 count >= floors_[sequence];
+StateFormat ContextEngine::probe(SeqId sequence) { return probe_context(context_, facts_, sequence).format; }
+
+size_t ContextEngine::length(SeqId sequence) const {
+    return libllama().llama_memory_seq_pos_max(libllama().llama_get_memory(context_), sequence) + 1;
+}
+
+bool ContextEngine::starts_at_zero(SeqId sequence) const {
+    if (format_.needs_checkpoints()) {
+        return true; // llama.cpp reports where the window or the recurrent state starts, which says nothing of a shift
     }
-    if (sound && libllama().llama_memory_seq_rm(memory, sequence, end, -1)) {
-        return end;
+    return libllama().llama_memory_seq_pos_min(libllama().llama_get_memory(context_), sequence) == 0;
+}
+
+// llama.cpp does not always notice when a model cannot go back that far.
+bool ContextEngine::can_rewind_to(SeqId sequence, size_t n_tokens) const {
+    if (!format_.needs_checkpoints()) {
+        return true;
     }
-    libllama().llama_memory_seq_rm(memory, sequence, -1, -1);
-    floors_.erase(sequence);
+    const LlamaApi &llama = libllama();
+    const llama_model *model = llama.llama_get_model(context_);
+    const auto min_length = min_lengths_.find(sequence);
+    if (has_recurrent_state(model) || (min_length != min_lengths_.end() && n_tokens < min_length->second)) {
+        return false;
+    }
+    // The sequence must still hold all that the next token's window covers.
+    const int32_t window = llama.llama_model_n_swa(model);
+    const llama_pos first_needed = window == 0 ? 0 : std::max(static_cast<llama_pos>(n_tokens) - window + 1, 0);
+    return llama.llama_memory_seq_pos_min(llama.llama_get_memory(context_), sequence) <= first_needed;
+}
+
+size_t ContextEngine::truncate(SeqId sequence, size_t n_tokens) {
+    const size_t n_held = length(sequence);
+    const size_t n_kept = std::min(n_tokens, n_held);
+    const bool can_keep = n_kept > 0 && (n_kept == n_held || can_rewind_to(sequence, n_kept));
+    llama_memory_t memory = libllama().llama_get_memory(context_);
+    if (can_keep && libllama().llama_memory_seq_rm(memory, sequence, static_cast<llama_pos>(n_kept), -1)) {
+        return n_kept;
+    }
+    clear_sequence(context_, sequence);
+    min_lengths_.erase(sequence);
     return 0;
 }
 
-Buffer<uint8_t> Memory::copy(int32_t sequence, size_t first, size_t last) const {
-    return probe.is_ranged ? copy_range(context, sequence, first, last) : copy_state(context, sequence);
+Buffer<uint8_t> ContextEngine::read_checkpoint(SeqId sequence) const {
+    const bool is_partial = format_.checkpoint_kind == CheckpointKind::partial;
+    return copy_state(context_, sequence, is_partial ? LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY : 0);
 }
 
-Buffer<uint8_t> Memory::copy_rest(int32_t sequence) const {
-    return copy_state(context, sequence,
-                      probe.rest == CheckpointKind::partial ? LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY : 0);
-}
+std::string ContextEngine::take_error() { return take_logged_error(); }
 
-Buffer<uint8_t> adapt_rest(const StateFormat &probe, Buffer<uint8_t> stored, int32_t sequence, const Tokens &tokens) {
-    if (!probe.window) {
-        return stored;
+void ContextEngine::evaluate(SeqId sequence, const Tokens &tokens, Range range) {
+    Batch batch(context_);
+    for (size_t position = range.first; position < range.last; ++position) {
+        batch.add(sequence, tokens[position], static_cast<int32_t>(position), /*wants_logits=*/false);
     }
-    const state::Parsed parsed = state::parse(stored.view(), probe.window->shape.has_values());
-    if (!parsed.kv || parsed.kv->shape != probe.window->shape || parsed.kv->end() != tokens.size()) {
-        fail(KVSEQ_ERR_FORMAT, "a checkpoint's window is not where it should be");
-    }
-    state::Layout layout = probe.window->for_range(sequence, tokens, parsed.kv->begin, parsed.kv->end());
-    layout.trailer = parsed.layout.trailer;
-    state::Built built = state::build(layout);
-    built.kv.copy_from(*parsed.kv, layout.begin, tokens.size());
-    return std::move(built.bytes);
-}
-
-bool Memory::append(int32_t sequence, const Tokens &tokens, const state::Kv &kv, size_t first, size_t last) const {
-    const state::Built range = state::build(probe.layout->for_range(sequence, tokens, first, last));
-    range.kv.copy_from(kv, first, last);
-    return libllama().llama_state_seq_append_range(context, range.bytes.data(), range.bytes.size(), sequence) ==
-           range.bytes.size();
-}
-
-bool Memory::set_rest(int32_t sequence, View rest) const {
-    return libllama().llama_state_seq_set_data_ext(context, rest.data, rest.size, sequence,
-                                                   LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY) == rest.size;
-}
-
-bool Memory::replace(int32_t sequence, View state) {
-    const bool taken = set_state(context, sequence, state);
-    floors_[sequence] = probe.rest == CheckpointKind::whole ? length(sequence) : 0;
-    return taken;
+    batch.evaluate();
 }
 
 } // namespace kvseq

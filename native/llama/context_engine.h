@@ -1,41 +1,47 @@
-// A context's sequences, as the parts that kvseq stores: ranges of attention, and checkpoints.
+// The engines for a llama_context that a host owns. One is for llama.cpp as it comes, which can only copy and replace
+// whole sequences. The other is for llama.cpp with patches/0001, which can copy and append ranges of positions.
 #pragma once
 
-#include "llama/probe.h"
+#include "engine/engine.h"
+#include "model/facts.h"
 
-#include <map>
+struct llama_context;
 
 namespace kvseq {
 
-// A checkpoint that any context made, in the layout of the one that was probed.
-Buffer<uint8_t> adapt_rest(const StateFormat &probe, Buffer<uint8_t> stored, int32_t sequence, const Tokens &tokens);
-
-class Memory {
+// What the two have in common.
+class ContextEngine : public Engine, public Evaluator {
   public:
-    Memory(llama_context *owner, StateFormat found) : context(owner), probe(std::move(found)) {}
+    // Probes the context, which empties its first sequence, and returns the engine that suits it.
+    static std::shared_ptr<ContextEngine> open(llama_context *context, const ModelFacts &facts, bool reads_target);
 
-    llama_context *const context;
-    const StateFormat probe;
+    ContextEngine(llama_context *context, ModelFacts facts, StateFormat format);
 
-    // One past the last position.
-    size_t length(int32_t sequence) const;
-    // Whether its attention goes back to position 0.
-    bool is_whole(int32_t sequence) const;
-    // Keeps at most the first `count` tokens, and returns how many are left. Empties the sequence if the
-    // model cannot go back that far, which llama.cpp does not always notice.
-    size_t keep(int32_t sequence, size_t count);
+    const StateFormat &format() const override { return format_; }
+    const ContextSizes &sizes() const override { return sizes_; }
+    StateFormat probe(SeqId sequence) override;
 
-    // A state that holds at least those positions.
-    Buffer<uint8_t> copy(int32_t sequence, size_t first, size_t last) const;
-    Buffer<uint8_t> copy_rest(int32_t sequence) const;
+    size_t length(SeqId sequence) const override;
+    bool starts_at_zero(SeqId sequence) const override;
+    size_t truncate(SeqId sequence, size_t n_tokens) override;
+    Buffer<uint8_t> read_checkpoint(SeqId sequence) const override;
+    std::string take_error() override;
 
-    // These return false if llama.cpp refuses. Appending needs `probe.is_ranged`.
-    bool append(int32_t sequence, const Tokens &tokens, const state::Kv &kv, size_t first, size_t last) const;
-    bool set_rest(int32_t sequence, View rest) const;
-    bool replace(int32_t sequence, View state);
+    void evaluate(SeqId sequence, const Tokens &tokens, Range range) override;
+
+  protected:
+    llama_context *context() const { return context_; }
+    // Keeps truncate() from going back before the sequence's present end, until the sequence is emptied.
+    void forbid_rewind(SeqId sequence) { min_lengths_[sequence] = length(sequence); }
 
   private:
-    std::map<int32_t, size_t> floors_; // what was restored in a layout that kvseq does not know
+    bool can_rewind_to(SeqId sequence, size_t n_tokens) const;
+
+    llama_context *const context_;
+    const ModelFacts facts_;
+    const StateFormat format_;
+    ContextSizes sizes_;
+    std::map<SeqId, size_t> min_lengths_;
 };
 
 } // namespace kvseq

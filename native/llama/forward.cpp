@@ -2,7 +2,7 @@
 
 #include "kernels/gemm.h"
 #include "llama/probe.h"
-#include "model/geometry.h"
+#include "model/ggml_types.h"
 
 #include <cmath>
 #include <numeric>
@@ -10,23 +10,25 @@
 namespace kvseq {
 namespace {
 
-constexpr size_t kMostSequences = 256; // llama.cpp's limit
+constexpr size_t kMaxSequences = 256; // llama.cpp's limit
 
+// A token that could have come at a position.
 struct Candidate {
-    size_t position;
+    llama_pos position;
     int32_t token;
-    float weight;
+    float probability; // among that position's candidates
 };
 
-void require_tokens(const LlamaModel &model, const Tokens &tokens) {
+void require_in_vocabulary(const LlamaModel &model, const Tokens &tokens) {
     const int32_t size = libllama().llama_vocab_n_tokens(model.vocabulary());
     if (std::any_of(tokens.begin(), tokens.end(), [&](int32_t token) { return token < 0 || token >= size; })) {
-        fail(KVSEQ_ERR_MODEL, model.settings().model.string(), " has another vocabulary, or the state holds media");
+        fail(KVSEQ_ERR_MODEL, model.options().path.string(), " has another vocabulary, or the state holds media");
     }
 }
 
-Computed parsed(Buffer<uint8_t> bytes, bool has_values) {
-    std::optional<state::Kv> kv = state::parse(bytes.view(), has_values).kv;
+state::Built copy_attention(const LlamaContext &context, SeqId sequence, const ModelFacts &facts) {
+    Buffer<uint8_t> bytes = copy_state(context.get(), sequence);
+    std::optional<state::Kv> kv = state::parse(bytes.view(), facts.has_values).kv;
     if (!kv) {
         fail(KVSEQ_ERR_MODEL, "this model's state has no attention cache that kvseq can read");
     }
@@ -34,100 +36,133 @@ Computed parsed(Buffer<uint8_t> bytes, bool has_values) {
     return {std::move(bytes), *kv};
 }
 
-// Prefills, and ranks what could have come at each position but the first.
-std::vector<Candidate> propose(const LlamaContext &runner, const Tokens &tokens, size_t top_k, int32_t n_vocabulary) {
-    std::vector<Candidate> candidates;
-    Tokens ranked(n_vocabulary);
-    top_k = std::min(top_k, ranked.size());
+void prefill_without_logits(const LlamaContext &context, const Tokens &tokens) {
     for (size_t first = 0; first < tokens.size(); first += LlamaContext::kBatch) {
         const size_t last = std::min<size_t>(first + LlamaContext::kBatch, tokens.size());
-        runner.evaluate(tokens, first, last, top_k ? first : last);
-        for (size_t at = first; top_k && at < last && at + 1 < tokens.size(); ++at) {
-            const float *logits = libllama().llama_get_logits_ith(runner.get(), static_cast<int32_t>(at - first));
-            std::iota(ranked.begin(), ranked.end(), 0);
-            std::partial_sort(ranked.data(), ranked.data() + top_k, ranked.data() + ranked.size(),
-                              [&](int32_t a, int32_t b) { return logits[a] > logits[b]; });
-            const auto odds = [&](size_t i) { return std::exp(logits[ranked[i]] - logits[ranked[0]]); };
-            float total = 0;
-            for (size_t i = 0; i < top_k; ++i) {
-                total += odds(i);
-            }
-            for (size_t i = 0; i < top_k; ++i) {
-                candidates.push_back({at + 1, ranked[i], odds(i) / total});
-            }
+        context.evaluate(tokens, first, last, /*logits_from=*/last);
+    }
+}
+
+void add_top_candidates(const float *logits, size_t n_logits, size_t top_k, llama_pos position,
+                        std::vector<Candidate> &candidates) {
+    Tokens ranked(n_logits);
+    std::iota(ranked.begin(), ranked.end(), 0);
+    const size_t n_kept = std::min(top_k, n_logits);
+    std::partial_sort(ranked.data(), ranked.data() + n_kept, ranked.data() + n_logits,
+                      [&](int32_t a, int32_t b) { return logits[a] > logits[b]; });
+    ranked.resize(n_kept);
+
+    const auto odds = [&](int32_t token) { return std::exp(logits[token] - logits[ranked.front()]); };
+    float total = 0;
+    for (const int32_t token : ranked) {
+        total += odds(token);
+    }
+    for (const int32_t token : ranked) {
+        candidates.push_back({position, token, odds(token) / total});
+    }
+}
+
+// Prefills, and returns the candidates for each position but the first, from among the first `n_logits` tokens.
+std::vector<Candidate> prefill_and_rank(const LlamaContext &context, const Tokens &tokens, size_t top_k,
+                                        size_t n_logits) {
+    std::vector<Candidate> candidates;
+    for (size_t first = 0; first < tokens.size(); first += LlamaContext::kBatch) {
+        const size_t last = std::min<size_t>(first + LlamaContext::kBatch, tokens.size());
+        context.evaluate(tokens, first, last, /*logits_from=*/first);
+        for (size_t position = first; position < std::min(last, tokens.size() - 1); ++position) {
+            const float *logits =
+                libllama().llama_get_logits_ith(context.get(), static_cast<int32_t>(position - first));
+            add_top_candidates(logits, n_logits, top_k, static_cast<llama_pos>(position + 1), candidates);
         }
     }
     return candidates;
 }
 
-// Adds a share of one position of `from` to that position of `sum`. Both are f16.
-void add_row(const state::Kv &sum, const state::Kv &from, size_t position, float share) {
-    for (size_t i = 0; i < sum.shape.tensors.size(); ++i) {
-        const size_t width = sum.shape.tensors[i].width();
-        std::vector<uint16_t> halves(2 * width);
-        std::vector<float> values(2 * width);
-        sum.read(sum.all_of(i), position, 1, halves.data(), 0);
-        from.read(sum.all_of(i), position, 1, halves.data() + width, 0);
-        kernels::f16_to_f32(halves.data(), values.data(), 2 * width);
-        for (size_t c = 0; c < width; ++c) {
-            values[c] += share * values[width + c];
+std::vector<float> read_f16_row(const state::Kv &kv, size_t tensor, size_t position) {
+    std::vector<uint16_t> row(kv.shape.tensors[tensor].width());
+    kv.read(kv.all_of(tensor), position, /*count=*/1, row.data(), /*stride=*/0);
+    std::vector<float> values(row.size());
+    kernels::f16_to_f32(row.data(), values.data(), row.size());
+    return values;
+}
+
+// sum[position] += weight * addend[position], in every tensor. Both are f16.
+void add_weighted(const state::Kv &sum, const state::Kv &addend, size_t position, float weight) {
+    for (size_t tensor = 0; tensor < sum.shape.tensors.size(); ++tensor) {
+        std::vector<float> values = read_f16_row(sum, tensor, position);
+        const std::vector<float> added = read_f16_row(addend, tensor, position);
+        for (size_t i = 0; i < values.size(); ++i) {
+            values[i] += weight * added[i];
         }
-        kernels::f32_to_f16(values.data(), halves.data(), width);
-        sum.write(sum.all_of(i), position, 1, halves.data(), 0);
+        std::vector<uint16_t> row(values.size());
+        kernels::f32_to_f16(values.data(), row.data(), row.size());
+        sum.write(sum.all_of(tensor), position, /*count=*/1, row.data(), /*stride=*/0);
+    }
+}
+
+// As in speculation, each candidate is evaluated in a sequence of its own, which shares sequence 0's prefix.
+void add_candidates_kv(const LlamaContext &context, const ModelFacts &facts, const Candidate *candidates, size_t count,
+                       const state::Kv &sum) {
+    const LlamaApi &llama = libllama();
+    llama_memory_t memory = llama.llama_get_memory(context.get());
+    Batch batch(context.get());
+    for (size_t i = 0; i < count; ++i) {
+        const auto sequence = static_cast<SeqId>(i + 1);
+        llama.llama_memory_seq_cp(memory, 0, sequence, 0, candidates[i].position);
+        batch.add(sequence, candidates[i].token, candidates[i].position, /*wants_logits=*/false);
+    }
+    batch.evaluate();
+    for (size_t i = 0; i < count; ++i) {
+        const auto sequence = static_cast<SeqId>(i + 1);
+        llama.llama_memory_seq_rm(memory, sequence, 0, candidates[i].position); // so that only its own cell is copied
+        add_weighted(sum, copy_attention(context, sequence, facts).kv, candidates[i].position,
+                     candidates[i].probability);
+        clear_sequence(context.get(), sequence);
     }
 }
 
 } // namespace
 
-Computed prefill(const LlamaModel &model, const Tokens &tokens) {
-    require_tokens(model, tokens);
-    const LlamaContext runner(model, model.context_params(tokens.size()));
-    propose(runner, tokens, 0, 0);
-    return parsed(copy_state(runner.get(), 0), model.facts().has_values);
+state::Built compute_kv(const LlamaModel &model, const Tokens &tokens) {
+    require_in_vocabulary(model, tokens);
+    const LlamaContext context(model, model.context_params(tokens.size()));
+    prefill_without_logits(context, tokens);
+    return copy_attention(context, /*sequence=*/0, model.facts());
 }
 
-Computed expected_kv(const LlamaModel &model, const LlamaModel &proposer, const Tokens &tokens, size_t top_k) {
-    require_tokens(model, tokens);
-    require_tokens(proposer, tokens);
-    llama_context_params params = model.context_params(tokens.size() + kMostSequences);
-    params.type_k = params.type_v = GGML_TYPE_F16;
-    params.n_seq_max = kMostSequences;
+state::Built compute_expected_kv(const LlamaModel &model, const LlamaModel &proposer, const Tokens &tokens,
+                                 size_t top_k) {
+    require_in_vocabulary(model, tokens);
+    require_in_vocabulary(proposer, tokens);
+    llama_context_params params = model.context_params(tokens.size() + kMaxSequences);
+    params.type_k = GGML_TYPE_F16;
+    params.type_v = GGML_TYPE_F16;
+    params.n_seq_max = kMaxSequences;
     params.kv_unified = true;
-    const LlamaContext runner(model, params);
-    const ModelFacts facts = model.facts();
-    const StateFormat probe(runner.get(), facts);
-    if (probe.rest != CheckpointKind::none) {
+    const LlamaContext context(model, params);
+    const StateFormat format = probe_context(context.get(), model.facts()).format;
+    if (format.needs_checkpoints()) {
         fail(KVSEQ_ERR_MODEL, "the topk predictor needs a model that can rewind");
     }
-    const int32_t n_vocabulary =
-        std::min(vocabulary_size(runner.get()), libllama().llama_vocab_n_tokens(proposer.vocabulary()));
-    std::vector<Candidate> candidates = propose(runner, tokens, &proposer == &model ? top_k : 0, n_vocabulary);
-    if (&proposer != &model) {
-        candidates =
-            propose(LlamaContext(proposer, proposer.context_params(tokens.size())), tokens, top_k, n_vocabulary);
+
+    const size_t n_common_tokens =
+        std::min(vocabulary_size(context.get()), libllama().llama_vocab_n_tokens(proposer.vocabulary()));
+    std::vector<Candidate> candidates;
+    if (&proposer == &model) {
+        candidates = prefill_and_rank(context, tokens, top_k, n_common_tokens);
+    } else {
+        prefill_without_logits(context, tokens);
+        const LlamaContext proposing(proposer, proposer.context_params(tokens.size()));
+        candidates = prefill_and_rank(proposing, tokens, top_k, n_common_tokens);
     }
 
-    // As in speculation, each candidate is a sequence of its own that shares the prefix's cells.
-    state::Built sum = state::build(probe.layout->for_range(0, tokens, 0, tokens.size()));
-    llama_memory_t memory = libllama().llama_get_memory(runner.get());
-    for (size_t first = 0; first < candidates.size(); first += kMostSequences - 1) {
-        const auto count = static_cast<int32_t>(std::min(kMostSequences - 1, candidates.size() - first));
-        Batch batch(runner.get());
-        for (int32_t id = 1; id <= count; ++id) {
-            const Candidate &candidate = candidates[first + id - 1];
-            libllama().llama_memory_seq_cp(memory, 0, id, 0, static_cast<llama_pos>(candidate.position));
-            batch.add(id, candidate.token, static_cast<llama_pos>(candidate.position), false);
-        }
-        batch.evaluate();
-        for (int32_t id = 1; id <= count; ++id) {
-            const Candidate &candidate = candidates[first + id - 1];
-            libllama().llama_memory_seq_rm(memory, id, 0, static_cast<llama_pos>(candidate.position));
-            add_row(sum.kv, parsed(copy_state(runner.get(), id), facts.has_values).kv, candidate.position,
-                    candidate.weight);
-            libllama().llama_memory_seq_rm(memory, id, -1, -1);
-        }
+    state::Built sum = state::build(format.attention->for_range(0, tokens, 0, tokens.size()));
+    constexpr size_t kCandidatesPerBatch = kMaxSequences - 1;
+    for (size_t first = 0; first < candidates.size(); first += kCandidatesPerBatch) {
+        const size_t count = std::min(kCandidatesPerBatch, candidates.size() - first);
+        add_candidates_kv(context, model.facts(), &candidates[first], count, sum.kv);
     }
-    return {std::move(sum.bytes), sum.kv};
+    return sum;
 }
 
 } // namespace kvseq

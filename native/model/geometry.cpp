@@ -1,76 +1,35 @@
 #include "model/geometry.h"
 
-#include "model/gguf_file.h"
-
-#include <cmath>
+#include "model/ggml_types.h"
 
 namespace kvseq {
 namespace {
 
-class GgmlConverter : public state::Converter {
-  public:
-    size_t bytes_for(int32_t type, size_t count) const override {
-        if (std::string_view(cache_type_name(type)) == "other") {
-            return 0;
-        }
-        const ggml_type_traits *traits = libllama().ggml_get_type_traits(static_cast<ggml_type>(type));
-        return count % traits->blck_size == 0 ? count / traits->blck_size * traits->type_size : 0;
-    }
-
-    void to_floats(int32_t type, const void *from, float *to, size_t count) const override {
-        kvseq::to_floats(static_cast<ggml_type>(type), from, to, count);
-    }
-
-    void from_floats(int32_t type, const float *from, void *to, size_t count) const override {
-        if (type == GGML_TYPE_F32) {
-            std::memcpy(to, from, count * sizeof(float));
-        } else {
-            libllama()
-                .ggml_get_type_traits(static_cast<ggml_type>(type))
-                ->from_float_ref(from, to, static_cast<int64_t>(count));
-        }
-    }
-};
-
-codec::Geometry heads_of(const state::Shape &shape, uint32_t head_k, const std::vector<float> &frequencies) {
-    codec::Geometry geometry{{}, 1, frequencies};
+codec::Geometry divide_into_heads(const state::Shape &shape, uint32_t head_k, const std::vector<float> &frequencies) {
+    codec::Geometry geometry;
+    geometry.frequencies = frequencies;
     for (size_t layer = 0; layer < shape.n_layers(); ++layer) {
-        const auto n_heads = static_cast<uint32_t>(head_k ? values_in(shape.tensors[layer]) / head_k : 0);
-        const auto width_v = static_cast<uint32_t>(values_in(shape.tensors[shape.n_layers() + layer]));
-        geometry.layers.push_back({n_heads, head_k, n_heads ? width_v / n_heads : 0});
+        const size_t width_k = values_per_row(shape.tensors[layer]);
+        const size_t width_v = values_per_row(shape.tensors[shape.n_layers() + layer]);
+        codec::Heads heads;
+        heads.head_k = head_k;
+        heads.n_heads = head_k == 0 ? 0 : width_k / head_k;
+        heads.head_v = heads.n_heads == 0 ? 0 : width_v / heads.n_heads;
+        geometry.layers.push_back(heads);
     }
     return geometry;
 }
 
 } // namespace
 
-const state::Converter &converter() {
-    static const auto *const instance = new GgmlConverter; // never freed: a save may outlive main()
-    return *instance;
-}
-
-void add_converter(state::Kv &kv) { kv.converter = &converter(); }
-
 codec::Geometry geometry_of(const ModelFacts &facts, const state::Shape &shape) {
-    return heads_of(shape, facts.head_k, facts.frequencies);
+    return divide_into_heads(shape, facts.head_k, facts.frequencies);
 }
 
-std::function<codec::Geometry(const state::Shape &)> window_geometry(const ModelFacts &facts) {
-    return
-        [facts](const state::Shape &shape) { return heads_of(shape, facts.window_head_k, facts.window_frequencies); };
-}
-
-void use_profile(codec::EncodeParams &encode_params, std::shared_ptr<const codec::Profile> profile,
-                 std::optional<double> kl) {
-    if (profile) {
-        const codec::Fidelity &fidelity = profile->fidelity;
-        encode_params.step = kl                                   ? fidelity.step_for(*kl)
-                             : encode_params.level == Level::high ? fidelity.high_step
-                                                                  : fidelity.compact_step;
-    } else if (kl) {
-        fail(KVSEQ_ERR_PROFILE, "aiming at a KL needs a profile: run `kvseq calibrate -m MODEL` first");
-    }
-    encode_params.profile = std::move(profile);
+std::function<codec::Geometry(const state::Shape &)> window_geometry_of(const ModelFacts &facts) {
+    return [head_k = facts.window_head_k, frequencies = facts.window_frequencies](const state::Shape &shape) {
+        return divide_into_heads(shape, head_k, frequencies);
+    };
 }
 
 } // namespace kvseq

@@ -1,4 +1,4 @@
-// Tells the codec what only ggml and the model's metadata know.
+// Tells the codec how a model's KV is divided into heads, and how RoPE has turned them.
 #pragma once
 
 #include "codec/codec.h"
@@ -6,18 +6,10 @@
 
 namespace kvseq {
 
-// ggml's own conversions.
-const state::Converter &converter();
-void add_converter(state::Kv &kv);
-
-// Not workable, if the shape is not made of the model's heads.
+// If `shape` is not made of the model's heads, the result is one that the lossy codec refuses.
 codec::Geometry geometry_of(const ModelFacts &facts, const state::Shape &shape);
 
-// The same for a sliding window's layers, which may have heads and RoPE of their own.
-std::function<codec::Geometry(const state::Shape &)> window_geometry(const ModelFacts &facts);
-
-// Takes the step for the recipe's level, or for `kl`. `profile` may be null, unless there is a `kl`.
-void use_profile(codec::EncodeParams &encode_params, std::shared_ptr<const codec::Profile> profile,
-                 std::optional<double> kl = {});
+// Returns geometry_of() for the layers with a sliding window, which may have heads and RoPE of their own.
+std::function<codec::Geometry(const state::Shape &)> window_geometry_of(const ModelFacts &facts);
 
 } // namespace kvseq

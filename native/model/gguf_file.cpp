@@ -1,38 +1,57 @@
 #include "model/gguf_file.h"
 
+#include "model/ggml_log.h"
+#include "model/ggml_types.h"
+
 #include <algorithm>
+#include <mutex>
 
 namespace kvseq {
 namespace {
-constexpr gguf_init_params kMetadataOnly{true, nullptr};
+
+// Keeps kvseq's private copy of ggml from printing, and returns the parameters that read a file's metadata alone.
+gguf_init_params prepare_reader() {
+    static std::once_flag log_is_set;
+    std::call_once(log_is_set, ggml_log_set, keep_logged_error, nullptr);
+    return {/*no_alloc=*/true, /*ctx=*/nullptr};
 }
+
+} // namespace
 
 GgufFile::GgufFile(const Path &path, kvseq_status status)
-    : path_(path), context_(libllama().gguf_init_from_file(path.c_str(), kMetadataOnly)) {
+    : path_(path), context_(gguf_init_from_file(path.c_str(), prepare_reader())) {
+    require_parsed(status);
+}
+
+GgufFile::GgufFile(View bytes, const Path &name, kvseq_status status)
+    : path_(name), context_(gguf_init_from_buffer(bytes.data, bytes.size, prepare_reader())) {
+    require_parsed(status);
+}
+
+void GgufFile::require_parsed(kvseq_status status) const {
     if (!context_) {
-        fail(status, path.string(), " is not a readable GGUF file", llama_complaint());
+        fail(status, path_.string(), " is not a readable GGUF file", take_logged_error());
     }
 }
 
-GgufFile::GgufFile(View bytes, const Path &path, kvseq_status status)
-    : path_(path), context_(libllama().gguf_init_from_buffer(bytes.data, bytes.size, kMetadataOnly)) {
-    if (!context_) {
-        fail(status, path.string(), " is not a readable GGUF file", llama_complaint());
-    }
-}
+int64_t GgufFile::index_of(const std::string &key) const { return gguf_find_key(context_.get(), key.c_str()); }
 
-bool GgufFile::has(const std::string &key) const { return libllama().gguf_find_key(context_.get(), key.c_str()) >= 0; }
+bool GgufFile::has(const std::string &key) const { return index_of(key) >= 0; }
+
+gguf_type GgufFile::type_of(const std::string &key) const {
+    return has(key) ? gguf_get_kv_type(context_.get(), index_of(key)) : GGUF_TYPE_COUNT;
+}
 
 std::string GgufFile::text(const std::string &key) const {
-    const int64_t id = libllama().gguf_find_key(context_.get(), key.c_str());
-    const bool found = id >= 0 && libllama().gguf_get_kv_type(context_.get(), id) == GGUF_TYPE_STRING;
-    return found ? libllama().gguf_get_val_str(context_.get(), id) : "";
+    if (type_of(key) != GGUF_TYPE_STRING) {
+        return "";
+    }
+    return gguf_get_val_str(context_.get(), index_of(key));
 }
 
 double GgufFile::number(const std::string &key, double otherwise) const {
-    const int64_t id = libllama().gguf_find_key(context_.get(), key.c_str());
-    const auto value = [&] { return libllama().gguf_get_val_data(context_.get(), id); };
-    switch (id < 0 ? GGUF_TYPE_COUNT : libllama().gguf_get_kv_type(context_.get(), id)) {
+    const auto value = [&] { return gguf_get_val_data(context_.get(), index_of(key)); };
+    switch (type_of(key)) {
     case GGUF_TYPE_UINT16:
         return load<uint16_t>(value());
     case GGUF_TYPE_UINT32:
@@ -42,9 +61,8 @@ double GgufFile::number(const std::string &key, double otherwise) const {
     case GGUF_TYPE_FLOAT32:
         return load<float>(value());
     case GGUF_TYPE_ARRAY: {
-        const View plain = array(key, GGUF_TYPE_UINT32, 4), items = plain.size ? plain : array(key, GGUF_TYPE_INT32, 4);
-        const std::vector<int32_t> all = Reader(items).array<int32_t>(items.size / 4);
-        return all.empty() ? otherwise : *std::max_element(all.begin(), all.end());
+        const std::vector<int32_t> by_layer = integers(key);
+        return by_layer.empty() ? otherwise : *std::max_element(by_layer.begin(), by_layer.end());
     }
     default:
         return otherwise;
@@ -52,44 +70,42 @@ double GgufFile::number(const std::string &key, double otherwise) const {
 }
 
 View GgufFile::array(const std::string &key, gguf_type type, size_t item_size) const {
-    const int64_t id = libllama().gguf_find_key(context_.get(), key.c_str());
-    if (id < 0 || libllama().gguf_get_kv_type(context_.get(), id) != GGUF_TYPE_ARRAY ||
-        libllama().gguf_get_arr_type(context_.get(), id) != type) {
+    const int64_t index = index_of(key);
+    if (type_of(key) != GGUF_TYPE_ARRAY || gguf_get_arr_type(context_.get(), index) != type) {
         return {};
     }
-    return {libllama().gguf_get_arr_data(context_.get(), id),
-            libllama().gguf_get_arr_n(context_.get(), id) * item_size};
+    return {gguf_get_arr_data(context_.get(), index), gguf_get_arr_n(context_.get(), index) * item_size};
+}
+
+std::vector<int32_t> GgufFile::integers(const std::string &key) const {
+    View items = array(key, GGUF_TYPE_UINT32, sizeof(uint32_t));
+    if (items.size == 0) {
+        items = array(key, GGUF_TYPE_INT32, sizeof(int32_t));
+    }
+    return Reader(items).array<int32_t>(items.size / sizeof(int32_t));
 }
 
 std::optional<GgufFile::Tensor> GgufFile::tensor(const std::string &name) const {
     const gguf_context *context = context_.get();
-    const int64_t id = libllama().gguf_find_tensor(context, name.c_str());
-    if (id < 0) {
+    const int64_t index = gguf_find_tensor(context, name.c_str());
+    if (index < 0) {
         return std::nullopt;
     }
-    const int64_t *sizes = libllama().gguf_get_tensor_ne(context, id);
-    return Tensor{libllama().gguf_get_tensor_type(context, id),
-                  libllama().gguf_get_data_offset(context) + libllama().gguf_get_tensor_offset(context, id),
-                  libllama().gguf_get_tensor_size(context, id), static_cast<size_t>(sizes[0]),
-                  static_cast<size_t>(sizes[1] * sizes[2] * sizes[3])};
+    const int64_t *dimensions = gguf_get_tensor_ne(context, index);
+    Tensor found;
+    found.type = gguf_get_tensor_type(context, index);
+    found.offset = gguf_get_data_offset(context) + gguf_get_tensor_offset(context, index);
+    found.bytes = gguf_get_tensor_size(context, index);
+    found.columns = dimensions[0];
+    found.rows = dimensions[1] * dimensions[2] * dimensions[3];
+    return found;
 }
 
 std::vector<float> GgufFile::read_floats(const Tensor &tensor) const {
     const Bytes raw = InputFile(path_).read(tensor.offset, tensor.bytes);
     std::vector<float> values(tensor.columns * tensor.rows);
-    to_floats(tensor.type, raw.data(), values.data(), values.size());
+    dequantize(tensor.type, raw.data(), values.data(), values.size());
     return values;
-}
-
-void to_floats(ggml_type type, const void *from, float *to, size_t count) {
-    const ggml_type_traits *traits = libllama().ggml_get_type_traits(type);
-    if (type == GGML_TYPE_F32) {
-        std::memcpy(to, from, count * sizeof(float));
-    } else if (traits->to_float) {
-        traits->to_float(from, to, static_cast<int64_t>(count));
-    } else {
-        fail(KVSEQ_ERR_MODEL, "cannot read a tensor of type ", traits->type_name);
-    }
 }
 
 } // namespace kvseq

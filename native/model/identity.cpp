@@ -1,201 +1,193 @@
+// An identity's name is the digest of its parts as JSON. So the keys, their order and the form of each value are
+// stored, and none of them can change.
 #include "model/identity.h"
 
-#include "llama/context.h"
+#include "model/override_spellings.h"
+#include "options/cache_types.h"
 
 namespace kvseq {
 namespace {
 
-constexpr uint32_t kContextUnit = 256; // llama.cpp rounds a context up to this
-
-// The model's number under that key, once the overrides are applied. Of several, llama.cpp takes the first.
-double overridden(const Settings &settings, const ModelFacts &facts, const char *key, double own) {
-    for (const Override &item : settings.metadata) {
-        const auto *whole = std::get_if<int64_t>(&item.value);
-        const auto *real = std::get_if<double>(&item.value);
-        if (item.key == facts.architecture + key && (whole || real)) {
-            return whole ? static_cast<double>(*whole) : *real;
+// The model's number under a key of its architecture, after any override. Of several, llama.cpp takes the first.
+double after_overrides(const ModelOptions &model, const ModelFacts &facts, const char *key, double in_file) {
+    for (const MetadataOverride &item : model.metadata) {
+        if (item.key != facts.architecture + key) {
+            continue;
+        }
+        if (const auto *integer = std::get_if<int64_t>(&item.value)) {
+            return static_cast<double>(*integer);
+        }
+        if (const auto *real = std::get_if<double>(&item.value)) {
+            return *real;
         }
     }
-    return own;
+    return in_file;
 }
 
-// The RoPE settings that differ from the model's own. A host may ask for those with 0 or -1, or by their values.
-// With `as_given`, those of the second kind are included, as they were in the first release.
-Json rope_of(const Settings &settings, const ModelFacts &facts, const llama_context_params &params, bool as_given) {
-    Json rope = Json::object();
-    const auto note = [&](const char *name, auto value, bool is_default) {
-        if (!is_default) {
-            rope[name] = value;
-        }
+bool uses_long_rope_factors(const ModelOptions &model, const ModelFacts &facts) {
+    uint32_t n_ctx = model.context.n_ctx;
+    if (n_ctx == 0) {
+        n_ctx = static_cast<uint32_t>(after_overrides(model, facts, ".context_length", facts.trained_context));
+    }
+    return n_ctx > max_short_rope_context(model, facts);
+}
+
+// A host may ask for the model's own RoPE settings with 0 or -1, or by giving their values. The first release took
+// the second way for a change.
+enum class OwnValues : uint8_t { omitted, included };
+
+// The RoPE settings that differ from the model's own.
+Json rope_parts(const ModelOptions &model, const ModelFacts &facts, OwnValues own_values) {
+    const RopeOptions &given = model.context.rope;
+    const RopeDefaults built_in;
+    // With any override, the file no longer says what the model's own values are.
+    const bool omits_own = own_values == OwnValues::omitted && model.metadata.empty() && model.opaque_overrides.empty();
+    // Only some architectures read these keys, so a value is the model's own only if llama.cpp and the file agree.
+    const auto is_own_yarn_value = [&](float value, float of_llama_cpp, const char *key, float in_file) {
+        return value < 0 || (value == of_llama_cpp && value == after_overrides(model, facts, key, in_file));
     };
-    const bool knows_own = !as_given && settings.metadata.empty() && settings.overrides.empty();
-    // Only some architectures read these keys, so a value is the model's own if it is llama.cpp's and the file's.
-    const auto is_own_yarn = [&](float value, float built_in, const char *key, float in_file) {
-        return value < 0 || (value == built_in && value == overridden(settings, facts, key, in_file));
-    };
-    note("base", params.rope_freq_base,
-         params.rope_freq_base == 0 || (knows_own && params.rope_freq_base == facts.rope_base));
-    note("scale", params.rope_freq_scale,
-         params.rope_freq_scale == 0 || (knows_own && params.rope_freq_scale == facts.rope_scale));
-    note("scaling", params.rope_scaling_type,
-         params.rope_scaling_type == LLAMA_ROPE_SCALING_TYPE_UNSPECIFIED ||
-             (knows_own && params.rope_scaling_type == facts.rope_scaling));
-    note("yarn_mix", params.yarn_ext_factor, params.yarn_ext_factor < 0);
-    note("yarn_attention", params.yarn_attn_factor,
-         is_own_yarn(params.yarn_attn_factor, 1, ".rope.scaling.yarn_attn_factor", facts.yarn_attention));
-    note("yarn_fast", params.yarn_beta_fast,
-         is_own_yarn(params.yarn_beta_fast, 32, ".rope.scaling.yarn_beta_fast", facts.yarn_fast));
-    note("yarn_slow", params.yarn_beta_slow,
-         is_own_yarn(params.yarn_beta_slow, 1, ".rope.scaling.yarn_beta_slow", facts.yarn_slow));
-    note("yarn_context", params.yarn_orig_ctx,
-         params.yarn_orig_ctx == 0 || (knows_own && params.yarn_orig_ctx == facts.yarn_context()));
-    note("long", true, params.n_ctx <= longest_short_context(settings, facts));
-    return rope;
-}
 
-// By key, as llama.cpp reads them: the first for each key, and floats in single precision.
-Json metadata_of(const Settings &settings) {
-    std::map<std::string, Json> values;
-    for (const Override &item : settings.metadata) {
-        const Json given = std::visit([](const auto &value) { return Json(value); }, item.value);
-        values.try_emplace(item.key, given.is_number_float() ? Json(given.get<float>()) : given);
+    Json parts = Json::object();
+    if (given.freq_base != 0 && !(omits_own && given.freq_base == facts.rope.freq_base)) {
+        parts["base"] = given.freq_base;
     }
-    return values;
-}
-
-// The first release hashed each override as its host had spelled it: Python's text, or the server's.
-std::vector<std::string> python_spelling(const Settings &settings) {
-    std::vector<std::string> texts;
-    const Json values = metadata_of(settings);
-    for (const auto &entry : values.items()) {
-        const auto has_key = [&](const Override &item) { return item.key == entry.key(); };
-        const auto &value = std::find_if(settings.metadata.begin(), settings.metadata.end(), has_key)->value;
-        std::string text = std::visit([](const auto &any) { return dump(any); }, value);
-        if (const auto *flag = std::get_if<bool>(&value)) {
-            text = *flag ? "True" : "False";
-        } else if (const auto *words = std::get_if<std::string>(&value)) {
-            text = "'" + *words + "'";
-        }
-        texts.push_back("('" + entry.key() + "', " + text + ")");
+    if (given.freq_scale != 0 && !(omits_own && given.freq_scale == facts.rope.freq_scale)) {
+        parts["scale"] = given.freq_scale;
     }
-    return texts;
-}
-
-std::vector<std::string> server_spelling(const Settings &settings) {
-    std::vector<std::string> texts;
-    for (const auto &[key, value] : settings.metadata) {
-        const auto *real = std::get_if<double>(&value); // it gave a float's bits
-        const std::string text =
-            real ? join(load<int64_t>(real)) : std::visit([](const auto &any) { return join(any); }, value);
-        texts.push_back(join(key, "=", value.index(), ":", text));
+    if (given.scaling != RopeScaling::unspecified && !(omits_own && given.scaling == facts.rope.scaling)) {
+        parts["scaling"] = given.scaling;
     }
-    return texts;
-}
-
-// `files` are the parts that name the model's files. The order of the parts is in their name, so it must stay.
-Json spell(Json files, const std::vector<std::string> &overrides, const Json &rope, const Settings &settings,
-           const llama_context_params &params) {
-    Json parts = std::move(files);
-    for (const auto *texts : {&settings.overrides, &overrides}) {
-        for (const std::string &text : *texts) {
-            parts["overrides"].push_back(secure_digest(text).hex());
-        }
+    if (const bool is_unset = given.yarn_ext_factor < 0; !is_unset) {
+        parts["yarn_mix"] = given.yarn_ext_factor;
     }
-    if (!rope.empty()) {
-        parts["rope"] = rope;
+    if (!is_own_yarn_value(given.yarn_attn_factor, built_in.yarn_attn_factor, ".rope.scaling.yarn_attn_factor",
+                           facts.rope.yarn_attn_factor)) {
+        parts["yarn_attention"] = given.yarn_attn_factor;
     }
-    // The first release could store KV of the short factors as "long", so those entries must not be found.
-    if (rope.contains("long")) {
-        parts["long_rope_by"] = "n_ctx_seq";
+    if (!is_own_yarn_value(given.yarn_beta_fast, built_in.yarn_beta_fast, ".rope.scaling.yarn_beta_fast",
+                           facts.rope.yarn_beta_fast)) {
+        parts["yarn_fast"] = given.yarn_beta_fast;
     }
-    if (params.type_k != GGML_TYPE_F16) {
-        parts["cache_type_k"] = cache_type_name(params.type_k);
+    if (!is_own_yarn_value(given.yarn_beta_slow, built_in.yarn_beta_slow, ".rope.scaling.yarn_beta_slow",
+                           facts.rope.yarn_beta_slow)) {
+        parts["yarn_slow"] = given.yarn_beta_slow;
     }
-    if (params.type_v != GGML_TYPE_F16) {
-        parts["cache_type_v"] = cache_type_name(params.type_v);
+    if (given.yarn_orig_ctx != 0 && !(omits_own && given.yarn_orig_ctx == facts.yarn_orig_ctx())) {
+        parts["yarn_context"] = given.yarn_orig_ctx;
     }
-    if (settings.makes_deltas) { // they are less faithful than their level, so only those who ask may find them
-        parts["deltas"] = true;
-    }
-    if (!settings.space.empty()) {
-        parts["namespace"] = secure_digest(settings.space).hex(); // a namespace may be a secret
+    if (uses_long_rope_factors(model, facts)) {
+        parts["long"] = true;
     }
     return parts;
 }
 
-Digest profile_key_of(Json parts, const Digest &draft) {
+// The parts that name the weights and the adapters.
+Json file_parts(const ModelOptions &model, const ModelFacts &facts, FileDigests &files) {
+    Json parts{{"weights", files.of(model.path).hex()}};
+    for (const Adapter &lora : model.loras) {
+        const Digest content = files.of(lora.path, "LoRA");
+        if (lora.scale != 0) {
+            parts["lora"].push_back({content.hex(), lora.scale});
+        }
+    }
+    for (const Adapter &vector : model.control_vectors) {
+        parts["control_vector"].push_back({files.of(vector.path, "control vector").hex(), vector.scale});
+    }
+    if (model.control_vector_layers) {
+        const auto [first, last] = *model.control_vector_layers;
+        const bool covers_all_layers = first <= 1 && last >= static_cast<int>(facts.n_layers);
+        if (!covers_all_layers) {
+            parts["control_vector_layers"] = *model.control_vector_layers;
+        }
+    }
+    // The first release did not see factors in a later file, and stored KV of the long ones under the short ones'
+    // name. This part keeps those entries from being found.
+    if (facts.has_long_rope_in_later_file && !uses_long_rope_factors(model, facts)) {
+        parts["long_rope_by"] = "n_ctx_seq";
+    }
+    return parts;
+}
+
+// Adds to file_parts() all the others but "metadata". `spelled_overrides` stand in for that one in an alias.
+Json add_setting_parts(Json parts, const ModelOptions &model, const CacheOptions &cache, const Json &rope,
+                       const std::vector<std::string> &spelled_overrides = {}) {
+    for (const std::string &text : model.opaque_overrides) {
+        parts["overrides"].push_back(secure_digest(text).hex());
+    }
+    for (const std::string &text : spelled_overrides) {
+        parts["overrides"].push_back(secure_digest(text).hex());
+    }
+    if (!rope.empty()) {
+        parts["rope"] = rope;
+    }
+    // The first release could store KV of the short factors as "long". This part keeps those entries from being found.
+    if (rope.contains("long")) {
+        parts["long_rope_by"] = "n_ctx_seq";
+    }
+    if (model.context.type_k != GGML_TYPE_F16) {
+        parts["cache_type_k"] = cache_type_name(model.context.type_k);
+    }
+    if (model.context.type_v != GGML_TYPE_F16) {
+        parts["cache_type_v"] = cache_type_name(model.context.type_v);
+    }
+    // Deltas are less faithful than their level, so only those who ask for them may find them.
+    if (cache.makes_deltas) {
+        parts["deltas"] = true;
+    }
+    // A namespace may be a secret.
+    if (!cache.name_space.empty()) {
+        parts["namespace"] = secure_digest(cache.name_space).hex();
+    }
+    return parts;
+}
+
+Digest profile_key_of(Json parts, const Digest &draft_weights) {
     parts.erase("namespace");
     parts.erase("deltas");
     parts.erase("long_rope_by");
-    if (draft) {
-        parts["draft"] = draft.hex();
+    if (draft_weights) {
+        parts["draft"] = draft_weights.hex();
     }
     return Identity::name_of(parts);
 }
 
 } // namespace
 
-Digest FileDigests::of(const store::Store &store, const Path &path, const char *what) {
-    return known.count(path) ? known[path] : known[path] = gguf_digest(store, path, what, keep);
-}
-
-uint32_t longest_short_context(const Settings &settings, const ModelFacts &facts) {
+uint32_t max_short_rope_context(const ModelOptions &model, const ModelFacts &facts) {
+    constexpr uint32_t kContextUnit = 256; // llama.cpp rounds a context up to this
     if (!facts.has_long_rope) {
         return UINT32_MAX;
     }
-    const double trained = overridden(settings, facts, ".context_length", facts.trained_context);
-    const double original = overridden(settings, facts, ".rope.scaling.original_context_length",
-                                       facts.original_context ? facts.original_context : trained);
+    const double trained = after_overrides(model, facts, ".context_length", facts.trained_context);
+    const double in_file = facts.original_context != 0 ? facts.original_context : trained;
+    const double original = after_overrides(model, facts, ".rope.scaling.original_context_length", in_file);
     return static_cast<uint32_t>(std::clamp<double>(original, 0, UINT32_MAX)) / kContextUnit * kContextUnit;
 }
 
-Identity Identity::of(const Settings &settings, const ModelFacts &facts, FileDigests files) {
-    llama_context_params params = params_of(settings);
-    if (params.n_ctx == 0) {
-        params.n_ctx = static_cast<uint32_t>(overridden(settings, facts, ".context_length", facts.trained_context));
-    }
-    return {settings, facts, params, files};
-}
-
-Identity Identity::for_prompt(Settings settings, const ModelFacts &facts, size_t n_tokens) {
-    settings.n_ctx = settings.n_ctx ? settings.n_ctx : static_cast<uint32_t>(n_tokens);
-    return of(settings, facts);
-}
-
-Identity::Identity(const Settings &settings, const ModelFacts &facts, const llama_context_params &params,
-                   FileDigests &files) {
-    if (params.attention_type == LLAMA_ATTENTION_TYPE_NON_CAUSAL) {
+Identity::Identity(const ModelOptions &model, const CacheOptions &cache, const ModelFacts &facts, FileDigests &files) {
+    if (!model.context.is_causal) {
         fail(KVSEQ_ERR_ARGUMENT, "attention is not causal, so a prefix's KV depends on what follows it");
     }
-    const auto digest_of = [&](const Path &path, const char *what) { return files.of(settings.store(), path, what); };
-    weights = digest_of(settings.model, "model");
-    Json named{{"weights", weights.hex()}};
-    for (const Adapter &lora : settings.loras) {
-        if (const Digest content = digest_of(lora.path, "LoRA"); lora.scale != 0) {
-            named["lora"].push_back({content.hex(), lora.scale});
-        }
+    weights = files.of(model.path);
+    const Json of_files = file_parts(model, facts, files);
+    parts = add_setting_parts(of_files, model, cache, rope_parts(model, facts, OwnValues::omitted));
+    if (!model.metadata.empty()) {
+        parts["metadata"] = canonical_overrides(model.metadata);
     }
-    for (const Adapter &vector : settings.control_vectors) {
-        named["control_vector"].push_back({digest_of(vector.path, "control vector").hex(), vector.scale});
-    }
-    if (const auto &layers = settings.control_vector_layers;
-        layers && (layers->first > 1 || layers->second < static_cast<int>(facts.n_layers))) {
-        named["control_vector_layers"] = *layers;
-    }
-    // The first release did not see such factors, and stored KV of the long ones under the name of the short ones.
-    if (facts.has_long_rope_in_later_file && params.n_ctx <= longest_short_context(settings, facts)) {
-        named["long_rope_by"] = "n_ctx_seq";
-    }
-    parts = spell(named, {}, rope_of(settings, facts, params, false), settings, params);
-    if (!settings.metadata.empty()) {
-        parts["metadata"] = metadata_of(settings);
-    }
-    for (const auto &overrides : {python_spelling(settings), server_spelling(settings)}) {
-        const Json alias = spell(named, overrides, rope_of(settings, facts, params, true), settings, params);
-        if (alias != parts && (aliases.empty() || alias != aliases[0])) {
+
+    const Json rope_as_given = rope_parts(model, facts, OwnValues::included);
+    for (const auto &spelled :
+         {overrides_as_python_spelled(model.metadata), overrides_as_server_spelled(model.metadata)}) {
+        const Json alias = add_setting_parts(of_files, model, cache, rope_as_given, spelled);
+        if (alias != parts && std::find(aliases.begin(), aliases.end(), alias) == aliases.end()) {
             aliases.push_back(alias);
         }
     }
+}
+
+Identity Identity::of(const Settings &settings, const ModelFacts &facts) {
+    FileDigests files(settings.store.open());
+    return {settings.model, settings.cache, facts, files};
 }
 
 std::vector<Json> Identity::spellings() const {
@@ -204,24 +196,25 @@ std::vector<Json> Identity::spellings() const {
     return all;
 }
 
-Digest Identity::name_of(const Json &parts) { return secure_digest(dump(parts)); }
-
-Digest Identity::profile_key(const Digest &draft) const { return profile_key_of(parts, draft); }
-
-std::vector<Digest> Identity::profile_keys(const Digest &draft) const {
-    std::vector<Digest> keys;
-    for (const Json &spelling : spellings()) {
-        keys.push_back(profile_key_of(spelling, draft));
+void Identity::depend_on(const Identity &target) {
+    parts["target"] = target.profile_key().hex();
+    // A host gives both models the same settings, so their aliases are in the same order.
+    const std::vector<Digest> target_keys = target.profile_keys();
+    for (size_t i = 0; i < aliases.size(); ++i) {
+        aliases[i]["target"] = target_keys[std::min(i, target_keys.size() - 1)].hex();
     }
-    return keys;
 }
 
-void Identity::follow(const Identity &target) {
-    parts["target"] = target.profile_key().hex();
-    const std::vector<Digest> keys = target.profile_keys(); // a host gives both the same settings
-    for (size_t i = 0; i < aliases.size(); ++i) {
-        aliases[i]["target"] = keys[std::min(i, keys.size() - 1)].hex();
+Digest Identity::name_of(const Json &parts) { return secure_digest(dump(parts)); }
+
+Digest Identity::profile_key(const Digest &draft_weights) const { return profile_key_of(parts, draft_weights); }
+
+std::vector<Digest> Identity::profile_keys(const Digest &draft_weights) const {
+    std::vector<Digest> keys;
+    for (const Json &spelling : spellings()) {
+        keys.push_back(profile_key_of(spelling, draft_weights));
     }
+    return keys;
 }
 
 } // namespace kvseq

@@ -1,4 +1,5 @@
-// A profile as a GGUF file. Its last 32 bytes are the tensor "id": the digest of all before them, and zeros.
+// A profile as a GGUF file: see docs/format.md. Its last 32 bytes are the tensor "id", which holds the digest of all
+// the bytes before it, and then zeros.
 #pragma once
 
 #include "base/files.h"
@@ -7,14 +8,17 @@
 
 namespace kvseq {
 
-// Throws KVSEQ_ERR_PROFILE, naming the file.
-std::shared_ptr<const codec::Profile> read_profile(const Path &path,
-                                                   const std::shared_ptr<kernels::Device> &device = {});
+using ProfilePointer = std::shared_ptr<const codec::Profile>;
+
+// The profile's large matrix products will run on `device`, if one is given. Throws KVSEQ_ERR_PROFILE.
+ProfilePointer read_profile(const Path &path, const std::shared_ptr<kernels::Device> &device = {});
 // The result points into `file`. Throws KVSEQ_ERR_FORMAT.
 codec::Profile parse_profile(View file, kernels::Device *device = nullptr);
 Bytes write_profile(const codec::Profile &profile);
 
+// Whether the file ends with the digest of its own content.
 bool is_intact_profile(View file);
+// The id that an intact file ends with.
 Digest id_of_profile(View file);
 
 } // namespace kvseq

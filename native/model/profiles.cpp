@@ -1,7 +1,6 @@
 #include "model/profiles.h"
 
 #include "base/log.h"
-#include "model/profile_file.h"
 
 #include <algorithm>
 
@@ -9,111 +8,137 @@ namespace kvseq {
 namespace {
 
 constexpr size_t kKeyDigits = 16;
+// A target's profile, its profile for the draft predictor, and the draft model's own.
+constexpr size_t kMaxLoadedProfiles = 3;
 
-std::string key_part(const Digest &key) { return key.hex().substr(0, kKeyDigits) + "-"; }
+std::string file_name_prefix(const Digest &key) { return key.hex().substr(0, kKeyDigits) + "-"; }
+
+bool is_named_for_any(const Path &path, const std::vector<Digest> &keys) {
+    const std::string name = path.filename().string();
+    return std::any_of(keys.begin(), keys.end(),
+                       [&](const Digest &key) { return name.rfind(file_name_prefix(key), 0) == 0; });
+}
+
+bool was_checked_for_any(const codec::Profile &profile, const std::vector<Digest> &keys) {
+    return std::find(keys.begin(), keys.end(), profile.key) != keys.end();
+}
+
+// A file that cannot be looked at counts as the oldest. Reading it will tell why.
+std::filesystem::file_time_type modified_at(const Path &path) {
+    std::error_code ignored;
+    return std::filesystem::last_write_time(path, ignored);
+}
 
 } // namespace
 
 std::optional<Digest> profile_id_of(const Path &path) {
     const std::string stem = path.stem().string();
-    return path.extension() == ".gguf" && stem.size() > kKeyDigits ? Digest::parse(stem.substr(kKeyDigits + 1))
-                                                                   : std::nullopt;
+    if (path.extension() != ".gguf" || stem.size() <= kKeyDigits) {
+        return std::nullopt;
+    }
+    return Digest::parse(stem.substr(kKeyDigits + 1));
 }
 
-Profiles::Profiles(const Settings &settings)
-    : folder_(settings.folder() / "profiles"), chosen_(settings.profile), device_(GgmlDevice::open(settings)) {}
+Profiles::Profiles(const StoreOptions &options, std::shared_ptr<kernels::Device> device)
+    : folder_(options.folder() / "profiles"), named_file_(options.profile), device_(std::move(device)) {}
 
 std::vector<Path> Profiles::files() const {
     std::vector<std::pair<std::filesystem::file_time_type, Path>> dated;
-    std::error_code ignored;
     for (const Path &path : list_folder(folder_)) {
         if (profile_id_of(path)) {
-            dated.emplace_back(std::filesystem::last_write_time(path, ignored), path);
+            dated.emplace_back(modified_at(path), path);
         }
     }
-    std::sort(dated.rbegin(), dated.rend());
-    std::vector<Path> paths(dated.size());
-    std::transform(dated.begin(), dated.end(), paths.begin(), [](const auto &entry) { return entry.second; });
+    std::sort(dated.begin(), dated.end(), std::greater<>());
+    std::vector<Path> paths;
+    for (const auto &[time, path] : dated) {
+        paths.push_back(path);
+    }
     return paths;
 }
 
 ProfilePointer Profiles::load(const Path &path) {
     const std::scoped_lock lock(mutex_);
-    for (const auto &[known, profile] : loaded_) {
-        if (known == path) {
-            return profile;
+    for (const Loaded &loaded : loaded_) {
+        if (loaded.path == path) {
+            return loaded.profile;
         }
     }
-    std::error_code unknown;
-    const std::pair file(path, std::filesystem::last_write_time(path, unknown));
-    if (const auto refusal = refused_.find(file); refusal != refused_.end()) {
+    const FileVersion version(path, modified_at(path));
+    if (const auto refusal = refused_.find(version); refusal != refused_.end()) {
         throw Error(refusal->second);
     }
+
     ProfilePointer profile;
     try {
         profile = read_profile(path, device_);
     } catch (const Error &error) {
         if (error.fault() == Fault::damaged || error.fault() == Fault::unsupported) {
-            refused_.emplace(file, error);
+            refused_.emplace(version, error);
         }
         throw;
     }
-    if (path != chosen_ && profile_id_of(path) != profile->id) {
-        throw Error(KVSEQ_ERR_PROFILE, join("profile ", path.string(), " is under another's name"), Fault::missing);
+    if (path != named_file_ && profile_id_of(path) != profile->id) {
+        throw Error(KVSEQ_ERR_PROFILE,
+                    join("profile ", path.string(), " does not have the id that its file name gives"), Fault::missing);
     }
     loaded_.insert(loaded_.begin(), {path, profile});
-    loaded_.resize(std::min<size_t>(loaded_.size(), 3));
+    if (loaded_.size() > kMaxLoadedProfiles) {
+        loaded_.pop_back();
+    }
     return profile;
 }
 
 ProfilePointer Profiles::current(const std::vector<Digest> &keys) {
-    const auto is_wanted = [&](const codec::Profile &profile) {
-        return std::count(keys.begin(), keys.end(), profile.key);
-    };
-    if (!chosen_.empty()) {
-        ProfilePointer profile = load(chosen_);
-        if (!is_wanted(*profile)) {
-            fail(KVSEQ_ERR_PROFILE, "profile ", chosen_.string(), " was not checked with these weights and settings; ",
-                 "adopt it with `kvseq calibrate --profile`");
-        }
-        return profile;
+    if (named_file_.empty()) {
+        return newest_in_folder(keys);
     }
-    std::vector<Path> candidates;
+    ProfilePointer profile = load(named_file_);
+    if (!was_checked_for_any(*profile, keys)) {
+        fail(KVSEQ_ERR_PROFILE, "profile ", named_file_.string(), " was not checked with these weights and settings; ",
+             "adopt it with `kvseq calibrate --profile`");
+    }
+    return profile;
+}
+
+ProfilePointer Profiles::newest_in_folder(const std::vector<Digest> &keys) {
+    std::vector<Path> paths;
     try {
-        candidates = files();
+        paths = files();
     } catch (const Error &error) {
-        complain(folder_, error);
+        warn_once(folder_, error);
     }
-    for (const Path &path : candidates) {
-        const auto is_in_name = [&](const Digest &key) {
-            return path.filename().string().rfind(key_part(key), 0) == 0;
-        };
-        if (std::none_of(keys.begin(), keys.end(), is_in_name)) {
+    for (const Path &path : paths) {
+        if (!is_named_for_any(path, keys)) {
             continue;
         }
         try {
-            if (ProfilePointer profile = load(path); is_wanted(*profile)) {
+            ProfilePointer profile = load(path);
+            if (was_checked_for_any(*profile, keys)) {
                 return profile;
             }
         } catch (const Error &error) {
-            complain(path, error);
+            warn_once(path, error);
         }
     }
     return nullptr;
 }
 
-void Profiles::complain(const Path &path, const Error &error) {
-    std::unique_lock lock(mutex_);
-    const bool repeated = std::exchange(complained_of_, path) == path;
-    lock.unlock();
-    if (!repeated) {
-        warn(error.what(), error.is_loss() ? "; run `kvseq calibrate` again" : "");
+void Profiles::warn_once(const Path &path, const Error &error) {
+    {
+        const std::scoped_lock lock(mutex_);
+        if (last_warned_of_ == path) {
+            return;
+        }
+        last_warned_of_ = path;
     }
+    warn(error.what(), error.is_loss() ? "; run `kvseq calibrate` again" : "");
 }
 
 ProfilePointer Profiles::by_id(const Digest &id) {
-    if (!chosen_.empty()) {
-        if (ProfilePointer profile = load(chosen_); profile->id == id) {
+    if (!named_file_.empty()) {
+        ProfilePointer profile = load(named_file_);
+        if (profile->id == id) {
             return profile;
         }
     }
@@ -126,14 +151,13 @@ Path Profiles::path_of(const Digest &id) const {
             return path;
         }
     }
-    const std::string side_information =
-        chosen_.empty() ? "; give its file with --profile" : ", and " + chosen_.string() + " is another";
-    throw Error(KVSEQ_ERR_PROFILE,
-                join("profile ", id.hex(), " is missing: it is not in ", folder_.string(), side_information),
+    const std::string advice =
+        named_file_.empty() ? "; give its file with --profile" : ", and " + named_file_.string() + " is another";
+    throw Error(KVSEQ_ERR_PROFILE, join("profile ", id.hex(), " is missing: it is not in ", folder_.string(), advice),
                 Fault::missing);
 }
 
-std::optional<Error> Profiles::obstacle(const Digest &id) {
+std::optional<Error> Profiles::load_error(const Digest &id) {
     try {
         by_id(id);
         return std::nullopt;
@@ -142,33 +166,52 @@ std::optional<Error> Profiles::obstacle(const Digest &id) {
     }
 }
 
-void Profiles::import(View file, const Digest &id) const {
-    const codec::Profile profile = parse_profile(file);
-    require_sound(profile.id == id, "a profile is under another's name");
-    constexpr std::chrono::hours kLongAgo(24 * 365 * 20);
-    std::filesystem::last_write_time(write(file, profile.key),
-                                     std::filesystem::file_time_type::clock::now() - kLongAgo);
-}
-
 Path Profiles::install(const codec::Profile &profile) const { return write(write_profile(profile), profile.key); }
 
+void Profiles::import(View file, const Digest &id) const {
+    const codec::Profile profile = parse_profile(file);
+    require_sound(profile.id == id, "a profile does not have the id that its name gives");
+    const Path path = write(file, profile.key);
+    // The newest file is the current one, so this is dated before any that the user has made.
+    constexpr std::chrono::hours kTwentyYears(24 * 365 * 20);
+    std::filesystem::last_write_time(path, std::filesystem::file_time_type::clock::now() - kTwentyYears);
+}
+
 Path Profiles::write(View file, const Digest &key) const {
-    const Path path = folder_ / (key_part(key) + id_of_profile(file).hex() + ".gguf");
+    const Path path = folder_ / (file_name_prefix(key) + id_of_profile(file).hex() + ".gguf");
     real_files().make_folder(folder_.parent_path());
     real_files().make_folder(folder_);
-    real_files().replace(path, {file}, true);
+    real_files().replace(path, {file}, /*durable=*/true);
     real_files().sync(folder_);
     return path;
 }
 
-void suggest_calibration(const store::Store &store, const Digest &key) {
-    const std::string said = "suggested:" + key.hex();
-    try {
-        if (store.number(said) == 0) {
-            store.without_waiting().record({{{}, {}, {{said, 1}}}});
-            note("this model has no profile; `kvseq calibrate -m MODEL` takes minutes, once, and makes its entries "
-                 "about four times smaller");
+void use_profile(codec::EncodeParams &params, ProfilePointer profile, std::optional<double> kl) {
+    if (!profile) {
+        if (kl) {
+            fail(KVSEQ_ERR_PROFILE, "aiming at a KL needs a profile: run `kvseq calibrate -m MODEL` first");
         }
+    } else if (kl) {
+        params.step = profile->fidelity.step_for(*kl);
+    } else if (params.level == Level::high) {
+        params.step = profile->fidelity.high_step;
+    } else {
+        params.step = profile->fidelity.compact_step;
+    }
+    params.profile = std::move(profile);
+}
+
+void suggest_calibration(const store::Store &store, const Digest &profile_key) {
+    const std::string was_suggested = "suggested:" + profile_key.hex();
+    try {
+        if (store.number(was_suggested) != 0) {
+            return;
+        }
+        store::Visit visit;
+        visit.set[was_suggested] = 1;
+        store.without_waiting().record({visit});
+        note("this model has no profile; `kvseq calibrate -m MODEL` takes minutes, once, and makes its entries "
+             "about four times smaller");
     } catch (const Error &) { // NOLINT(bugprone-empty-catch): advice is not worth a warning
     }
 }

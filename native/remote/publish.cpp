@@ -1,6 +1,7 @@
 #include "remote/publish.h"
 
 #include "cache/root.h"
+#include "cache/shorten.h"
 #include "model/profiles.h"
 #include "remote/transfer.h"
 #include "store/inventory.h"
@@ -11,26 +12,54 @@
 namespace kvseq {
 namespace {
 
-using Item = store::Manifest::Item;
+using ManifestItems = std::vector<store::Manifest::Item>;
 
 [[noreturn]] void fail_as_gone() { fail(KVSEQ_ERR_IO, "a part of that prompt was evicted, or cannot be read"); }
 
-// The path's chunks, and then its checkpoints that are no worse than `level`.
-std::vector<Item> items_of(const store::Store &store, const store::Match &match, Level level) {
-    std::vector<Item> items;
-    for (const store::Link &link : match.path) {
+// describe_root() of the root that a path hangs from.
+Json describe_root_of(const store::Store &store, const store::Match &path) {
+    if (path.path.empty()) {
+        fail_as_gone();
+    }
+    const std::optional<store::Record> first = store.read(path.path.front().id);
+    if (!first) {
+        fail_as_gone();
+    }
+    Json root = describe_root(store, first->header.parent);
+    if (!root.contains("identity")) {
+        fail_as_gone();
+    }
+    return root;
+}
+
+// The level that the path restores at, or `replay` if it cannot be restored.
+Level level_of(const store::Store &store, const store::Match &path, bool needs_checkpoint, Level worst) {
+    const Level of_chunks = path.path.back().level;
+    const std::optional<store::Row> checkpoint = store.snapshot(path, {worst});
+    if (!checkpoint) {
+        return needs_checkpoint ? Level::replay : of_chunks;
+    }
+    if (of_chunks == Level::replay) {
+        return checkpoint->level; // a recurrent model's chunks hold no KV
+    }
+    return std::max(of_chunks, checkpoint->level);
+}
+
+// The path's chunks, and then its checkpoints that are no worse than `level`. Their content is not yet known.
+ManifestItems list_items(const store::Store &store, const store::Match &path, Level level) {
+    ManifestItems items;
+    for (const store::Link &link : path.path) {
         if (link.base) {
-            fail(KVSEQ_ERR_ARGUMENT,
-                 "that prompt is stored as a delta of another, or of a draft, which it would need; ",
-                 "store it with `kvseq warm --no-deltas` first");
+            fail(KVSEQ_ERR_ARGUMENT, "that prompt is stored as a delta of another, or of a draft, which it would need; "
+                                     "store it with `kvseq warm --no-deltas` first");
         }
-        items.push_back({link.id, {}, link.profile, store::Kind::chunk, link.begin, link.end});
+        items.push_back({link.id, /*content=*/{}, link.profile, store::Kind::chunk, link.begin, link.end});
     }
     store.query([&](store::Index &index) {
-        for (const store::Link &link : match.path) {
+        for (const store::Link &link : path.path) {
             for (const store::Row &row : index.children(link.id)) {
                 if (row.kind == store::Kind::snapshot && row.begin <= link.end && row.level <= level) {
-                    items.push_back({row.id, {}, row.profile, row.kind, row.begin, row.begin});
+                    items.push_back({row.id, /*content=*/{}, row.profile, row.kind, row.begin, row.begin});
                 }
             }
         }
@@ -38,66 +67,85 @@ std::vector<Item> items_of(const store::Store &store, const store::Match &match,
     return items;
 }
 
-// A chunk's further tokens are another prompt's, and the first one's parent is this machine's own root.
-Bytes object_of(const store::Store &store, const Item &item) {
-    auto record = store.read(item.id);
+// A record's file, without what is private to this store.
+Bytes shared_object(const store::Store &store, const store::Manifest::Item &item) {
+    std::optional<store::Record> record = store.read(item.id);
     if (!record || record->header.end() < item.end) {
         fail_as_gone();
     }
-    store::cut(*record, item.end - item.begin, shorten_chunk);
-    record->header.parent = item.begin == 0 ? Digest() : record->header.parent;
+    store::cut(*record, item.end - item.begin, shorten_chunk); // any further tokens are another prompt's
+    if (item.begin == 0) {
+        record->header.parent = Digest(); // each store has its own root
+    }
     Writer file{record->framing()};
     file.raw(record->payload);
     return std::move(file.bytes);
 }
 
-} // namespace
-
-Bytes shorten_chunk(const store::Record &record, uint32_t count) {
-    const auto stored = static_cast<uint32_t>(record.header.tokens.size());
-    return record.payload.empty() ? Bytes() : codec::shorten({record.header.begin, stored, count, record.payload});
-}
-
-Json publish(const Settings &settings, const store::Match &match) {
-    const store::Store store = settings.store();
-    const Tokens tokens = store::tokens_of(store, match.path);
-    const auto first = match.path.empty() ? std::nullopt : store.read(match.path[0].id);
-    const Json root = first ? describe_root(store, first->header.parent) : Json::object();
-    if (!root.contains("identity") || tokens.size() != match.length()) {
-        fail_as_gone();
-    }
-    // A recurrent model's chunks hold no KV, and its checkpoints are lossless.
-    const auto checkpoint = store.snapshot(match, {settings.level});
-    const Level own = match.path.back().level;
-    const Level level = !checkpoint ? own : own == Level::replay ? checkpoint->level : std::max(own, checkpoint->level);
-    const std::vector<uint32_t> marks = store::marks_of(tokens.size());
-    if (level == Level::replay || marks.empty() || (!checkpoint && root.value("checkpoints", false))) {
-        fail(KVSEQ_ERR_ARGUMENT, "that prompt ",
-             marks.empty() ? "is too short to share" : "has no KV that could be restored");
-    }
-
-    std::vector<Item> items = items_of(store, match, level);
-    Transfer transfer(settings, Transfer::kCommandSeconds);
+void upload_profiles(Transfer &transfer, const Profiles &profiles, const ManifestItems &items) {
     std::set<Digest> needed;
-    for (const Item &item : items) {
-        if (item.profile && needed.insert(item.profile).second) {
-            const InputFile file(Profiles(settings).path_of(item.profile));
-            transfer.put_if_new(store::profile_name(item.profile), file.read(0, file.size()));
+    for (const store::Manifest::Item &item : items) {
+        if (item.profile) {
+            needed.insert(item.profile);
         }
     }
-    Transfer::each(items.size(), [&](size_t i) {
-        Bytes object = object_of(store, items[i]);
+    for (const Digest &id : needed) {
+        const InputFile file(profiles.path_of(id));
+        transfer.put_if_different(store::profile_name(id), file.read(0, file.size()));
+    }
+}
+
+// Sets each item's content.
+void upload_records(Transfer &transfer, const store::Store &store, ManifestItems &items) {
+    Transfer::in_parallel(items.size(), [&](size_t i) {
+        Bytes object = shared_object(store, items[i]);
         items[i].content = digest(object);
-        transfer.put_if_new(store::record_name(items[i].content), std::move(object));
+        transfer.put_if_different(store::record_name(items[i].content), std::move(object));
     });
-    const Digest identity = Identity::name_of(root["identity"]);
-    Transfer::each(marks.size(), [&](size_t i) {
-        const uint32_t reach = marks[std::min(i + 1, marks.size() - 1)];
-        store::Manifest manifest{dump(root.at("probe")), {tokens.begin() + marks[i], tokens.begin() + reach}, {}};
-        std::copy_if(items.begin(), items.end(), std::back_inserter(manifest.items),
-                     [&](const Item &item) { return item.begin < reach || item.end == reach; });
-        transfer.put_if_new(store::manifest_name(identity, level, tokens, marks[i]), manifest.write());
+}
+
+// Each mark's manifest reaches as far as the next mark.
+void upload_manifests(Transfer &transfer, const Json &root, Level level, const Tokens &tokens,
+                      const ManifestItems &items) {
+    const Digest identity_name = Identity::name_of(root.at("identity"));
+    const std::vector<uint32_t> marks = store::marks_of(tokens.size());
+    Transfer::in_parallel(marks.size(), [&](size_t i) {
+        const uint32_t mark = marks[i];
+        const uint32_t next_mark = i + 1 < marks.size() ? marks[i + 1] : mark;
+        store::Manifest manifest;
+        manifest.probe = dump(root.at("probe"));
+        manifest.tail.assign(tokens.begin() + mark, tokens.begin() + next_mark);
+        for (const store::Manifest::Item &item : items) {
+            if (item.begin < next_mark || item.end == next_mark) {
+                manifest.items.push_back(item);
+            }
+        }
+        transfer.put_if_different(store::manifest_name(identity_name, level, tokens, mark), manifest.write());
     });
+}
+
+} // namespace
+
+Json publish(const StoreOptions &options, const store::Match &path, Level worst) {
+    const store::Store store = options.open();
+    const Tokens tokens = store::tokens_of(store, path.path);
+    const Json root = describe_root_of(store, path);
+    if (tokens.size() != path.length()) {
+        fail_as_gone();
+    }
+    if (store::marks_of(tokens.size()).empty()) {
+        fail(KVSEQ_ERR_ARGUMENT, "that prompt is too short to share");
+    }
+    const Level level = level_of(store, path, root.value("checkpoints", false), worst);
+    if (level == Level::replay) {
+        fail(KVSEQ_ERR_ARGUMENT, "that prompt has no KV that could be restored");
+    }
+
+    ManifestItems items = list_items(store, path, level);
+    Transfer transfer(options, Transfer::kCommandTimeout);
+    upload_profiles(transfer, Profiles(options), items);
+    upload_records(transfer, store, items);
+    upload_manifests(transfer, root, level, tokens, items);
     return {{"tokens", tokens.size()}, {"level", name_of(level)}, {"bytes_sent", transfer.bytes_sent()}};
 }
 

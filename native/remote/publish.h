@@ -2,14 +2,13 @@
 #pragma once
 
 #include "base/json.h"
-#include "options/settings.h"
+#include "base/level.h"
+#include "options/store_options.h"
 
 namespace kvseq {
 
-// The payload of a chunk's first `count` tokens, as store::Shorten.
-Bytes shorten_chunk(const store::Record &record, uint32_t count);
-
-// Returns a report. Objects go before the manifests that name them, so a reader never finds half a prompt.
-Json publish(const Settings &settings, const store::Match &match);
+// Publishes a path of the local store, with those of its checkpoints that are no worse than `worst`, and returns a
+// report. Objects go before the manifests that name them, so a reader never finds half a prompt.
+Json publish(const StoreOptions &options, const store::Match &path, Level worst);
 
 } // namespace kvseq

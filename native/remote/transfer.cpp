@@ -3,7 +3,8 @@
 namespace kvseq {
 namespace {
 
-template <class Call> auto naming_the_store(const Call &call) {
+// Runs `call`, and says in any error that it is the shared store's.
+template <class Call> auto blame_shared_store(const Call &call) {
     try {
         return call();
     } catch (const std::runtime_error &error) {
@@ -13,8 +14,8 @@ template <class Call> auto naming_the_store(const Call &call) {
 
 } // namespace
 
-Transfer::Transfer(const Settings &settings, double default_seconds, const std::atomic<bool> *stop)
-    : remote_(settings.shared), seconds_(settings.shared_seconds.value_or(default_seconds)), stop_(stop) {
+Transfer::Transfer(const StoreOptions &options, double default_timeout, const std::atomic<bool> *stop)
+    : remote_(options.shared), timeout_(options.shared_timeout.value_or(default_timeout)), stop_(stop) {
     if (!remote_) {
         fail(KVSEQ_ERR_ARGUMENT, "this needs a shared store: give it with --shared");
     }
@@ -22,29 +23,34 @@ Transfer::Transfer(const Settings &settings, double default_seconds, const std::
 
 double Transfer::seconds_left() const {
     check_stop(stop_);
-    const double left = seconds_ - clock_.seconds();
-    if (left <= 0) {
+    const double left = timeout_.left();
+    if (left == 0) {
         fail(KVSEQ_ERR_IO, "it did not answer in time");
     }
     return left;
 }
 
 std::optional<Bytes> Transfer::get(const std::string &name) {
-    std::optional<Bytes> object = naming_the_store([&] { return remote_->get(name, seconds_left()); });
-    received_ += object ? object->size() : 0;
+    std::optional<Bytes> object = blame_shared_store([&] { return remote_->get(name, seconds_left()); });
+    if (object) {
+        bytes_received_ += object->size();
+    }
     return object;
 }
 
-void Transfer::put_if_new(const std::string &name, Bytes content) {
-    if (naming_the_store([&] { return remote_->get(name, seconds_left()); }) != content) {
-        sent_ += content.size();
-        naming_the_store([&] { remote_->put(name, std::move(content), seconds_left()); });
-    }
+void Transfer::put_if_different(const std::string &name, Bytes content) {
+    blame_shared_store([&] {
+        if (remote_->get(name, seconds_left()) != content) {
+            bytes_sent_ += content.size();
+            remote_->put(name, std::move(content), seconds_left());
+        }
+    });
 }
 
-void Transfer::each(size_t count, const std::function<void(size_t)> &task) {
-    if (count) {
-        Pool(static_cast<int>(std::min(count, kWidth))).each(count, task);
+void Transfer::in_parallel(size_t count, const std::function<void(size_t)> &task) {
+    if (count > 0) {
+        Pool pool(static_cast<int>(std::min(count, kMaxParallel)));
+        pool.each(count, task);
     }
 }
 

@@ -1,37 +1,41 @@
-// One exchange with the shared store, under one deadline. Every method throws KVSEQ_ERR_IO once that has passed.
+// One exchange with the shared store, under one timeout. Every method throws KVSEQ_ERR_IO once that has passed.
 #pragma once
 
 #include "base/threads.h"
-#include "options/settings.h"
+#include "options/store_options.h"
 
 namespace kvseq {
 
 class Transfer {
   public:
-    // The default deadlines: of a prompt that waits, and of `push` and `pull`.
-    static constexpr double kLookupSeconds = 10, kCommandSeconds = 3600;
-    // Objects on their way at once, which hides a round trip's time and bounds memory.
-    static constexpr size_t kWidth = 8;
+    // The default timeouts, in seconds: while a request waits, and for `push` and `pull`.
+    static constexpr double kRequestTimeout = 10;
+    static constexpr double kCommandTimeout = 3600;
+    // Objects on their way at once. This hides the time of a round trip, and bounds memory.
+    static constexpr size_t kMaxParallel = 8;
 
-    // Throws KVSEQ_ERR_ARGUMENT if the settings name no shared store. `*stop` ends it early.
-    Transfer(const Settings &settings, double default_seconds, const std::atomic<bool> *stop = nullptr);
+    // Throws KVSEQ_ERR_ARGUMENT if the options name no shared store. The exchange ends early if `*stop` becomes true.
+    Transfer(const StoreOptions &options, double default_timeout, const std::atomic<bool> *stop = nullptr);
 
+    // Threads may call these two at once. Returns nothing if there is no such object.
     std::optional<Bytes> get(const std::string &name);
-    // An object that differs is replaced, which mends a damaged one.
-    void put_if_new(const std::string &name, Bytes content);
-    static void each(size_t count, const std::function<void(size_t)> &task);
+    // Uploads the object unless the shared store has the same bytes under that name. So it mends a damaged one.
+    void put_if_different(const std::string &name, Bytes content);
 
-    uint64_t bytes_sent() const { return sent_; }
-    uint64_t bytes_received() const { return received_; }
+    // Calls task(0) to task(count - 1), up to kMaxParallel at a time.
+    static void in_parallel(size_t count, const std::function<void(size_t)> &task);
+
+    uint64_t bytes_sent() const { return bytes_sent_; }
+    uint64_t bytes_received() const { return bytes_received_; }
 
   private:
     double seconds_left() const;
 
-    std::shared_ptr<const store::Remote> remote_;
-    double seconds_;
-    const std::atomic<bool> *stop_;
-    Stopwatch clock_;
-    std::atomic<uint64_t> sent_{0}, received_{0};
+    const std::shared_ptr<const store::Remote> remote_;
+    const Deadline timeout_;
+    const std::atomic<bool> *const stop_;
+    std::atomic<uint64_t> bytes_sent_{0};
+    std::atomic<uint64_t> bytes_received_{0};
 };
 
 } // namespace kvseq

@@ -5,95 +5,109 @@
 namespace kvseq {
 namespace {
 
-// A failure is a warning, and finds nothing.
-CacheHit found_by(TimedRead<CacheHit> &read, const CacheResources &resources) {
-    try {
-        return read.get();
-    } catch (const std::exception &error) {
-        resources.store.complain(join("not restored: ", error.what()));
-        return {};
+size_t count_missing(const Lookup::Query &query) {
+    return query.tokens.size() - std::min(query.tokens.size(), query.n_held);
+}
+
+// Runs on another thread.
+CacheHit look_up(const Lookup::Query &query) {
+    size_t n_usable = query.tokens.size();
+    if (query.dependent_draft_cache) {
+        n_usable = query.dependent_draft_cache->lookup(query.tokens).length();
     }
+    return query.cache->lookup(first_of(query.tokens, n_usable));
 }
 
 } // namespace
 
-Lookup::Lookup(Ledger &ledger, Question question, Tokens prompt)
-    : ledger_(ledger), question_(std::move(question)), prompt_(std::move(prompt)), n_pending_(pending_prefix()),
-      patience_(ledger.patience(question_.tokens.size() - std::min(question_.tokens.size(), question_.n_held))),
-      phase_(prompt_.empty() ? Phase::reading_again : Phase::reading) {
+Lookup::Lookup(SessionServices &services, Query query) : Lookup(services, std::move(query), Prompt()) {}
+
+Lookup::Lookup(SessionServices &services, Query query, Prompt prompt)
+    : services_(services), query_(std::move(query)), prompt_(std::move(prompt)),
+      n_pending_(services.saves.pending_prefix(query_.cache.get(), query_.tokens)),
+      timeout_(services.costs.read_timeout(count_missing(query_))),
+      phase_(prompt_.empty() ? Phase::last_read : Phase::first_read) {
     start_read();
 }
 
-size_t Lookup::pending_prefix() const { return ledger_.queue.pending_prefix(question_.cache.get(), question_.tokens); }
-
-void Lookup::start_read() {
-    read_.emplace(ledger_.reads, std::max(patience_.left(), kLeastPatience), [asked = question_] {
-        const size_t most = asked.follower ? asked.follower->lookup(asked.tokens).length() : asked.tokens.size();
-        return asked.cache->lookup(first_of(asked.tokens, most));
-    });
-}
-
-void Lookup::start_fetch() {
-    const CacheResources &resources = question_.cache->resources;
-    const size_t n_known = std::max(n_stored(), n_pending_);
-    const bool is_slow = ledger_.slow_fetch.valid() && !is_ready(ledger_.slow_fetch);
-    if (is_slow || ledger_.reads.is_stalled() || !may_fetch(resources, prompt_, n_known)) {
-        return;
-    }
-    ledger_.fetches.remove_if([](const auto &earlier) { return is_ready(earlier); });
-    fetch_ = ledger_.fetches.emplace_back(resources.background.start(
-        [cache = question_.cache, prompt = prompt_, n_known] { fetch_for(*cache, prompt, n_known); }));
-    // The probe says too little to cut short a timeout that the user may have chosen.
-    const double timeout = fetch_seconds(resources.settings) + kLeastPatience;
-    fetch_patience_.emplace(ledger_.prefill_cost > 0 ? std::min(timeout, patience_.left()) : timeout);
-}
-
-bool Lookup::await_fetch(const Deadline &deadline) {
-    if (!fetch_.valid() || is_ready(fetch_, std::min(deadline.left(), fetch_patience_->left()))) {
-        return true;
-    }
-    if (!fetch_patience_->has_passed()) {
-        return false;
-    }
-    ledger_.slow_fetch = fetch_; // it goes on, for the next prompt
-    question_.cache->resources.store.complain("not fetched: the shared store did not answer in time");
-    return true;
-}
-
-bool Lookup::await_save(const Deadline &deadline) {
-    const size_t least = std::max(question_.n_held + kLeastTimedTokens, n_stored() + 1);
-    if (n_pending_ < least || question_.cache->resources.store.lock().is_stuck()) {
-        return true;
-    }
-    if (!save_patience_) {
-        save_patience_.emplace(std::min(ledger_.prefill_seconds(n_pending_ - n_stored()), patience_.left()));
-    }
-    const double seconds = std::min(deadline.left(), save_patience_->left());
-    return ledger_.queue.wait_for(question_.cache.get(), question_.tokens, least, seconds) ||
-           save_patience_->has_passed();
-}
-
-std::optional<CacheHit> Lookup::step(const Deadline &deadline) {
-    const CacheResources &resources = question_.cache->resources;
-    if (phase_ == Phase::reading && read_->wait(deadline)) {
-        found_ = found_by(*read_, resources);
+std::optional<Lookup::Result> Lookup::step(const Deadline &deadline) {
+    if (phase_ == Phase::first_read && read_->wait(deadline)) {
+        first_hit_ = take_read();
         start_fetch();
         phase_ = Phase::fetching;
     }
-    if (phase_ == Phase::fetching && await_fetch(deadline)) {
-        phase_ = Phase::awaiting_save;
+    if (phase_ == Phase::fetching && wait_for_fetch(deadline)) {
+        phase_ = Phase::waiting_for_save;
     }
-    if (phase_ == Phase::awaiting_save && await_save(deadline)) {
-        if (!fetch_.valid() && !save_patience_) {
-            return found_;
+    if (phase_ == Phase::waiting_for_save && wait_for_save(deadline)) {
+        const bool may_have_grown = fetch_ || save_timeout_;
+        if (!may_have_grown) {
+            return Result{first_hit_, n_pending_};
         }
         start_read();
-        phase_ = Phase::reading_again;
+        phase_ = Phase::last_read;
     }
-    if (phase_ == Phase::reading_again && read_->wait(deadline)) {
-        return found_by(*read_, resources);
+    if (phase_ == Phase::last_read && read_->wait(deadline)) {
+        return Result{take_read(), n_pending_};
     }
     return std::nullopt;
+}
+
+void Lookup::start_read() {
+    const double timeout = std::max(timeout_.left(), kMinReadTimeout);
+    read_.emplace(services_.reads, timeout, [query = query_] { return look_up(query); });
+}
+
+CacheHit Lookup::take_read() {
+    try {
+        return read_->get();
+    } catch (const std::exception &error) {
+        store().complain(join("not restored: ", error.what()));
+        return {};
+    }
+}
+
+void Lookup::start_fetch() {
+    if (services_.reads.is_stalled()) {
+        return;
+    }
+    fetch_ = services_.fetches.start(query_.cache, prompt_, std::max(n_available(), n_pending_));
+    if (!fetch_) {
+        return;
+    }
+    double seconds = request_fetch_timeout(query_.cache->resources().store_options) + kMinReadTimeout;
+    // The user may have chosen that timeout, so only a measured prefill cuts it short, and the probe's estimate does
+    // not.
+    if (services_.costs.measured().prefill > 0) {
+        seconds = std::min(seconds, timeout_.left());
+    }
+    fetch_timeout_.emplace(seconds);
+}
+
+bool Lookup::wait_for_fetch(const Deadline &deadline) {
+    if (!fetch_ || is_ready(*fetch_, std::min(deadline.left(), fetch_timeout_->left()))) {
+        return true;
+    }
+    if (!fetch_timeout_->has_passed()) {
+        return false;
+    }
+    services_.fetches.abandon(*fetch_);
+    store().complain("not fetched: the shared store did not answer in time");
+    return true;
+}
+
+bool Lookup::wait_for_save(const Deadline &deadline) {
+    // A save is worth waiting for if it has more than is stored, and a good deal more than the sequence holds.
+    const size_t n_worth_waiting = std::max(n_available() + 1, query_.n_held + kMinTimedTokens);
+    if (n_pending_ < n_worth_waiting || store().lock().is_stuck()) {
+        return true;
+    }
+    if (!save_timeout_) {
+        save_timeout_.emplace(std::min(services_.costs.prefill_seconds(n_pending_ - n_available()), timeout_.left()));
+    }
+    const double seconds = std::min(deadline.left(), save_timeout_->left());
+    return services_.saves.wait_until_pending_below(query_.cache.get(), query_.tokens, n_worth_waiting, seconds) ||
+           save_timeout_->has_passed();
 }
 
 } // namespace kvseq

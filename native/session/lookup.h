@@ -1,51 +1,61 @@
-// Finds what can be restored of a prompt, once the shared store and the saves under way have had their chance. All
-// of that together gets the time that prefilling would take.
+// Finds what can be restored of a prompt, without blocking the host. It reads the store, gives the shared store and the
+// saves under way their chance to add to that, and then reads again. All of that together gets the time that prefilling
+// would take. A failure is a warning and a miss.
 #pragma once
 
-#include "session/ledger.h"
+#include "session/services.h"
 
 namespace kvseq {
 
 class Lookup {
   public:
-    struct Question {
+    struct Query {
         std::shared_ptr<const PrefixCache> cache;
-        // A draft that only a prefill of the target can fill, so that no more is of use than both have. May be null.
-        std::shared_ptr<const PrefixCache> follower;
+        // The cache of a drafter that only a prefill of the target can fill, so that no more is of use than both
+        // have. May be null.
+        std::shared_ptr<const PrefixCache> dependent_draft_cache;
         Tokens tokens;     // no more than may be restored
-        size_t n_held = 0; // of them
+        size_t n_held = 0; // how many of them the sequence holds already
     };
 
-    // `prompt` is what to ask the shared store for. With none, it only looks at what is stored now.
-    Lookup(Ledger &ledger, Question question, Tokens prompt = {});
+    struct Result {
+        CacheHit hit;
+        size_t n_pending = 0; // how many of the tokens were in saves still to be written, when the lookup began
+    };
 
-    // Nothing if it must be called again.
-    std::optional<CacheHit> step(const Deadline &deadline);
-    // How many of the tokens were in saves still to be written, when it began.
-    size_t n_pending() const { return n_pending_; }
+    // Only looks at what is stored now.
+    Lookup(SessionServices &services, Query query);
+    // Also fetches `prompt` from the shared store, and waits for the saves under way.
+    Lookup(SessionServices &services, Query query, Prompt prompt);
+
+    // Returns nothing if the deadline came first, and it must be called again.
+    std::optional<Result> step(const Deadline &deadline);
 
   private:
-    enum class Phase : uint8_t { reading, fetching, awaiting_save, reading_again };
+    enum class Phase : uint8_t { first_read, fetching, waiting_for_save, last_read };
 
     void start_read();
+    CacheHit take_read();
     void start_fetch();
-    // These return false if they must be called again.
-    bool await_fetch(const Deadline &deadline);
-    bool await_save(const Deadline &deadline);
+    // These two return false if the deadline came first.
+    bool wait_for_fetch(const Deadline &deadline);
+    bool wait_for_save(const Deadline &deadline);
 
-    size_t pending_prefix() const;
-    size_t n_stored() const { return std::max(question_.n_held, found_.length()); }
+    const store::Store &store() const { return query_.cache->store(); }
+    size_t n_available() const { return std::max(query_.n_held, first_hit_.length()); }
 
-    Ledger &ledger_;
-    const Question question_;
-    const Tokens prompt_;
-    const size_t n_pending_; // when it began
-    const Deadline patience_;
-    Phase phase_ = Phase::reading;
-    CacheHit found_;
+    SessionServices &services_;
+    const Query query_;
+    const Prompt prompt_;
+    const size_t n_pending_;
+    const Deadline timeout_;
+    Phase phase_;
+
     std::optional<TimedRead<CacheHit>> read_;
-    std::shared_future<void> fetch_;
-    std::optional<Deadline> fetch_patience_, save_patience_;
+    CacheHit first_hit_;
+    std::optional<PendingFetches::Fetch> fetch_;
+    std::optional<Deadline> fetch_timeout_;
+    std::optional<Deadline> save_timeout_;
 };
 
 } // namespace kvseq

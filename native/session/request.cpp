@@ -1,293 +1,33 @@
 #include "session/request.h"
 
-#include "base/log.h"
+#include "cache/stored_prefix.h"
+#include "session/checkpoint_plan.h"
+#include "session/queue_save.h"
+
+#include <utility>
 
 namespace kvseq {
 namespace {
 
-constexpr double kUsualSpeedup = 15; // of restoring over prefill, until both are measured
-constexpr double kNegligibleSeconds = 0.005;
-constexpr size_t kLeastFork = 16; // tokens that a checkpoint at a fork must save
-constexpr size_t kCatchUpTokens = 128;
-constexpr int kMostRestores = 3; // each but the first goes around a bad record
-
-// How far before a prompt's end llama-server takes the earlier of its two last checkpoints.
-size_t server_checkpoint_offset(const llama_context *context) {
-    constexpr size_t kLastOffset = 4;
-    return std::min<size_t>(libllama().llama_n_batch(context), libllama().llama_n_ubatch(context) + kLastOffset);
-}
+constexpr int kMaxRestores = 3; // each but the first goes around a bad record
+constexpr size_t kCatchUpBatchTokens = 128;
 
 } // namespace
 
-Request::Request(Ledger &ledger, std::vector<Track> tracks, int32_t sequence, Tokens prompt, size_t n_held,
-                 size_t n_exact, bool reuse_edits)
-    : ledger_(ledger), tracks_(std::move(tracks)), sequence_(sequence), prompt_(std::move(prompt)),
-      reuse_edits_(reuse_edits),
-      n_ready_(tracks_[0].memory->keep(sequence, reuse_edits ? n_held : std::min(n_held, n_exact))),
-      n_exact_(n_ready_ > n_exact ? n_exact : SIZE_MAX), n_first_held_(n_ready_) {
-    if (tracks_.size() > 1) {
-        tracks_[1].memory->keep(sequence, n_ready_);
+Request::Request(SessionServices &services, CachedSequence target, std::optional<CachedSequence> draft_model,
+                 Start start)
+    : services_(services), target_(std::move(target)), draft_(std::move(draft_model)), prompt_(std::move(start.prompt)),
+      reuse_edits_(start.reuse_edits) {
+    // Approximate KV is kept only for a request that asks for it.
+    const size_t n_usable = reuse_edits_ ? start.n_held : std::min(start.n_held, start.n_before_edit);
+    n_held_ = target_.truncate(n_usable);
+    n_at_start_ = n_held_;
+    if (n_held_ > start.n_before_edit) {
+        n_before_edit_ = start.n_before_edit;
     }
-}
-
-bool Request::worth_restoring(size_t n_stored) {
-    if (n_stored <= n_ready_ || n_exact_ != SIZE_MAX) {
-        return false;
+    if (draft_) {
+        draft_->truncate(n_held_);
     }
-    const auto gained = static_cast<double>(n_stored - n_ready_);
-    const double work = Restore::cost(*tracks_[0].memory, n_stored, n_ready_);
-    if (ledger_.prefill_cost == 0 || ledger_.restore_cost == 0) {
-        return gained * kUsualSpeedup >= work;
-    }
-    if (work * ledger_.restore_cost <= gained * ledger_.prefill_cost + kNegligibleSeconds) {
-        return true;
-    }
-    ledger_.restore_cost *= n_ready_ ? 1 : 0.5; // one slow restore must not rule out all later ones
-    return false;
-}
-
-void Request::visit(const CacheHit &found, std::map<std::string, double> add) {
-    const std::vector<store::Link> &path = found.replayed.empty() ? found.match.path : found.replayed;
-    store::Visit &noted = ledger_.visits.emplace_back(store::Visit{path, std::move(add), {}});
-    if (const auto &row = found.checkpoint) {
-        noted.path.push_back({row->id, {}, {}, row->level, row->begin, row->begin});
-    }
-}
-
-Lookup::Question Request::question() const {
-    const size_t room = std::min<size_t>(prompt_.size(), libllama().llama_n_ctx_seq(tracks_[0].memory->context));
-    const Track &last = tracks_.back();
-    return {cache(), last.reads_target ? last.cache : nullptr, first_of(prompt_, room ? room - 1 : 0), n_ready_};
-}
-
-Request::Phase Request::find_target(const Deadline &deadline) {
-    if (!lookup_) {
-        lookup_.emplace(ledger_, question(), n_restores_ == 0 ? prompt_ : Tokens());
-    }
-    std::optional<CacheHit> found = lookup_->step(deadline);
-    if (!found) {
-        return Phase::find_target;
-    }
-    n_pending_ = lookup_->n_pending();
-    lookup_.reset();
-    const bool is_new = n_restores_ == 0 || found->last_record() != found_.last_record();
-    found_ = std::move(*found);
-    if (is_new && worth_restoring(found_.length())) {
-        Memory &memory = *tracks_[0].memory;
-        if (deadline.is_unlimited() && memory.probe.layout) { // so that it holds one large state at a time
-            ledger_.queue.make_room(found_.length() * memory.probe.layout->shape.token_bytes(),
-                                    room_patience(found_.length() - n_ready_) / 2);
-        }
-        ++n_restores_;
-        restore_.emplace(ledger_, cache()->resources, memory, sequence_,
-                         stored_prefix(cache(), found_, prompt_, n_ready_, sequence_));
-    }
-    return Phase::restore_target;
-}
-
-bool Request::is_restored(const Deadline &deadline) {
-    const Restore::State state = restore_ ? restore_->step(deadline) : Restore::State::done;
-    needs_room_ = state == Restore::State::needs_room;
-    return state == Restore::State::done;
-}
-
-Request::Phase Request::restore_target(const Deadline &deadline) {
-    if (!is_restored(deadline)) {
-        return Phase::restore_target;
-    }
-    if (restore_) {
-        const size_t n_held = std::exchange(n_ready_, restore_->n_ready());
-        if (const double cost = restore_->seconds_per_token(); cost > 0) {
-            ledger_.restore_cost = n_ready_ - n_held >= kLeastTimedTokens ? cost : ledger_.restore_cost;
-            restore_seconds_ += cost * Restore::cost(*tracks_[0].memory, n_ready_, n_held);
-        }
-        const bool tries_again = restore_->met_bad_record() && n_restores_ < kMostRestores;
-        restore_.reset();
-        if (tries_again) {
-            return Phase::find_target;
-        }
-    }
-    n_old_ = n_ready_;
-    count_outcome();
-    plan_checkpoints();
-    return tracks_.size() > 1 ? Phase::find_draft : Phase::find_edit;
-}
-
-void Request::count_outcome() {
-    if (n_ready_ > n_first_held_) {
-        const auto gained = static_cast<double>(n_ready_ - n_first_held_);
-        const double saved = std::max(0.0, gained * ledger_.prefill_cost - restore_seconds_);
-        visit(found_, {{"hits", 1}, {"tokens_restored", gained}, {"seconds_saved", saved}});
-    } else if (!prompt_.empty()) {
-        visit(found_, {{"misses", n_first_held_ * 2 + 1 < prompt_.size()}}); // otherwise the context had most of it
-    }
-}
-
-Request::Phase Request::find_draft(const Deadline &deadline) {
-    const Track &draft = tracks_[1];
-    const size_t n_drafted = draft.memory->keep(sequence_, n_ready_);
-    if (!lookup_) {
-        lookup_.emplace(ledger_, Lookup::Question{draft.cache, nullptr, first_of(prompt_, n_ready_), n_drafted});
-    }
-    const std::optional<CacheHit> found = lookup_->step(deadline);
-    if (!found) {
-        return Phase::find_draft;
-    }
-    lookup_.reset();
-    visit(*found);
-    if (found->length() > n_drafted && n_ready_ > n_first_held_) {
-        restore_.emplace(ledger_, cache()->resources, *draft.memory, sequence_,
-                         stored_prefix(draft.cache, *found, prompt_, n_drafted, sequence_));
-    }
-    return Phase::restore_draft;
-}
-
-Request::Phase Request::restore_draft(const Deadline &deadline) {
-    if (!is_restored(deadline)) {
-        return Phase::restore_draft;
-    }
-    restore_.reset();
-    return Phase::find_edit;
-}
-
-Request::Phase Request::find_edit(const Deadline &deadline) {
-    const Level level = cache()->resources.settings.level;
-    if (!reuse_edits_ || n_exact_ != SIZE_MAX || (level != Level::high && level != Level::compact) ||
-        needs_checkpoints() || tracks_.back().reads_target) {
-        return Phase::catch_up;
-    }
-    if (!edit_search_) {
-        edit_search_.emplace(
-            ledger_.reads, ledger_.patience(prompt_.size() - n_ready_),
-            [place = cache(), prompt = prompt_, n_held = n_ready_] { return Edit::find(*place, prompt, n_held); });
-    }
-    if (!edit_search_->wait(deadline)) {
-        return Phase::find_edit;
-    }
-    edit_ = edit_search_->get();
-    if (edit_) {
-        stops_ = {edit_->stop};
-    }
-    return Phase::catch_up;
-}
-
-Request::Phase Request::splice(const Deadline &deadline) {
-    if (!is_restored(deadline)) {
-        return Phase::splice;
-    }
-    n_ready_ = restore_->n_ready();
-    if (n_ready_ > edit_->stop) {
-        n_exact_ = edit_->stop;
-        visit({edit_->base}, {{"tokens_restored", n_ready_ - edit_->stop}});
-    }
-    restore_.reset();
-    edit_.reset();
-    return Phase::catch_up;
-}
-
-// A draft that is shorter than the target would fail the host's next batch, and an empty one drafts blind.
-Request::Phase Request::catch_up(const Deadline &deadline) {
-    if (tracks_.size() < 2) {
-        return Phase::prefill;
-    }
-    Memory &draft = *tracks_[1].memory;
-    size_t first = draft.keep(sequence_, n_ready_);
-    if (tracks_[1].reads_target) {
-        // EAGLE leaves its last position for the next batch, but only the host's own batches can be picked up there.
-        draft.keep(sequence_, first + (n_old_ == n_first_held_) < n_ready_ ? 0 : first);
-        return Phase::prefill;
-    }
-    while (first < n_ready_) {
-        Batch batch(draft.context);
-        const size_t last =
-            std::min(n_ready_, first + std::min<size_t>(kCatchUpTokens, libllama().llama_n_batch(draft.context)));
-        for (; first < last; ++first) {
-            batch.add(sequence_, prompt_[first], static_cast<int32_t>(first), false);
-        }
-        batch.evaluate();
-        if (!deadline.is_unlimited()) {
-            break;
-        }
-    }
-    return first == n_ready_ ? Phase::prefill : Phase::catch_up;
-}
-
-bool Request::needs_checkpoints() const {
-    const auto has_rest = [](const Track &track) { return track.memory->probe.rest != CheckpointKind::none; };
-    return cache()->resources.settings.level != Level::replay && std::any_of(tracks_.begin(), tracks_.end(), has_rest);
-}
-
-// Checkpoints go where later prompts are likely to leave this one: after the system prompt and the user's last
-// message, before the last message, before the answer, where this one left the trie, and before its last token.
-// One more goes where llama-server puts its own for an edit near the end, since a restore would skip that one.
-void Request::plan_checkpoints() {
-    if (!needs_checkpoints() || prompt_.empty()) {
-        return;
-    }
-    const Tokens restorable = first_of(prompt_, prompt_.size() - 1);
-    std::vector<size_t> ends = ledger_.messages.ends(restorable);
-    if (ends.size() > 3) {
-        ends.erase(ends.begin() + 1, ends.end() - 2);
-    }
-    stops_ = {ends.begin(), ends.end()};
-    const size_t fork = std::max<size_t>(found_.n_known, n_pending_);
-    stops_.insert({restorable.size(), ledger_.messages.last_user_end(restorable),
-                   fork >= found_.length() + kLeastFork ? fork : 0});
-    if (const size_t offset = server_checkpoint_offset(tracks_[0].memory->context); offset < prompt_.size()) {
-        stops_.insert(prompt_.size() - offset);
-    }
-    // A pending save brings its own checkpoints.
-    stops_.erase(stops_.begin(), stops_.lower_bound(std::max({n_ready_, found_.length() + 1, n_pending_})));
-}
-
-void Request::stop_here(const Deadline &deadline) {
-    if (edit_) {
-        Memory &memory = *tracks_[0].memory;
-        restore_.emplace(ledger_, cache()->resources, memory, sequence_,
-                         edit_->splice(cache(), memory, sequence_, prompt_));
-        phase_ = Phase::splice;
-        return;
-    }
-    for (Track &track : tracks_) {
-        if (track.memory->probe.rest == CheckpointKind::partial && track.memory->length(sequence_) == n_ready_) {
-            track.checkpoints.push_back({static_cast<uint32_t>(n_ready_), track.memory->copy_rest(sequence_)});
-        } else if (track.memory->probe.rest == CheckpointKind::whole) {
-            save_track(track, first_of(prompt_, n_ready_), deadline); // too large to keep several of
-        }
-    }
-}
-
-Request::Phase Request::step(const Deadline &deadline) {
-    switch (phase_) {
-    case Phase::find_target:
-        return find_target(deadline);
-    case Phase::restore_target:
-        return restore_target(deadline);
-    case Phase::find_draft:
-        return find_draft(deadline);
-    case Phase::restore_draft:
-        return restore_draft(deadline);
-    case Phase::find_edit:
-        return find_edit(deadline);
-    case Phase::splice:
-        return splice(deadline);
-    case Phase::catch_up:
-        return catch_up(deadline);
-    case Phase::prefill:
-        break;
-    }
-    return Phase::prefill;
-}
-
-// After a failure at any point: leaves sequences from which the host can prefill.
-void Request::recover() {
-    n_ready_ = tracks_[0].memory->keep(sequence_, restore_ ? 0 : n_ready_);
-    if (tracks_.size() > 1 && tracks_[1].memory->keep(sequence_, n_ready_) + tracks_[1].reads_target < n_ready_) {
-        tracks_[1].memory->keep(sequence_, 0);
-    }
-    restore_.reset();
-    edit_.reset();
-    phase_ = Phase::prefill;
 }
 
 kvseq_step Request::advance(size_t n_held, double seconds) {
@@ -296,102 +36,370 @@ kvseq_step Request::advance(size_t n_held, double seconds) {
         if (n_held > prompt_.size()) {
             fail(KVSEQ_ERR_ARGUMENT, "more tokens are held than the prompt has");
         }
-        n_ready_ = n_held;
+        n_held_ = n_held;
     }
-    while (phase_ != Phase::prefill || stops_.count(n_ready_)) {
+
+    while (phase_ != Phase::prefill || stops_.count(n_held_) != 0) {
+        const Phase before = phase_;
         try {
-            if (phase_ == Phase::prefill) {
-                stops_.erase(n_ready_);
-                stop_here(deadline);
-                continue;
-            }
-            const Phase before = phase_;
-            phase_ = step(deadline);
-            if (phase_ == before && !deadline.is_unlimited()) {
-                return {n_ready_, std::min(n_ready_, n_exact_), n_ready_, 1, needs_room_};
-            }
+            phase_ = run_phase(deadline);
         } catch (const std::exception &error) {
-            cache()->resources.store.complain(join("not restored: ", error.what()));
-            recover();
+            target_.cache->store().complain(join("not restored: ", error.what()));
+            recover_from_failure();
         }
-    }
-    const auto stop = stops_.upper_bound(n_ready_);
-    return {n_ready_, std::min(n_ready_, n_exact_), stop == stops_.end() ? prompt_.size() : *stop, 0, 0};
-}
-
-// How long to wait for earlier saves to make room, for the sake of that many tokens. A host with ranged access has
-// other requests, which would wait too and gain nothing.
-double Request::room_patience(size_t n_tokens) const {
-    const bool is_futile = tracks_[0].memory->probe.is_ranged || cache()->resources.store.lock().is_stuck();
-    return is_futile ? 0 : ledger_.prefill_seconds(n_tokens);
-}
-
-// It only spares copying what is stored, so if the store does not tell in time, nothing counts as stored.
-CacheHit Request::stored_part(const Track &track, const Tokens &tokens, const Deadline &deadline) {
-    TimedRead<CacheHit> read(ledger_.reads, kLeastPatience,
-                             [place = track.cache, tokens] { return place->lookup(tokens); });
-    try {
-        return read.wait(deadline) ? read.get() : CacheHit();
-    } catch (const std::exception &) {
-        return {};
-    }
-}
-
-void Request::save_track(Track &track, const Tokens &tokens, const Deadline &deadline) {
-    const Memory &memory = *track.memory;
-    const PrefixCache &place = *track.cache;
-    const auto save = std::make_shared<Save>();
-    save->tokens = first_of(tokens, memory.is_whole(sequence_) ? memory.length(sequence_) : 0);
-    save->message_ends = ledger_.messages.end_tokens();
-    save->last_user_end = needs_checkpoints() ? ledger_.messages.last_user_end(save->tokens) : 0;
-    save->n_prompt = common_prefix(prompt_, save->tokens);
-    save->can_calibrate = !track.reads_target;
-    if (place.resources.settings.predictor == Predictor::draft && &track != &tracks_.back()) {
-        save->draft = tracks_.back().cache;
-    }
-    const size_t n_tokens = save->tokens.size();
-    for (Checkpoint &checkpoint : std::exchange(track.checkpoints, {})) {
-        if (checkpoint.position <= save->n_prompt) {
-            save->checkpoints.push_back(std::move(checkpoint));
+        const bool is_unfinished = phase_ == before && phase_ != Phase::prefill;
+        if (is_unfinished && !deadline.is_unlimited()) {
+            break;
         }
     }
 
-    // Pending first: a save that ends in between is then seen twice, and not missed.
-    const size_t n_pending = ledger_.queue.pending_prefix(&place, save->tokens);
-    const CacheHit found = stored_part(track, save->tokens, deadline);
-    const bool holds_kv = place.resources.settings.level != Level::replay;
-    const bool needs_rest = holds_kv && memory.probe.rest != CheckpointKind::none && found.length() < n_tokens &&
-                            memory.length(sequence_) == n_tokens;
-    if (found.n_known == n_tokens && !needs_rest && save->checkpoints.empty()) {
-        return;
+    kvseq_step step{};
+    step.n_ready = n_held_;
+    step.n_exact = std::min(n_held_, n_before_edit_);
+    if (phase_ == Phase::prefill) {
+        const auto next_stop = stops_.upper_bound(n_held_);
+        step.stop = next_stop == stops_.end() ? prompt_.size() : *next_stop;
+    } else {
+        step.stop = n_held_;
+        step.is_restoring = 1;
+        step.needs_room = needs_room_ ? 1 : 0;
     }
-    const bool ranged = memory.probe.is_ranged;
-    const size_t first = std::max(found.n_known, ranged ? n_pending : 0);
-    const bool needs_attention = holds_kv && memory.probe.layout && first < n_tokens;
-    const bool is_replaceable = !ranged && needs_attention && memory.probe.rest == CheckpointKind::none;
-    const size_t bytes = !holds_kv ? 0
-                         : ranged  ? (n_tokens - first) * memory.probe.layout->shape.token_bytes()
-                                   : libllama().llama_state_seq_get_size_ext(memory.context, sequence_, 0);
-    const double patience = std::min(room_patience(n_tokens - std::max(found.length(), n_pending)), deadline.left());
-    if (!ledger_.queue.make_room(bytes, patience, is_replaceable ? &place : nullptr, save->tokens)) {
-        place.resources.store.complain("not stored: earlier saves are still being written");
-        return;
-    }
-    if (needs_attention) {
-        save->attention = memory.copy(sequence_, first, n_tokens);
-    }
-    if (needs_rest) {
-        save->checkpoints.push_back({static_cast<uint32_t>(n_tokens), memory.copy_rest(sequence_)});
-    }
-    const auto write = [cache = track.cache, save](const std::atomic<bool> &stop) { write_save(*cache, *save, stop); };
-    ledger_.queue.push({write, &place, save->tokens, save->bytes(), is_replaceable});
+    return step;
 }
+
+Request::Phase Request::run_phase(const Deadline &deadline) {
+    switch (phase_) {
+    case Phase::look_up_target:
+        return look_up_target(deadline);
+    case Phase::restore_target:
+        return restore_target(deadline);
+    case Phase::look_up_draft:
+        return look_up_draft(deadline);
+    case Phase::restore_draft:
+        return restore_draft(deadline);
+    case Phase::look_up_edit:
+        return look_up_edit(deadline);
+    case Phase::splice_edit:
+        return splice_edit(deadline);
+    case Phase::catch_up_draft:
+        return catch_up_draft(deadline);
+    case Phase::prefill:
+        break;
+    }
+    return handle_stop(deadline);
+}
+
+// Leaves sequences from which the host can prefill, whichever phase failed.
+void Request::recover_from_failure() {
+    const bool may_be_half_written = restore_.has_value();
+    n_held_ = target_.truncate(may_be_half_written ? 0 : n_held_);
+    if (draft_) {
+        const size_t allowed_lag = draft_->reads_target ? 1 : 0;
+        if (draft_->truncate(n_held_) + allowed_lag < n_held_) {
+            draft_->truncate(0);
+        }
+    }
+    restore_.reset();
+    edit_.reset();
+    phase_ = Phase::prefill;
+}
+
+// ---- The target ----
+
+Request::Phase Request::look_up_target(const Deadline &deadline) {
+    if (!lookup_) {
+        start_target_lookup();
+    }
+    std::optional<Lookup::Result> found = lookup_->step(deadline);
+    if (!found) {
+        return Phase::look_up_target;
+    }
+    lookup_.reset();
+    const bool has_failed_before = n_restores_ > 0 && found->hit.last_record() == found_.hit.last_record();
+    found_ = std::move(*found);
+    if (has_failed_before || !decide_to_restore()) {
+        return finish_target();
+    }
+    start_target_restore(deadline);
+    return Phase::restore_target;
+}
+
+void Request::start_target_lookup() {
+    // The last token that fits the context is left to the host, which needs its logits.
+    const size_t n_fitting = std::min(prompt_.size(), target_.engine.sizes().n_ctx);
+    Lookup::Query query;
+    query.cache = target_.cache;
+    query.tokens = prompt_.prefix(n_fitting == 0 ? 0 : n_fitting - 1);
+    query.n_held = n_held_;
+    if (draft_reads_target()) {
+        query.dependent_draft_cache = draft_->cache;
+    }
+    if (n_restores_ == 0) {
+        lookup_.emplace(services_, std::move(query), prompt_);
+    } else {
+        lookup_.emplace(services_, std::move(query));
+    }
+}
+
+bool Request::decide_to_restore() {
+    const Range missing{n_held_, found_.hit.length()};
+    if (missing.last <= missing.first || n_before_edit_ != kAll) {
+        return false;
+    }
+    if (services_.costs.is_worth_restoring(missing.size(), decoding_work(target_.engine, missing))) {
+        return true;
+    }
+    if (n_held_ == 0) {
+        services_.costs.discount_restore();
+    }
+    return false;
+}
+
+void Request::start_target_restore(const Deadline &deadline) {
+    // A host that blocks anyway lets its saves drain first, so that it holds one large state at a time.
+    const std::optional<state::Layout> &layout = target_.engine.format().attention;
+    if (deadline.is_unlimited() && layout) {
+        const size_t n_stored = found_.hit.length();
+        services_.saves.wait_for_room(n_stored * layout->shape.token_bytes(), room_seconds(n_stored - n_held_) / 2);
+    }
+    ++n_restores_;
+    start_restore(target_, stored_prefix(target_.cache, found_.hit, prompt_, target_.engine, target_.id, n_held_));
+}
+
+void Request::start_restore(const CachedSequence &sequence, RestoreSource source) {
+    const double timeout = services_.costs.read_timeout(source.tokens.size() - source.n_held);
+    restore_.emplace(sequence.engine, sequence.id, std::move(source), services_.reads, timeout,
+                     sequence.cache->store());
+}
+
+// Returns whether the restore is done.
+bool Request::step_restore(const Deadline &deadline) {
+    const Restore::State state = restore_->step(deadline);
+    needs_room_ = state == Restore::State::needs_room;
+    return state == Restore::State::done;
+}
+
+Request::Phase Request::restore_target(const Deadline &deadline) {
+    if (!step_restore(deadline)) {
+        return Phase::restore_target;
+    }
+    if (restore_->is_complete()) {
+        const Range restored{n_held_, restore_->n_held()};
+        services_.costs.note_restore(restored.size(), decoding_work(target_.engine, restored),
+                                     restore_->decode_seconds());
+        restore_seconds_ += restore_->decode_seconds();
+    }
+    n_held_ = restore_->n_held();
+    const bool tries_again = restore_->met_bad_record() && n_restores_ < kMaxRestores;
+    restore_.reset();
+    if (tries_again) {
+        return Phase::look_up_target;
+    }
+    return finish_target();
+}
+
+// The target has all that it will get from the store.
+Request::Phase Request::finish_target() {
+    n_after_restore_ = n_held_;
+
+    Outcome outcome;
+    outcome.n_prompt = prompt_.size();
+    outcome.n_held = n_at_start_;
+    if (n_held_ > n_at_start_) {
+        outcome.n_restored = n_held_ - n_at_start_;
+        const double prefill_seconds = static_cast<double>(outcome.n_restored) * services_.costs.measured().prefill;
+        outcome.seconds_saved = std::max(0.0, prefill_seconds - restore_seconds_);
+    }
+    services_.access_log.add_request(outcome, found_.hit);
+
+    if (needs_checkpoints() && !prompt_.empty()) {
+        stops_ = plan_checkpoints(prompt_, n_held_, found_, target_.engine.sizes(), services_);
+    }
+    return draft_ ? Phase::look_up_draft : Phase::look_up_edit;
+}
+
+// ---- The draft model ----
+
+Request::Phase Request::look_up_draft(const Deadline &deadline) {
+    const size_t n_in_draft = draft_->truncate(n_held_);
+    if (!lookup_) {
+        Lookup::Query query;
+        query.cache = draft_->cache;
+        query.tokens = prompt_.prefix(n_held_);
+        query.n_held = n_in_draft;
+        lookup_.emplace(services_, std::move(query));
+    }
+    const std::optional<Lookup::Result> found = lookup_->step(deadline);
+    if (!found) {
+        return Phase::look_up_draft;
+    }
+    lookup_.reset();
+    services_.access_log.add_visit(found->hit);
+    const bool restored_target = n_held_ > n_at_start_;
+    if (!restored_target || found->hit.length() <= n_in_draft) {
+        return Phase::look_up_edit;
+    }
+    start_restore(*draft_, stored_prefix(draft_->cache, found->hit, prompt_, draft_->engine, draft_->id, n_in_draft));
+    return Phase::restore_draft;
+}
+
+Request::Phase Request::restore_draft(const Deadline &deadline) {
+    if (!step_restore(deadline)) {
+        return Phase::restore_draft;
+    }
+    restore_.reset();
+    return Phase::look_up_edit;
+}
+
+// A draft model that lags behind the target would fail the host's next batch, and an empty one drafts blind.
+Request::Phase Request::catch_up_draft(const Deadline &deadline) {
+    if (!draft_) {
+        return Phase::prefill;
+    }
+    size_t n_in_draft = draft_->truncate(n_held_);
+    if (draft_->reads_target) {
+        // This kind cannot run alone. EAGLE may lag by a token, but only after the host's own batch.
+        const size_t allowed_lag = n_after_restore_ == n_at_start_ ? 1 : 0;
+        if (n_in_draft + allowed_lag < n_held_) {
+            draft_->truncate(0);
+        }
+        return Phase::prefill;
+    }
+    const size_t batch_tokens = std::min(kCatchUpBatchTokens, draft_->engine.sizes().n_batch);
+    while (n_in_draft < n_held_) {
+        const Range batch{n_in_draft, std::min(n_held_, n_in_draft + batch_tokens)};
+        draft_->evaluator.evaluate(draft_->id, prompt_.tokens, batch);
+        n_in_draft = batch.last;
+        if (!deadline.is_unlimited()) {
+            break; // a host that polls has other sequences to serve
+        }
+    }
+    return n_in_draft == n_held_ ? Phase::prefill : Phase::catch_up_draft;
+}
+
+// ---- Reuse after an edit ----
+
+bool Request::may_reuse_edit() const {
+    const bool is_lossy = options().level == Level::high || options().level == Level::compact;
+    return reuse_edits_ && is_lossy && n_before_edit_ == kAll && !needs_checkpoints() && !draft_reads_target();
+}
+
+Request::Phase Request::look_up_edit(const Deadline &deadline) {
+    if (!may_reuse_edit()) {
+        return Phase::catch_up_draft;
+    }
+    if (!edit_lookup_) {
+        const auto find = [cache = target_.cache, prompt = prompt_, n_held = n_held_] {
+            return find_edit(*cache, prompt, n_held);
+        };
+        edit_lookup_.emplace(services_.reads, services_.costs.read_timeout(prompt_.size() - n_held_), find);
+    }
+    if (!edit_lookup_->wait(deadline)) {
+        return Phase::look_up_edit;
+    }
+    edit_ = edit_lookup_->get();
+    if (edit_) {
+        stops_ = {edit_->reused.first};
+    }
+    return Phase::catch_up_draft;
+}
+
+Request::Phase Request::splice_edit(const Deadline &deadline) {
+    if (!step_restore(deadline)) {
+        return Phase::splice_edit;
+    }
+    n_held_ = restore_->n_held();
+    if (n_held_ > edit_->reused.first) {
+        n_before_edit_ = edit_->reused.first;
+        services_.access_log.add_edit(edit_->original, n_held_ - n_before_edit_);
+    }
+    restore_.reset();
+    edit_.reset();
+    return Phase::catch_up_draft;
+}
+
+// ---- Stops in the prefill ----
+
+Request::Phase Request::handle_stop(const Deadline &deadline) {
+    stops_.erase(n_held_);
+    if (edit_) {
+        start_restore(target_, reused_after_edit(target_.cache, *edit_, prompt_, target_.engine, target_.id));
+        return Phase::splice_edit;
+    }
+    take_checkpoint(target_, deadline);
+    if (draft_) {
+        take_checkpoint(*draft_, deadline);
+    }
+    return Phase::prefill;
+}
+
+bool Request::needs_checkpoints() const {
+    if (options().level == Level::replay) {
+        return false;
+    }
+    return target_.engine.format().needs_checkpoints() || (draft_ && draft_->engine.format().needs_checkpoints());
+}
+
+void Request::take_checkpoint(CachedSequence &sequence, const Deadline &deadline) {
+    switch (sequence.engine.format().checkpoint_kind) {
+    case CheckpointKind::none:
+        break;
+    case CheckpointKind::partial:
+        if (sequence.length() == n_held_) {
+            sequence.checkpoints.push_back(
+                {static_cast<uint32_t>(n_held_), sequence.engine.read_checkpoint(sequence.id)});
+        }
+        break;
+    case CheckpointKind::whole: // too large to keep several of in memory
+        save_sequence(sequence, prompt_.prefix(n_held_), deadline);
+        break;
+    }
+}
+
+// ---- Saving ----
 
 void Request::save(const Tokens &tokens) {
-    for (auto track = tracks_.rbegin(); track != tracks_.rend() && !restore_;
-         ++track) { // the target may read the draft
-        save_track(*track, first_of(tokens, n_exact_), Deadline(-1));
+    if (restore_) {
+        return;
     }
+    const Tokens exact = first_of(tokens, n_before_edit_);
+    const Deadline unlimited(-1);
+    // The draft model goes first, since the target's KV may be predicted from it.
+    if (draft_) {
+        save_sequence(*draft_, exact, unlimited);
+    }
+    save_sequence(target_, exact, unlimited);
+}
+
+void Request::save_sequence(CachedSequence &sequence, const Tokens &tokens, const Deadline &deadline) {
+    Save save;
+    if (sequence.engine.starts_at_zero(sequence.id)) {
+        save.tokens = first_of(tokens, sequence.length());
+    }
+    save.n_prompt = common_prefix(prompt_.tokens, save.tokens);
+    save.message_ends = services_.message_ends;
+    if (needs_checkpoints()) {
+        save.last_user_end = services_.last_user_end(save.tokens);
+    }
+    for (Checkpoint &checkpoint : std::exchange(sequence.checkpoints, {})) {
+        if (checkpoint.position <= save.n_prompt) {
+            save.checkpoints.push_back(std::move(checkpoint));
+        }
+    }
+    save.can_calibrate = !sequence.reads_target;
+    if (options().predictor == Predictor::draft && draft_ && &sequence == &target_) {
+        save.draft_cache = draft_->cache;
+    }
+    queue_save(std::move(save), sequence, services_, [this](size_t n_new) { return room_seconds(n_new); }, deadline);
+}
+
+// How long to wait for earlier saves to free their memory, for the sake of that many tokens.
+double Request::room_seconds(size_t n_tokens) const {
+    // A host with ranged access is the patched server, whose other requests would wait too, and gain nothing.
+    if (target_.engine.has_ranged_access() || target_.cache->store().lock().is_stuck()) {
+        return 0;
+    }
+    return services_.costs.prefill_seconds(n_tokens);
 }
 
 } // namespace kvseq

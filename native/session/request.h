@@ -1,91 +1,97 @@
 // One prompt on its way into a sequence: the policy behind kvseq_advance() and kvseq_save().
 #pragma once
 
-#include "cache/drafter.h"
 #include "cache/edit.h"
-#include "cache/restore.h"
-#include "cache/save.h"
+#include "session/cached_sequence.h"
 #include "session/lookup.h"
 
 namespace kvseq {
 
-// A context, and the shelf that it uses for this request.
-struct Track {
-    Memory *memory = nullptr;
-    std::shared_ptr<const PrefixCache> cache;
-    bool reads_target = false;
-    std::vector<Checkpoint> checkpoints; // they wait for the save, whose chunks they hang from
-};
-
 class Request {
   public:
-    // `tracks` are the target's and perhaps a draft's. Of the `n_held` tokens, the first `n_exact` are exact.
-    Request(Ledger &ledger, std::vector<Track> tracks, int32_t sequence, Tokens prompt, size_t n_held, size_t n_exact,
-            bool reuse_edits);
+    struct Start {
+        Prompt prompt;
+        size_t n_held = 0;           // how many of its tokens the target's sequence holds already
+        size_t n_before_edit = kAll; // as the sequence's last request left it
+        bool reuse_edits = false;
+    };
+    static constexpr size_t kAll = SIZE_MAX;
 
+    // Removes from the sequences all that follows the tokens that can be kept.
+    Request(SessionServices &services, CachedSequence target, std::optional<CachedSequence> draft_model, Start start);
+
+    // kvseq.h describes these two.
     kvseq_step advance(size_t n_held, double seconds);
     void save(const Tokens &tokens);
 
-    const std::shared_ptr<const PrefixCache> &cache() const { return tracks_[0].cache; }
-    // SIZE_MAX unless an edit was reused.
-    size_t n_exact() const { return n_exact_; }
-    // Where the tokens start that the store did not supply.
-    size_t n_old() const { return n_old_; }
-
-    Pace pace;
+    // The KV after this many tokens is approximate, since it was reused after an edit. kAll if none is.
+    size_t n_before_edit() const { return n_before_edit_; }
+    // How many of the prompt's tokens were held or restored, and so are not new.
+    size_t n_known() const { return n_after_restore_; }
 
   private:
+    // They come in this order, and each is skipped if it has nothing to do. Only `splice_edit` comes later: it
+    // interrupts `prefill` when that reaches the end of an edit's margin, and is followed by `catch_up_draft`.
     enum class Phase : uint8_t {
-        find_target,
+        look_up_target,
         restore_target,
-        find_draft,
+        look_up_draft,
         restore_draft,
-        find_edit,
-        splice,
-        catch_up,
-        prefill
+        look_up_edit,
+        splice_edit,
+        catch_up_draft,
+        prefill, // the host evaluates tokens, and stops wherever `stops_` says
     };
 
-    // Does the work of the present phase, and returns the next; or the same, if it must be called again.
-    Phase step(const Deadline &deadline);
-    Phase find_target(const Deadline &deadline);
+    // Each of these does a phase's work, and returns the next phase; or the same one, if the deadline came first.
+    Phase run_phase(const Deadline &deadline);
+    Phase look_up_target(const Deadline &deadline);
     Phase restore_target(const Deadline &deadline);
-    Phase find_draft(const Deadline &deadline);
+    Phase look_up_draft(const Deadline &deadline);
     Phase restore_draft(const Deadline &deadline);
-    Phase find_edit(const Deadline &deadline);
-    Phase splice(const Deadline &deadline);
-    Phase catch_up(const Deadline &deadline);
-    bool is_restored(const Deadline &deadline);
-    void recover();
+    Phase look_up_edit(const Deadline &deadline);
+    Phase splice_edit(const Deadline &deadline);
+    Phase catch_up_draft(const Deadline &deadline);
 
-    Lookup::Question question() const;
-    bool worth_restoring(size_t n_stored);
-    void visit(const CacheHit &found, std::map<std::string, double> add = {});
-    void count_outcome();
-    void plan_checkpoints();
+    void start_target_lookup();
+    bool decide_to_restore();
+    void start_target_restore(const Deadline &deadline);
+    void start_restore(const CachedSequence &sequence, RestoreSource source);
+    bool step_restore(const Deadline &deadline);
+    Phase finish_target();
+    Phase handle_stop(const Deadline &deadline);
+    void take_checkpoint(CachedSequence &sequence, const Deadline &deadline);
+    void recover_from_failure();
+    void save_sequence(CachedSequence &sequence, const Tokens &tokens, const Deadline &deadline);
+
+    const CacheOptions &options() const { return target_.cache->resources().options; }
     bool needs_checkpoints() const;
-    void stop_here(const Deadline &deadline);
-    double room_patience(size_t n_tokens) const;
-    CacheHit stored_part(const Track &track, const Tokens &tokens, const Deadline &deadline);
-    void save_track(Track &track, const Tokens &tokens, const Deadline &deadline);
+    bool may_reuse_edit() const;
+    bool draft_reads_target() const { return draft_ && draft_->reads_target; }
+    double room_seconds(size_t n_tokens) const;
 
-    Ledger &ledger_;
-    std::vector<Track> tracks_;
-    const int32_t sequence_;
-    const Tokens prompt_;
+    SessionServices &services_;
+    CachedSequence target_;
+    std::optional<CachedSequence> draft_;
+    const Prompt prompt_;
     const bool reuse_edits_;
-    size_t n_ready_, n_exact_, n_first_held_, n_old_ = 0;
-    Phase phase_ = Phase::find_target;
-    bool needs_room_ = false;
+
+    // Counts of the prompt's tokens in the target's sequence.
+    size_t n_held_ = 0;
+    size_t n_at_start_ = 0;
+    size_t n_after_restore_ = 0;
+    size_t n_before_edit_ = kAll;
+
+    Phase phase_ = Phase::look_up_target;
+    std::optional<Lookup> lookup_;
+    Lookup::Result found_; // for the target
+    std::optional<Restore> restore_;
     int n_restores_ = 0;
     double restore_seconds_ = 0;
-    std::optional<Lookup> lookup_;
-    std::optional<TimedRead<std::optional<Edit>>> edit_search_;
-    CacheHit found_;
-    size_t n_pending_ = 0; // of the prompt's tokens, in saves that the lookup may not have seen
-    std::optional<Restore> restore_;
-    std::set<size_t> stops_;
+    bool needs_room_ = false;
+    std::optional<TimedRead<std::optional<Edit>>> edit_lookup_;
     std::optional<Edit> edit_;
+    std::set<size_t> stops_; // where the host must call advance() again: for a checkpoint, or to splice an edit
 };
 
 } // namespace kvseq

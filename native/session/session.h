@@ -1,74 +1,65 @@
-// The cache on one context: which shelves a request uses, and what outlives a request.
+// The cache on one host context: a kvseq_cache. It keeps a Request for each sequence, and all that outlives them.
 #pragma once
 
 #include "session/request.h"
-
-#include <list>
+#include "session/scopes.h"
+#include "session/store_size.h"
 
 namespace kvseq {
 
+// kvseq.h describes the public methods, under the same names with kvseq_ in front.
 class Session {
   public:
-    Session(const Settings &settings, llama_context *context, const llama_context_params &params);
+    // Opening an engine empties its context. So call these two first, which throw what the constructor and
+    // attach_draft() cannot work with.
+    static void require_usable(const CacheOptions &options);
+    void require_room_for_draft(size_t n_draft_sequences) const;
+
+    Session(std::shared_ptr<CacheResources> resources, HostContext target, std::shared_ptr<const Tokenizer> tokenizer);
     ~Session();
     Session(const Session &) = delete;
     Session &operator=(const Session &) = delete;
 
-    // kvseq.h describes these.
-    void attach_draft(const Settings &settings, llama_context *context, const llama_context_params &params,
-                      bool reads_target);
-    bool can_rewind() const { return target_.memory.probe.rest == CheckpointKind::none; }
-    void begin(int32_t sequence, const Settings *request, Tokens prompt, size_t n_held);
-    kvseq_step advance(int32_t sequence, size_t n_held, double seconds);
-    void save(int32_t sequence, const Tokens &tokens);
-    Tokens draft(int32_t sequence, const Tokens &tokens, size_t most);
-    uint64_t store_size() const;
-    void note_prefill(size_t n_tokens, double seconds);
+    void attach_draft(HostContext draft_model);
+    bool can_rewind() const { return !target_.engine->format().needs_checkpoints(); }
+
+    // With no `options`, the request has those that the cache was attached with.
+    void begin(SeqId sequence, Prompt prompt, size_t n_held, const std::optional<RequestOptions> &options = {});
+    kvseq_step advance(SeqId sequence, size_t n_held, double seconds);
+    void save(SeqId sequence, const Prompt &evaluated);
+    Tokens draft(SeqId sequence, const Tokens &tokens, size_t max_tokens);
+
+    uint64_t store_size() const { return store_size_.read(*resources_); }
+    void note_prefill(size_t n_tokens, double seconds) { services_.costs.note_prefill(n_tokens, seconds); }
     void flush(double seconds);
-    void confirm(const Tokens &tokens, bool pin);
+    void confirm(const Prompt &prompt, bool pin);
 
   private:
-    // A context, and all that its KV depends on but the request.
-    struct Host {
-        Settings settings;
-        llama_context_params params; // with the `n_ctx` of one sequence
-        ModelFacts facts;
-        bool reads_target;
-        Memory memory;
-
-        Host(const Settings &given, llama_context *context, const llama_context_params &made_with, bool is_follower);
-    };
-    // The shelves of one namespace and one set of LoRAs.
-    struct Scope {
-        Digest adapters; // the identity, less the namespace
-        std::shared_ptr<const PrefixCache> target, draft;
-        Drafter drafter;
-    };
     struct Slot {
         std::shared_ptr<Scope> scope;
         std::optional<Request> request;
+        DraftLength draft_length;
     };
 
-    std::shared_ptr<Scope> scope_for(const Settings &request, int32_t sequence);
-    Slot &slot_of(int32_t sequence);
-    Slot &begun(int32_t sequence);
+    RequestOptions attached_options() const { return {target_.model, target_.cache}; }
+    std::shared_ptr<const PrefixCache> attached_cache();
+    Slot &slot_of(SeqId sequence);
+    Slot &slot_with_request(SeqId sequence);
     void open_store();
-    void queue_visits();
-    void queue_deferred_checkpoints(uint32_t least_gap);
+    void queue(SaveQueue::Work work);
+    void queue_digest(const store::Record &record);
+    void queue_access_log();
+    void queue_deferred_checkpoints(uint32_t min_gap);
 
     const std::shared_ptr<CacheResources> resources_;
-    Host target_;
-    std::optional<Host> draft_;
-    Ledger ledger_;
+    const HostContext target_;
+    std::optional<HostContext> draft_model_;
+    SessionServices services_;
     FileDigests files_;
-    const Identity identity_;
-    std::list<std::shared_ptr<Scope>> scopes_; // the last used first
-    std::map<int32_t, Slot> slots_;
-
+    Scopes scopes_;
+    std::map<SeqId, Slot> slots_;
     bool has_saved_since_flush_ = false;
-    mutable std::mutex size_mutex_;
-    mutable std::future<uint64_t> size_read_;
-    mutable uint64_t last_size_ = 0;
+    mutable StoreSize store_size_;
 };
 
 } // namespace kvseq

@@ -1,4 +1,5 @@
-// Compressing a state for a model: the checks and choices around the codec.
+// llama.cpp's saved states <-> .kvsq files: the checks and choices around codec/container.h. This needs libllama only
+// for what forward_pass.h does, and to run on a GPU.
 #pragma once
 
 #include "base/json.h"
@@ -7,7 +8,7 @@
 
 namespace kvseq {
 
-// Lossless coding passes `release` the parts of the input that it is done with.
+// kvseq.h describes these. Lossless coding passes `release` the parts of the input that it is done with.
 Bytes compress(const Settings &settings, View state, const ReleaseInput &release = {});
 Buffer<uint8_t> decompress(const Settings &settings, View packed, const ReleaseInput &release = {});
 Json inspect(View packed);

@@ -1,5 +1,4 @@
 # libFuzzer targets: `make fuzz`. All of kvseq is built with -fsanitize=fuzzer-no-link for them.
-set(host ${PROJECT_SOURCE_DIR}/native)
 add_library(fuzz_common OBJECT fuzz.cpp)
 target_link_libraries(fuzz_common PUBLIC kvseq_fixtures kvseq_store)
 foreach(name state chunk profile rans)
@@ -8,6 +7,5 @@ foreach(name state chunk profile rans)
   target_link_options(fuzz-${name} PRIVATE -fsanitize=fuzzer)
   list(APPEND fuzzers fuzz-${name})
 endforeach()
-target_sources(fuzz-profile PRIVATE ${host}/model/gguf_file.cpp ${host}/llama/binding.cpp ${host}/model/profile_file.cpp)
-target_compile_definitions(fuzz-profile PRIVATE ${KVSEQ_LLAMA_DEFINITIONS})
+target_link_libraries(fuzz-profile PRIVATE kvseq_model)
 add_custom_target(fuzzers DEPENDS ${fuzzers})

@@ -1,6 +1,5 @@
 // Profiles: whatever is accepted must be safe to encode and decode with.
 #include "fuzz.h"
-#include "llama/binding.h"
 #include "model/profile_file.h"
 
 namespace kvseq::test {
@@ -16,7 +15,6 @@ const Synthetic &source() {
 } // namespace
 
 std::vector<Bytes> seeds() {
-    capture_llama_log();
     codec::Profile profile = *source().encode_params(Level::high, true).profile;
     profile.fidelity.high_step = 0.15F;
     const Bytes plain = write_profile(profile);

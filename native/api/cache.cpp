@@ -1,0 +1,121 @@
+// kvseq.h: a cache on a context. This is where a Session is joined to llama.cpp.
+#include "api/boundary.h"
+#include "llama/context.h"
+#include "llama/context_engine.h"
+#include "llama/device.h"
+#include "llama/tokenizer.h"
+#include "session/session.h"
+
+using namespace kvseq;
+using namespace kvseq::api;
+
+struct kvseq_cache : Session {
+    using Session::Session;
+};
+
+namespace {
+
+// This probes the context, which empties its first sequence.
+HostContext open_host_context(const Settings &settings, llama_context *context, const llama_context_params &params,
+                              bool reads_target) {
+    HostContext host;
+    host.cache = settings.cache;
+    host.model = settings.model;
+    host.model.context = from_llama_params(params);
+    host.facts = ModelFacts::read(host.model);
+    host.reads_target = reads_target;
+
+    const std::shared_ptr<ContextEngine> engine = ContextEngine::open(context, host.facts, reads_target);
+    host.engine = engine;
+    host.evaluator = engine;
+    host.model.context.n_ctx = engine->sizes().n_ctx; // `params` has that of all sequences together, or 0
+    return host;
+}
+
+} // namespace
+
+kvseq_status kvseq_attach(const kvseq_options *options, llama_context *context, const llama_context_params *params,
+                          kvseq_cache **cache) {
+    return guarded([&] {
+        required(context);
+        required(params);
+        required(cache);
+        const Settings &settings = *required(options);
+        Session::require_usable(settings.cache);
+        auto resources = std::make_shared<CacheResources>(settings.store, settings.cache, settings.compute.n_threads,
+                                                          GgmlDevice::open(settings.compute));
+        HostContext target = open_host_context(settings, context, *params, /*reads_target=*/false);
+        auto tokenizer = std::make_shared<const LlamaTokenizer>(libllama().llama_get_model(context));
+        *cache = new kvseq_cache(std::move(resources), std::move(target), std::move(tokenizer));
+    });
+}
+
+kvseq_status kvseq_attach_draft(kvseq_cache *cache, const kvseq_options *options, llama_context *context,
+                                const llama_context_params *params, int reads_target) {
+    return guarded([&] {
+        required(options);
+        required(params);
+        required(cache)->require_room_for_draft(libllama().llama_n_seq_max(required(context)));
+        require_gguf(options->model.path, "draft model");
+        cache->attach_draft(open_host_context(*options, context, *params, reads_target != 0));
+    });
+}
+
+int kvseq_can_rewind(const kvseq_cache *cache) { return cache && cache->can_rewind() ? 1 : 0; }
+
+kvseq_status kvseq_begin(kvseq_cache *cache, int32_t sequence, const kvseq_options *request, const int32_t *tokens,
+                         size_t n_tokens, size_t n_held) {
+    return guarded([&] {
+        std::optional<RequestOptions> options;
+        if (request) {
+            options.emplace(request->model, request->cache);
+        }
+        required(cache)->begin(sequence, Prompt{copy_tokens(tokens, n_tokens)}, n_held, options);
+    });
+}
+
+kvseq_status kvseq_advance(kvseq_cache *cache, int32_t sequence, size_t n_held, double seconds, kvseq_step *step) {
+    return guarded([&] {
+        required(step);
+        *step = required(cache)->advance(sequence, n_held, seconds);
+    });
+}
+
+kvseq_status kvseq_save(kvseq_cache *cache, int32_t sequence, const int32_t *tokens, size_t n_tokens) {
+    return guarded([&] { required(cache)->save(sequence, Prompt{copy_tokens(tokens, n_tokens)}); });
+}
+
+size_t kvseq_draft(kvseq_cache *cache, int32_t sequence, const int32_t *tokens, size_t n_tokens, int32_t *draft_tokens,
+                   size_t max_tokens) {
+    size_t n_written = 0;
+    guarded([&] {
+        const Tokens drafted = required(cache)->draft(sequence, copy_tokens(tokens, n_tokens), max_tokens);
+        std::copy(drafted.begin(), drafted.end(), required(draft_tokens));
+        n_written = drafted.size();
+    });
+    return n_written;
+}
+
+uint64_t kvseq_store_size(const kvseq_cache *cache) {
+    uint64_t size = 0;
+    if (cache) {
+        guarded([&] { size = cache->store_size(); });
+    }
+    return size;
+}
+
+void kvseq_note_prefill(kvseq_cache *cache, size_t n_tokens, double seconds) {
+    if (cache) {
+        cache->note_prefill(n_tokens, seconds);
+    }
+}
+
+kvseq_status kvseq_flush(kvseq_cache *cache, double seconds) {
+    return guarded([&] { required(cache)->flush(seconds); });
+}
+
+kvseq_status kvseq_confirm(kvseq_cache *cache, const int32_t *tokens, size_t n_tokens, int pin) {
+    return guarded([&] { required(cache)->confirm(Prompt{copy_tokens(tokens, n_tokens)}, pin != 0); });
+}
+
+void kvseq_detach(kvseq_cache *cache) { delete cache; }

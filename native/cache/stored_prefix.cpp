@@ -1,0 +1,132 @@
+#include "cache/stored_prefix.h"
+
+#include "cache/decode.h"
+#include "cache/record_check.h"
+#include "codec/checkpoint.h"
+#include "model/ggml_types.h"
+
+namespace kvseq {
+namespace {
+
+// Any context may have stored a checkpoint. This lays out its sliding window as the host's context does.
+Buffer<uint8_t> lay_out_window(View checkpoint, const state::Layout &window, SeqId sequence, const Tokens &tokens) {
+    const state::Parsed stored = state::parse(checkpoint, window.shape.has_values());
+    if (!stored.kv || stored.kv->shape != window.shape || stored.kv->end() != tokens.size()) {
+        fail(KVSEQ_ERR_FORMAT, "a checkpoint's window is not where it should be");
+    }
+    state::Layout layout = window.for_range(sequence, tokens, stored.kv->begin, stored.kv->end());
+    layout.trailer = stored.layout.trailer;
+    state::Built built = state::build(layout);
+    built.kv.copy_from(*stored.kv, layout.begin, tokens.size());
+    return std::move(built.bytes);
+}
+
+// Runs on the decoding thread. If a record cannot be read, it sends what of use comes before that record, and ends.
+struct PrefixDecoder {
+    std::shared_ptr<const PrefixCache> cache;
+    CacheHit hit;
+    Tokens tokens;
+    WritePlan plan;
+    SeqId sequence;
+    size_t n_held;
+
+    void operator()(PartChannel &channel) const {
+        Pool pool(cache->resources().n_threads);
+        // Attention is of no use without its checkpoint, so that is decoded first, though it is sent last.
+        Buffer<uint8_t> checkpoint;
+        if (hit.checkpoint) {
+            checkpoint = decode_checkpoint(pool, channel.cancelled());
+            if (checkpoint.size() == 0) {
+                return;
+            }
+        }
+        const bool joins_checkpoint = hit.checkpoint && plan.joins_checkpoint;
+        const View trailer = joins_checkpoint ? state::body_of(checkpoint.view()) : View();
+
+        for (const Range &range : plan.attention) {
+            const LoadedChunks loaded = load_chunks(cache->store(), hit.match, range);
+            const bool adds_tokens = loaded.end() > std::max(range.first, n_held);
+            const bool is_cut_short = loaded.end() < range.last;
+            if (!adds_tokens || (is_cut_short && hit.checkpoint)) {
+                return;
+            }
+            StatePart part;
+            part.attention = decode_attention(loaded, range.first, trailer, pool, channel.cancelled());
+            part.has_checkpoint = joins_checkpoint;
+            channel.send(std::move(part));
+            if (is_cut_short) {
+                return;
+            }
+        }
+
+        if (hit.checkpoint && !joins_checkpoint) {
+            StatePart part;
+            part.checkpoint = std::move(checkpoint);
+            part.has_checkpoint = true;
+            channel.send(std::move(part));
+        }
+    }
+
+    // Returns no bytes if the record cannot be read.
+    Buffer<uint8_t> decode_checkpoint(Pool &pool, const std::atomic<bool> &stop) const {
+        Profiles &profiles = cache->resources().profiles;
+        const Digest &id = hit.checkpoint->id;
+        const std::optional<store::Record> record = cache->read_checkpoint(id);
+        if (!record) {
+            return {};
+        }
+        try {
+            Buffer<uint8_t> checkpoint =
+                codec::decode_checkpoint(record->payload, tokens, profiles.source(), &converter(), pool, &stop);
+            if (const std::optional<state::Layout> &window = cache->format().window) {
+                return lay_out_window(checkpoint.view(), *window, sequence, tokens);
+            }
+            return checkpoint;
+        } catch (const Error &error) {
+            // The check removes a damaged record. One that passes it and still fails here must not be found again.
+            if (error.status() == KVSEQ_ERR_FORMAT && cache->store().read(id, record_check(profiles))) {
+                cache->store().set_aside(id);
+            }
+            throw;
+        }
+    }
+
+    state::Built decode_attention(const LoadedChunks &loaded, size_t first, View trailer, Pool &pool,
+                                  const std::atomic<bool> &stop) const {
+        try {
+            const ChunkDecoder decoder(cache->resources(), tokens, pool, stop);
+            return decoder.decode(loaded, first, *cache->format().attention, sequence, trailer);
+        } catch (const Error &error) {
+            // Records that each pass the check may still not decode together. If lookups went on finding them, good
+            // ones would never be stored in their place.
+            if (error.status() == KVSEQ_ERR_FORMAT &&
+                check_chunks(cache->resources(), hit.match, {first, loaded.end()})) {
+                cache->store().set_aside(loaded.records.back().header.id);
+            }
+            throw;
+        }
+    }
+};
+
+} // namespace
+
+RestoreSource stored_prefix(std::shared_ptr<const PrefixCache> cache, const CacheHit &hit, const Prompt &prompt,
+                            const Engine &engine, SeqId sequence, size_t n_held) {
+    RestoreSource source;
+    source.tokens = prompt.prefix(hit.length());
+    source.n_held = n_held;
+    source.has_checkpoint = hit.checkpoint.has_value();
+    const WritePlan plan = engine.plan_writes({n_held, hit.length()});
+    source.decode = PrefixDecoder{std::move(cache), hit, source.tokens, plan, sequence, n_held};
+    return source;
+}
+
+double decoding_work(const Engine &engine, Range missing) {
+    // The tokens before the first, back to the start of its segment, are decoded too, but with no matrix products.
+    constexpr double kHistoryTokenCost = 0.4;
+    const size_t first = engine.plan_writes(missing).first_position();
+    const size_t n_history = first - codec::segment_of(first);
+    return static_cast<double>(missing.last - first) + kHistoryTokenCost * static_cast<double>(n_history);
+}
+
+} // namespace kvseq

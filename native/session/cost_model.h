@@ -1,0 +1,45 @@
+// How long prefilling and restoring take on this host. That decides whether to restore, and how long to wait for it.
+#pragma once
+
+#include "base/digest.h"
+#include "store/store.h"
+
+namespace kvseq {
+
+// Batches of fewer tokens are mostly overhead, so their times are not used.
+constexpr size_t kMinTimedTokens = 128;
+
+// Seconds for each token; 0 until it has been measured, by this process or by an earlier one.
+struct TokenCosts {
+    double prefill = 0;
+    double restore = 0; // for each token of decoding_work()
+
+    // The store keeps the costs of each model, by the digest of its weights.
+    static TokenCosts read(const store::Store &store, const Digest &weights);
+    void add_to(store::Visit &visit, const Digest &weights) const;
+};
+
+class CostModel {
+  public:
+    // The probe's time stands in for prefill's until that is measured.
+    explicit CostModel(double probe_seconds_per_token) : probe_cost_(probe_seconds_per_token) {}
+
+    const TokenCosts &measured() const { return measured_; }
+    void set_measured(TokenCosts costs) { measured_ = costs; }
+    void note_prefill(size_t n_tokens, double seconds);
+    void note_restore(size_t n_tokens, double decoding_work, double seconds);
+
+    double prefill_seconds(size_t n_tokens) const;
+    // How long to wait for a read that would spare prefilling that many tokens.
+    double read_timeout(size_t n_tokens) const;
+    // Whether restoring `n_gained` tokens takes no longer than prefilling them.
+    bool is_worth_restoring(size_t n_gained, double decoding_work) const;
+    // Halves the cost of restoring. That is measured only by restores, so one slow one would rule out all later ones.
+    void discount_restore() { measured_.restore /= 2; }
+
+  private:
+    const double probe_cost_;
+    TokenCosts measured_;
+};
+
+} // namespace kvseq
