@@ -4,6 +4,8 @@
 #include "calibrate/floor.h"
 #include "calibrate/matrix.h"
 #include "calibrate/methods.h"
+#include "codec/lossy_v1/section.h"
+#include "codec/lossy_v1/sensitivity_transform.h"
 #include "codec/container.h"
 #include "entropy/token_trie.h"
 #include "llama/device.h"
