@@ -1,20 +1,15 @@
-// The encoder's choice of scale classes for a matrix of residuals.
+// The encoder's choice of tables for a matrix of residuals. The choice is stored, so the format does not fix it.
 #pragma once
 
+#include "entropy/residual_format.h"
 #include "entropy/residuals.h"
 
 namespace kvseq::entropy {
 
-constexpr int kLeastOffset = -32, kMostOffset = 15;
+// Gives the classes and offsets under which the matrix is expected to code shortest.
+ScaleClasses fit_classes(const int16_t *values, Extent extent);
 
-struct Classes {
-    std::vector<int> groups; // up to the last group of columns that is not all zero
-    std::vector<int> rows;   // offsets
-};
-
-Classes fit_classes(const int16_t *values, Extent extent);
-
-// The tail weight that codes these symbols shortest.
+// Gives the tail under which these symbols code shortest. `contexts` has one entry for each group of them.
 size_t fit_tail(const std::vector<int16_t> &symbols, const Bytes &contexts);
 
 } // namespace kvseq::entropy

@@ -4,121 +4,209 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
+#include <optional>
 #include <unordered_map>
 #include <unordered_set>
 
 namespace kvseq::entropy {
 namespace {
 
-using rans::Share;
-
-constexpr std::array<size_t, 8> kOrders{16, 8, 6, 4, 3, 2, 1, 0};
-constexpr uint32_t kMostTally = 255; // of escapes and hits together, before both are halved
+// Token ids are below 2^22, which is far beyond any vocabulary.
+constexpr int kTokenBits = 22;
+constexpr int32_t kTokenLimit = 1 << kTokenBits;
+// The Exp-Golomb order of a new token. Low ids get short codes, since vocabularies put their common tokens first.
 constexpr int kOverflowOrder = 11;
-constexpr int32_t kMostToken = 1 << 22;
+// The lengths of the contexts that a token is offered to.
+constexpr std::array<size_t, 8> kContextLengths{0, 1, 2, 3, 4, 6, 8, 16};
 
-class Trie {
+// Every step of the coding is a choice among weighted options.
+using Weights = std::vector<uint32_t>;
+
+uint32_t total_of(const Weights &weights) { return std::accumulate(weights.begin(), weights.end(), uint32_t{0}); }
+
+rans::Share share_of(const Weights &weights, size_t index) {
+    rans::Share share;
+    share.start = std::accumulate(weights.data(), weights.data() + index, uint32_t{0});
+    share.count = weights[index];
+    share.total = total_of(weights);
+    return share;
+}
+
+// How often contexts of one kind have had the next token, and how often it escaped them.
+class EscapeCounts {
   public:
-    // Makes one token's choices, each through choose(weights, index): it gets the right index if `wanted` is
-    // known, and returns the one that was coded. Gives -1 if the token is new.
-    template <class Choose> int32_t code(const Tokens &past, size_t length, int32_t wanted, const Choose &choose) {
-        find_contexts(past, length);
-        std::unordered_set<int32_t> ruled_out;
-        for (depth_ = 0; depth_ < contexts_.size(); ++depth_) {
-            std::vector<uint32_t> weights;
-            Tokens offered;
-            uint32_t total = 0;
-            for (const auto &[token, count] : nodes_[contexts_[depth_].node]) {
-                if (!ruled_out.count(token)) {
-                    offered.push_back(token);
-                    total += weights.emplace_back(2 * count - 1);
-                }
-            }
-            if (offered.empty()) {
-                continue;
-            }
-            // How often a context like this one has escaped is learned too.
-            const auto n_offered = static_cast<uint32_t>(offered.size());
-            Tally &tally = tallies_[contexts_[depth_].order][std::min(bit_width(n_offered), 4) - 1]
-                                   [std::min(bit_width(total / n_offered), 4) - 1][ruled_out.empty()][was_deep_];
-            const size_t place = std::find(offered.begin(), offered.end(), wanted) - offered.begin();
-            const size_t escaped = choose({2 * tally[0] + 1, 2 * tally[1] + 1}, place == offered.size());
-            if (++tally[escaped] + tally[1 - escaped] > kMostTally) {
-                tally = {tally[0] / 2, tally[1] / 2};
-            }
-            if (!escaped) {
-                return offered[choose(weights, place)];
-            }
-            ruled_out.insert(offered.begin(), offered.end());
-        }
-        return -1;
-    }
+    // The options' indices in weights().
+    static constexpr size_t kHit = 0;
+    static constexpr size_t kEscape = 1;
 
-    // Counts the token just coded, in the context that knew it and in all longer ones.
-    void learn(int32_t token) {
-        was_deep_ = depth_ < contexts_.size() && kOrders[contexts_[depth_].order] >= 2;
-        for (size_t i = 0; i <= depth_ && i < contexts_.size(); ++i) {
-            Counts &counts = nodes_[contexts_[i].node];
-            const auto known = std::find_if(counts.begin(), counts.end(), [&](auto c) { return c.first == token; });
-            known == counts.end() ? void(counts.emplace_back(token, 1)) : void(++known->second);
+    // Each count has a half added, as in the Krichevsky-Trofimov estimator.
+    Weights weights() const { return {2 * counts_[kHit] + 1, 2 * counts_[kEscape] + 1}; }
+
+    void record(size_t outcome) {
+        ++counts_[outcome];
+        if (counts_[kHit] + counts_[kEscape] > kMaxTotal) {
+            counts_[kHit] /= 2;
+            counts_[kEscape] /= 2;
         }
     }
 
   private:
-    using Counts = std::vector<std::pair<int32_t, uint32_t>>; // in order of first sight
-    using Tally = std::array<uint32_t, 2>;                    // hits, escapes
-    struct Context {
-        size_t order, node;
-    };
+    // Halving the counts at this total lets the estimate follow the text.
+    static constexpr uint32_t kMaxTotal = 255;
 
-    // Walks down from the root, by the latest token first.
-    void find_contexts(const Tokens &past, size_t length) {
-        contexts_.clear();
-        for (size_t order = kOrders.size(), node = 0, depth = 0; order > 0 && kOrders[order - 1] <= length;) {
-            --order;
-            for (; depth < kOrders[order]; ++depth) {
-                const uint64_t edge = uint64_t{node} << 24 | static_cast<uint32_t>(past[length - 1 - depth]);
-                node = edges_.try_emplace(edge, edges_.size() + 1).first->second;
+    std::array<uint32_t, 2> counts_{};
+};
+
+// The model that the encoder and the decoder both keep. For each token in turn, call code() and then learn().
+class TokenTrie {
+  public:
+    // Codes the token at `position`, given those before it in `tokens`. Returns it, or nothing if it is new.
+    //
+    // Each choice goes through `choose(weights, index)`, which returns the index of the option that was coded. The
+    // encoder passes `actual`, so its `index` is the right option. The decoder passes none, and ignores `index`.
+    template <class Choose>
+    std::optional<int32_t> code(const Tokens &tokens, size_t position, std::optional<int32_t> actual,
+                                const Choose &choose) {
+        find_contexts(tokens, position);
+        std::unordered_set<int32_t> excluded;
+        for (n_escaped_ = 0; n_escaped_ < contexts_.size(); ++n_escaped_) {
+            const Context &context = contexts_[n_escaped_];
+            const Candidates candidates = candidates_of(context, excluded);
+            if (candidates.tokens.empty()) {
+                continue;
             }
-            contexts_.insert(contexts_.begin(), {order, node});
+            const auto found = std::find(candidates.tokens.begin(), candidates.tokens.end(), actual);
+            const size_t actual_outcome = found == candidates.tokens.end() ? EscapeCounts::kEscape : EscapeCounts::kHit;
+
+            EscapeCounts &escapes = escape_counts_for(context, candidates, excluded);
+            const size_t outcome = choose(escapes.weights(), actual_outcome);
+            escapes.record(outcome);
+            if (outcome == EscapeCounts::kHit) {
+                return candidates.tokens[choose(candidates.weights, found - candidates.tokens.begin())];
+            }
+            excluded.insert(candidates.tokens.begin(), candidates.tokens.end());
+        }
+        return std::nullopt;
+    }
+
+    // Counts the token just coded, in the context that had it and in all longer ones.
+    void learn(int32_t token) {
+        const bool was_found = n_escaped_ < contexts_.size();
+        last_hit_was_long_ = was_found && kContextLengths[contexts_[n_escaped_].length_index] >= kMinLongContext;
+        const size_t n_tried = was_found ? n_escaped_ + 1 : contexts_.size();
+        for (size_t i = 0; i < n_tried; ++i) {
+            count_successor(contexts_[i].node, token);
         }
     }
 
-    std::unordered_map<uint64_t, size_t> edges_;
-    std::unordered_map<size_t, Counts> nodes_;
-    Tally tallies_[kOrders.size()][4][4][2][2]{};
-    std::vector<Context> contexts_; // the longest first
-    size_t depth_ = 0;              // of the context that knew the last token
-    bool was_deep_ = false;
-};
+  private:
+    static constexpr size_t kMinLongContext = 2;
+    static constexpr int kSizeBuckets = 4;
 
-Share share_of(const std::vector<uint32_t> &weights, size_t index) {
-    Share share;
-    for (size_t i = 0; i < weights.size(); ++i) {
-        share.start += i < index ? weights[i] : 0;
-        share.total += weights[i];
+    struct Context {
+        size_t length_index; // into kContextLengths
+        size_t node;
+    };
+
+    struct Successor {
+        int32_t token;
+        uint32_t count;
+    };
+
+    struct Candidates {
+        Tokens tokens;
+        Weights weights;
+    };
+
+    // Gives the node that `token` leads to from `node`, and adds it if it is new. The root is node 0.
+    size_t child_of(size_t node, int32_t token) {
+        const uint64_t edge = (uint64_t{node} << kTokenBits) | static_cast<uint32_t>(token);
+        return children_.try_emplace(edge, children_.size() + 1).first->second;
     }
-    share.count = weights[index];
-    return share;
-}
+
+    // Walks down from the root, by the latest token first.
+    void find_contexts(const Tokens &tokens, size_t position) {
+        contexts_.clear();
+        size_t node = 0;
+        size_t depth = 0;
+        for (size_t i = 0; i < kContextLengths.size() && kContextLengths[i] <= position; ++i) {
+            for (; depth < kContextLengths[i]; ++depth) {
+                node = child_of(node, tokens[position - 1 - depth]);
+            }
+            contexts_.push_back({i, node});
+        }
+        std::reverse(contexts_.begin(), contexts_.end());
+    }
+
+    // Lists the tokens that have followed a context, less those that a longer context has already offered.
+    Candidates candidates_of(const Context &context, const std::unordered_set<int32_t> &excluded) {
+        Candidates candidates;
+        for (const Successor &successor : successors_[context.node]) {
+            if (excluded.count(successor.token) == 0) {
+                candidates.tokens.push_back(successor.token);
+                candidates.weights.push_back(2 * successor.count - 1); // Each count has a half taken off.
+            }
+        }
+        return candidates;
+    }
+
+    // Sorts a positive number into 1, 2 to 3, 4 to 7, or more.
+    static size_t size_bucket(size_t number) { return std::min(bit_width(number), kSizeBuckets) - 1; }
+
+    // One context is seen too seldom to learn its own chance of an escape, so contexts that look alike share one.
+    EscapeCounts &escape_counts_for(const Context &context, const Candidates &candidates,
+                                    const std::unordered_set<int32_t> &excluded) {
+        const size_t n_candidates = candidates.tokens.size();
+        const size_t by_count = size_bucket(n_candidates);
+        const size_t by_mean_weight = size_bucket(total_of(candidates.weights) / n_candidates);
+        const size_t by_exclusion = excluded.empty() ? 1 : 0;
+        const size_t by_last_hit = last_hit_was_long_ ? 1 : 0;
+        return escape_counts_[context.length_index][by_count][by_mean_weight][by_exclusion][by_last_hit];
+    }
+
+    void count_successor(size_t node, int32_t token) {
+        std::vector<Successor> &successors = successors_[node];
+        for (Successor &successor : successors) {
+            if (successor.token == token) {
+                ++successor.count;
+                return;
+            }
+        }
+        successors.push_back({token, 1});
+    }
+
+    std::unordered_map<uint64_t, size_t> children_;
+    std::unordered_map<size_t, std::vector<Successor>> successors_; // by node, in order of first sight
+    EscapeCounts escape_counts_[kContextLengths.size()][kSizeBuckets][kSizeBuckets][2][2];
+    bool last_hit_was_long_ = false;
+
+    // What code() leaves for learn(): the token's contexts, longest first, and how many of them did not have it.
+    std::vector<Context> contexts_;
+    size_t n_escaped_ = 0;
+};
 
 } // namespace
 
 Bytes encode_tokens(const Tokens &tokens) {
-    Trie trie;
-    std::vector<Share> symbols;
+    std::vector<rans::Share> symbols;
+    const auto write_choice = [&](const Weights &weights, size_t index) {
+        symbols.push_back(share_of(weights, index));
+        return index;
+    };
+
+    TokenTrie trie;
     BitWriter overflow;
-    for (size_t i = 0; i < tokens.size(); ++i) {
-        require_sound(tokens[i] >= 0 && tokens[i] < kMostToken, "a token is out of range");
-        const auto choose = [&](const std::vector<uint32_t> &weights, size_t index) {
-            symbols.push_back(share_of(weights, index));
-            return index;
-        };
-        if (trie.code(tokens, i, tokens[i], choose) < 0) {
-            overflow.golomb(tokens[i], kOverflowOrder); // vocabularies put their common tokens first
+    for (size_t position = 0; position < tokens.size(); ++position) {
+        const int32_t token = tokens[position];
+        require_sound(token >= 0 && token < kTokenLimit, "a token is out of range");
+        const bool is_known = trie.code(tokens, position, token, write_choice).has_value();
+        if (!is_known) {
+            overflow.golomb(token, kOverflowOrder);
         }
-        trie.learn(tokens[i]);
+        trie.learn(token);
     }
+
     Writer out;
     out.varint(tokens.size());
     out.block(overflow.finish());
@@ -126,26 +214,30 @@ Bytes encode_tokens(const Tokens &tokens) {
     return std::move(out.bytes);
 }
 
-Tokens decode_tokens(View coded, size_t most) {
+Tokens decode_tokens(View coded, size_t max_tokens) {
     Reader in(coded);
-    const size_t count = in.varint(most);
+    const size_t count = in.varint(max_tokens);
     BitReader overflow(in.block());
     rans::WideDecoder stream(in.rest());
-    const auto choose = [&](const std::vector<uint32_t> &weights, size_t) {
+    const auto read_choice = [&](const Weights &weights, size_t /*index*/) {
+        uint32_t slot = stream.peek(total_of(weights));
         size_t index = 0;
-        for (uint32_t slot = stream.peek(share_of(weights, 0).total); slot >= weights[index]; ++index) {
+        while (slot >= weights[index]) {
             slot -= weights[index];
+            ++index;
         }
         stream.take(share_of(weights, index));
         return index;
     };
-    Trie trie;
+
+    TokenTrie trie;
     Tokens tokens;
     while (tokens.size() < count) {
-        const int32_t known = trie.code(tokens, tokens.size(), -1, choose);
-        tokens.push_back(known < 0 ? static_cast<int32_t>(overflow.golomb(kOverflowOrder)) : known);
-        require_sound(tokens.back() < kMostToken, "a token is out of range");
-        trie.learn(tokens.back());
+        const std::optional<int32_t> known = trie.code(tokens, tokens.size(), std::nullopt, read_choice);
+        const int32_t token = known ? *known : static_cast<int32_t>(overflow.golomb(kOverflowOrder));
+        require_sound(token < kTokenLimit, "a token is out of range");
+        tokens.push_back(token);
+        trie.learn(token);
     }
     overflow.finish();
     stream.finish();

@@ -1,3 +1,5 @@
+// The rANS kernels for AVX2. A comparison gives a mask, which is all ones in each lane where it holds. That is also the
+// number -1, so adding a mask subtracts one from those lanes.
 #include "entropy/rans/kernels.h"
 #include "entropy/rans/shuffles.h"
 
@@ -9,121 +11,174 @@ namespace {
 
 KVSEQ_AVX2 inline __m128i load128(const void *at) { return _mm_loadu_si128(static_cast<const __m128i *>(at)); }
 KVSEQ_AVX2 inline __m256i load256(const void *at) { return _mm256_loadu_si256(static_cast<const __m256i *>(at)); }
+KVSEQ_AVX2 inline void store128(void *at, __m128i v) { _mm_storeu_si128(static_cast<__m128i *>(at), v); }
 KVSEQ_AVX2 inline void store256(void *at, __m256i v) { _mm256_storeu_si256(static_cast<__m256i *>(at), v); }
 
-KVSEQ_AVX2 inline __m256i look_up(const std::array<uint16_t, 8> &entries, __m256i index) {
-    return _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load128(entries.data())), index);
+// Takes each lane from `if_set` where the mask is set, and from `otherwise` elsewhere.
+KVSEQ_AVX2 inline __m256i select(__m256i mask, __m256i if_set, __m256i otherwise) {
+    return _mm256_blendv_epi8(otherwise, if_set, mask);
 }
 
-// 16 states, as their high and low halves.
-struct Set {
-    __m256i high, low;
+// ---- Decoding ----
+
+// The 16 states of a set, each split into its high and low 16 bits. One instruction then serves a whole group.
+struct SplitStates {
+    __m256i high;
+    __m256i low;
 };
 
-KVSEQ_AVX2 inline __m256i decode_group(const Table &table, Set &set, const uint8_t *&words) {
-    const __m256i slot = _mm256_and_si256(set.low, _mm256_set1_epi16(kTotal - 1));
+// `pair` holds each lane's index in the form of a shuffle: see kSelectFirstWord.
+KVSEQ_AVX2 inline __m256i look_up(const Table::StartsByPair &starts, __m256i pair) {
+    return _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load128(starts.data())), pair);
+}
 
-    // Three steps find the pair of symbols (2i, 2i + 1). `pair` holds i as a byte shuffle: 0x0100 + 0x0202 i.
-    const __m256i in_first_half = _mm256_cmpgt_epi16(_mm256_set1_epi16(static_cast<short>(table.bound[4][0])), slot);
-    __m256i pair = _mm256_blendv_epi8(_mm256_set1_epi16(0x0908), _mm256_set1_epi16(0x0100), in_first_half);
-    pair = _mm256_or_si256(
-        pair, _mm256_andnot_si256(_mm256_cmpgt_epi16(look_up(table.bound[3], pair), slot), _mm256_set1_epi16(0x0404)));
-    pair = _mm256_or_si256(
-        pair, _mm256_andnot_si256(_mm256_cmpgt_epi16(look_up(table.bound[2], pair), slot), _mm256_set1_epi16(0x0202)));
-    const __m256i middle = look_up(table.bound[1], pair);
-    const __m256i is_even = _mm256_cmpgt_epi16(middle, slot);
-    const __m256i start = _mm256_blendv_epi8(middle, look_up(table.bound[0], pair), is_even);
-    const __m256i end = _mm256_blendv_epi8(look_up(table.bound[2], pair), middle, is_even);
+// One step of the binary search: moves `n_pairs` on in each lane whose slot is not below the start there. Each step
+// sets a bit of the index that is still clear, so OR serves as addition.
+KVSEQ_AVX2 inline __m256i search_step(__m256i pair, __m256i slot, const Table::StartsByPair &starts, int n_pairs) {
+    const __m256i stays = _mm256_cmpgt_epi16(look_up(starts, pair), slot);
+    const __m256i step = _mm256_set1_epi16(static_cast<short>(n_pairs * kSelectNextWord));
+    return _mm256_or_si256(pair, _mm256_andnot_si256(stays, step));
+}
+
+// Finds the pair of symbols that owns each slot, as a shuffle. Slots have 14 bits, so signed comparisons are right.
+KVSEQ_AVX2 inline __m256i find_pair(const Table &table, __m256i slot) {
+    // Every lane starts at pair 0, so the first step needs no look-up.
+    const __m256i stays = _mm256_cmpgt_epi16(_mm256_set1_epi16(static_cast<short>(table.starts_plus_8[0])), slot);
+    __m256i pair =
+        select(stays, _mm256_set1_epi16(kSelectFirstWord), _mm256_set1_epi16(kSelectFirstWord + 4 * kSelectNextWord));
+    pair = search_step(pair, slot, table.starts_plus_4, 2);
+    return search_step(pair, slot, table.starts_plus_2, 1);
+}
+
+// Decodes a group, advances the states and `words`, and returns the symbols. kMaxGroupBytes must be readable.
+KVSEQ_AVX2 inline __m256i decode_group(const Table &table, SplitStates &states, const uint8_t *&words) {
+    const __m256i slot = _mm256_and_si256(states.low, _mm256_set1_epi16(kTotal - 1));
+    const __m256i pair = find_pair(table, slot);
+    const __m256i odd_start = look_up(table.starts_plus_1, pair);
+    const __m256i is_even = _mm256_cmpgt_epi16(odd_start, slot);
+    const __m256i start = select(is_even, look_up(table.starts_plus_0, pair), odd_start);
+    const __m256i end = select(is_even, odd_start, look_up(table.starts_plus_2, pair));
     const __m256i frequency = _mm256_sub_epi16(end, start);
 
-    // x = frequency * (x >> 14) + slot - start = 4 * frequency * high + small, and both terms' factors fit 16 bits.
-    const __m256i quadruple = _mm256_slli_epi16(frequency, 16 - kPrecision);
-    const __m256i small = _mm256_add_epi16(_mm256_mullo_epi16(frequency, _mm256_srli_epi16(set.low, kPrecision)),
-                                           _mm256_sub_epi16(slot, start));
-    const __m256i product = _mm256_mullo_epi16(quadruple, set.high);
-    const __m256i low = _mm256_add_epi16(product, small);
-    const __m256i no_carry = _mm256_cmpeq_epi16(_mm256_max_epu16(low, small), low);
-    const __m256i all_ones = _mm256_set1_epi16(-1);
-    const __m256i high_less_one = _mm256_add_epi16(_mm256_mulhi_epu16(quadruple, set.high), no_carry);
+    // The next state is frequency * (state >> 14) + slot - start. Since state >> 14 is 4 * high + (low >> 14), that is
+    //     (4 * frequency) * high + addend,   with addend = frequency * (low >> 14) + slot - start.
+    // A frequency is below 2^14 and the addend is below 4 * frequency, so every operand fits in 16 bits.
+    const __m256i multiplier = _mm256_slli_epi16(frequency, kWordBits - kPrecision);
+    const __m256i addend = _mm256_add_epi16(_mm256_mullo_epi16(frequency, _mm256_srli_epi16(states.low, kPrecision)),
+                                            _mm256_sub_epi16(slot, start));
+    const __m256i low = _mm256_add_epi16(_mm256_mullo_epi16(multiplier, states.high), addend);
+    // The addition carried unless low >= addend. Adding that mask, in place of the carry, gives one too few.
+    const __m256i no_carry = _mm256_cmpeq_epi16(_mm256_max_epu16(low, addend), low);
+    const __m256i minus_one = _mm256_set1_epi16(-1);
+    const __m256i high_minus_one = _mm256_add_epi16(_mm256_mulhi_epu16(multiplier, states.high), no_carry);
 
-    const __m256i refill = _mm256_cmpeq_epi16(high_less_one, all_ones);
-    const auto mask = static_cast<uint32_t>(_mm256_movemask_epi8(_mm256_packs_epi16(refill, refill)));
-    const uint32_t first = mask & 0xff, second = mask >> 24;
-    const __m256i fetched = _mm256_set_m128i(load128(words + size_t{2} * _mm_popcnt_u32(first)), load128(words));
-    const __m256i deal = _mm256_set_m128i(load128(kDeal[second].data()), load128(kDeal[first].data()));
-    words += _mm_popcnt_u32(mask); // the mask holds each lane twice, and a word is two bytes
-    set.high = _mm256_blendv_epi8(_mm256_sub_epi16(high_less_one, all_ones), low, refill);
-    set.low = _mm256_blendv_epi8(low, _mm256_shuffle_epi8(fetched, deal), refill);
+    // A lane whose high word is zero refills. Packing works within each 128 bits, so the four bytes of `refill_bits`
+    // stand for lanes 0-7, 0-7, 8-15 and 8-15. Each lane thus counts twice, once for each byte of its word.
+    const __m256i refill = _mm256_cmpeq_epi16(high_minus_one, minus_one);
+    const auto refill_bits = static_cast<uint32_t>(_mm256_movemask_epi8(_mm256_packs_epi16(refill, refill)));
+    const uint32_t lower_lanes = refill_bits & 0xff;
+    const uint32_t upper_lanes = refill_bits >> 24;
+    const uint8_t *upper_words = words + kWordBytes * _mm_popcnt_u32(lower_lanes);
+    const __m256i next_words = _mm256_set_m128i(load128(upper_words), load128(words));
+    const __m256i expand = _mm256_set_m128i(load128(kExpand[upper_lanes].data()), load128(kExpand[lower_lanes].data()));
+    words += _mm_popcnt_u32(refill_bits);
+    states.high = select(refill, low, _mm256_sub_epi16(high_minus_one, minus_one));
+    states.low = select(refill, _mm256_shuffle_epi8(next_words, expand), low);
+
+    // The high byte of `pair` is 2i + 1, which is the pair's odd symbol.
     return _mm256_add_epi16(_mm256_srli_epi16(pair, 8), is_even);
 }
 
+// Decodes NSets groups at a time, with the states in registers. The model is a copy for the same reason: a store of
+// symbols could otherwise alias it.
 template <size_t NSets>
-KVSEQ_AVX2 size_t decode_rounds(const Model model, States &states, View &stream, int16_t *symbols) {
-    std::array<uint16_t, NSets * kGroup> high{}, low{};
-    for (size_t lane = 0; lane < high.size(); ++lane) {
-        high[lane] = static_cast<uint16_t>(states.x[lane] >> 16);
-        low[lane] = static_cast<uint16_t>(states.x[lane]);
+KVSEQ_AVX2 size_t decode_with_sets(const Model model, States &states, View &stream, int16_t *symbols) {
+    constexpr size_t kLanes = NSets * kGroup;
+    std::array<uint16_t, kLanes> high{};
+    std::array<uint16_t, kLanes> low{};
+    for (size_t lane = 0; lane < kLanes; ++lane) {
+        high[lane] = static_cast<uint16_t>(states.lanes[lane] >> kWordBits);
+        low[lane] = static_cast<uint16_t>(states.lanes[lane]);
     }
-    Set sets[NSets];
-    for (size_t s = 0; s < NSets; ++s) {
-        sets[s] = {load256(&high[s * kGroup]), load256(&low[s * kGroup])};
+    SplitStates sets[NSets];
+    for (size_t set = 0; set < NSets; ++set) {
+        sets[set] = {load256(&high[set * kGroup]), load256(&low[set * kGroup])};
     }
+
     const uint8_t *words = stream.data;
     const uint8_t *const end = words + stream.size;
     size_t group = 0;
-    for (; group + NSets <= model.n_groups && static_cast<size_t>(end - words) >= NSets * kGroup * 2; group += NSets) {
+    while (group + NSets <= model.n_groups && static_cast<size_t>(end - words) >= NSets * kMaxGroupBytes) {
 #pragma GCC unroll 4
-        for (size_t s = 0; s < NSets; ++s) {
-            store256(symbols + (group + s) * kGroup,
-                     decode_group(model.tables[model.contexts[group + s]], sets[s], words));
+        for (size_t set = 0; set < NSets; ++set) {
+            const Table &table = model.tables[model.contexts[group + set]];
+            store256(symbols + (group + set) * kGroup, decode_group(table, sets[set], words));
         }
+        group += NSets;
     }
-    for (size_t s = 0; s < NSets; ++s) {
-        store256(&high[s * kGroup], sets[s].high);
-        store256(&low[s * kGroup], sets[s].low);
+
+    for (size_t set = 0; set < NSets; ++set) {
+        store256(&high[set * kGroup], sets[set].high);
+        store256(&low[set * kGroup], sets[set].low);
     }
-    for (size_t lane = 0; lane < high.size(); ++lane) {
-        states.x[lane] = uint32_t{high[lane]} << 16 | low[lane];
+    for (size_t lane = 0; lane < kLanes; ++lane) {
+        states.lanes[lane] = (uint32_t{high[lane]} << kWordBits) | low[lane];
     }
     stream = {words, static_cast<size_t>(end - words)};
     return group;
 }
 
-KVSEQ_AVX2 inline uint16_t *encode_eight(const Table &table, const int16_t *symbols, uint32_t *states,
-                                         uint16_t *words) {
-    const __m256i symbol = _mm256_cvtepu16_epi32(load128(symbols));
-    const __m256i low_word = _mm256_set1_epi32(0xffff);
-    const __m256i range = _mm256_blendv_epi8(_mm256_permutevar8x32_epi32(load256(table.range.data()), symbol),
-                                             _mm256_permutevar8x32_epi32(load256(&table.range[8]), symbol),
-                                             _mm256_cmpgt_epi32(symbol, _mm256_set1_epi32(7)));
-    const __m256i frequency = _mm256_srli_epi32(range, 16);
+// ---- Encoding ----
 
-    __m256i x = load256(states);
-    const __m256i keep = _mm256_cmpgt_epi32(frequency, _mm256_srli_epi32(x, 32 - kPrecision));
-    const uint32_t spill = 0xff ^ static_cast<uint32_t>(_mm256_movemask_ps(_mm256_castsi256_ps(keep)));
-    const __m256i lows = _mm256_and_si256(x, low_word);
-    const __m128i packed = _mm_packus_epi32(_mm256_castsi256_si128(lows), _mm256_extracti128_si256(lows, 1));
-    _mm_storeu_si128(reinterpret_cast<__m128i *>(words - 8), _mm_shuffle_epi8(packed, load128(kCollect[spill].data())));
-    x = _mm256_blendv_epi8(_mm256_srli_epi32(x, 16), x, keep);
-
-    // The quotient is below 2^18, so single precision is off by at most one. Dropping x's last bit
-    // keeps it positive as a signed number, and costs at most one more.
-    const __m256 half = _mm256_cvtepi32_ps(_mm256_srli_epi32(x, 1));
-    __m256i quotient = _mm256_cvttps_epi32(_mm256_div_ps(_mm256_add_ps(half, half), _mm256_cvtepi32_ps(frequency)));
-    const __m256i remainder = _mm256_sub_epi32(x, _mm256_mullo_epi32(quotient, frequency));
+// Gives state / frequency, rounded down, for quotients below 2^18. AVX2 has no integer division, so this estimates in
+// single precision and corrects by the remainder.
+KVSEQ_AVX2 inline __m256i divide(__m256i state, __m256i frequency) {
+    // The conversion is signed, so the state is halved for it and doubled after. That and the rounding to 24 bits
+    // leave the estimate within one of the quotient.
+    const __m256 halved = _mm256_cvtepi32_ps(_mm256_srli_epi32(state, 1));
+    const __m256 ratio = _mm256_div_ps(_mm256_add_ps(halved, halved), _mm256_cvtepi32_ps(frequency));
+    const __m256i estimate = _mm256_cvttps_epi32(ratio);
+    const __m256i remainder = _mm256_sub_epi32(state, _mm256_mullo_epi32(estimate, frequency));
     const __m256i too_high = _mm256_srai_epi32(remainder, 31);
     const __m256i too_low = _mm256_cmpgt_epi32(remainder, _mm256_sub_epi32(frequency, _mm256_set1_epi32(1)));
-    quotient = _mm256_sub_epi32(_mm256_add_epi32(quotient, too_high), too_low);
-    const __m256i gain = _mm256_mullo_epi32(quotient, _mm256_sub_epi32(_mm256_set1_epi32(kTotal), frequency));
-    store256(states, _mm256_add_epi32(_mm256_add_epi32(x, _mm256_and_si256(range, low_word)), gain));
-    return words - _mm_popcnt_u32(spill);
+    return _mm256_sub_epi32(_mm256_add_epi32(estimate, too_high), too_low);
 }
 
+// Encodes eight symbols into eight 32-bit states, and returns the new first word of the stream.
+KVSEQ_AVX2 inline uint16_t *encode_eight(const Table &table, const int16_t *symbols, uint32_t *states,
+                                         uint16_t *words) {
+    // A permutation looks up eight entries, by the low three bits of the symbol. The fourth bit picks between two.
+    const __m256i symbol = _mm256_cvtepu16_epi32(load128(symbols));
+    const __m256i range = select(_mm256_cmpgt_epi32(symbol, _mm256_set1_epi32(7)),
+                                 _mm256_permutevar8x32_epi32(load256(&table.ranges[8]), symbol),
+                                 _mm256_permutevar8x32_epi32(load256(table.ranges.data()), symbol));
+    const __m256i low_word_mask = _mm256_set1_epi32(0xffff);
+    const __m256i start = _mm256_and_si256(range, low_word_mask);
+    const __m256i frequency = _mm256_srli_epi32(range, 16);
+
+    // A lane that coding would take past 2^32 first emits its low word.
+    __m256i state = load256(states);
+    const __m256i has_room = _mm256_cmpgt_epi32(frequency, _mm256_srli_epi32(state, 32 - kPrecision));
+    const uint32_t emit_bits = 0xff ^ static_cast<uint32_t>(_mm256_movemask_ps(_mm256_castsi256_ps(has_room)));
+    const __m256i low = _mm256_and_si256(state, low_word_mask);
+    const __m128i low_words = _mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1));
+    store128(words - kShuffleLanes, _mm_shuffle_epi8(low_words, load128(kCompress[emit_bits].data())));
+    state = select(has_room, state, _mm256_srli_epi32(state, kWordBits));
+
+    // With q = state / frequency, the next state is q * kTotal + state % frequency + start, which equals
+    // state + start + q * (kTotal - frequency).
+    const __m256i growth =
+        _mm256_mullo_epi32(divide(state, frequency), _mm256_sub_epi32(_mm256_set1_epi32(kTotal), frequency));
+    store256(states, _mm256_add_epi32(_mm256_add_epi32(state, start), growth));
+    return words - _mm_popcnt_u32(emit_bits);
+}
+
+// The model and the number of sets are copied, so that the stores of words and states cannot alias them.
 KVSEQ_AVX2 uint16_t *encode_groups(const Model model, const int16_t *symbols, States &states, uint16_t *words) {
-    const size_t last_set = states.n_sets - 1;
+    const size_t set_mask = states.n_sets - 1;
     for (size_t group = model.n_groups; group-- > 0;) {
         const Table &table = model.tables[model.contexts[group]];
-        uint32_t *set = &states.x[(group & last_set) * kGroup];
+        uint32_t *set = &states.lanes[(group & set_mask) * kGroup];
         words = encode_eight(table, symbols + group * kGroup + 8, set + 8, words);
         words = encode_eight(table, symbols + group * kGroup, set, words);
     }
@@ -139,11 +194,11 @@ uint16_t *encode_avx2(const Model &model, const int16_t *symbols, States &states
 size_t decode_avx2(const Model &model, States &states, View &words, int16_t *symbols) {
     switch (states.n_sets) {
     case 1:
-        return decode_rounds<1>(model, states, words, symbols);
+        return decode_with_sets<1>(model, states, words, symbols);
     case 2:
-        return decode_rounds<2>(model, states, words, symbols);
+        return decode_with_sets<2>(model, states, words, symbols);
     default:
-        return decode_rounds<4>(model, states, words, symbols);
+        return decode_with_sets<4>(model, states, words, symbols);
     }
 }
 
