@@ -2,104 +2,155 @@
 
 #include "base/cpu.h"
 
+#include <algorithm>
+#include <optional>
+
 namespace kvseq::kernels {
 namespace {
 
-bool is_for_device(const Device *device, size_t rows, size_t depth) {
-    return device && rows >= kLeastDeviceRows && depth > 0 && device->is_usable();
+// Beyond this, an f32 does not hold every integer.
+constexpr float kMaxExactSum = 0x1p24F;
+
+bool should_use(const Device *device, size_t rows, size_t depth) {
+    return device && rows >= kMinDeviceRows && depth > 0 && device->is_usable();
 }
 
-// Freivalds' check: a fixed mix of each row's sums must equal the row times the same mix of the weights.
-bool is_exact(const std::vector<float> &weights, const std::vector<float> &in, size_t depth,
-              const std::vector<float> &sums) {
-    const auto wrapped = [](float value) { return static_cast<uint32_t>(static_cast<int32_t>(value)); };
-    const size_t outputs = weights.size() / depth;
-    bool exact = largest_magnitude(sums.data(), sums.size()) <= 0x1p24F;
-    vectorized([&] {
-        std::vector<uint32_t> shares(outputs), mixed(depth);
-        for (size_t n = 0; n < outputs; ++n) {
-            shares[n] = static_cast<uint32_t>((n + 1) * (n + 1) * 0x9e3779b97f4a7c15 >> 32) | 1;
-            for (size_t k = 0; k < depth; ++k) {
-                mixed[k] += shares[n] * wrapped(weights[n * depth + k]);
-            }
-        }
-        for (size_t r = 0; exact && r < in.size() / depth; ++r) {
-            uint32_t balance = 0;
-            for (size_t n = 0; n < outputs; ++n) {
-                balance += shares[n] * wrapped(sums[r * outputs + n]);
-            }
-            for (size_t k = 0; k < depth; ++k) {
-                balance -= mixed[k] * wrapped(in[r * depth + k]);
-            }
-            exact = balance == 0;
-        }
-    });
-    return exact;
+// Truncates to an integer, modulo 2^32.
+uint32_t to_modular(float value) { return static_cast<uint32_t>(static_cast<int32_t>(value)); }
+
+// Gives a scattered number, by Fibonacci hashing. It is odd, so that no error in one sum can vanish modulo 2^32.
+uint32_t check_coefficient(size_t output) {
+    constexpr uint64_t kGoldenRatio = 0x9e3779b97f4a7c15;
+    return static_cast<uint32_t>(((output + 1) * (output + 1) * kGoldenRatio) >> 32) | 1;
 }
 
-// Whole numbers, once truncated; none if the device failed.
-template <class Packed> std::vector<float> sums_of(const Packed &packed, const std::vector<float> &in, size_t depth) {
-    std::vector<float> weights(packed.outputs * depth), sums(in.size() / depth * packed.outputs);
-    for (size_t n = 0; n < packed.outputs; ++n) {
+// Freivalds' check, modulo 2^32: a fixed combination of each row's sums must equal the row times the same combination
+// of the weights. That takes a small fraction of the product's work.
+bool passes_freivalds_check(const std::vector<float> &weights, const std::vector<float> &in, size_t depth,
+                            const std::vector<float> &sums) {
+    const size_t n_outputs = weights.size() / depth;
+    const size_t n_rows = in.size() / depth;
+    std::vector<uint32_t> coefficients(n_outputs);
+    std::vector<uint32_t> combined_weights(depth);
+    for (size_t n = 0; n < n_outputs; ++n) {
+        coefficients[n] = check_coefficient(n);
         for (size_t k = 0; k < depth; ++k) {
-            weights[n * depth + k] = packed.packed[Packed::place(packed.inputs, n, k)];
+            combined_weights[k] += coefficients[n] * to_modular(weights[n * depth + k]);
         }
     }
-    std::vector<uint16_t> halves(weights.size());
-    f32_to_f16(weights.data(), halves.data(), halves.size());
-    if (!packed.device->multiply(halves, in, depth, sums)) {
-        return {};
+
+    for (size_t r = 0; r < n_rows; ++r) {
+        uint32_t found = 0;
+        for (size_t n = 0; n < n_outputs; ++n) {
+            found += coefficients[n] * to_modular(sums[r * n_outputs + n]);
+        }
+        uint32_t expected = 0;
+        for (size_t k = 0; k < depth; ++k) {
+            expected += combined_weights[k] * to_modular(in[r * depth + k]);
+        }
+        if (found != expected) {
+            return false;
+        }
     }
-    if (!is_exact(weights, in, depth, sums)) {
-        packed.device->give_up("its sums are not exact");
-        return {};
+    return true;
+}
+
+// Gives each output's first `depth` weights as a row of floats.
+template <class Weights> std::vector<float> unpack_weights(const Weights &weights, size_t depth) {
+    std::vector<float> rows(weights.outputs * depth);
+    for (size_t n = 0; n < weights.outputs; ++n) {
+        for (size_t k = 0; k < depth; ++k) {
+            rows[n * depth + k] = weights.packed[Weights::place(weights.inputs, n, k)];
+        }
+    }
+    return rows;
+}
+
+// Gives the device's sums, which are exact once truncated, or nothing if it could not make such sums.
+std::optional<std::vector<float>> checked_sums(Device &device, const std::vector<float> &weights,
+                                               const std::vector<float> &in, size_t depth) {
+    std::vector<uint16_t> f16_weights(weights.size());
+    f32_to_f16(weights.data(), f16_weights.data(), f16_weights.size());
+    std::vector<float> sums((in.size() / depth) * (weights.size() / depth));
+    if (!device.multiply(f16_weights, in, depth, sums)) {
+        return std::nullopt;
+    }
+
+    bool is_exact = false;
+    if (largest_magnitude(sums.data(), sums.size()) <= kMaxExactSum) {
+        vectorized([&] { is_exact = passes_freivalds_check(weights, in, depth, sums); });
+    }
+    if (!is_exact) {
+        device.give_up("its sums are not exact");
+        return std::nullopt;
     }
     return sums;
 }
 
+// An f16 cannot hold a 16-bit input, so each is split into 256 * high + low, with both within 128. Row r becomes row 2r
+// of high bytes and row 2r + 1 of low bytes.
+std::vector<float> split_into_bytes(Rows<const int16_t> in, size_t n_rows, size_t depth) {
+    std::vector<float> bytes(2 * n_rows * depth);
+    for (size_t r = 0; r < n_rows; ++r) {
+        for (size_t k = 0; k < depth; ++k) {
+            const int high = (in[r][k] + 128) >> 8;
+            const int low = in[r][k] - 256 * high;
+            bytes[2 * r * depth + k] = static_cast<float>(high);
+            bytes[(2 * r + 1) * depth + k] = static_cast<float>(low);
+        }
+    }
+    return bytes;
+}
+
 } // namespace
 
-bool multiply_on_device(const Product &p) {
-    if (!is_for_device(p.weights.device, p.rows, p.depth)) {
+bool multiply_on_device(const Product &product) {
+    const WeightsI8 &weights = product.weights;
+    if (!should_use(weights.device, product.rows, product.depth)) {
         return false;
     }
-    std::vector<float> bytes(2 * p.rows * p.depth); // each row's high bytes, and then its low ones
-    for (size_t r = 0; r < p.rows; ++r) {
-        for (size_t k = 0; k < p.depth; ++k) {
-            const int high = (p.in[r][k] + 128) >> 8;
-            bytes[2 * r * p.depth + k] = static_cast<float>(high);
-            bytes[(2 * r + 1) * p.depth + k] = static_cast<float>(p.in[r][k] - 256 * high);
+    const std::vector<float> bytes = split_into_bytes(product.in, product.rows, product.depth);
+    const auto sums = checked_sums(*weights.device, unpack_weights(weights, product.depth), bytes, product.depth);
+    if (!sums) {
+        return false;
+    }
+
+    for (size_t r = 0; r < product.rows; ++r) {
+        const float *high_sums = sums->data() + 2 * r * weights.outputs;
+        const float *low_sums = high_sums + weights.outputs;
+        for (size_t n = 0; n < weights.outputs; ++n) {
+            const int64_t sum = 256 * static_cast<int64_t>(high_sums[n]) + static_cast<int64_t>(low_sums[n]);
+            const float scale = product.scales ? product.scales[n] : 1;
+            const float before = product.accumulate ? product.out[r][n] : 0.0F;
+            product.out[r][n] = before + static_cast<float>(sum) * (product.units[r] * scale);
         }
     }
-    const std::vector<float> sums = sums_of(p.weights, bytes, p.depth);
-    for (size_t r = 0; !sums.empty() && r < p.rows; ++r) {
-        const float *high = &sums[2 * r * p.weights.outputs], *low = high + p.weights.outputs;
-        for (size_t n = 0; n < p.weights.outputs; ++n) {
-            const int64_t sum = 256 * static_cast<int64_t>(high[n]) + static_cast<int64_t>(low[n]);
-            p.out[r][n] = (p.accumulate ? p.out[r][n] : 0.0F) +
-                          static_cast<float>(sum) * (p.units[r] * (p.scales ? p.scales[n] : 1));
-        }
-    }
-    return !sums.empty();
+    return true;
 }
 
 bool multiply_i7_on_device(Rows<const uint8_t> in, const float *units, size_t rows, const WeightsI7 &weights,
                            const float *scales, Rows<float> out) {
-    if (!is_for_device(weights.device, rows, weights.inputs)) {
+    const size_t depth = weights.inputs;
+    if (!should_use(weights.device, rows, depth)) {
         return false;
     }
-    std::vector<float> values(rows * weights.inputs);
+    std::vector<float> values(rows * depth);
     for (size_t r = 0; r < rows; ++r) {
-        std::transform(in[r], in[r] + weights.inputs, &values[r * weights.inputs], value_of_i7);
+        std::transform(in[r], in[r] + depth, &values[r * depth], value_of_i7);
     }
-    const std::vector<float> sums = sums_of(weights, values, weights.inputs);
-    for (size_t r = 0; !sums.empty() && r < rows; ++r) {
+    const auto sums = checked_sums(*weights.device, unpack_weights(weights, depth), values, depth);
+    if (!sums) {
+        return false;
+    }
+
+    for (size_t r = 0; r < rows; ++r) {
+        const float *row_sums = sums->data() + r * weights.outputs;
         for (size_t n = 0; n < weights.outputs; ++n) {
-            const auto sum = static_cast<int32_t>(sums[r * weights.outputs + n]);
+            const auto sum = static_cast<int32_t>(row_sums[n]);
             out[r][n] = static_cast<float>(sum) * (units[r] * scales[n]);
         }
     }
-    return !sums.empty();
+    return true;
 }
 
 } // namespace kvseq::kernels

@@ -1,3 +1,6 @@
+// The product of 16-bit rows and 8-bit weights.
+//
+// `#pragma GCC unroll 1` keeps a loop over a panel's width from being unrolled, so that GCC vectorizes it as a whole.
 #include "kernels/gemm.h"
 
 #include "kernels/device.h"
@@ -10,63 +13,90 @@
 namespace kvseq::kernels {
 namespace {
 
-uint32_t bits_of(float value) { return load<uint32_t>(&value); }
-float float_of(uint32_t bits) { return load<float>(&bits); }
+// A weight's magnitude is at most 128. So if a row's magnitudes add up to at most this many units, its sums stay below
+// 2^31 (128 * 16,777,216), with room for every value to have been rounded up.
+constexpr float kMaxUnitsInRow = 16e6F;
 
-float half_to_float(uint16_t half) {
-    const uint32_t code = half & 0x7fff;
-    const float finite = code < 1024 ? static_cast<float>(code) * 0x1p-24F : float_of((code << 13) + (112 << 23));
-    const uint32_t bits = code >= 0x7c00 ? code << 13 | 0x7f800000 : bits_of(finite);
-    return float_of(bits | uint32_t{half & 0x8000U} << 16);
+// Adds up the magnitudes in 16 lanes, and then folds the lanes in half until one is left. The format fixes this order.
+float sum_of_magnitudes(const float *values, size_t count) {
+    constexpr size_t kLanes = 16;
+    std::array<float, kLanes> sums{};
+    for (size_t i = 0; i < count; i += kLanes) {
+#pragma GCC unroll 1
+        for (size_t lane = 0; lane < kLanes; ++lane) {
+            sums[lane] += std::abs(values[i + lane]);
+        }
+    }
+    for (size_t n_left = kLanes / 2; n_left > 0; n_left /= 2) {
+        for (size_t lane = 0; lane < n_left; ++lane) {
+            sums[lane] += sums[lane + n_left];
+        }
+    }
+    return sums[0];
 }
 
-uint16_t float_to_half(float value) {
-    value = value > -kLargestHalf ? value : -kLargestHalf; // in this order, as the vector code treats NaN
-    value = value < kLargestHalf ? value : kLargestHalf;
-    const uint32_t bits = bits_of(value), size = bits & 0x7fffffff;
-    const uint32_t subnormal = bits_of(float_of(size) + 0.5F) - bits_of(0.5F); // the addition rounds to 2^-24
-    const uint32_t normal = (size - (112 << 23) + 0xfff + (size >> 13 & 1)) >> 13;
-    return static_cast<uint16_t>((bits >> 16 & 0x8000) | (size < 113 << 23 ? subnormal : normal));
-}
-
-void sum_strip_scalar(Rows<const int16_t> in, size_t rows, const int16_t *panel, size_t depth, Sums &sums) {
+void microkernel_i16_scalar(Rows<const int16_t> in, size_t rows, const int16_t *panel, size_t depth, I16Tile &sums) {
     for (size_t r = 0; r < rows; ++r) {
-        std::array<int32_t, kPanel> row{};
+        PanelSums row_sums{};
         for (size_t k = 0; k < depth; k += 2) {
-            for (size_t n = 0; n < kPanel; ++n) {
-                row[n] += in[r][k] * panel[k * kPanel + 2 * n] + in[r][k + 1] * panel[k * kPanel + 2 * n + 1];
+            const int16_t *weights = panel + k * kPanelWidth;
+            for (size_t n = 0; n < kPanelWidth; ++n) {
+                row_sums[n] += in[r][k] * weights[2 * n] + in[r][k + 1] * weights[2 * n + 1];
             }
         }
-        sums[r] = row;
+        sums[r] = row_sums;
     }
 }
 
-template <class SumStrip> void multiply_with(const Product &product, const SumStrip &sum_strip) {
-    const Product p = product;
-    struct alignas(64) Pair { // two inputs' weights, widened
-        std::array<int16_t, 2 * kPanel> weights;
+I16Microkernel *choose_i16_microkernel() {
+    switch (isa()) {
+#if KVSEQ_X86
+    case Isa::avx512:
+        return microkernel_i16_avx512;
+    case Isa::avx2:
+        return microkernel_i16_avx2;
+#elif KVSEQ_ARM
+    case Isa::neon:
+        return microkernel_i16_neon;
+#endif
+    default:
+        return microkernel_i16_scalar;
+    }
+}
+
+// Gives this thread's buffer for a panel that is widened to 16 bits. Widening it once serves every row.
+int16_t *panel_buffer(size_t depth) {
+    struct alignas(64) Step {
+        std::array<int16_t, WeightsI8::kInputsPerStep * kPanelWidth> weights;
     };
-    thread_local std::vector<Pair> widened;
-    widened.resize(p.depth / 2);
-    auto *panel = reinterpret_cast<int16_t *>(widened.data());
-    for (size_t first = 0; first < p.weights.outputs; first += kPanel) {
-        std::copy_n(p.weights.packed + first * p.weights.inputs, p.depth * kPanel, panel);
-        std::array<float, kPanel> scales{};
-        for (size_t n = 0; n < kPanel; ++n) {
-            scales[n] = p.scales ? p.scales[first + n] : 1;
+    thread_local std::vector<Step> steps;
+    steps.resize(depth / WeightsI8::kInputsPerStep);
+    return reinterpret_cast<int16_t *>(steps.data());
+}
+
+// The product is a copy, so that the compiler need not reload its members after each store.
+void multiply_on_cpu(const Product product, I16Microkernel *microkernel) {
+    const WeightsI8 &weights = product.weights;
+    int16_t *panel = panel_buffer(product.depth);
+    for (size_t first_output = 0; first_output < weights.outputs; first_output += kPanelWidth) {
+        std::copy_n(weights.packed + first_output * weights.inputs, product.depth * kPanelWidth, panel);
+        std::array<float, kPanelWidth> scales{};
+        for (size_t n = 0; n < kPanelWidth; ++n) {
+            scales[n] = product.scales ? product.scales[first_output + n] : 1;
         }
-        for (size_t row = 0; row < p.rows; row += kStrip) {
-            const size_t rows = std::min(kStrip, p.rows - row);
-            alignas(32) Sums sums;
-            sum_strip(p.in.at(row), rows, panel, p.depth, sums);
-            for (size_t r = 0; r < rows; ++r) {
-                float *__restrict out = p.out[row + r] + first;
-                const float unit = p.units[row + r];
-                if (!p.accumulate) {
-                    std::fill_n(out, kPanel, 0.0F);
+
+        for (size_t first_row = 0; first_row < product.rows; first_row += kI16TileRows) {
+            const size_t n_rows = std::min(kI16TileRows, product.rows - first_row);
+            alignas(32) I16Tile sums;
+            microkernel(product.in.at(first_row), n_rows, panel, product.depth, sums);
+            for (size_t r = 0; r < n_rows; ++r) {
+                float *__restrict out = product.out[first_row + r] + first_output;
+                const float unit = product.units[first_row + r];
+                if (!product.accumulate) {
+                    std::fill_n(out, kPanelWidth, 0.0F);
                 }
 #pragma GCC unroll 1
-                for (size_t n = 0; n < kPanel; ++n) {
+                for (size_t n = 0; n < kPanelWidth; ++n) {
                     out[n] += static_cast<float>(sums[r][n]) * (unit * scales[n]);
                 }
             }
@@ -74,100 +104,41 @@ template <class SumStrip> void multiply_with(const Product &product, const SumSt
     }
 }
 
-using Floats = float __attribute__((vector_size(32)));
-
-template <size_t N>
-void add_float_strip(const float *a, size_t row_step, size_t depth_step, const float *panel, size_t depth,
-                     Rows<float> c) {
-    Floats low[N] = {}, high[N] = {};
-    for (size_t p = 0; p < depth; ++p) {
-        Floats first, second;
-        std::memcpy(&first, panel + p * kPanel, sizeof first);
-        std::memcpy(&second, panel + p * kPanel + 8, sizeof second);
-#pragma GCC unroll 6
-        for (size_t r = 0; r < N; ++r) {
-            const float value = a[r * row_step + p * depth_step];
-            low[r] += first * value;
-            high[r] += second * value;
+// Transposes 16 outputs by 16 inputs. Two outputs' weights for two inputs are four adjacent bytes, both before and
+// after, so they move together, and only the middle two change places.
+void transpose_square(const int8_t *from, int8_t *to) {
+    for (size_t input = 0; input < kPanelWidth; input += 2) {
+        for (size_t output = 0; output < kPanelWidth; output += 2) {
+            const auto four = load<std::array<int8_t, 4>>(from + input * kPanelWidth + output * 2);
+            put(to + output * kPanelWidth + input * 2, std::array{four[0], four[2], four[1], four[3]});
         }
-    }
-#pragma GCC unroll 6
-    for (size_t r = 0; r < N; ++r) {
-        Floats old[2];
-        std::memcpy(&old[0], c[r], sizeof(Floats));
-        std::memcpy(&old[1], c[r] + 8, sizeof(Floats));
-        const Floats first = old[0] + low[r], second = old[1] + high[r];
-        std::memcpy(c[r], &first, sizeof first);
-        std::memcpy(c[r] + 8, &second, sizeof second);
     }
 }
 
 } // namespace
 
-void f16_to_f32(const uint16_t *from, float *to, size_t count) {
-    size_t i = 0;
-#if KVSEQ_X86
-    i = isa() >= Isa::avx2 ? halves_to_floats_avx2(from, to, count) : 0;
-#elif KVSEQ_ARM
-    i = isa() == Isa::neon ? halves_to_floats_neon(from, to, count) : 0;
-#endif
-    for (; i < count; ++i) {
-        to[i] = half_to_float(from[i]);
-    }
-}
-
-void f32_to_f16(const float *from, uint16_t *to, size_t count) {
-    size_t i = 0;
-#if KVSEQ_X86
-    i = isa() >= Isa::avx2 ? floats_to_halves_avx2(from, to, count) : 0;
-#elif KVSEQ_ARM
-    i = isa() == Isa::neon ? floats_to_halves_neon(from, to, count) : 0;
-#endif
-    for (; i < count; ++i) {
-        to[i] = float_to_half(from[i]);
-    }
-}
-
 std::vector<int8_t> WeightsI8::transposed() const {
-    std::vector<int8_t> flipped(inputs * outputs);
-    for (size_t output = 0; output < outputs; output += 16) {
-        for (size_t input = 0; input < inputs; input += 16) {
-            const int8_t *from = packed + place(inputs, output, input);
-            int8_t *to = &flipped[place(outputs, input, output)];
-            for (size_t k = 0; k < 16; k += 2) {
-                for (size_t n = 0; n < 16; n += 2) { // 2 by 2 at a time
-                    const auto four = load<std::array<int8_t, 4>>(from + k * 16 + n * 2);
-                    put(to + n * 16 + k * 2, std::array{four[0], four[2], four[1], four[3]});
-                }
-            }
+    std::vector<int8_t> transpose(inputs * outputs);
+    for (size_t output = 0; output < outputs; output += kPanelWidth) {
+        for (size_t input = 0; input < inputs; input += kPanelWidth) {
+            transpose_square(packed + place(inputs, output, input), &transpose[place(outputs, input, output)]);
         }
     }
-    return flipped;
+    return transpose;
 }
 
 float quantize_row_i16(const float *from, int16_t *to, size_t count) {
     float unit = 0;
-    vectorized([&, from, to, count] {
-        std::array<float, kPanel> sums{};
-        for (size_t i = 0; i < count; i += kPanel) {
-#pragma GCC unroll 1
-            for (size_t n = 0; n < kPanel; ++n) {
-                sums[n] += std::abs(from[i + n]);
-            }
-        }
-        for (size_t half = kPanel / 2; half > 0; half /= 2) {
-            for (size_t n = 0; n < half; ++n) {
-                sums[n] += sums[n + half];
-            }
-        }
-        if (!(sums[0] > 1e-20F && sums[0] < 1e30F)) { // zero, or not a number
+    vectorized([&unit, from, to, count] {
+        const float total = sum_of_magnitudes(from, count);
+        if (!is_quantizable(total)) {
             std::fill_n(to, count, 0);
             return;
         }
-        // 128 * 16,000,000 leaves room below 2^31 for every value to have been rounded up.
-        unit = std::max(largest_magnitude(from, count) / 32767, sums[0] / 16e6F);
+        unit = std::max(largest_magnitude(from, count) / INT16_MAX, total / kMaxUnitsInRow);
         const float inverse = 1 / unit;
         for (size_t i = 0; i < count; ++i) {
+            // Adding a half away from zero, and then truncating, rounds to nearest.
             to[i] = static_cast<int16_t>(static_cast<int32_t>(from[i] * inverse + std::copysign(0.5F, from[i])));
         }
     });
@@ -178,41 +149,8 @@ void multiply(const Product &product) {
     if (multiply_on_device(product)) {
         return;
     }
-    auto *sum_strip = sum_strip_scalar;
-#if KVSEQ_X86
-    sum_strip = isa() == Isa::avx512 ? sum_strip_avx512 : isa() == Isa::avx2 ? sum_strip_avx2 : sum_strip;
-#elif KVSEQ_ARM
-    sum_strip = isa() == Isa::neon ? sum_strip_neon : sum_strip;
-#endif
-    vectorized([&] { multiply_with(product, sum_strip); });
-}
-
-void multiply_floats(Rows<const float> a, bool transposed, Rows<const float> b, Rows<float> c, size_t m, size_t n,
-                     size_t k) {
-    constexpr size_t kDepth = 128; // keeps a panel, and a strip of `a`, in the first cache
-    const size_t row_step = transposed ? 1 : a.stride, depth_step = transposed ? a.stride : 1;
-    vectorized([&] {
-        alignas(32) std::array<float, kDepth * kPanel> panel;
-        for (size_t p = 0; p < k; p += kDepth) {
-            const size_t depth = std::min(kDepth, k - p);
-            for (size_t j = 0; j < n; j += kPanel) {
-                for (size_t i = 0; i < depth; ++i) {
-                    std::copy_n(b[p + i] + j, kPanel, &panel[i * kPanel]);
-                }
-                size_t i = 0;
-                const auto strip = [&] { return a.data + i * row_step + p * depth_step; };
-                for (; i + kStrip <= m; i += kStrip) {
-                    add_float_strip<kStrip>(strip(), row_step, depth_step, panel.data(), depth, c.at(i, j));
-                }
-                for (; i + 2 <= m; i += 2) {
-                    add_float_strip<2>(strip(), row_step, depth_step, panel.data(), depth, c.at(i, j));
-                }
-                if (i < m) {
-                    add_float_strip<1>(strip(), row_step, depth_step, panel.data(), depth, c.at(i, j));
-                }
-            }
-        }
-    });
+    I16Microkernel *microkernel = choose_i16_microkernel();
+    vectorized([&] { multiply_on_cpu(product, microkernel); });
 }
 
 } // namespace kvseq::kernels

@@ -1,4 +1,7 @@
-// The codec's arithmetic. Results are the same, bit for bit, on every instruction set.
+// The codec's matrix products, and its conversions between f16 and f32.
+//
+// The results are the same, bit for bit, on every instruction set, and stored data depends on that. docs/format.md
+// fixes the arithmetic under "Across stages", so neither the rounding nor the order of operations may change.
 #pragma once
 
 #include "base/bytes.h"
@@ -6,13 +9,15 @@
 
 namespace kvseq::kernels {
 
-// Infinity and NaN are kept as such, without their payload.
+// Infinity stays infinity, and a NaN stays a NaN, though its payload may change.
 void f16_to_f32(const uint16_t *from, float *to, size_t count);
-// Rounds to nearest, and saturates: the result is always finite.
+// Rounds to nearest even, and saturates: the result is always finite. A NaN becomes the lowest finite value.
 void f32_to_f16(const float *from, uint16_t *to, size_t count);
 
-// NaN if there is one. Comparing bits lets the loop vectorize.
+// Returns the largest absolute value, or NaN if there is one.
 inline float largest_magnitude(const float *values, size_t count) {
+    // Without their sign, floats sort as their bits do, with NaN above infinity. Unlike a maximum of floats, a maximum
+    // of integers can be vectorized.
     int32_t largest = 0;
     for (size_t i = 0; i < count; ++i) {
         largest = std::max(largest, load<int32_t>(values + i) & INT32_MAX);
@@ -22,39 +27,57 @@ inline float largest_magnitude(const float *values, size_t count) {
 
 class Device;
 
-// An 8-bit matrix that maps `inputs` values to `outputs`, both multiples of 16.
-struct WeightsI8 {
-    const int8_t *packed = nullptr;
-    size_t inputs = 0, outputs = 0;
-    Device *device = nullptr; // where large products with it go, if not to the CPU
+// Weights are packed in panels of this many outputs, which a microkernel reads from start to end.
+constexpr size_t kPanelWidth = 16;
 
-    // The order in which the kernel reads them: 16 outputs by 2 inputs at a time.
+// Gives the index of a weight in a packed matrix with `inputs` inputs. Within a panel, each output has the weights of
+// InputsPerStep consecutive inputs side by side, because one multiply-add instruction sums that many products.
+template <size_t InputsPerStep> constexpr size_t packed_index(size_t inputs, size_t output, size_t input) {
+    const size_t panel_start = output / kPanelWidth * kPanelWidth * inputs;
+    const size_t step_start = input / InputsPerStep * InputsPerStep * kPanelWidth;
+    return panel_start + step_start + output % kPanelWidth * InputsPerStep + input % InputsPerStep;
+}
+
+// A borrowed 8-bit matrix that maps `inputs` values to `outputs`, both multiples of 16.
+struct WeightsI8 {
+    static constexpr size_t kInputsPerStep = 2;
+
+    const int8_t *packed = nullptr;
+    size_t inputs = 0;
+    size_t outputs = 0;
+    Device *device = nullptr; // where large products with these weights go, if not to the CPU
+
+    // Gives the index of a weight in `packed`.
     static size_t place(size_t inputs, size_t output, size_t input) {
-        return output / 16 * 16 * inputs + input / 2 * 32 + output % 16 * 2 + input % 2;
+        return packed_index<kInputsPerStep>(inputs, output, input);
     }
     int8_t at(size_t output, size_t input) const { return packed[place(inputs, output, input)]; }
+    // Gives the packed weights of the transpose, which maps `outputs` values to `inputs`.
     std::vector<int8_t> transposed() const;
 };
 
-// Rounds a row to 16-bit integers, as finely as leaves no sum of products with 8-bit weights able to
-// overflow 32 bits. Returns the value of one unit. `count` is a multiple of 16.
+// Rounds a row to 16-bit integers, and returns the value of one unit. The unit is the smallest with which no sum of
+// products with 8-bit weights can overflow 32 bits. A row that is all but zero, huge or not finite becomes zeros, with
+// a unit of 0. `count` is a multiple of 16.
 float quantize_row_i16(const float *from, int16_t *to, size_t count);
 
-// out[r][n] = (out[r][n] +) units[r] * scales[n] * sum over k < depth of in[r][k] * weights(n, k).
-// The sum is exact. AVX2 multiplies 16-bit integers at twice its rate for floats.
+// The product of rows from quantize_row_i16() and 8-bit weights:
+//     out[r][n] = units[r] * scales[n] * (sum over k < depth of in[r][k] * weights.at(n, k))
+// The sum is exact, so its order does not matter. AVX2 also multiplies 16-bit integers at twice its rate for floats.
 struct Product {
     Rows<const int16_t> in;
     const float *units = nullptr;
-    size_t rows = 0, depth = 0;
+    size_t rows = 0;
+    size_t depth = 0; // how many of the weights' inputs are used: a multiple of 16
     WeightsI8 weights;
     const float *scales = nullptr; // all 1 if null
     Rows<float> out;
-    bool accumulate = false;
+    bool accumulate = false; // whether to add to `out`, or to overwrite it
 };
 void multiply(const Product &product);
 
-// c[i][j] += sum over p < k of a(i, p) * b[p][j], where a(i, p) is a[i][p], or a[p][i] if `transposed`.
-// `n` is a multiple of 16.
+// c[i][j] += sum over p < k of a(i, p) * b[p][j], for i < m and j < n, where a(i, p) is a[i][p], or a[p][i] if
+// `transposed`. `n` is a multiple of 16.
 void multiply_floats(Rows<const float> a, bool transposed, Rows<const float> b, Rows<float> c, size_t m, size_t n,
                      size_t k);
 

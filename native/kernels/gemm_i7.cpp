@@ -1,41 +1,85 @@
+// `#pragma GCC unroll 1` keeps a short loop from being unrolled, so that GCC vectorizes it as a whole.
 #include "kernels/gemm_i7.h"
 
 #include "kernels/device.h"
 #include "kernels/microkernels.h"
 
+#include <algorithm>
 #include <array>
-#include <cmath>
 
 namespace kvseq::kernels {
 namespace {
 
-void sum_strip_scalar(const CoarseRows &rows, const int8_t *panel, size_t depth, CoarseSums &sums) {
+void microkernel_i7_scalar(const I7Rows &rows, const int8_t *panel, size_t depth, I7Tile &sums) {
     sums = {};
-    for (size_t r = 0; r < kCoarseStrip; ++r) {
+    for (size_t r = 0; r < kI7TileRows; ++r) {
         for (size_t k = 0; k < depth; k += 4) {
-            const uint8_t *a = rows[r] + k;
-            for (size_t n = 0; n < kPanel; ++n) {
-                const int8_t *w = panel + k * kPanel + 4 * n;
-                sums[r][n] += a[0] * w[0] + a[1] * w[1] + a[2] * w[2] + a[3] * w[3];
+            const uint8_t *in = rows[r] + k;
+            for (size_t n = 0; n < kPanelWidth; ++n) {
+                const int8_t *weights = panel + k * kPanelWidth + 4 * n;
+                sums[r][n] += in[0] * weights[0] + in[1] * weights[1] + in[2] * weights[2] + in[3] * weights[3];
             }
         }
     }
+}
+
+I7Microkernel *choose_i7_microkernel() {
+    switch (isa()) {
+#if KVSEQ_X86
+    case Isa::avx512:
+        return microkernel_i7_avx512;
+    case Isa::avx2:
+        return microkernel_i7_avx2;
+#elif KVSEQ_ARM
+    case Isa::neon:
+        return microkernel_i7_neon;
+#endif
+    default:
+        return microkernel_i7_scalar;
+    }
+}
+
+// Gives what the inputs' bias adds to each of a panel's sums: kI7Bias times the sum of that output's weights.
+PanelSums bias_in_sums(const int8_t *panel, size_t depth) {
+    std::array<int32_t, WeightsI7::kInputsPerStep * kPanelWidth> step_sums{};
+    for (size_t step_start = 0; step_start < depth * kPanelWidth; step_start += step_sums.size()) {
+#pragma GCC unroll 1
+        for (size_t i = 0; i < step_sums.size(); ++i) {
+            step_sums[i] += panel[step_start + i];
+        }
+    }
+    PanelSums bias{};
+    for (size_t n = 0; n < kPanelWidth; ++n) {
+        bias[n] = kI7Bias * (step_sums[4 * n] + step_sums[4 * n + 1] + step_sums[4 * n + 2] + step_sums[4 * n + 3]);
+    }
+    return bias;
+}
+
+// A microkernel always takes a whole tile, so past the end the last row is repeated.
+I7Rows rows_of_tile(Rows<const uint8_t> in, size_t first_row, size_t n_rows) {
+    I7Rows tile{};
+    for (size_t r = 0; r < kI7TileRows; ++r) {
+        tile[r] = in[std::min(first_row + r, n_rows - 1)];
+    }
+    return tile;
 }
 
 } // namespace
 
 float quantize_row_i7(const float *from, uint8_t *to, size_t count) {
     float unit = 0;
-    vectorized([&, from, to, count] {
+    vectorized([&unit, from, to, count] {
         const float largest = largest_magnitude(from, count);
-        if (!(largest > 1e-20F && largest < 1e30F)) { // zero, or not a number
-            std::fill_n(to, count, 64);
+        if (!is_quantizable(largest)) {
+            std::fill_n(to, count, kI7Bias);
             return;
         }
         unit = largest / kMaxI7;
         const float inverse = 1 / unit;
+        // With the bias every value is positive, so adding a half and truncating rounds to nearest.
+        constexpr float kBiasAndHalf = kI7Bias + 0.5F;
         for (size_t i = 0; i < count; ++i) {
-            to[i] = static_cast<uint8_t>(static_cast<int32_t>(from[i] * inverse + 64.5F));
+            to[i] = static_cast<uint8_t>(static_cast<int32_t>(from[i] * inverse + kBiasAndHalf));
         }
     });
     return unit;
@@ -46,36 +90,20 @@ void multiply_i7(Rows<const uint8_t> in, const float *units, size_t rows, const 
     if (multiply_i7_on_device(in, units, rows, weights, scales, out)) {
         return;
     }
-    auto *sum_strip = sum_strip_scalar;
-#if KVSEQ_X86
-    sum_strip = isa() == Isa::avx512 ? sum_coarse_avx512 : isa() == Isa::avx2 ? sum_coarse_avx2 : sum_strip;
-#elif KVSEQ_ARM
-    sum_strip = isa() == Isa::neon ? sum_coarse_neon : sum_strip;
-#endif
+    I7Microkernel *microkernel = choose_i7_microkernel();
     vectorized([=] {
-        for (size_t first = 0; first < weights.outputs; first += kPanel) {
-            const int8_t *panel = weights.packed + first * weights.inputs;
-            std::array<int32_t, 4 * kPanel> parts{};
-            for (size_t at = 0; at < weights.inputs * kPanel; at += parts.size()) {
+        for (size_t first_output = 0; first_output < weights.outputs; first_output += kPanelWidth) {
+            const int8_t *panel = weights.packed + first_output * weights.inputs;
+            const PanelSums bias = bias_in_sums(panel, weights.inputs);
+            for (size_t first_row = 0; first_row < rows; first_row += kI7TileRows) {
+                I7Tile sums;
+                microkernel(rows_of_tile(in, first_row, rows), panel, weights.inputs, sums);
+                for (size_t r = 0; r < std::min(kI7TileRows, rows - first_row); ++r) {
+                    float *__restrict to = out[first_row + r] + first_output;
+                    const float unit = units[first_row + r];
 #pragma GCC unroll 1
-                for (size_t i = 0; i < parts.size(); ++i) {
-                    parts[i] += panel[at + i];
-                }
-            }
-            std::array<int32_t, kPanel> excess{}; // what storing each value plus 64 adds
-            for (size_t n = 0; n < kPanel; ++n) {
-                excess[n] = 64 * (parts[4 * n] + parts[4 * n + 1] + parts[4 * n + 2] + parts[4 * n + 3]);
-            }
-            for (size_t row = 0; row < rows; row += kCoarseStrip) {
-                const auto clamped = [&](size_t r) { return in[std::min(row + r, rows - 1)]; };
-                CoarseSums sums;
-                sum_strip({clamped(0), clamped(1), clamped(2), clamped(3)}, panel, weights.inputs, sums);
-                for (size_t r = 0; r < std::min(kCoarseStrip, rows - row); ++r) {
-                    float *__restrict to = out[row + r] + first;
-                    const float unit = units[row + r];
-#pragma GCC unroll 1
-                    for (size_t n = 0; n < kPanel; ++n) {
-                        to[n] = static_cast<float>(sums[r][n] - excess[n]) * (unit * scales[first + n]);
+                    for (size_t n = 0; n < kPanelWidth; ++n) {
+                        to[n] = static_cast<float>(sums[r][n] - bias[n]) * (unit * scales[first_output + n]);
                     }
                 }
             }

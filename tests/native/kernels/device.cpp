@@ -1,69 +1,97 @@
+// Matrix products on a device must give the CPU's bits, even if the device is faulty.
 #include "kernels/device.h"
 
 #include "fixtures/native/synthetic.h"
 
+#include <algorithm>
+#include <atomic>
 #include <numeric>
 
 namespace kvseq::test {
 namespace {
 
-using namespace codec;
-using namespace kernels;
+enum class DeviceFault : uint8_t { none, declines_products, rounds_sums, one_wrong_sum };
 
-// Rounds its inputs to halves, as Metal does.
-struct FakeDevice : Device {
-    enum Flaw : uint8_t { none, unsupported, half_sums, one_wrong_sum } flaw = none;
-    std::atomic<int> n_products{0};
-    std::atomic<bool> usable{true};
+float through_f16(float value) {
+    uint16_t f16 = 0;
+    kernels::f32_to_f16(&value, &f16, 1);
+    kernels::f16_to_f32(&f16, &value, 1);
+    return value;
+}
 
-    bool is_usable() const override { return usable; }
-    void give_up(const std::string &) override { usable = false; }
+// A device that rounds its inputs to f16, as Metal does.
+class FakeDevice : public kernels::Device {
+  public:
+    explicit FakeDevice(DeviceFault fault) : fault_(fault) {}
 
-    static float halved(float value) {
-        uint16_t half = 0;
-        f32_to_f16(&value, &half, 1);
-        f16_to_f32(&half, &value, 1);
-        return value;
-    }
+    int n_products() const { return n_products_; }
+    bool is_usable() const override { return is_usable_; }
+    void give_up(const std::string &) override { is_usable_ = false; }
 
-    bool multiply(const std::vector<uint16_t> &half_weights, const std::vector<float> &in, size_t depth,
+    bool multiply(const std::vector<uint16_t> &f16_weights, const std::vector<float> &in, size_t depth,
                   std::vector<float> &out) override {
-        std::vector<float> weights(half_weights.size()), rounded(in.size());
-        f16_to_f32(half_weights.data(), weights.data(), weights.size());
-        std::transform(in.begin(), in.end(), rounded.begin(), halved);
-        for (size_t i = 0, outputs = weights.size() / depth; i < out.size(); ++i) {
-            const float *row = &rounded[i / outputs * depth];
-            out[i] = std::inner_product(row, row + depth, &weights[i % outputs * depth], 0.0F);
-            out[i] = flaw == half_sums ? halved(out[i]) : out[i];
+        const int product_number = ++n_products_;
+        if (fault_ == DeviceFault::declines_products) {
+            return false;
         }
-        out.back() += ++n_products == 5 && flaw == one_wrong_sum ? 1.0F : 0.0F;
-        return flaw != unsupported;
+        std::vector<float> weights(f16_weights.size());
+        kernels::f16_to_f32(f16_weights.data(), weights.data(), weights.size());
+        std::vector<float> rounded(in.size());
+        std::transform(in.begin(), in.end(), rounded.begin(), through_f16);
+
+        const size_t n_outputs = weights.size() / depth;
+        for (size_t i = 0; i < out.size(); ++i) {
+            const float *row = &rounded[i / n_outputs * depth];
+            out[i] = std::inner_product(row, row + depth, &weights[i % n_outputs * depth], 0.0F);
+        }
+        if (fault_ == DeviceFault::rounds_sums) {
+            std::transform(out.begin(), out.end(), out.begin(), through_f16);
+        }
+        if (fault_ == DeviceFault::one_wrong_sum && product_number == 5) {
+            out.back() += 1;
+        }
+        return true;
     }
+
+  private:
+    DeviceFault fault_;
+    std::atomic<int> n_products_{0};
+    std::atomic<bool> is_usable_{true};
 };
 
+codec::EncodeParams on_device(codec::EncodeParams params, kernels::Device &device) {
+    const auto profile = std::make_shared<codec::Profile>(*params.profile);
+    for (codec::StageModel &stage : profile->stages) {
+        stage.device = &device;
+    }
+    params.profile = profile;
+    return params;
+}
+
 TEST(a_device_changes_no_bit_whatever_it_gets_wrong) {
-    const Synthetic source(1300, false, 2, 2);
+    constexpr uint32_t kTokens = 1300; // more than one batch of kernels::kDeviceRows
+    const Synthetic source(kTokens, /*transposed=*/false, /*n_layers=*/2, /*n_heads=*/2);
     Pool pool(2);
-    const EncodeParams plain = source.encode_params(Level::high, true);
-    const std::vector<EncodedChunk> expected = encode(source.built.kv, source.tokens(), {}, 0, 1300, plain, pool);
-    const Bytes decoded = source.decode(views_of(expected), plain).bytes.view().copy();
-    for (const auto flaw :
-         {FakeDevice::none, FakeDevice::unsupported, FakeDevice::half_sums, FakeDevice::one_wrong_sum}) {
-        FakeDevice device;
-        device.flaw = flaw;
-        const auto profile = std::make_shared<Profile>(*plain.profile);
-        for (StageModel &stage : profile->stages) {
-            stage.device = &device;
+    const auto encode_all = [&](const codec::EncodeParams &params) {
+        return codec::encode(source.built.kv, source.tokens(), /*earlier=*/{}, 0, kTokens, params, pool);
+    };
+    const codec::EncodeParams cpu_params = source.encode_params(Level::high, /*calibrated=*/true);
+    const std::vector<codec::EncodedChunk> cpu_chunks = encode_all(cpu_params);
+    const Bytes cpu_state = source.decode(views_of(cpu_chunks), cpu_params).bytes.view().copy();
+
+    for (const DeviceFault fault :
+         {DeviceFault::none, DeviceFault::declines_products, DeviceFault::rounds_sums, DeviceFault::one_wrong_sum}) {
+        FakeDevice device(fault);
+        const codec::EncodeParams device_params = on_device(cpu_params, device);
+        CHECK(source.decode(views_of(cpu_chunks), device_params).bytes.view().copy() == cpu_state);
+        const std::vector<codec::EncodedChunk> chunks = encode_all(device_params);
+        for (size_t i = 0; i < cpu_chunks.size(); ++i) {
+            CHECK(chunks.at(i).payload == cpu_chunks[i].payload);
         }
-        EncodeParams encode_params = plain;
-        encode_params.profile = profile;
-        CHECK(source.decode(views_of(expected), encode_params).bytes.view().copy() == decoded);
-        const std::vector<EncodedChunk> chunks =
-            encode(source.built.kv, source.tokens(), {}, 0, 1300, encode_params, pool);
-        for (size_t i = 0; i < chunks.size(); ++i) {
-            CHECK(chunks[i].payload == expected[i].payload);
-        }
-        CHECK(device.n_products > 0 && device.usable == (flaw <= FakeDevice::unsupported));
+
+        const bool gives_wrong_sums = fault == DeviceFault::rounds_sums || fault == DeviceFault::one_wrong_sum;
+        CHECK(device.n_products() > 0);
+        CHECK(device.is_usable() == !gives_wrong_sums);
     }
 }
 
