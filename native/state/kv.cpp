@@ -1,144 +1,141 @@
+// Copies between rows in position order and llama.cpp's cells, which may be in any order and may be transposed.
 #include "state/kv.h"
 
 #include <algorithm>
+#include <cstring>
 
 namespace kvseq::state {
 namespace {
 
-using Eight = uint16_t __attribute__((vector_size(16)));
+// A transposed V of 16-bit elements is copied in square blocks, whose rows are one 128-bit vector each.
+constexpr size_t kBlockSize = 8;
+using BlockRow = uint16_t __attribute__((vector_size(kBlockSize * sizeof(uint16_t))));
 
-// Transposes 8 by 8 16-bit elements: three rounds of interleaving rows i and i + 4.
+// These alternate the elements of the first halves of `a` and `b`, and of their second halves.
+#ifdef __clang__
+BlockRow interleave_first(BlockRow a, BlockRow b) { return __builtin_shufflevector(a, b, 0, 8, 1, 9, 2, 10, 3, 11); }
+BlockRow interleave_second(BlockRow a, BlockRow b) { return __builtin_shufflevector(a, b, 4, 12, 5, 13, 6, 14, 7, 15); }
+#else // GCC has clang's builtin only from version 12.
+BlockRow interleave_first(BlockRow a, BlockRow b) {
+    return __builtin_shuffle(a, b, BlockRow{0, 8, 1, 9, 2, 10, 3, 11});
+}
+BlockRow interleave_second(BlockRow a, BlockRow b) {
+    return __builtin_shuffle(a, b, BlockRow{4, 12, 5, 13, 6, 14, 7, 15});
+}
+#endif
+
+// Interleaving rows i and i + 4 rotates the six bits of each element's (row, column) by one. So three rounds of that
+// exchange row and column. The strides are in bytes.
 void transpose_block(const uint8_t *from, size_t from_stride, uint8_t *to, size_t to_stride) {
-    Eight rows[8], mixed[8];
-    for (size_t i = 0; i < 8; ++i) {
-        rows[i] = load<Eight>(from + i * from_stride);
+    BlockRow rows[kBlockSize];
+    for (size_t i = 0; i < kBlockSize; ++i) {
+        rows[i] = load<BlockRow>(from + i * from_stride);
     }
     for (int round = 0; round < 3; ++round) {
-        for (size_t i = 0; i < 4; ++i) {
-#ifdef __clang__
-            mixed[2 * i] = __builtin_shufflevector(rows[i], rows[i + 4], 0, 8, 1, 9, 2, 10, 3, 11);
-            mixed[2 * i + 1] = __builtin_shufflevector(rows[i], rows[i + 4], 4, 12, 5, 13, 6, 14, 7, 15);
-#else // GCC has clang's builtin only from version 12
-            mixed[2 * i] = __builtin_shuffle(rows[i], rows[i + 4], Eight{0, 8, 1, 9, 2, 10, 3, 11});
-            mixed[2 * i + 1] = __builtin_shuffle(rows[i], rows[i + 4], Eight{4, 12, 5, 13, 6, 14, 7, 15});
-#endif
+        BlockRow interleaved[kBlockSize];
+        for (size_t i = 0; i < kBlockSize / 2; ++i) {
+            interleaved[2 * i] = interleave_first(rows[i], rows[i + kBlockSize / 2]);
+            interleaved[2 * i + 1] = interleave_second(rows[i], rows[i + kBlockSize / 2]);
         }
-        std::copy_n(mixed, 8, rows);
+        std::copy_n(interleaved, kBlockSize, rows);
     }
-    for (size_t i = 0; i < 8; ++i) {
+    for (size_t i = 0; i < kBlockSize; ++i) {
         put(to + i * to_stride, rows[i]);
     }
 }
 
-template <bool ToState> void copy(uint8_t *in_state, uint8_t *in_rows, size_t size) {
-    std::memcpy(ToState ? in_state : in_rows, ToState ? in_rows : in_state, size);
+// Reading and writing visit the same bytes, so the loops below take one of these two directions as a parameter.
+struct FromState {
+    using RowByte = uint8_t;
+    static void copy(const uint8_t *in_state, uint8_t *in_rows, size_t size) { std::memcpy(in_rows, in_state, size); }
+    static void transpose(const uint8_t *in_state, size_t state_stride, uint8_t *in_rows, size_t row_stride) {
+        transpose_block(in_state, state_stride, in_rows, row_stride);
+    }
+};
+
+struct ToState {
+    using RowByte = const uint8_t;
+    static void copy(uint8_t *in_state, const uint8_t *in_rows, size_t size) { std::memcpy(in_state, in_rows, size); }
+    static void transpose(uint8_t *in_state, size_t state_stride, const uint8_t *in_rows, size_t row_stride) {
+        transpose_block(in_rows, row_stride, in_state, state_stride);
+    }
+};
+
+// `index` counts positions from kv.begin.
+size_t cell_of(const Kv &kv, size_t index) { return kv.cells.empty() ? index : kv.cells[index]; }
+
+template <class Direction>
+void transfer_rows(const Kv &kv, Columns columns, size_t first_index, size_t count, typename Direction::RowByte *rows,
+                   size_t stride) {
+    uint8_t *tensor = kv.data[columns.tensor];
+    const size_t row_bytes = kv.shape.tensors[columns.tensor].row_bytes;
+    for (size_t row = 0; row < count; ++row) {
+        uint8_t *in_state = tensor + cell_of(kv, first_index + row) * row_bytes + columns.offset;
+        Direction::copy(in_state, rows + row * stride, columns.size);
+    }
 }
 
-template <bool ToState>
-void transfer(const Kv &kv, Columns columns, size_t first, size_t count, uint8_t *rows, size_t stride) {
-    first -= kv.begin;
-    const auto cell = [&](size_t t) { return kv.cells.empty() ? first + t : kv.cells[first + t]; };
-    uint8_t *tensor = kv.data[columns.tensor];
+template <class Direction>
+void transfer_transposed(const Kv &kv, Columns columns, size_t first_index, size_t count,
+                         typename Direction::RowByte *rows, size_t stride) {
+    const size_t element_bytes = kv.v_element;
+    const size_t n_channels = columns.size / element_bytes;
+    const size_t channel_bytes = kv.n_tokens * element_bytes;
+    uint8_t *channels = kv.data[columns.tensor] + columns.offset / element_bytes * channel_bytes;
+
+    const bool can_use_blocks = element_bytes == sizeof(uint16_t) && kv.cells.empty() && n_channels % kBlockSize == 0;
+    const size_t n_rows_in_blocks = can_use_blocks ? count / kBlockSize * kBlockSize : 0;
+    for (size_t channel = 0; channel < n_channels; channel += kBlockSize) {
+        for (size_t row = 0; row < n_rows_in_blocks; row += kBlockSize) {
+            uint8_t *in_state = channels + channel * channel_bytes + (first_index + row) * sizeof(uint16_t);
+            Direction::transpose(in_state, channel_bytes, rows + row * stride + channel * sizeof(uint16_t), stride);
+        }
+    }
+
+    for (size_t channel = 0; channel < n_channels; ++channel) {
+        for (size_t row = n_rows_in_blocks; row < count; ++row) {
+            uint8_t *in_state = channels + channel * channel_bytes + cell_of(kv, first_index + row) * element_bytes;
+            Direction::copy(in_state, rows + row * stride + channel * element_bytes, element_bytes);
+        }
+    }
+}
+
+template <class Direction>
+void transfer(const Kv &kv, Columns columns, size_t first, size_t count, typename Direction::RowByte *rows,
+              size_t stride) {
     if (columns.size == 0) {
         return;
     }
-    if (kv.v_element == 0 || columns.tensor < kv.shape.n_layers()) {
-        const size_t row_bytes = kv.shape.tensors[columns.tensor].row_bytes;
-        for (size_t t = 0; t < count; ++t) {
-            copy<ToState>(tensor + cell(t) * row_bytes + columns.offset, rows + t * stride, columns.size);
-        }
-        return;
-    }
-
-    const size_t element = kv.v_element, width = columns.size / element, channel_bytes = kv.n_tokens * element;
-    uint8_t *channels = tensor + columns.offset / element * channel_bytes;
-    const size_t blocked = element == 2 && kv.cells.empty() && width % 8 == 0 ? count / 8 * 8 : 0;
-    for (size_t c = 0; blocked && c < width; c += 8) {
-        for (size_t t = 0; t < blocked; t += 8) {
-            uint8_t *in_state = channels + c * channel_bytes + 2 * (first + t), *in_rows = rows + t * stride + 2 * c;
-            ToState ? transpose_block(in_rows, stride, in_state, channel_bytes)
-                    : transpose_block(in_state, channel_bytes, in_rows, stride);
-        }
-    }
-    for (size_t c = 0; c < width; ++c) {
-        for (size_t t = blocked; t < count; ++t) {
-            copy<ToState>(channels + c * channel_bytes + cell(t) * element, rows + t * stride + c * element, element);
-        }
+    const bool is_v = columns.tensor >= kv.shape.n_layers();
+    if (is_v && kv.v_element != 0) {
+        transfer_transposed<Direction>(kv, columns, first - kv.begin, count, rows, stride);
+    } else {
+        transfer_rows<Direction>(kv, columns, first - kv.begin, count, rows, stride);
     }
 }
 
 } // namespace
 
-uint64_t Shape::token_bytes() const {
-    uint64_t sum = 0;
-    for (const TensorShape &tensor : tensors) {
-        sum += tensor.row_bytes;
-    }
-    return sum;
-}
-
-bool Shape::is_unquantized() const {
-    const auto is_float = [](const TensorShape &tensor) {
-        return tensor.type == kTypeF16 || tensor.type == kTypeF32 || tensor.type == kTypeBf16;
-    };
-    return hadamard_k == 0 && hadamard_v == 0 && std::all_of(tensors.begin(), tensors.end(), is_float);
-}
-
-bool Shape::operator==(const Shape &other) const {
-    return tensors == other.tensors && hadamard_k == other.hadamard_k && hadamard_v == other.hadamard_v;
-}
-
-void Shape::write(Writer &out) const {
-    out.varint(hadamard_k);
-    out.varint(hadamard_v);
-    out.varint(n_layers());
-    for (size_t i = 0, run = 0; i < tensors.size(); i += run) {
-        for (run = 1; i + run < tensors.size() && tensors[i + run] == tensors[i];) {
-            ++run;
-        }
-        out.varint(run);
-        out.varint(tensors[i].type);
-        out.varint(tensors[i].row_bytes);
-    }
-}
-
-Shape Shape::read(Reader &in) {
-    Shape shape;
-    shape.hadamard_k = in.varint(UINT32_MAX);
-    shape.hadamard_v = in.varint(UINT32_MAX);
-    const size_t n_tensors = 2 * in.varint(kMostLayers);
-    require_sound(n_tensors > 0, "a state with no layers");
-    while (shape.tensors.size() < n_tensors) {
-        const size_t run = in.varint(n_tensors - shape.tensors.size());
-        TensorShape tensor;
-        tensor.type = static_cast<int32_t>(in.varint(INT32_MAX));
-        tensor.row_bytes = in.varint(kMostRowBytes);
-        require_sound(run > 0, "an empty run of tensors");
-        shape.tensors.insert(shape.tensors.end(), run, tensor);
-    }
-    for (size_t i = 0; i < n_tensors; ++i) {
-        require_sound((shape.tensors[i].row_bytes > 0) == (i < n_tensors / 2 || shape.has_values()), "an empty tensor");
-    }
-    return shape;
-}
-
 void Kv::read(Columns columns, size_t first, size_t count, void *rows, size_t stride) const {
-    transfer<false>(*this, columns, first, count, static_cast<uint8_t *>(rows), stride);
+    transfer<FromState>(*this, columns, first, count, static_cast<uint8_t *>(rows), stride);
 }
 
 void Kv::write(Columns columns, size_t first, size_t count, const void *rows, size_t stride) const {
-    transfer<true>(*this, columns, first, count, static_cast<uint8_t *>(const_cast<void *>(rows)), stride);
+    transfer<ToState>(*this, columns, first, count, static_cast<const uint8_t *>(rows), stride);
 }
 
 void Kv::copy_from(const Kv &other, size_t first, size_t last) const {
-    constexpr size_t kRows = 64;
-    Bytes rows;
-    for (size_t i = 0; i < shape.tensors.size(); ++i) {
-        const size_t row_bytes = shape.tensors[i].row_bytes;
-        rows.resize(kRows * row_bytes);
-        for (size_t at = first; at < last; at += kRows) {
-            other.read(all_of(i), at, std::min(kRows, last - at), rows.data(), row_bytes);
-            write(all_of(i), at, std::min(kRows, last - at), rows.data(), row_bytes);
+    // The two states may be laid out differently, so the rows go through a buffer, which is small enough to stay
+    // cached.
+    constexpr size_t kBufferRows = 64;
+    Bytes buffer;
+    for (size_t tensor = 0; tensor < shape.tensors.size(); ++tensor) {
+        const size_t row_bytes = shape.tensors[tensor].row_bytes;
+        buffer.resize(kBufferRows * row_bytes);
+        for (size_t position = first; position < last; position += kBufferRows) {
+            const size_t count = std::min(kBufferRows, last - position);
+            other.read(all_of(tensor), position, count, buffer.data(), row_bytes);
+            write(all_of(tensor), position, count, buffer.data(), row_bytes);
         }
     }
 }

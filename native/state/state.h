@@ -1,82 +1,114 @@
-// llama.cpp's saved states <-> the neutral form. docs/format.md describes their layout.
+// Parses llama.cpp's saved states into the neutral form, and builds them from it.
+//
+// A state is a head, a body and a trailer. The body is the attention cache that keeps every position. The trailer is
+// all that follows it: a sliding window, recurrent state, or what llama-server adds to a slot file. docs/format.md
+// describes the bytes.
 #pragma once
 
 #include "base/buffer.h"
 #include "state/kv.h"
 
 #include <optional>
+#include <string>
 
 namespace kvseq::state {
 
-enum class Form : uint8_t { sequence_buffer, sequence_file, slot_file, context_buffer, context_file };
+// What wrote a state. The numbers are stored.
+enum class Form : uint8_t {
+    sequence_buffer, // llama_state_seq_get_data()
+    sequence_file,   // llama_state_seq_save_file()
+    slot_file,       // llama-server's /slots
+    context_buffer,  // llama_state_get_data()
+    context_file,    // llama_state_save_file()
+};
 
 const char *name_of(Form form);
 
-// What comes before the memory's body: lead, then the tokens, then bridge.
+// What comes before the body: the bytes of `lead`, then the tokens, then the bytes of `bridge`. A buffer has no tokens,
+// and all of its head is in `bridge`.
 struct Head {
     Form form = Form::sequence_buffer;
-    Bytes lead, bridge;
+    Bytes lead;
+    Bytes bridge;
     Tokens tokens;
 
     static Head sequence_buffer(int32_t sequence);
 };
 
+// The format's limit on the size of a state.
 constexpr uint64_t kMostStateBytes = uint64_t{1} << 40;
+// A sequence buffer's head is a magic number and the sequence's id.
 constexpr size_t kBufferHeadBytes = 8;
-// What follows a sequence buffer's head.
+
+// Gives what follows a sequence buffer's head.
 inline View body_of(View buffer) {
     Reader in(buffer);
     in.take(kBufferHeadBytes);
     return in.rest();
 }
 
-// Some models keep 12 more bytes in each cell: M-RoPE's x and y, and the token. For text, x and y are the
-// position or else 0. The numbers are stored.
-enum class Extras : uint8_t { none, token, position_and_token };
+// Some models keep 12 more bytes in each cell: M-RoPE's x and y, and the token. The numbers are stored.
+enum class Extras : uint8_t {
+    none,
+    token,              // x and y are 0
+    position_and_token, // x and y are the position
+};
 
-// All of a state but its tensors' content: enough to build the same bytes again.
+// All of a state but its tensors' content. With that content, it is enough to build the same bytes again.
 struct Layout {
     Head head;
-    uint32_t n_streams = 1, stream = 0;
+    // The cache's number of streams, the one stream that has cells, and the sequence that they belong to.
+    uint32_t n_streams = 1;
+    uint32_t stream = 0;
     int32_t sequence = 0;
+    // The next five members mean what they do in Kv.
     Shape shape;
-    uint32_t begin = 0, n_tokens = 0, v_element = 0;
-    std::vector<uint32_t> cells; // these four as in Kv
+    uint32_t begin = 0;
+    uint32_t n_tokens = 0;
+    uint32_t v_element = 0;
+    std::vector<uint32_t> cells;
     Extras extras = Extras::none;
     Tokens cell_tokens; // by position, if there are extras
-    Bytes trailer;      // all that follows the attention cache
+    Bytes trailer;
 
-    // Of a buffer for sequence `id`, that holds those positions of `tokens` and nothing else.
+    // Gives the layout of a buffer for sequence `id` that holds positions [first, last) of `tokens`, and nothing else.
     Layout for_range(int32_t id, const Tokens &tokens, size_t first, size_t last) const;
 
-    // Leaves out `begin`, the head's tokens and the trailer, which the caller codes.
+    // The stored form, which docs/format.md fixes. It leaves out `begin`, the trailer, and the head's form and tokens,
+    // which the caller stores. read() throws KVSEQ_ERR_FORMAT, and any layout that it returns is safe to build().
     void write(Writer &out) const;
     static Layout read(Reader &in);
 };
 
 struct Parsed {
-    Layout layout; // only the head, if there is no `kv`
-    // Set if the body starts with an attention cache that holds one sequence, at consecutive positions.
+    // Without `kv`, only the head is complete.
+    Layout layout;
+    // Set if the body starts with an attention cache that holds one sequence of text, at consecutive positions.
     std::optional<Kv> kv;
-    std::string obstacle; // otherwise, why not
-    bool damaged = false; // the body is no attention cache at all
+
+    // Without `kv`, these say why: in words, whether the body is no attention cache at all, and whether it ends early.
+    std::string obstacle;
+    bool damaged = false;
     bool cut_short = false;
-    bool goes_on = false; // another memory follows: a sliding window, or recurrent state
+
+    // With `kv`, this says whether another memory follows: a sliding window, or recurrent state.
+    bool goes_on = false;
 };
 
 // Throws KVSEQ_ERR_FORMAT unless `bytes` begin as a state does. The result points into `bytes`.
-// Nothing in the bytes says whether the cache has values, which an MLA model's does not.
+// An MLA model's cache has no values, and nothing in the bytes says so. The caller must.
 Parsed parse(View bytes, bool has_values = true);
 
-// The sliding window that follows the attention cache of `whole`, which was parsed from `bytes`. It has an empty
-// head, and no `kv` unless the trailer starts with a cache that ends at the same position.
+// Parses the sliding window that follows the attention cache of `whole`, which was parsed from `bytes`. The result has
+// an empty head, and no `kv` unless the trailer starts with a cache that ends at the same position.
 Parsed parse_window(View bytes, const Parsed &whole);
 
 struct Built {
     Buffer<uint8_t> bytes;
-    Kv kv; // points into `bytes`; the tensors are zero until written
+    Kv kv; // points into `bytes`
 };
 
+// Builds a state whose tensors are zero, to be filled through the result's `kv`.
 Built build(const Layout &layout);
 
 } // namespace kvseq::state
