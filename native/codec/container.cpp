@@ -4,82 +4,96 @@
 #include "codec/lossless/exact_chunks.h"
 #include "entropy/token_trie.h"
 
+#include <algorithm>
+#include <cstring>
 #include <unordered_map>
 
 namespace kvseq::codec {
+
+// ---- The format and the decoder. docs/format.md fixes them, under "A .kvsq file". ----
+
 namespace {
 
-constexpr uint32_t kMagic = 0x5153564b; // "KVSQ"
-constexpr uint32_t kVersion = 1;
-constexpr size_t kMostReplayed = size_t{1} << 22;
-constexpr size_t kPreambleBytes = 24; // magic, version, the body's size and its checksum
+constexpr uint32_t kContainerMagic = 0x5153564b; // "KVSQ"
+constexpr uint32_t kContainerVersion = 1;
+// A few bytes can code very many tokens, so the format limits their number at `replay`.
+constexpr size_t kMaxReplayTokens = size_t{1} << 22;
 
-View checked_body(View file) {
+// What comes before the body.
+struct Preamble {
+    uint32_t magic;
+    uint32_t version;
+    uint64_t body_bytes;
+    uint64_t body_checksum;
+};
+static_assert(sizeof(Preamble) == 24, "the preamble is stored as it lies in memory");
+
+View verified_body(View file) {
     if (file.size == 0) {
         fail(KVSEQ_ERR_FORMAT, "the input is empty");
     }
-    if (std::memcmp(file.data, &kMagic, std::min(file.size, sizeof kMagic)) != 0) {
+    if (std::memcmp(file.data, &kContainerMagic, std::min(file.size, sizeof kContainerMagic)) != 0) {
         fail(KVSEQ_ERR_FORMAT, "not a .kvsq file");
     }
-    if (file.size < kPreambleBytes) {
+    if (file.size < sizeof(Preamble)) {
         fail(KVSEQ_ERR_FORMAT, "the .kvsq file is truncated within its header");
     }
     Reader in(file);
-    in.take(sizeof kMagic);
-    if (const auto version = in.get<uint32_t>(); version != kVersion) {
-        fail(KVSEQ_ERR_FORMAT, "a .kvsq file of version ", version, ", or a damaged one; this kvseq reads version ",
-             kVersion);
+    const auto preamble = in.get<Preamble>();
+    if (preamble.version != kContainerVersion) {
+        fail(KVSEQ_ERR_FORMAT, "a .kvsq file of version ", preamble.version,
+             ", or a damaged one; this kvseq reads version ", kContainerVersion);
     }
-    const auto size = in.get<uint64_t>(), sum = in.get<uint64_t>();
+
+    // If the checksum matches but the size does not, then it is the size that is damaged, and nothing is missing.
     const View body = in.rest();
-    if (sum != checksum(body) && body.size < size) {
-        fail(KVSEQ_ERR_FORMAT, "the .kvsq file is truncated: ", size - body.size, " bytes are missing");
+    const bool checksum_matches = checksum(body) == preamble.body_checksum;
+    if (!checksum_matches && body.size < preamble.body_bytes) {
+        fail(KVSEQ_ERR_FORMAT, "the .kvsq file is truncated: ", preamble.body_bytes - body.size, " bytes are missing");
     }
-    if (sum != checksum(body) || body.size != size) {
+    if (!checksum_matches || body.size != preamble.body_bytes) {
         fail(KVSEQ_ERR_FORMAT, "the .kvsq file is damaged: it fails its checksum");
     }
     return body;
 }
 
-Bytes sealed(Bytes file) {
-    const View body(&file[kPreambleBytes], file.size() - kPreambleBytes);
-    put(file.data(), kMagic);
-    put(&file[4], kVersion);
-    put(&file[8], uint64_t{body.size});
-    put(&file[16], checksum(body));
-    return file;
+std::vector<ChunkView> read_chunk_blocks(Reader &in, uint32_t n_tokens) {
+    std::vector<ChunkView> chunks;
+    for (uint32_t begin = 0; begin < n_tokens; begin += kChunkTokens) {
+        ChunkView &chunk = chunks.emplace_back();
+        chunk.begin = begin;
+        chunk.count = std::min(kChunkTokens, n_tokens - begin);
+        chunk.used = chunk.count;
+        chunk.payload = in.block();
+    }
+    return chunks;
 }
 
-// A state buffer has no tokens. But the first layer's V depends on the token alone, in most models, so
-// equal rows there stand for equal tokens.
-Tokens stand_in_tokens(const state::Kv &kv) {
-    const state::Columns columns = kv.shape.has_values() ? kv.all_of(kv.shape.n_layers())
-                                                         : state::Columns{0, 0, kv.shape.tensors[0].row_bytes / 2};
-    std::unordered_map<uint64_t, int32_t> known;
-    Tokens tokens(kv.n_tokens);
-    Bytes row(columns.size);
-    for (size_t t = 0; t < tokens.size(); ++t) {
-        kv.read(columns, t, 1, row.data(), 0);
-        tokens[t] = known.try_emplace(checksum(row), static_cast<int32_t>(known.size())).first->second;
+// Reads the fields that an opaque state lacks, to the end of the file.
+void read_attention_fields(Reader &in, Container &container) {
+    const bool is_replay = container.level == Level::replay;
+    state::Layout &layout = container.layout;
+    layout = state::Layout::read(in);
+    layout.head.tokens = is_replay ? entropy::decode_tokens(in.block(), kMaxReplayTokens) : read_tokens(in);
+    const Tokens stand_ins = read_tokens(in);
+    container.tokens = stand_ins.empty() ? layout.head.tokens : stand_ins;
+    if (!is_replay) {
+        container.chunks = read_chunk_blocks(in, layout.n_tokens);
     }
-    return tokens;
+    require_sound(in.left() == 0 && layout.n_tokens * layout.shape.token_bytes() <= container.raw_bytes,
+                  "a .kvsq file's sizes disagree");
 }
 
-void write_chunks(Writer &out, std::vector<EncodedChunk> chunks) {
-    size_t most = out.bytes.size();
-    for (const EncodedChunk &coded : chunks) {
-        most += kMostVarintBytes + coded.payload.size();
-    }
-    out.bytes.reserve(most);
-    for (EncodedChunk &coded : chunks) {
-        out.block(std::exchange(coded.payload, {}));
-    }
+bool has_only_lossless_chunks(const Container &container) {
+    const std::vector<ChunkView> &chunks = container.chunks;
+    const auto is_lossless_chunk = [](const ChunkView &chunk) { return is_lossless(chunk.payload); };
+    return !chunks.empty() && std::all_of(chunks.begin(), chunks.end(), is_lossless_chunk);
 }
 
 } // namespace
 
 Container Container::read(View file) {
-    Reader in(checked_body(file));
+    Reader in(verified_body(file));
     Container container;
     container.forward = in.block();
     container.level = static_cast<Level>(in.varint(static_cast<uint64_t>(Level::kl)));
@@ -87,101 +101,167 @@ Container Container::read(View file) {
     container.weights = in.get<Digest>();
     container.raw_bytes = in.varint(state::kMostStateBytes);
     container.rest = in.block();
-    if (in.left()) {
-        container.layout = state::Layout::read(in);
-        const bool replay = container.level == Level::replay;
-        container.layout.head.tokens = replay ? entropy::decode_tokens(in.block(), kMostReplayed) : read_tokens(in);
-        container.tokens = read_tokens(in);
-        if (container.tokens.empty()) {
-            container.tokens = container.layout.head.tokens;
-        }
-        const uint32_t n_tokens = container.layout.n_tokens;
-        for (uint32_t begin = 0; !replay && begin < n_tokens; begin += kChunkTokens) {
-            const uint32_t count = std::min(kChunkTokens, n_tokens - begin);
-            container.chunks.push_back({begin, count, count, in.block()});
-        }
-        require_sound(in.left() == 0 && n_tokens * container.layout.shape.token_bytes() <= container.raw_bytes,
-                      "a .kvsq file's sizes disagree");
+    if (in.left() > 0) {
+        read_attention_fields(in, container);
     }
     container.layout.head.form = form;
     return container;
 }
 
-Bytes pack(View state, const state::Parsed &parsed, const Digest &weights, EncodeParams encode_params, Pool &pool,
-           const ReleaseInput &release) {
-    encode_params.ends = {0, parsed.layout.n_tokens};
-    const Tokens &own = parsed.layout.head.tokens;
-    const bool is_lossy = parsed.kv && encode_params.is_lossy(*parsed.kv);
-    const bool lacks_tokens = is_lossy && own.size() < parsed.kv->n_tokens;
-    const Tokens stand_ins = lacks_tokens ? stand_in_tokens(*parsed.kv) : Tokens();
-    std::vector<EncodedChunk> chunks;
-    const bool replay = encode_params.level == Level::replay;
-    if (replay && own.size() > kMostReplayed) {
-        fail(KVSEQ_ERR_FORMAT, "the state has ", own.size(), " tokens, and replay holds at most ", kMostReplayed);
+Buffer<uint8_t> unpack(const Container &container, const ProfileSource &profiles, const state::Converter *converter,
+                       Pool &pool, const SideInformation *side_information, const ReleaseInput &release) {
+    Buffer<uint8_t> checkpoint = decode_checkpoint(container.rest, container.tokens, profiles, converter, pool);
+    if (container.is_opaque()) {
+        require_sound(checkpoint.size() == container.raw_bytes, "a .kvsq file's sizes disagree");
+        return checkpoint;
     }
-    bool lossless = !replay;
-    for (uint32_t begin = 0; is_lossy && begin < parsed.kv->n_tokens; begin += kSegmentTokens) {
-        for (EncodedChunk &coded :
-             encode(*parsed.kv, lacks_tokens ? stand_ins : own, {}, begin, parsed.kv->n_tokens, encode_params, pool)) {
-            lossless &= is_lossless(coded.payload);
-            chunks.push_back(std::move(coded));
+
+    state::Layout layout = container.layout;
+    layout.trailer = checkpoint.view().copy();
+    state::Built built = state::build(layout);
+    built.kv.converter = converter;
+    if (has_only_lossless_chunks(container)) {
+        read_exact_chunks(Chain(container.chunks), built.kv, pool, release);
+    } else {
+        decode(container.chunks, container.tokens, built.kv, profiles, pool, side_information);
+    }
+    require_sound(built.bytes.size() == container.raw_bytes, "a .kvsq file's sizes disagree");
+    return std::move(built.bytes);
+}
+
+// ---- The encoder. It is free to choose the stand-ins, and how each chunk is coded. ----
+
+namespace {
+
+// Starts a file, with room for the preamble that finish_file() fills in.
+Writer start_file(View forward) {
+    Writer out;
+    out.bytes.resize(sizeof(Preamble));
+    out.block(forward);
+    return out;
+}
+
+Bytes finish_file(Writer out) {
+    const View body(out.bytes.data() + sizeof(Preamble), out.bytes.size() - sizeof(Preamble));
+    put(out.bytes.data(), Preamble{kContainerMagic, kContainerVersion, body.size, checksum(body)});
+    return std::move(out.bytes);
+}
+
+// Gives the part of the first layer that depends on the token alone, in most models. That is its V. An MLA cache has no
+// V, but RoPE turns only the end of its K.
+state::Columns position_free_columns(const state::Kv &kv) {
+    if (kv.shape.has_values()) {
+        return kv.all_of(kv.shape.n_layers());
+    }
+    state::Columns first_half = kv.all_of(0);
+    first_half.size /= 2;
+    return first_half;
+}
+
+// A state buffer has no tokens, but prediction only needs to know which are equal. Equal rows stand for equal tokens.
+Tokens make_stand_in_tokens(const state::Kv &kv) {
+    const state::Columns columns = position_free_columns(kv);
+    std::unordered_map<uint64_t, int32_t> id_by_checksum;
+    Tokens tokens(kv.n_tokens);
+    Bytes row(columns.size);
+    for (size_t position = 0; position < tokens.size(); ++position) {
+        kv.read(columns, position, 1, row.data(), row.size());
+        const auto next_id = static_cast<int32_t>(id_by_checksum.size());
+        tokens[position] = id_by_checksum.try_emplace(checksum(row), next_id).first->second;
+    }
+    return tokens;
+}
+
+std::vector<EncodedChunk> encode_all_segments(const state::Kv &kv, const Tokens &tokens,
+                                              const EncodeParams &encode_params, Pool &pool) {
+    std::vector<EncodedChunk> chunks;
+    for (uint32_t begin = 0; begin < kv.n_tokens; begin += kSegmentTokens) {
+        for (EncodedChunk &chunk : encode(kv, tokens, /*earlier=*/{}, begin, kv.n_tokens, encode_params, pool)) {
+            chunks.push_back(std::move(chunk));
         }
     }
+    return chunks;
+}
 
-    const Bytes rest = encode_checkpoint(parsed.kv ? parsed.layout.trailer : state, state::parse_window(state, parsed),
-                                         lacks_tokens ? stand_ins : own, encode_params, {}, pool);
-    lossless &= is_lossless_checkpoint(rest);
+// A lossy level may have fallen back on lossless coding throughout, and the file then says so.
+Level level_achieved(Level requested, const std::vector<EncodedChunk> &chunks, View checkpoint) {
+    const auto is_lossless_chunk = [](const EncodedChunk &chunk) { return is_lossless(chunk.payload); };
+    const bool is_exact = requested != Level::replay && is_lossless_checkpoint(checkpoint) &&
+                          std::all_of(chunks.begin(), chunks.end(), is_lossless_chunk);
+    return is_exact ? Level::lossless : requested;
+}
 
-    Writer out;
-    out.bytes.resize(kPreambleBytes);
-    out.block({});
-    out.put(lossless ? Level::lossless : encode_params.level);
+// Frees each payload once it is written, so that no more than one is held twice.
+void write_chunk_blocks(Writer &out, std::vector<EncodedChunk> chunks) {
+    size_t max_bytes = out.bytes.size();
+    for (const EncodedChunk &chunk : chunks) {
+        max_bytes += kMaxVarintBytes + chunk.payload.size();
+    }
+    out.bytes.reserve(max_bytes);
+    for (EncodedChunk &chunk : chunks) {
+        out.block(chunk.payload);
+        chunk.payload = Bytes();
+    }
+}
+
+} // namespace
+
+Bytes pack(View state, const state::Parsed &parsed, const Digest &weights, EncodeParams encode_params, Pool &pool,
+           const ReleaseInput &release) {
+    const Tokens &own_tokens = parsed.layout.head.tokens;
+    const bool is_replay = encode_params.level == Level::replay;
+    if (is_replay && own_tokens.size() > kMaxReplayTokens) {
+        fail(KVSEQ_ERR_FORMAT, "the state has ", own_tokens.size(), " tokens, and replay holds at most ",
+             kMaxReplayTokens);
+    }
+    encode_params.ends = {0, parsed.layout.n_tokens};
+    const bool is_lossy = parsed.kv && encode_params.is_lossy(*parsed.kv);
+    const bool needs_stand_ins = is_lossy && own_tokens.size() < parsed.kv->n_tokens;
+    const Tokens stand_ins = needs_stand_ins ? make_stand_in_tokens(*parsed.kv) : Tokens();
+    const Tokens &tokens = needs_stand_ins ? stand_ins : own_tokens;
+
+    // Lossy chunks are coded now, since the header's level depends on them. Lossless ones are coded as they are
+    // written.
+    std::vector<EncodedChunk> chunks;
+    if (is_lossy) {
+        chunks = encode_all_segments(*parsed.kv, tokens, encode_params, pool);
+    }
+    const View not_in_chunks = parsed.kv ? View(parsed.layout.trailer) : state;
+    const state::Parsed window = state::parse_window(state, parsed);
+    const Bytes checkpoint = encode_checkpoint(not_in_chunks, window, tokens, encode_params, /*earlier=*/{}, pool);
+    const Level level = level_achieved(encode_params.level, chunks, checkpoint);
+
+    Writer out = start_file(/*forward=*/{});
+    out.put(level);
     out.put(parsed.layout.head.form);
     out.put(weights);
     out.varint(state.size);
-    out.block(rest);
-    if (parsed.kv) {
-        parsed.layout.write(out);
-        replay ? out.block(entropy::encode_tokens(own)) : write_tokens(out, own);
-        write_tokens(out, lossless ? Tokens() : stand_ins);
-        if (is_lossy) {
-            write_chunks(out, std::move(chunks));
-        } else if (!replay) {
-            write_exact_chunks(out, *parsed.kv, pool, release);
-        }
+    out.block(checkpoint);
+    if (!parsed.kv) {
+        return finish_file(std::move(out));
     }
-    return sealed(std::move(out.bytes));
+
+    parsed.layout.write(out);
+    if (is_replay) {
+        out.block(entropy::encode_tokens(own_tokens));
+    } else {
+        write_tokens(out, own_tokens);
+    }
+    write_tokens(out, level == Level::lossless ? Tokens() : stand_ins);
+    if (is_lossy) {
+        write_chunk_blocks(out, std::move(chunks));
+    } else if (!is_replay) {
+        write_exact_chunks(out, *parsed.kv, pool, release);
+    }
+    return finish_file(std::move(out));
 }
 
 Bytes with_forward(View file, View forward) {
-    Reader in(checked_body(file));
-    in.block();
-    Writer out;
-    out.bytes.resize(kPreambleBytes);
-    out.block(forward);
+    Reader in(verified_body(file));
+    in.block(); // the old `forward`
+    Writer out = start_file(forward);
     out.raw(in.rest());
-    return sealed(std::move(out.bytes));
-}
-
-Buffer<uint8_t> unpack(const Container &container, const ProfileSource &profiles, const state::Converter *converter,
-                       Pool &pool, const SideInformation *side_information, const ReleaseInput &release) {
-    Buffer<uint8_t> bytes = decode_checkpoint(container.rest, container.tokens, profiles, converter, pool);
-    if (!container.is_opaque()) {
-        state::Layout layout = container.layout;
-        layout.trailer = bytes.view().copy();
-        state::Built built = state::build(layout);
-        built.kv.converter = converter;
-        const std::vector<ChunkView> &pieces = container.chunks;
-        const auto is_exact = [](const ChunkView &piece) { return is_lossless(piece.payload); };
-        if (!pieces.empty() && std::all_of(pieces.begin(), pieces.end(), is_exact)) {
-            read_exact_chunks(Chain(pieces), built.kv, pool, release);
-        } else {
-            decode(pieces, container.tokens, built.kv, profiles, pool, side_information);
-        }
-        bytes = std::move(built.bytes);
-    }
-    require_sound(bytes.size() == container.raw_bytes, "a .kvsq file's sizes disagree");
-    return bytes;
+    return finish_file(std::move(out));
 }
 
 } // namespace kvseq::codec

@@ -7,31 +7,38 @@
 
 namespace kvseq::codec {
 
+// A .kvsq file that has been parsed, but not decoded.
 struct Container {
     Level level = Level::lossless;
-    Digest weights;
-    uint64_t raw_bytes = 0;
-    state::Layout layout;          // for an opaque state, only the head's form
-    std::vector<ChunkView> chunks; // none for an opaque state, or at `replay`
-    Tokens tokens;                 // what prediction matches on: the state's own, or stand-ins
-    View rest;                     // the whole state if it is opaque, and otherwise its trailer
+    Digest weights;         // of the model that made the state
+    uint64_t raw_bytes = 0; // the state's size
+    // A state with no neutral form is opaque. Its layout holds only the head's form.
+    state::Layout layout;
+    // There are no chunks for an opaque state, or at `replay`.
+    std::vector<ChunkView> chunks;
+    // The tokens that prediction matches on: the state's own, or stand-ins for them.
+    Tokens tokens;
+    // A coded checkpoint: of the whole state if it is opaque, and otherwise of its trailer.
+    View rest;
+    // Empty, unless decoding takes a forward pass of a model. It is then what the caller must know to run that.
+    View forward;
 
-    View forward; // for a file that takes a forward pass to decode: what the host must know of that
     bool is_opaque() const { return layout.n_tokens == 0; }
 
-    // Throws KVSEQ_ERR_FORMAT. The result points into `file`.
+    // Verifies the file's checksum, and throws KVSEQ_ERR_FORMAT for any damage. The result points into `file`.
     static Container read(View file);
 };
 
-// `state` is what `parsed` was made from. It is kept whole and lossless if `parsed` has no neutral form.
-// If the recipe is not lossy, `release` gets each tensor once it is coded.
+// Makes the file for `state`, from which `parsed` was made. A state with no neutral form is kept whole and lossless.
+// If the coding is not lossy, `release` gets each tensor once it is coded.
 Bytes pack(View state, const state::Parsed &parsed, const Digest &weights, EncodeParams encode_params, Pool &pool,
            const ReleaseInput &release = {});
-// The same file, with that `forward`.
+
+// Gives a copy of `file` whose Container::forward is `forward`.
 Bytes with_forward(View file, View forward);
 
-// Without chunks, the attention cache is left as zeros. `converter` is for the types other than f16.
-// If all chunks are lossless, `release` gets their sections once they are decoded.
+// Decodes the state. If there are no chunks, its attention cache is left as zeros. `converter` is for the types other
+// than f16. If all the chunks are lossless, `release` gets their sections once they are decoded.
 Buffer<uint8_t> unpack(const Container &container, const ProfileSource &profiles, const state::Converter *converter,
                        Pool &pool, const SideInformation *side_information = nullptr, const ReleaseInput &release = {});
 

@@ -1,17 +1,21 @@
-// Run a target with a folder as its last argument. The seeds are written there first.
+// libFuzzer's entry points, which every target shares. If a target's last argument is a folder, its seeds are written
+// there before fuzzing starts.
 #include "fuzz.h"
 
 #include "base/files.h"
 
-#include <cstdio>
-#include <cstdlib>
+#include <filesystem>
+#include <new>
 
 using namespace kvseq;
 
 extern "C" int LLVMFuzzerInitialize(int *argc, char ***argv) {
     const Path folder = (*argv)[*argc - 1];
-    for (const Bytes &seed : std::filesystem::is_directory(folder) ? test::seeds() : std::vector<Bytes>()) {
-        test::consume(seed); // a seed that is refused would test nothing
+    if (!std::filesystem::is_directory(folder)) {
+        return 0;
+    }
+    for (const Bytes &seed : test::seeds()) {
+        test::consume(seed); // A seed that is refused would test nothing, so it ends the program here.
         real_files().write(folder / digest(seed).hex(), {seed});
     }
     return 0;

@@ -1,13 +1,15 @@
-// What each target defines. Targets recompute checksums, so that mutations reach the decoders behind them.
+// What each fuzz target defines. Targets recompute checksums, so that mutations reach the decoders behind them.
 #pragma once
 
 #include "fixtures/native/synthetic.h"
 
 namespace kvseq::test {
 
-// Sound inputs to start from.
+// Gives valid inputs for the fuzzer to start from.
 std::vector<Bytes> seeds();
-// May throw KVSEQ_ERR_FORMAT, or run out of memory for a state that is within the format's limits.
+
+// Runs the code under test on one input. It may throw KVSEQ_ERR_FORMAT, or run out of memory for a state that is within
+// the format's limits. Anything else is a finding.
 void consume(View input);
 
 } // namespace kvseq::test

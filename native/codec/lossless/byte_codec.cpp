@@ -1,94 +1,126 @@
-// Bytes of unknown meaning, as nibbles: one table for each half of each position in the period.
-#include "codec/lossless/lossless.h"
+// A byte is two rANS symbols: its low four bits and its high four. Each phase of the period has a table for either.
+#include "codec/lossless/byte_codec.h"
+
+#include "entropy/rans/rans.h"
 
 #include <algorithm>
 
 namespace kvseq::codec {
+
+// ---- The format and the decoder. docs/format.md fixes them, under "Opaque bytes". ----
+
 namespace {
 
-using rans::kGroup;
+constexpr size_t kMaxPeriod = 64;
+// In place of a period, this says that the bytes follow as they are.
+constexpr size_t kStoredRaw = 0;
 
-constexpr size_t kMostPeriod = 64;
+// The symbols of a rANS group share a table. So the bytes are cut into tiles of 16 periods, and the 16 bytes that a
+// tile has at each phase make two groups: their low symbols, and then their high symbols.
+class ByteTiles {
+  public:
+    ByteTiles(size_t size, size_t period) : period_(period), n_tiles_(size / (period * rans::kGroup)) {}
 
-// The bytes of 16 periods make a tile, which becomes one group for each table.
-struct Tiling {
-    size_t period, n_tiles;
+    size_t n_tables() const { return 2 * period_; }
+    // The bytes past the last whole tile are stored raw, as the rANS stream's extra bytes.
+    size_t n_tiled_bytes() const { return n_tiles_ * period_ * rans::kGroup; }
+    size_t n_symbols() const { return 2 * n_tiled_bytes(); }
 
-    Tiling(size_t size, size_t length) : period(length), n_tiles(size / (length * kGroup)) {}
-    size_t covered() const { return n_tiles * period * kGroup; }
-
+    // Gives the index of each group's table.
     Bytes contexts() const {
-        Bytes all(2 * n_tiles * period);
+        Bytes all(n_tiles_ * n_tables());
         for (size_t group = 0; group < all.size(); ++group) {
-            all[group] = static_cast<uint8_t>(group % (2 * period));
+            all[group] = static_cast<uint8_t>(group % n_tables());
         }
         return all;
     }
 
-    // Calls visit(byte's offset, place in the period, low nibble's symbol); the high one is a group later.
-    template <class Visit> void each(const Visit &visit) const {
-        for (size_t tile = 0; tile < n_tiles; ++tile) {
-            for (size_t place = 0; place < period; ++place) {
-                for (size_t i = 0; i < kGroup; ++i) {
-                    visit((tile * kGroup + i) * period + place, place, 2 * (tile * period + place) * kGroup + i);
+    // Calls visit(the byte's offset, its phase, the index of its low symbol). Its high symbol is one group later.
+    template <class Visit> void for_each_byte(const Visit &visit) const {
+        for (size_t tile = 0; tile < n_tiles_; ++tile) {
+            for (size_t phase = 0; phase < period_; ++phase) {
+                const size_t low_group = 2 * (tile * period_ + phase);
+                for (size_t lane = 0; lane < rans::kGroup; ++lane) {
+                    visit((tile * rans::kGroup + lane) * period_ + phase, phase, low_group * rans::kGroup + lane);
                 }
             }
         }
     }
+
+  private:
+    size_t period_;
+    size_t n_tiles_;
 };
 
 } // namespace
 
-Bytes encode_bytes(View data, size_t period) {
-    const Tiling tiling(data.size, period <= kMostPeriod ? period : 1);
-    std::vector<int16_t> symbols(2 * tiling.covered());
-    std::vector<std::array<double, rans::kSymbols>> counts(2 * tiling.period);
-    tiling.each([&](size_t byte, size_t place, size_t symbol) {
-        const int low = data.data[byte] & 15, high = data.data[byte] >> 4;
-        symbols[symbol] = static_cast<int16_t>(low);
-        symbols[symbol + kGroup] = static_cast<int16_t>(high);
-        ++counts[2 * place][low];
-        ++counts[2 * place + 1][high];
-    });
-    Writer out;
-    out.varint(tiling.period);
-    std::vector<rans::Table> tables;
-    for (const auto &count : counts) {
-        const rans::Frequencies frequencies = rans::normalize(count);
-        tables.emplace_back(frequencies);
-        out.put(frequencies);
-    }
-    const Bytes contexts = tiling.contexts();
-    const View rest(data.data + tiling.covered(), data.size - tiling.covered());
-    out.raw(rans::encode({tables.data(), contexts.data(), contexts.size()}, symbols.data(), rest));
-    if (out.bytes.size() > data.size) {
-        out.bytes.assign(1, 0);
-        out.raw(data);
-    }
-    return std::move(out.bytes);
-}
-
 void decode_bytes(View coded, uint8_t *data, size_t size) {
     Reader in(coded);
-    const size_t period = in.varint(kMostPeriod);
-    if (period == 0) {
+    const size_t period = in.varint(kMaxPeriod);
+    if (period == kStoredRaw) {
         require_sound(in.left() == size, "raw bytes of the wrong length");
         std::copy_n(in.rest().data, size, data);
         return;
     }
-    const Tiling tiling(size, period);
+
+    const ByteTiles tiles(size, period);
     std::vector<rans::Table> tables;
-    while (tables.size() < 2 * period) {
+    while (tables.size() < tiles.n_tables()) {
         tables.emplace_back(in.get<rans::Frequencies>());
     }
-    const Bytes contexts = tiling.contexts();
-    std::vector<int16_t> symbols(2 * tiling.covered());
-    const Bytes rest = rans::decode({tables.data(), contexts.data(), contexts.size()}, in.rest(), symbols.data());
-    require_sound(rest.size() == size - tiling.covered(), "coded bytes of the wrong length");
-    tiling.each([&](size_t byte, size_t, size_t symbol) {
-        data[byte] = static_cast<uint8_t>(symbols[symbol] | symbols[symbol + kGroup] << 4);
+    const Bytes contexts = tiles.contexts();
+    std::vector<int16_t> symbols(tiles.n_symbols());
+    const Bytes untiled = rans::decode({tables.data(), contexts.data(), contexts.size()}, in.rest(), symbols.data());
+    require_sound(untiled.size() == size - tiles.n_tiled_bytes(), "coded bytes of the wrong length");
+
+    tiles.for_each_byte([&](size_t offset, size_t /*phase*/, size_t low_index) {
+        data[offset] = static_cast<uint8_t>(symbols[low_index] | (symbols[low_index + rans::kGroup] << 4));
     });
-    std::copy(rest.begin(), rest.end(), data + tiling.covered());
+    std::copy(untiled.begin(), untiled.end(), data + tiles.n_tiled_bytes());
+}
+
+// ---- The encoder. It is free to choose the period and the tables, or to store the bytes raw. ----
+
+namespace {
+
+Bytes encode_with_tables(View data, size_t period) {
+    const ByteTiles tiles(data.size, period);
+    std::vector<int16_t> symbols(tiles.n_symbols());
+    std::vector<std::array<double, rans::kSymbols>> histograms(tiles.n_tables());
+    tiles.for_each_byte([&](size_t offset, size_t phase, size_t low_index) {
+        const int low = data.data[offset] & 0xf;
+        const int high = data.data[offset] >> 4;
+        symbols[low_index] = static_cast<int16_t>(low);
+        symbols[low_index + rans::kGroup] = static_cast<int16_t>(high);
+        ++histograms[2 * phase][low];
+        ++histograms[2 * phase + 1][high];
+    });
+
+    Writer out;
+    out.varint(period);
+    std::vector<rans::Table> tables;
+    for (const auto &histogram : histograms) {
+        const rans::Frequencies frequencies = rans::normalize(histogram);
+        tables.emplace_back(frequencies);
+        out.put(frequencies);
+    }
+    const Bytes contexts = tiles.contexts();
+    const View untiled(data.data + tiles.n_tiled_bytes(), data.size - tiles.n_tiled_bytes());
+    out.raw(rans::encode({tables.data(), contexts.data(), contexts.size()}, symbols.data(), untiled));
+    return std::move(out.bytes);
+}
+
+} // namespace
+
+Bytes encode_bytes(View data, size_t period) {
+    Writer out;
+    out.bytes = encode_with_tables(data, period <= kMaxPeriod ? period : 1);
+    if (out.bytes.size() > data.size) {
+        out.bytes.clear();
+        out.varint(kStoredRaw);
+        out.raw(data);
+    }
+    return std::move(out.bytes);
 }
 
 } // namespace kvseq::codec

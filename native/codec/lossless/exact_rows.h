@@ -1,4 +1,4 @@
-// A lossless section: one tensor's rows, in whatever type the cache has.
+// A lossless section of a chunk: one tensor's rows, in whatever type the cache has. A row that recurs is coded once.
 #pragma once
 
 #include "codec/common/chunk.h"
@@ -6,20 +6,25 @@
 
 namespace kvseq::codec {
 
+// Rows in position order, with what must be known of their type to code them.
 struct ExactRows {
     size_t row_bytes = 0;
-    // Rows of any type but f16 are blocks of this size, whose first `lead` bytes are scales, or all of a float.
-    size_t block = 0, lead = 0;
+    // Rows of any type but f16 are coded as blocks of this size. It is 0 for f16.
+    size_t block_bytes = 0;
+    // How many bytes at the start of a block are floats: a quantized block's scales, or all of a single value.
+    size_t float_bytes = 0;
+    // The rows' bytes, end to end. The element type aligns them for the f16 coder.
     std::vector<uint16_t> rows;
 
+    // Copies positions [first, first + count) of a tensor.
     static ExactRows from(const state::Kv &kv, size_t tensor, size_t first, size_t count);
-    // Any bytes are safe to pass.
+    // Decodes a section of `count` rows, at least one. Any bytes are safe to pass; damage may throw KVSEQ_ERR_FORMAT.
     static ExactRows decode(View section, size_t count);
-    // Of the first `count` rows.
+    // Gives the section that holds the first `count` rows.
     Bytes encode(size_t count) const;
 };
 
-// One for each tensor, except MLA's empty Vs.
+// A lossless chunk has one section for each tensor, except MLA's empty Vs.
 size_t count_exact_sections(const state::Shape &shape);
 
 // Decodes one tensor of a lossless chunk into its place in `out`. Any sections are safe to pass.
