@@ -53,17 +53,19 @@ KVSEQ_AVX512 inline void multiply_tile(const std::array<const Input *, NRows> ro
     (_mm512_storeu_si512(out[Row].data(), reinterpret_cast<__m512i>(sums[Row].even + sums[Row].odd)), ...);
 }
 
+// Fills up a short tile by repeating its last row.
+template <size_t... Row>
+std::array<const int16_t *, sizeof...(Row)> padded_rows(Rows<const int16_t> in, size_t rows,
+                                                        std::index_sequence<Row...>) {
+    return {in[std::min(Row, rows - 1)]...};
+}
+
 } // namespace
 
 KVSEQ_AVX512 void microkernel_i16_avx512(Rows<const int16_t> in, size_t rows, const int16_t *panel, size_t depth,
                                          I16Tile &sums) {
-    // A short tile is filled up by repeating its last row.
-    std::array<const int16_t *, kI16TileRows> tile_rows{};
-#pragma GCC unroll 6
-    for (size_t r = 0; r < kI16TileRows; ++r) {
-        tile_rows[r] = in[std::min(r, rows - 1)];
-    }
-    multiply_tile(tile_rows, panel, depth, sums, std::make_index_sequence<kI16TileRows>());
+    constexpr auto kRows = std::make_index_sequence<kI16TileRows>();
+    multiply_tile(padded_rows(in, rows, kRows), panel, depth, sums, kRows);
 }
 
 KVSEQ_AVX512 void microkernel_i7_avx512(const I7Rows &rows, const int8_t *panel, size_t depth, I7Tile &sums) {

@@ -223,12 +223,12 @@ std::vector<uint8_t *> parse_tensors(Reader &in, Layout &layout, BodyVariant var
     const auto transposed_flag = in.get<uint32_t>();
     const auto n_layers = in.get<uint32_t>();
     expect(transposed_flag <= 1 && n_layers > 0 && n_layers <= kMostLayers, "an impossible cache header");
-    const bool is_v_transposed = transposed_flag == 1;
-    // An MLA cache has no V to give an element size, but build() must still be able to write its flag.
-    layout.v_element = is_v_transposed ? sizeof(uint16_t) : 0;
     layout.shape = {};
     layout.shape.hadamard_k = in.get<uint32_t>();
     layout.shape.hadamard_v = in.get<uint32_t>();
+    const bool is_v_transposed = transposed_flag == 1;
+    // An MLA cache has no V to give an element size, but build() must still be able to write its flag.
+    layout.v_element = is_v_transposed ? sizeof(uint16_t) : 0;
 
     std::vector<uint8_t *> data;
     const uint32_t n_saved_tensors = variant.has_values ? 2 * n_layers : n_layers;
