@@ -1,4 +1,4 @@
-"""What a level is compared with: a state rounded as llama.cpp's quantized caches round it."""
+"""What a level is compared with: a finished state, rounded as llama.cpp's quantized caches round it."""
 
 from __future__ import annotations
 
@@ -10,7 +10,14 @@ import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
-_BLOCK = 64  # of the Hadamard rotation
+# llama.cpp rotates each block of this many channels with a Hadamard matrix before it quantizes them.
+_BLOCK = 64
+
+# The parts of a sequence's state, which docs/format.md describes.
+_STATE_HEADER = struct.Struct("<12xI")  # cells
+_CELL_BYTES = 12
+_LAYERS_HEADER_BYTES = 16
+_TENSOR_HEADER = struct.Struct("<4xQ")  # bytes of a row
 
 
 def _hadamard() -> NDArray[np.float32]:
@@ -20,15 +27,21 @@ def _hadamard() -> NDArray[np.float32]:
 
 def round_cache(llm: llama_cpp.Llama, cache_type: str) -> None:
     """Round what a Llama holds, in place. It must be a plain model with flash attention and an f16 cache."""
+    ggml_type = gguf.GGMLQuantizationType[cache_type.upper()]
+    rotation = _hadamard()  # The matrix is its own inverse.
     state = (ctypes.c_uint8 * llama_cpp.llama_state_seq_get_size(llm.ctx, 0))()
     llama_cpp.llama_state_seq_get_data(llm.ctx, state, len(state), 0)
-    (n_cells,) = struct.unpack_from("<I", state, 12)  # docs/format.md has the layout
-    kind, rotation = gguf.GGMLQuantizationType[cache_type.upper()], _hadamard()
-    at = 16 + 12 * n_cells + 16
-    while at < len(state):
-        _, row_bytes = struct.unpack_from("<iQ", state, at)
-        values = np.frombuffer(state, np.float16, n_cells * row_bytes // 2, at + 12).reshape(-1, _BLOCK)
-        values[:] = gguf.quants.dequantize(gguf.quants.quantize(values @ rotation, kind), kind) @ rotation
-        at += 12 + values.nbytes
+
+    (n_cells,) = _STATE_HEADER.unpack_from(state)
+    offset = _STATE_HEADER.size + n_cells * _CELL_BYTES + _LAYERS_HEADER_BYTES
+    while offset < len(state):
+        (row_bytes,) = _TENSOR_HEADER.unpack_from(state, offset)
+        offset += _TENSOR_HEADER.size
+        tensor = np.frombuffer(state, np.uint8, n_cells * row_bytes, offset)
+        blocks = tensor.view(np.float16).reshape(-1, _BLOCK)
+        quantized = gguf.quants.quantize(blocks @ rotation, ggml_type)
+        blocks[:] = gguf.quants.dequantize(quantized, ggml_type) @ rotation
+        offset += tensor.nbytes
+
     if llama_cpp.llama_state_seq_set_data(llm.ctx, state, len(state), 0) != len(state):
         raise RuntimeError("llama.cpp refused the rounded state")

@@ -1,94 +1,145 @@
-"""`make bench`: the codec's stages and the store, as ratios within one run, with any profile in KVSEQ_DIR."""
+"""Run the benchmarks, keep each section's results as JSON, and rewrite the docs' tables and plots from that JSON.
+
+With --model, --text, --quick or --out, the docs are left alone: the tables are printed, and the JSON and the
+plots go to --out.
+"""
 
 from __future__ import annotations
 
-import ctypes
-import inspect
-import json
+import argparse
+import pkgutil
+import sys
 import tempfile
 import time
+import traceback
 from pathlib import Path
 
-import llama_cpp
-from common import ROOT, Rows, empty_cache, kvseq, native, print_tables, write_prose
-
-import pykvseq
-
-
-def ggml_rate(kind: int) -> float:
-    """Return GMAC/s of ggml's own product on one thread, at the size that `kvseq-bench kernels` uses."""
-
-    class Params(ctypes.Structure):
-        _fields_ = (("size", ctypes.c_size_t), ("buffer", ctypes.c_void_p), ("no_alloc", ctypes.c_bool))
-
-    def call(name: str, *arguments: object) -> ctypes.c_void_p:
-        function = getattr(llama_cpp.llama_cpp._lib, f"ggml_{name}")
-        function.restype = ctypes.c_void_p
-        return ctypes.c_void_p(function(*arguments))
-
-    size, rows = ctypes.c_int64(512), ctypes.c_int64(64)
-    context = call("init", Params(1 << 26, None, False))
-    operands = [call("set_zero", call("new_tensor_2d", context, t, size, n)) for t, n in ((kind, size), (0, rows))]
-    graph = call("new_graph", context)
-    call("build_forward_expand", graph, call("mul_mat", context, *operands))
-    seconds = []
-    for _ in range(200):
-        began = time.perf_counter()
-        call("graph_compute_with_ctx", context, graph, 1)
-        seconds.append(time.perf_counter() - began)
-    call("free", context)
-    return size.value**2 * rows.value / 1e9 / min(seconds)
+from harness.paths import BUILD, DOCS, PUBLISHED_RESULTS
+from report import pages, results
+from report.markdown import render_table
+from sections import SECTIONS, Section
 
 
-class Bench:
-    def __init__(self, model: Path, text: str, scratch: Path, _out: Path) -> None:
-        self.model, self.text, self.scratch = model, text, scratch
-        self.profiles = Path(kvseq("cache", "stats")["directory"]) / "profiles"
+def make_parser() -> argparse.ArgumentParser:
+    listing = [f"  {section.name:<16}{section.minutes:>3}  {section.summary}" for section in SECTIONS]
+    parser = argparse.ArgumentParser(
+        description=__doc__,
+        epilog="sections, with rough minutes on two cores once the model has a profile:\n" + "\n".join(listing),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help="default: all of them")
+    parser.add_argument("--model", type=Path, help="a GGUF; default: SmolLM2-135M")
+    parser.add_argument("--text", type=Path, help="a UTF-8 file; default: Python's reference manual")
+    parser.add_argument("--out", type=Path, help="the folder for JSON and plots; default: build/results")
+    parser.add_argument(
+        "--work", type=Path, default=BUILD / "bench", help="keeps profiles between runs; default: build/bench"
+    )
+    parser.add_argument(
+        "--plain-server",
+        type=Path,
+        default=BUILD / "plain-server" / "bin" / "llama-server",
+        help="the unpatched llama-server; default: the one that `make plain-server` builds",
+    )
+    parser.add_argument("--cpu", help="the CPU's name for the results, where the system's own says too little")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--quick", action="store_true", help="only show that the sections run: tiny sizes and model")
+    mode.add_argument("--render", action="store_true", help="measure nothing; rewrite the docs from their JSON")
+    mode.add_argument("--check", action="store_true", help="measure nothing; fail if a table differs from its JSON")
+    return parser
 
-    def kinds(self) -> list[tuple[str, bool]]:
-        return [("no profile", False), *([("profile", True)] if list(self.profiles.glob("*.gguf")) else [])]
 
-    def entropy(self) -> Rows:
-        """rANS decoding of real residuals, on one thread"""
-        llm = llama_cpp.Llama(str(self.model), n_ctx=2304, verbose=False, flash_attn=True)
-        llm.eval(llm.tokenize(write_prose(self.scratch / "prompt.txt", self.model, 2048, self.text).read_bytes()))
-        state, packed, rows = bytes(llm.save_state().llama_state), self.scratch / "state.kvsq", []
-        for name, calibrated in self.kinds():
-            for level in ("high", "compact"):
-                packed.write_bytes(
-                    pykvseq.compress(state, self.model, level, directory=empty_cache(self.scratch, calibrated))
-                )
-                rows.append({"residuals": f"{level}, {name}"} | native("entropy", packed)[0])
-        return rows
+def choose_sections(names: list[str]) -> list[Section]:
+    by_name = {section.name: section for section in SECTIONS}
+    for name in names:
+        if name not in by_name:
+            raise ValueError(f"there is no section {name!r}; --help lists them")
+    return [by_name[name] for name in names or by_name]
 
-    def kernels(self) -> Rows:
-        """The codec's kernels beside their limits, on one thread"""
-        kinds = {"F32": llama_cpp.GGML_TYPE_F32, "Q8_0": llama_cpp.GGML_TYPE_Q8_0}
-        limits = [
-            {"kernel": f"ggml's {name} product", "rate": ggml_rate(kind), "unit": "GMAC/s"}
-            for name, kind in kinds.items()
-        ]
-        return native("kernels") + limits
 
-    def lookup(self) -> Rows:
-        """Lookup of an 8-chunk prompt as the store grows"""
-        return native("lookup")
+def choose_results_folder(flags: argparse.Namespace) -> Path:
+    """Return the folder for the JSON. Only a full run on the default model and text may replace the docs' results."""
+    is_standard_run = not (flags.quick or flags.model or flags.text)
+    if flags.out is None:
+        return PUBLISHED_RESULTS if is_standard_run else BUILD / "results"
+    folder: Path = flags.out.resolve()
+    if folder.is_relative_to(DOCS) and not is_standard_run:
+        raise ValueError("with --quick, --model or --text, --out must be outside docs/")
+    return folder
 
-    def eviction(self) -> Rows:
-        """Prompt tokens reused over a synthetic trace"""
-        return native("eviction")
 
-    def ablation(self) -> Rows:
-        """What each step of the codec buys, at the `high` step: fitted on code and prose, measured on other prose"""
-        if len(self.kinds()) == 1:
-            print("This needs a profile.")
-            return []
-        fit, test = self.scratch / "fit.txt", write_prose(self.scratch / "test.txt", self.model, 4500, self.text)
-        fit.write_text(
-            inspect.getsource(json.encoder) + (ROOT / "docs" / "format.md").read_text() + inspect.getsource(tempfile)
-        )
-        return native("ablation", self.model, fit, test)
+def draw_plots(tables: results.Tables, folder: Path) -> None:
+    # matplotlib is imported late, so that --check runs without it.
+    from report import plots
+
+    plots.draw_all(tables, folder)
+
+
+def publish(tables: results.Tables, folder: Path) -> None:
+    """Print a section's tables and draw its plots. If they are the docs' results, rewrite the pages too."""
+    for name, table in tables.items():
+        print(f"\n{name}:\n\n{render_table(table)}", flush=True)
+    if folder == PUBLISHED_RESULTS:
+        pages.rewrite(results.load_all(folder))
+        draw_plots(tables, DOCS)
+    else:
+        draw_plots(tables, folder)
+
+
+def measure(sections: list[Section], flags: argparse.Namespace, folder: Path) -> list[str]:
+    """Run the sections, and return the names of those that failed. One failure does not stop the others."""
+    # llama.cpp is imported late, so that --render and --check run without it.
+    from harness.bench import Bench, Inputs
+    from harness.machine import describe_machine
+    from harness.texts import read_text
+
+    inputs = Inputs(
+        model=flags.model.resolve(strict=True) if flags.model else None,
+        text=read_text(flags.text) if flags.text else None,
+        work=flags.work.resolve(),
+        plain_server=flags.plain_server.absolute(),
+        is_quick=flags.quick,
+    )
+    folder.mkdir(parents=True, exist_ok=True)
+    failed = []
+    for section in sections:
+        print(f"\n== {section.name}: {section.summary}", flush=True)
+        began = time.monotonic()
+        try:
+            with tempfile.TemporaryDirectory() as scratch:
+                tables: results.Tables = pkgutil.resolve_name(section.function)(Bench(inputs, Path(scratch)))
+            for table in tables.values():
+                table.machine = describe_machine(flags.cpu)
+            results.save(tables, folder / f"{section.name}.json")
+            publish(tables, folder)
+        except results.BenchError as error:
+            print(f"{section.name}: {error}", file=sys.stderr)
+            failed.append(section.name)
+        except Exception:
+            traceback.print_exc()
+            failed.append(section.name)
+        print(f"\n== {section.name} took {time.monotonic() - began:.0f} s", flush=True)
+    return failed
+
+
+def main() -> None:
+    parser = make_parser()
+    flags = parser.parse_args()
+    try:
+        if flags.render:
+            tables = results.load_all(PUBLISHED_RESULTS)
+            pages.rewrite(tables)
+            draw_plots(tables, DOCS)
+        elif flags.check:
+            problems = pages.check(results.load_all(PUBLISHED_RESULTS))
+            if problems:
+                sys.exit("\n".join(problems))
+        else:
+            failed = measure(choose_sections(flags.sections), flags, choose_results_folder(flags))
+            if failed:
+                sys.exit(f"These sections failed: {', '.join(failed)}")
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
 
 
 if __name__ == "__main__":
-    print_tables(__doc__, Bench, ["entropy", "kernels", "lookup", "eviction", "ablation"])
+    main()

@@ -1,137 +1,177 @@
-"""What an edit near the top of a prompt costs, and what --reuse-edits gets wrong. It needs a profile in KVSEQ_DIR.
+"""What an edit near the top of a prompt costs, and what --reuse-edits gets wrong. The model must take ChatML.
 
-Each case puts a line into a system prompt, stores that, edits the line, and asks about it.
+Each case puts a line into a system prompt, stores that prompt, edits the line, and asks about it.
 """
 
 from __future__ import annotations
 
-import argparse
-import os
-import tempfile
-import time
-from pathlib import Path
-from typing import Any
+import itertools
+from dataclasses import dataclass
 
 import llama_cpp
-import models
 import numpy as np
 from baseline import round_cache
-from common import PROSE, empty_cache, print_table
+from harness.bench import Bench
+from harness.commands import seconds_to
+from harness.host import N_NEXT, kl_divergences
+from harness.machine import N_CORES
 from numpy.typing import NDArray
+from report.results import Row, Tables
 
 import pykvseq
 
-TIME, ASK_TIME = "The current time is {} EST.", "What is the current time?"
-# The line before and after, a later line, the question, and how the answer starts.
-CASES = {
-    "timestamp": (
-        TIME.format("2024-05-15 15:00:00"),
-        TIME.format("2025-11-03 09:41:27"),
-        "",
-        ASK_TIME,
-        "The current time is",
+N_CTX = 2304
+N_ANSWER_TOKENS = 24
+N_SHOWN_CHARACTERS = 32
+
+
+@dataclass(frozen=True)
+class Edit:
+    name: str
+    old_line: str
+    new_line: str
+    question: str
+    answer_start: str = ""
+    later_line: str = ""
+
+
+EDITS = (
+    Edit(
+        name="timestamp",
+        old_line="The current time is 2024-05-15 15:00:00 EST.",
+        new_line="The current time is 2025-11-03 09:41:27 EST.",
+        question="What is the current time?",
+        answer_start="The current time is",
     ),
-    "longer timestamp": (
-        TIME.format("2024-05-15 15:00"),
-        TIME.format("2025-11-03 09:41:27"),
-        "",
-        ASK_TIME,
-        "The current time is",
+    Edit(
+        name="longer timestamp",
+        old_line="The current time is 2024-05-15 15:00 EST.",
+        new_line="The current time is 2025-11-03 09:41:27 EST.",
+        question="What is the current time?",
+        answer_start="The current time is",
     ),
-    "name": ("The user's name is Maria.", "The user's name is Bartholomew.", "", "What is my name?", "Your name is"),
-    "negation": ("Always answer in French.", "Never answer in French.", "", "Hello! Who are you?", ""),
-    "fact used later": (
-        "The airport code of our hub is JFK.",
-        "The airport code of our hub is LHR.",
-        "All lost bags go to the city of our hub.",
-        "To which city do lost bags go?",
-        "Lost bags go to the city of",
+    Edit(
+        name="name",
+        old_line="The user's name is Maria.",
+        new_line="The user's name is Bartholomew.",
+        question="What is my name?",
+        answer_start="Your name is",
     ),
-}
+    Edit(
+        name="negation",
+        old_line="Always answer in French.",
+        new_line="Never answer in French.",
+        question="Hello! Who are you?",
+    ),
+    Edit(
+        name="fact used later",
+        old_line="The airport code of our hub is JFK.",
+        new_line="The airport code of our hub is LHR.",
+        later_line="All lost bags go to the city of our hub.",
+        question="To which city do lost bags go?",
+        answer_start="Lost bags go to the city of",
+    ),
+)
 
 
-class Case:
-    def __init__(self, llm: llama_cpp.Llama, body: str, later: str, question: str, opening: str) -> None:
-        self.llm, self.body = llm, body
-        self.ending = f"\n{later}<|im_end|>\n<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n{opening}"
+class Trial:
+    """One edit, with what the model answers and predicts when the edited prompt is prefilled."""
 
-    def tokens(self, line: str) -> list[int]:
-        return self.llm.tokenize(f"<|im_start|>system\n{line}\n\n{self.body}{self.ending}".encode(), special=True)
+    def __init__(self, bench: Bench, llm: llama_cpp.Llama, edit: Edit, body: str) -> None:
+        def tokenize(line: str) -> list[int]:
+            prompt = (
+                f"<|im_start|>system\n{line}\n\n{body}\n{edit.later_line}<|im_end|>\n"
+                f"<|im_start|>user\n{edit.question}<|im_end|>\n"
+                f"<|im_start|>assistant\n{edit.answer_start}"
+            )
+            return llm.tokenize(prompt.encode(), special=True)
 
-    def answer(self, line: str, count: int = 24) -> list[int]:
-        return [token for _, token in zip(range(count), self.llm.generate(self.tokens(line), temp=0), strict=False)]
+        self._llm = llm
+        self._cache = bench.empty_cache()
+        self._store = pykvseq.Store(self._cache)
+        self._old_prompt = tokenize(edit.old_line)
+        self._new_prompt = tokenize(edit.new_line)
+        llm.reset()
+        self._prefilled_answer = self._generate(self._new_prompt, N_ANSWER_TOKENS)
+        quote_start = len(self._new_prompt) // 3
+        self._continuation = self._prefilled_answer + self._new_prompt[quote_start : quote_start + N_NEXT]
+        self._expected = self._log_probabilities()
 
-    def odds(self, line: str, tail: list[int]) -> NDArray[np.float32]:
-        """Return the log-probabilities along `tail`, after the prompt."""
-        self.answer(line, 1)
-        self.llm.eval(tail)
-        return llama_cpp.Llama.logits_to_logprobs(self.llm.scores[self.llm.n_tokens - len(tail) : self.llm.n_tokens])
+    def measure(self) -> Row:
+        kl_of_q5_0 = self._kl_after_rounding("q5_0")
+
+        pykvseq.attach(self._llm, self._cache).close()  # The index and the root must not count as the prompt's bytes.
+        first_copy_bytes = self._store_prompt(self._old_prompt, deltas=False)
+        with pykvseq.attach(self._llm, self._cache, reuse_edits=True) as cache:
+            reused_answer = self._generate(self._new_prompt, N_ANSWER_TOKENS)
+            n_reused = cache.restored_tokens
+            kl_reused = self._kl()
+
+        self._store.purge()
+        self._store_prompt(self._old_prompt, deltas=True)
+        delta_bytes = self._store_prompt(self._new_prompt, deltas=True)
+        self._store_prompt(self._new_prompt, deltas=False)
+        kl_alone, seconds_alone = self._restore(deltas=False)
+        kl_delta, seconds_delta = self._restore(deltas=True)
+        return {
+            "KL, q5_0": kl_of_q5_0,
+            "KL, stored alone": kl_alone,
+            "first token, alone s": seconds_alone,
+            "delta's bytes %": 100 * delta_bytes / first_copy_bytes,
+            "KL, as a delta": kl_delta,
+            "first token, delta s": seconds_delta,
+            "reuse evaluates %": 100 - 100 * n_reused / len(self._new_prompt),
+            "KL, reused": kl_reused,
+            "answer, prefilled": self._quote(self._prefilled_answer),
+            "answer, reused": self._quote(reused_answer),
+        }
+
+    def _generate(self, prompt: list[int], n_tokens: int = 1) -> list[int]:
+        return list(itertools.islice(self._llm.generate(prompt, temp=0), n_tokens))
+
+    def _log_probabilities(self) -> NDArray[np.float32]:
+        """Return the predictions along the continuation, after the edited prompt."""
+        self._generate(self._new_prompt)
+        self._llm.eval(self._continuation)
+        end = self._llm.n_tokens
+        return llama_cpp.Llama.logits_to_logprobs(self._llm.scores[end - len(self._continuation) : end])
+
+    def _kl(self) -> float:
+        return float(kl_divergences(self._expected, self._log_probabilities()).mean())
+
+    def _kl_after_rounding(self, cache_type: str) -> float:
+        self._llm.reset()
+        self._llm.eval(self._new_prompt[:-1])
+        round_cache(self._llm, cache_type)
+        return self._kl()
+
+    def _store_prompt(self, prompt: list[int], *, deltas: bool) -> int:
+        """Prefill and store a prompt, and return the bytes by which the store grew."""
+        bytes_before = self._store.stats()["bytes"]
+        with pykvseq.attach(self._llm, self._cache, deltas=deltas):
+            self._generate(prompt)
+        return int(self._store.stats()["bytes"] - bytes_before)
+
+    def _restore(self, *, deltas: bool) -> tuple[float, float]:
+        """Return the KL of the stored, edited prompt, and the seconds to its first token."""
+        with pykvseq.attach(self._llm, self._cache, deltas=deltas):
+            kl = self._kl()
+        with pykvseq.attach(self._llm, self._cache, deltas=deltas):
+            seconds = seconds_to(self._generate, self._new_prompt)
+        return kl, seconds
+
+    def _quote(self, tokens: list[int]) -> str:
+        text = self._llm.detokenize(tokens).decode(errors="replace")[:N_SHOWN_CHARACTERS]
+        return f"`{text.replace('`', '')!r}`"
 
 
-def measure(case: Case, before: str, after: str, folder: Path) -> dict[str, Any]:
-    llm, store, prompt = case.llm, pykvseq.Store(folder), case.tokens(after)
-    llm.reset()
-    expected = case.answer(after)
-    tail = expected + prompt[len(prompt) // 3 :][:160]
-    reference = case.odds(after, tail)
-
-    def error() -> float:
-        return float((np.exp(reference) * (reference - case.odds(after, tail))).sum(1).mean())
-
-    def bytes_to_store(line: str, **options: Any) -> int:
-        earlier = store.stats()["bytes"]
-        with pykvseq.attach(llm, folder, **options):
-            case.answer(line, 1)
-        return int(store.stats()["bytes"] - earlier)
-
-    def text(tokens: list[int]) -> str:
-        return repr(llm.detokenize(tokens).decode(errors="replace")[:32])
-
-    pykvseq.attach(llm, folder).close()  # makes the index and the root
-    first = bytes_to_store(before)
-    with pykvseq.attach(llm, folder, reuse_edits=True) as cache:
-        answer, n_reused = case.answer(after), cache.restored_tokens
-        row: dict[str, Any] = {"evaluated %": 100 - 100 * n_reused / len(prompt), "KL, reused": error()}
-    store.purge()
-    bytes_to_store(before, deltas=True)
-    row["delta %"] = 100 * bytes_to_store(after, deltas=True) / first
-    bytes_to_store(after)
-    for name, deltas in (("delta", True), ("alone", False)):
-        with pykvseq.attach(llm, folder, deltas=deltas):
-            row[f"KL, {name}"] = error()
-        with pykvseq.attach(llm, folder, deltas=deltas):
-            began = time.perf_counter()
-            case.answer(after, 1)
-            row[f"seconds, {name}"] = time.perf_counter() - began
-    llm.reset()
-    llm.eval(prompt[:-1])
-    round_cache(llm, "q5_0")
-    row["KL, q5_0"] = error()
-    return row | {"answer, prefilled": text(expected), "answer, reused": text(answer)}
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", type=Path, help="one that takes ChatML")
-    parser.add_argument("--text", type=Path, help="the rest of the system prompt; default: Python's reference manual")
-    parser.add_argument("--only", nargs="+", choices=CASES)
-    flags = parser.parse_args()
+def measure(bench: Bench) -> Tables:
     llm = llama_cpp.Llama(
-        str(flags.model or models.fetch()),
-        n_ctx=2304,
-        logits_all=True,
-        flash_attn=True,
-        n_threads=os.cpu_count(),
-        verbose=False,
+        str(bench.model), n_ctx=N_CTX, logits_all=True, flash_attn=True, n_threads=N_CORES, verbose=False
     )
-    lines = (flags.text.read_text() if flags.text else PROSE)[:6000].splitlines(keepends=True)
-    body, rows = "".join(line for line in lines if "current time" not in line and "<|" not in line), []
-    with tempfile.TemporaryDirectory() as scratch:
-        for name in flags.only or CASES:
-            before, after, *rest = CASES[name]
-            rows.append({"edit": name} | measure(Case(llm, body, *rest), before, after, empty_cache(Path(scratch))))
-    print_table(rows)
-
-
-if __name__ == "__main__":
-    main()
+    # The body must not answer a question itself, or hold a control token.
+    lines = bench.text.content[: bench.size(6000, quick=1200)].splitlines(keepends=True)
+    body = "".join(line for line in lines if "current time" not in line and "<|" not in line)
+    edits = EDITS[: bench.size(len(EDITS), quick=1)]
+    rows = [{"edit": edit.name} | Trial(bench, llm, edit, body).measure() for edit in edits]
+    return {"edits": bench.table(rows)}

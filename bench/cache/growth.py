@@ -1,82 +1,38 @@
-"""`make compare`: kvseq beside its peers, on any model and text. Without a profile, it calibrates first."""
+"""The time and memory of `kvseq run` at `high`, as the prompt grows."""
 
 from __future__ import annotations
 
-import sys
-import time
-from pathlib import Path
-
-import conversations
-import peers
-import recall
-import restoring
-from common import COMMAND, Rows, empty_cache, kvseq, native, print_tables, run_measured, write_prose
-from plots import plot_peers
-
-import pykvseq
-
-LEAST_TOKENS = 4000
+from harness.bench import Bench
+from harness.commands import COMMAND, Measured, kvseq_report, run_measured
+from report.results import Row, Tables
 
 
-class Bench:
-    def __init__(self, model: Path, text: str, scratch: Path, out: Path) -> None:
-        self.model, self.text, self.scratch, self.out = model, text, scratch, out
-        host = peers.Host(model, 512)
-        self.tokens = host.llm.tokenize(text.encode())
-        if len(self.tokens) < LEAST_TOKENS:
-            sys.exit(f"the text has {len(self.tokens)} tokens, and this needs {LEAST_TOKENS}")
-        host.ask(self.tokens[:8])
-        if not pykvseq.inspect(pykvseq.compress(bytes(host.llm.save_state().llama_state), model)).get("profile"):
-            kvseq("calibrate", "-m", model)
-
-    def restoring(self) -> Rows:
-        """A prompt of 2,048 tokens after a restart, with the files in the page cache"""
-        rows = restoring.measure(self.model, self.tokens, self.scratch)
-        plot_peers(rows, self.out / "peers.png")
-        return rows
-
-    def conversations(self) -> Rows:
-        """Six conversations of four turns, with a restart after each round"""
-        return conversations.measure(self.model, self.tokens, self.scratch)
-
-    def recall(self) -> Rows:
-        """Planted facts that are recalled exactly"""
-        return recall.measure(self.model, self.tokens, self.scratch)
-
-    def growth(self) -> Rows:
-        """`kvseq run` at `high` as the prompt grows. Memory is beyond that of an uncached run"""
-        rows = []
-        for n_tokens in (800, 8000):
-            prompt = write_prose(self.scratch / "prompt", self.model, n_tokens, self.text)
-            folder, runs = empty_cache(self.scratch), []
-            for flags in (["--no-cache"], [], []):
-                words, began = ["run", "-m", self.model, "-f", prompt, "-n", 1], time.perf_counter()
-                runs.append(run_measured(COMMAND, *words, "--dir", folder, "--json", *flags))
-                runs[-1]["other_seconds"] = time.perf_counter() - began - runs[-1]["first_token_seconds"]
-            plain, miss, hit = runs
-            stats = kvseq("cache", "stats", "--dir", folder)
-            rows.append(
-                {
-                    "tokens": plain["prompt_tokens"],
-                    "raw MB": stats["raw_bytes"] / 1e6,
-                    "stored MB": stats["bytes"] / 1e6,
-                }
-                | {
-                    f"{name} s": run["first_token_seconds"]
-                    for name, run in zip(("uncached", "miss", "hit"), runs, strict=True)
-                }
-                | {"save s": miss["other_seconds"] - plain["other_seconds"]}
-                | {
-                    f"{name} memory MB": (run["peak_bytes"] - plain["peak_bytes"]) / 1e6
-                    for name, run in (("save", miss), ("restore", hit))
-                }
-            )
-        return rows
-
-    def large(self) -> Rows:
-        """A synthetic state with an 8B model's shape, in memory"""
-        return [row for n_tokens in (3200, 32000) for row in native("growth", n_tokens, "high")]
+def _seconds_outside_the_prompt(run: Measured) -> float:
+    """Return the time that a run spent loading the model and, if it had something to save, saving."""
+    return run.seconds - float(run.report["first_token_seconds"])
 
 
-if __name__ == "__main__":
-    print_tables(__doc__, Bench, ["restoring", "conversations", "recall", "growth", "large"])
+def _measure_length(bench: Bench, n_tokens: int) -> Row:
+    prompt = bench.text.shortened(bench.model, n_tokens).write(bench.scratch / "prompt.txt")
+    cache = bench.empty_cache()
+    command = [COMMAND, "run", "-m", bench.model, "-f", prompt, "-n", 1, "--dir", cache, "--json"]
+    uncached = run_measured(*command, "--no-cache")
+    miss = run_measured(*command)
+    hit = run_measured(*command)
+    stats = kvseq_report("cache", "stats", "--dir", cache)
+    return {
+        "tokens": uncached.report["prompt_tokens"],
+        "raw MB": stats["raw_bytes"] / 1e6,
+        "stored MB": stats["bytes"] / 1e6,
+        "uncached s": uncached.report["first_token_seconds"],
+        "miss s": miss.report["first_token_seconds"],
+        "hit s": hit.report["first_token_seconds"],
+        "save s": _seconds_outside_the_prompt(miss) - _seconds_outside_the_prompt(uncached),
+        "memory to save MB": (miss.peak_bytes - uncached.peak_bytes) / 1e6,
+        "memory to restore MB": (hit.peak_bytes - uncached.peak_bytes) / 1e6,
+    }
+
+
+def measure(bench: Bench) -> Tables:
+    lengths = bench.size([800, 8000], quick=[200])
+    return {"growth": bench.table([_measure_length(bench, n_tokens) for n_tokens in lengths])}

@@ -1,101 +1,92 @@
 """How the time and the memory of `compress --level lossless` and `decompress` grow with the tokens.
 
-The states are SmolLM2's for 512 tokens of prose, repeated. Each chunk is coded alone, so repeats gain nothing.
-Times are the least of several runs. Memory is the whole process's peak, in raw states.
+The states repeat a short real one. Each chunk is coded alone, so the repeats gain nothing.
 """
 
 from __future__ import annotations
 
-import argparse
 import filecmp
-import json
 import os
 import struct
-import subprocess
-import sys
-import tempfile
 from pathlib import Path
 
-import llama_cpp
-import models
 import numpy as np
-from common import COMMAND, PROSE, Rows, print_table
+from harness.bench import Bench
+from harness.commands import COMMAND, run_measured
+from harness.host import Host
+from report.results import BenchError, Row, Tables
 
-SAMPLE_TOKENS = 512
-# Through a small process of its own: a child's peak starts at its parent's size.
-MEASURE = """
-import resource, subprocess, sys, time
-began = time.perf_counter()
-subprocess.run(sys.argv[1:], check=True)
-used = resource.getrusage(resource.RUSAGE_CHILDREN)
-peak = used.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-print([time.perf_counter() - began, used.ru_utime + used.ru_stime, peak])
-"""
-
-
-def save_sample(model: Path, path: Path, transposed: bool) -> None:
-    llm = llama_cpp.Llama(str(model), n_ctx=SAMPLE_TOKENS, flash_attn=not transposed, verbose=False)
-    tokens = llm.tokenize(PROSE.encode())[:SAMPLE_TOKENS]
-    llm.eval(tokens)
-    array = (llama_cpp.llama_token * len(tokens))(*tokens)
-    assert llama_cpp.llama_state_seq_save_file(llm.ctx, bytes(path), 0, array, len(tokens))
+# The parts of llama.cpp's sequence file, which docs/format.md describes.
+FILE_HEADER = struct.Struct("<III")  # magic number, version, tokens
+CELLS_HEADER = struct.Struct("<II")  # streams, cells
+CELL = struct.Struct("<iIi")  # position, sequences, sequence id
+LAYERS_HEADER = struct.Struct("<II8x")  # whether V is transposed, layers
+TENSOR_HEADER = struct.Struct("<iII")  # type, bytes of a row or of a transposed element, channels if transposed
+TOKEN_BYTES = 4
 
 
-def lengthen(sample: Path, path: Path, n_tokens: int) -> None:
-    """Repeat a sequence file's tokens and KV. docs/format.md has the layout."""
-    repeated = np.arange(n_tokens) % SAMPLE_TOKENS
-    with sample.open("rb") as source, path.open("wb") as out:
+def _lengthen(sample: Path, path: Path, n_tokens: int) -> None:
+    """Write a sequence file that repeats the tokens and the KV of `sample` up to `n_tokens`."""
+    with sample.open("rb") as source, path.open("wb") as target:
+        magic, version, n_sample = FILE_HEADER.unpack(source.read(FILE_HEADER.size))
+        sample_positions = np.arange(n_tokens) % n_sample
 
-        def repeat(n_channels: int, size: int) -> None:
-            items = np.frombuffer(source.read(n_channels * SAMPLE_TOKENS * size), f"V{size}")
-            out.write(items.reshape(n_channels, SAMPLE_TOKENS)[:, repeated].tobytes())
+        def copy_repeated(item_bytes: int, n_arrays: int = 1) -> None:
+            """Copy arrays that have an item for each token."""
+            items = np.frombuffer(source.read(n_arrays * n_sample * item_bytes), f"V{item_bytes}")
+            target.write(items.reshape(n_arrays, n_sample)[:, sample_positions].tobytes())
 
-        out.write(source.read(12)[:8] + struct.pack("<I", n_tokens))
-        repeat(1, 4)
-        assert struct.unpack("<II", source.read(8)) == (1, SAMPLE_TOKENS)
-        source.seek(12 * SAMPLE_TOKENS, os.SEEK_CUR)
-        out.write(struct.pack("<II", 1, n_tokens))
-        out.writelines(struct.pack("<iIi", position, 1, 0) for position in range(n_tokens))
-        out.write(header := source.read(16))
-        transposed, n_layers = struct.unpack_from("<II", header)
-        for tensor in range(2 * n_layers):
-            out.write(header := source.read(12))
-            _, size, width = struct.unpack("<iII", header)
-            repeat(width if transposed and tensor >= n_layers else 1, size)
+        def copy_header(header: struct.Struct) -> tuple[int, ...]:
+            content = source.read(header.size)
+            target.write(content)
+            return header.unpack(content)
+
+        target.write(FILE_HEADER.pack(magic, version, n_tokens))
+        copy_repeated(TOKEN_BYTES)
+
+        if CELLS_HEADER.unpack(source.read(CELLS_HEADER.size)) != (1, n_sample):
+            raise BenchError("this section needs a model with a plain attention cache")
+        source.seek(CELL.size * n_sample, os.SEEK_CUR)
+        target.write(CELLS_HEADER.pack(1, n_tokens))
+        target.writelines(CELL.pack(position, 1, 0) for position in range(n_tokens))
+
+        is_v_transposed, n_layers = copy_header(LAYERS_HEADER)
+        for _ in range(n_layers):
+            _, k_row_bytes, _ = copy_header(TENSOR_HEADER)
+            copy_repeated(k_row_bytes)
+        for _ in range(n_layers):
+            _, v_item_bytes, n_channels = copy_header(TENSOR_HEADER)
+            copy_repeated(v_item_bytes, n_arrays=n_channels if is_v_transposed else 1)
 
 
-def measure(flags: argparse.Namespace, model: Path, state: Path) -> dict[str, float | bool]:
-    packed, restored, size = state.with_suffix(".kvsq"), state.with_suffix(".restored"), state.stat().st_size
+def _measure_round_trip(bench: Bench, state: Path) -> Row:
+    packed = state.with_suffix(".kvsq")
+    restored = state.with_suffix(".restored")
+    raw_bytes = state.stat().st_size
+    shared_flags = ["-m", bench.model, "--dir", bench.uncalibrated_cache()]
     commands = {"compress": [state, "-o", packed, "--level", "lossless"], "decompress": [packed, "-o", restored]}
-    row: dict[str, float | bool] = {"raw MB": size / 1e6}
+    costs = {}
     for name, words in commands.items():
-        command = [flags.command, name, *words, "-m", model, "-t", flags.threads]
-        program = [sys.executable, "-S", "-c", MEASURE, *map(str, command)]
-        wall, cpu, peak = zip(*(json.loads(subprocess.check_output(program)) for _ in range(flags.runs)), strict=True)
-        row |= {f"{name} s": min(wall), f"{name} CPU s": min(cpu), f"{name} memory": max(peak) / size}
-    return row | {"bits per value": 16 * packed.stat().st_size / size, "exact": filecmp.cmp(state, restored, False)}
+        runs = [run_measured(COMMAND, name, *words, *shared_flags) for _ in range(bench.size(2, quick=1))]
+        costs[f"{name} s"] = min(run.seconds for run in runs)
+        costs[f"{name} CPU s"] = min(run.cpu_seconds for run in runs)
+        costs[f"memory to {name}"] = max(run.peak_bytes for run in runs) / raw_bytes
+    if not filecmp.cmp(state, restored, shallow=False):
+        raise BenchError("a lossless round trip changed the state")
+    return {"raw MB": raw_bytes / 1e6, "bits per value": 16 * packed.stat().st_size / raw_bytes} | costs
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tokens", type=int, default=3300, help="of the shorter state; default: %(default)s")
-    parser.add_argument("--runs", type=int, default=2, help="default: %(default)s")
-    parser.add_argument("--threads", type=int, default=os.cpu_count(), help="default: one for each core")
-    parser.add_argument("--command", type=Path, default=COMMAND, help="another build of kvseq to measure")
-    flags, model = parser.parse_args(), models.fetch()
-    with tempfile.TemporaryDirectory() as name:
-        os.environ["KVSEQ_DIR"] = name
-        sample, state = Path(name) / "sample.bin", Path(name) / "state.bin"
-        for transposed in (False, True):
-            save_sample(model, sample, transposed)
-            rows: Rows = []
-            for n_tokens in (flags.tokens, 10 * flags.tokens):
-                lengthen(sample, state, n_tokens)
-                rows.append({"tokens": n_tokens} | measure(flags, model, state))
-            ratios = {key: rows[1][key] / rows[0][key] if key.endswith(" s") else None for key in rows[0]}
-            print(f"\n{'Without flash attention, so V is transposed' if transposed else 'With flash attention'}:\n")
-            print_table([*rows, ratios | {"tokens": "ratio"}])
-
-
-if __name__ == "__main__":
-    main()
+def measure(bench: Bench) -> Tables:
+    n_sample = bench.size(512, quick=64)
+    sample = bench.scratch / "sample.bin"
+    state = bench.scratch / "state.bin"
+    rows = []
+    for flash_attention in (True, False):
+        host = Host(bench.model, n_sample, flash_attention=flash_attention)
+        host.prefill(bench.tokens(n_sample)[:n_sample])
+        host.save(sample)
+        host.close()
+        for n_tokens in bench.size([3300, 33_000], quick=[200]):
+            _lengthen(sample, state, n_tokens)
+            rows.append({"flash attention": flash_attention, "tokens": n_tokens} | _measure_round_trip(bench, state))
+    return {"lossless": bench.table(rows)}

@@ -1,115 +1,91 @@
-"""What the demo and the benchmarks share."""
+"""Runs the programs that the benchmarks measure. Their progress and errors go to stderr."""
 
 from __future__ import annotations
 
-import argparse
 import json
 import os
+import shlex
 import subprocess
 import sys
 import sysconfig
-import tempfile
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Any
 
 import llama_cpp
-import models
-from llama_cpp._utils import suppress_stdout_stderr
+from report.results import BenchError, Rows
 
-ROOT = Path(__file__).parent.parent
-COMMAND = Path(sysconfig.get_path("scripts")) / "kvseq"
-PROSE = "\n".join(topics[name] for name in ("execmodel", "types", "specialnames", "compound"))
-Rows = list[dict[str, Any]]
-_MEASURE = """
-import resource, subprocess, sys
-subprocess.run(sys.argv[1:], check=True)
-print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
-"""
-LIBRARIES = Path(llama_cpp.llama_cpp._lib._name).parent
+from harness.paths import BENCH, BUILD
+
+COMMAND = Path(os.environ.get("KVSEQ_COMMAND") or Path(sysconfig.get_path("scripts"), "kvseq")).absolute()
+NATIVE_BENCH = BUILD / "wheel" / "bin" / "kvseq-bench"
 
 
-def native(*words: object) -> Rows:
-    program = ROOT / "build" / "wheel" / "bin" / "kvseq-bench"
-    environment = os.environ | {"LLAMA_CPP_LIB_PATH": str(LIBRARIES)}
-    rows: Rows = json.loads(subprocess.check_output([program, *map(str, words)], env=environment))
-    return rows
+@dataclass(frozen=True)
+class Measured:
+    """What a process printed, and what it used."""
+
+    output: str
+    seconds: float
+    cpu_seconds: float
+    peak_bytes: int
+
+    @property
+    def report(self) -> Any:
+        """The output, read as JSON."""
+        return json.loads(self.output)
 
 
-def print_table(rows: Rows) -> None:
-    if not rows:
-        return
-    for row in (rows[0], ["---"] * len(rows[0]), *(row.values() for row in rows)):
-        print(
-            "| "
-            + " | ".join(
-                f"{cell:.4g}" if isinstance(cell, float) else "" if cell is None else str(cell) for cell in row
-            )
-            + " |",
-            flush=True,
-        )
+def _output_of(words: Sequence[object], variables: dict[str, str] | None = None) -> str:
+    command = [str(word) for word in words]
+    environment = os.environ | (variables or {})
+    done = subprocess.run(command, stdout=subprocess.PIPE, text=True, env=environment, check=False)
+    if done.returncode != 0:
+        raise BenchError(f"this command ended with status {done.returncode}: {shlex.join(command)[:500]}")
+    return done.stdout
 
 
-def kvseq(*words: object) -> dict[str, Any]:
-    """Run the command with --json, and exit if it fails. Its progress and errors go to stderr."""
-    done = subprocess.run([COMMAND, *map(str, words), "--json"], stdout=subprocess.PIPE, check=False)
-    if done.returncode:
-        sys.exit(done.returncode)
-    report: dict[str, Any] = json.loads(done.stdout)
+def kvseq(*words: object) -> None:
+    """Run a kvseq command that has no report."""
+    _output_of([COMMAND, *words])
+
+
+def kvseq_report(*words: object) -> dict[str, Any]:
+    """Run a kvseq command with --json, and return its report."""
+    report: dict[str, Any] = json.loads(_output_of([COMMAND, *words, "--json"]))
     return report
 
 
-def kvseq_quietly(*words: object) -> None:
-    """Run a command that has no report."""
-    subprocess.run([COMMAND, *map(str, words)], check=True)
+def native_bench(*words: object, cache: Path | None = None) -> Rows:
+    """Run kvseq-bench, and return its rows. It looks for profiles in the folder `cache`."""
+    variables = {"LLAMA_CPP_LIB_PATH": str(Path(llama_cpp.llama_cpp._lib._name).parent)}
+    if cache:
+        variables["KVSEQ_DIR"] = str(cache)
+    rows: Rows = json.loads(_output_of([NATIVE_BENCH, *words], variables))
+    return rows
 
 
-def run_measured(*words: object) -> dict[str, Any]:
-    """Return the JSON that a program prints, with its `peak_bytes` of memory."""
-    # Through a small process of its own: a child's peak starts at its parent's size.
-    done = subprocess.run([sys.executable, "-S", "-c", _MEASURE, *map(str, words)], stdout=subprocess.PIPE, check=True)
-    report, peak = done.stdout.splitlines()[-2:]
-    return dict(json.loads(report), peak_bytes=int(peak) * (1 if sys.platform == "darwin" else 1024))
+def run_measured(*words: object, variables: dict[str, str] | None = None) -> Measured:
+    """Run a program, with further environment variables, and measure its time and memory."""
+    wrapper = [sys.executable, "-I", "-S", BENCH / "harness" / "resource_usage.py"]
+    output, _, usage = _output_of([*wrapper, *words], variables).rstrip().rpartition("\n")
+    return Measured(output=output, **json.loads(usage))
 
 
-def write_prose(path: Path, model: Path, n_tokens: int, text: str = PROSE) -> Path:
-    """Write about that many tokens of a text: by default Python's reference manual, which every installation has."""
-    try:
-        with suppress_stdout_stderr(disable=False):  # llama.cpp warns about the context of a bare vocabulary
-            vocabulary = llama_cpp.Llama(str(model), vocab_only=True, verbose=False)
-    except ValueError as error:
-        sys.exit(str(error))
-    tokens = vocabulary.tokenize(text.encode(), add_bos=False)[:n_tokens]
-    path.write_text(vocabulary.detokenize(tokens).decode(errors="ignore"), encoding="utf-8")
-    return path
+def run_module(name: str, *arguments: object, variables: dict[str, str] | None = None) -> Measured:
+    """Run one of the benchmarks' own modules in a new process."""
+    search_path = [str(BENCH)]
+    if os.environ.get("PYTHONPATH"):
+        search_path.append(os.environ["PYTHONPATH"])
+    variables = {"PYTHONPATH": os.pathsep.join(search_path)} | (variables or {})
+    # -P keeps the working directory off the path: in a checkout, its pykvseq/ has no library.
+    return run_measured(sys.executable, "-P", "-m", name, *arguments, variables=variables)
 
 
-def empty_cache(scratch: Path, calibrated: bool = True) -> Path:
-    """Make a cache folder under `scratch`, with the profiles of KVSEQ_DIR or with none."""
-    folder = Path(tempfile.mkdtemp(dir=scratch))
-    if calibrated:
-        (folder / "profiles").symlink_to(Path(kvseq("cache", "stats")["directory"]) / "profiles")
-    return folder
-
-
-def print_tables(description: str | None, start: Callable[[Path, str, Path, Path], object], names: list[str]) -> None:
-    """Be a command that prints the tables which the named methods of `start(model, text, scratch, out)` return."""
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--model", type=Path, help="default: SmolLM2-135M")
-    parser.add_argument("--text", type=Path, help="UTF-8; default: Python's reference manual")
-    parser.add_argument("--out", type=Path, default=ROOT / "build" / "results", help="for JSON and plots")
-    parser.add_argument("--only", nargs="+", choices=names, default=names)
-    flags = parser.parse_args()
-    try:
-        text = flags.text.read_text("utf-8-sig") if flags.text else PROSE
-        flags.out.mkdir(parents=True, exist_ok=True)
-    except (OSError, UnicodeError) as error:
-        parser.error(str(error))
-    with tempfile.TemporaryDirectory() as scratch:
-        bench = start(flags.model or models.fetch(), text, Path(scratch), flags.out)
-        for name in flags.only:
-            print(f"\n{getattr(bench, name).__doc__}:\n", flush=True)
-            rows = getattr(bench, name)()
-            print_table(rows)
-            (flags.out / f"{name}.json").write_text(json.dumps(rows, indent=2))
+def seconds_to(work: Callable[..., object], *arguments: object) -> float:
+    """Call `work`, and return how long it took."""
+    began = time.perf_counter()
+    work(*arguments)
+    return time.perf_counter() - began

@@ -1,12 +1,16 @@
+// The codec's time and memory on a synthetic state with an 8B model's shape.
 #include "bench.h"
 #include "fixtures/native/synthetic.h"
 
+#include <algorithm>
 #include <sys/resource.h>
 
 namespace kvseq::bench {
 namespace {
 
-double peak_bytes() {
+constexpr double kGibibyte = 1 << 30;
+
+double peak_memory_bytes() {
     rusage usage{};
     getrusage(RUSAGE_SELF, &usage);
 #ifdef __APPLE__
@@ -16,46 +20,77 @@ double peak_bytes() {
 #endif
 }
 
+// Returns a state of `n_tokens` tokens that repeats the tokens and the KV of `sample`.
+state::Built repeat_state(const test::Synthetic &sample, uint32_t n_tokens) {
+    constexpr size_t kTokenCountOffset = 8; // A sequence file starts with a magic number and a version.
+    const uint32_t period = sample.layout.n_tokens;
+    state::Layout layout = sample.layout;
+    layout.n_tokens = n_tokens;
+    put(&layout.head.lead[kTokenCountOffset], n_tokens);
+    layout.head.tokens.resize(n_tokens);
+    for (uint32_t position = period; position < n_tokens; ++position) {
+        layout.head.tokens[position] = sample.tokens()[position % period];
+    }
+
+    state::Built whole = state::build(layout);
+    state::Kv copy = sample.built.kv;
+    for (uint32_t begin = 0; begin < n_tokens; begin += period) {
+        copy.begin = begin;
+        whole.kv.copy_from(copy, begin, std::min(begin + period, n_tokens));
+    }
+    return whole;
+}
+
+struct LargeState {
+    state::Built built;
+    codec::EncodeParams encode_params;
+};
+
+LargeState make_8b_state(uint32_t n_tokens, Level level) {
+    constexpr uint32_t kLayers = 32;
+    constexpr uint32_t kKvHeads = 8;
+    constexpr uint32_t kHeadSize = 128;
+    constexpr uint64_t kWeights = 8'030'000'000;
+    constexpr float kStep = 0.6F; // This gives about a real model's rate.
+
+    // Prediction starts afresh with each segment, so copies of one segment gain nothing from one another.
+    const uint32_t n_sample = std::min(n_tokens, codec::kSegmentTokens);
+    const test::Synthetic sample(n_sample, /*transposed=*/false, kLayers, kKvHeads, kHeadSize);
+    const codec::ProfileDims dims = codec::ProfileDims::for_model(sample.geometry, kWeights);
+    codec::EncodeParams encode_params = sample.encode_params(level, /*calibrated=*/true, dims);
+    encode_params.step = kStep;
+    return {repeat_state(sample, n_tokens), encode_params};
+}
+
 } // namespace
 
 Json growth(uint32_t n_tokens, Level level) {
-    // Prediction starts afresh with each segment, so copies of one gain nothing from one another.
-    const uint32_t period = std::min(n_tokens, codec::kSegmentTokens);
-    auto sample = std::make_unique<const test::Synthetic>(period, false, 32, 8, 128);
-    codec::EncodeParams encode_params =
-        sample->encode_params(level, true, codec::ProfileDims::for_model(sample->geometry, 8'030'000'000));
-    encode_params.step = 0.6F; // about a real model's rate
-    state::Layout layout = sample->layout;
-    layout.n_tokens = n_tokens;
-    put(&layout.head.lead[8], n_tokens);
-    layout.head.tokens.resize(n_tokens);
-    state::Built whole = state::build(layout);
-    for (state::Kv part = sample->built.kv; part.begin < n_tokens; part.begin += period) {
-        const uint32_t end = std::min(part.end(), n_tokens);
-        whole.kv.copy_from(part, part.begin, end);
-        std::copy_n(sample->tokens().begin(), end - part.begin, &layout.head.tokens[part.begin]);
-    }
-    std::memcpy(&whole.bytes[layout.head.lead.size()], layout.head.tokens.data(), n_tokens * sizeof(int32_t));
-    sample.reset();
-
+    LargeState large = make_8b_state(n_tokens, level);
+    const View raw = large.built.bytes.view();
+    const auto raw_bytes = static_cast<double>(raw.size);
+    const Digest original = digest(raw);
     Pool pool(0);
-    const Stopwatch packing;
-    const Bytes packed = codec::pack(whole.bytes.view(), state::parse(whole.bytes.view()), {}, encode_params, pool);
-    const double pack_seconds = packing.seconds(), raw = static_cast<double>(whole.bytes.size());
-    const Digest original = digest(whole.bytes.view());
-    whole = {};
-    const Stopwatch unpacking;
-    const Buffer<uint8_t> restored = codec::unpack(
-        codec::Container::read(packed), [&](const Digest &) { return encode_params.profile; }, nullptr, pool);
-    const double unpack_seconds = unpacking.seconds();
-    CHECK((digest(restored.view()) == original) == (level == Level::lossless));
-    return {{{"level", name_of(level)},
-             {"tokens", n_tokens},
-             {"raw GiB", raw / 0x1p30},
-             {"bits per value", 16 * static_cast<double>(packed.size()) / raw},
-             {"compress s", pack_seconds},
-             {"decompress s", unpack_seconds},
-             {"peak memory GiB", peak_bytes() / 0x1p30}}};
+
+    const Stopwatch compressing;
+    const Bytes packed = codec::pack(raw, state::parse(raw), {}, large.encode_params, pool);
+    const double compress_seconds = compressing.seconds();
+    large.built = {}; // The peak must not count both the original and the restored state.
+
+    const auto find_profile = [&](const Digest &) { return large.encode_params.profile; };
+    const Stopwatch decompressing;
+    const Buffer<uint8_t> restored = codec::unpack(codec::Container::read(packed), find_profile, nullptr, pool);
+    const double decompress_seconds = decompressing.seconds();
+    const bool is_exact = digest(restored.view()) == original;
+    CHECK(is_exact == (level == Level::lossless));
+
+    const Json row = {{"level", name_of(level)},
+                      {"tokens", n_tokens},
+                      {"raw GiB", raw_bytes / kGibibyte},
+                      {"bits per value", 16 * static_cast<double>(packed.size()) / raw_bytes},
+                      {"compress s", compress_seconds},
+                      {"decompress s", decompress_seconds},
+                      {"peak memory GiB", peak_memory_bytes() / kGibibyte}};
+    return Json::array({row});
 }
 
 } // namespace kvseq::bench

@@ -5,72 +5,122 @@
 #include "codec/common/values.h"
 #include "model/geometry.h"
 
+#include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <random>
 
 namespace kvseq::bench {
 namespace {
 
-std::vector<float> lloyd_max(int bits) {
+// Returns the mean of a standard Gaussian between two bounds.
+double gaussian_mean_between(double low, double high) {
+    const double mass = (std::erf(high / M_SQRT2) - std::erf(low / M_SQRT2)) / 2;
+    return (std::exp(-low * low / 2) - std::exp(-high * high / 2)) / std::sqrt(2 * M_PI) / mass;
+}
+
+// Returns the levels that quantize a standard Gaussian with the least squared error, by Lloyd's algorithm.
+std::vector<float> lloyd_max_levels(int bits) {
+    constexpr int kIterations = 500;
+    constexpr float kInitialRange = 5; // The levels start evenly spread over this range, around zero.
+    constexpr double kTail = 9;        // A Gaussian has no mass to speak of beyond this.
     const size_t count = size_t{1} << bits;
     std::vector<float> levels(count);
     for (size_t i = 0; i < count; ++i) {
-        levels[i] = 5 * (static_cast<float>(i) + 0.5F) / static_cast<float>(count) - 2.5F;
+        levels[i] = kInitialRange * (static_cast<float>(i) + 0.5F) / static_cast<float>(count) - kInitialRange / 2;
     }
-    for (int round = 0; round < 500; ++round) {
-        const std::vector<float> old = levels;
+    std::vector<double> bounds(count + 1);
+    bounds.front() = -kTail;
+    bounds.back() = kTail;
+    for (int iteration = 0; iteration < kIterations; ++iteration) {
+        for (size_t i = 1; i < count; ++i) {
+            bounds[i] = (levels[i - 1] + levels[i]) / 2;
+        }
         for (size_t i = 0; i < count; ++i) {
-            const double low = i ? (old[i - 1] + old[i]) / 2 : -9, high = i + 1 < count ? (old[i] + old[i + 1]) / 2 : 9;
-            const double mass = (std::erf(high / M_SQRT2) - std::erf(low / M_SQRT2)) / 2;
-            levels[i] = static_cast<float>((std::exp(-low * low / 2) - std::exp(-high * high / 2)) /
-                                           std::sqrt(2 * M_PI) / mass);
+            levels[i] = static_cast<float>(gaussian_mean_between(bounds[i], bounds[i + 1]));
         }
     }
     return levels;
 }
 
-// Two rounds of random signs and a Hadamard transform stand in for a dense random rotation.
-void round_head(float *head, size_t size, const std::vector<float> &levels, const std::vector<float> &signs) {
-    const auto flip = [&](size_t round) {
-        std::transform(head, head + size, &signs[round * size], head, std::multiplies<>());
-    };
-    const size_t block = size & (0 - size);
-    for (const size_t round : {0, 1}) {
-        flip(round);
+class TurboQuantizer {
+  public:
+    TurboQuantizer(int bits, size_t max_head_size, uint32_t seed)
+        : levels_(lloyd_max_levels(bits)), signs_(2 * max_head_size) {
+        std::mt19937 random(seed);
+        for (float &sign : signs_) {
+            sign = random() % 2 == 1 ? 1.0F : -1.0F;
+        }
+    }
+
+    // Replaces a head's values with what they would decode to.
+    void round(float *head, size_t size) const {
+        // Two rounds of random signs and a Hadamard transform stand in for a dense random rotation.
+        const float *first_signs = signs_.data();
+        const float *second_signs = signs_.data() + size;
+        flip_signs(head, size, first_signs);
+        mix(head, size);
+        flip_signs(head, size, second_signs);
+        mix(head, size);
+
+        constexpr float kMinEnergy = 1e-20F; // A head of zeros must not divide by zero.
+        const float rms = std::sqrt(std::inner_product(head, head + size, head, kMinEnergy) / static_cast<float>(size));
+        for (size_t channel = 0; channel < size; ++channel) {
+            head[channel] = rms * nearest_level(head[channel] / rms);
+        }
+
+        // Each step of the rotation is its own inverse.
+        mix(head, size);
+        flip_signs(head, size, second_signs);
+        mix(head, size);
+        flip_signs(head, size, first_signs);
+    }
+
+  private:
+    static void flip_signs(float *head, size_t size, const float *signs) {
+        for (size_t channel = 0; channel < size; ++channel) {
+            head[channel] *= signs[channel];
+        }
+    }
+
+    // Applies a Hadamard transform, in blocks of the largest power of two that divides `size`.
+    static void mix(float *head, size_t size) {
+        size_t block = 1;
+        while (2 * block <= size && size % (2 * block) == 0) {
+            block *= 2;
+        }
         codec::hadamard(head, size, block);
     }
-    const float unit = std::sqrt(std::inner_product(head, head + size, head, 1e-20F) / static_cast<float>(size));
-    for (size_t c = 0; c < size; ++c) {
-        const auto nearer = [x = head[c] / unit](float a, float b) { return std::abs(a - x) < std::abs(b - x); };
-        head[c] = unit * *std::min_element(levels.begin(), levels.end(), nearer);
+
+    float nearest_level(float value) const {
+        const auto is_nearer = [value](float a, float b) { return std::abs(a - value) < std::abs(b - value); };
+        return *std::min_element(levels_.begin(), levels_.end(), is_nearer);
     }
-    for (const size_t round : {1, 0}) {
-        codec::hadamard(head, size, block);
-        flip(round);
-    }
-}
+
+    std::vector<float> levels_;
+    std::vector<float> signs_;
+};
 
 } // namespace
 
 double turboquant(const codec::Geometry &geometry, const state::Kv &kv, int bits, Pool &pool) {
-    const std::vector<float> levels = lloyd_max(bits);
-    std::mt19937 random(geometry.layers.size());
-    std::vector<float> signs(2 * geometry.widest());
-    std::generate(signs.begin(), signs.end(), [&] { return random() % 2 ? 1.0F : -1.0F; });
+    const TurboQuantizer quantizer(bits, geometry.widest(), /*seed=*/geometry.layers.size());
     pool.each(geometry.layers.size(), [&](size_t layer) {
         const codec::Slice slice = geometry.whole(layer);
         std::vector<float> row(slice.width());
-        for (size_t t = 0; t < kv.n_tokens; ++t) {
-            codec::read_values(kv, slice, t, 1, {row.data(), 0});
+        for (size_t position = 0; position < kv.n_tokens; ++position) {
+            codec::read_values(kv, slice, position, 1, {row.data(), 0});
             for (size_t part = 0; part < slice.n_parts(); ++part) {
-                round_head(&row[slice.part_offset(part)], slice.part_size(part), levels, signs);
+                quantizer.round(&row[slice.part_offset(part)], slice.part_size(part));
             }
-            codec::write_values(kv, slice, t, 1, {row.data(), 0});
+            codec::write_values(kv, slice, position, 1, {row.data(), 0});
         }
     });
+
+    constexpr size_t kNormBits = 16; // Each head's K and V keep their norm as an f16.
     double token_bits = 0;
     for (const codec::Heads &layer : geometry.layers) {
-        token_bits += static_cast<double>(bits * layer.width() + 16 * layer.n_parts());
+        token_bits += static_cast<double>(bits * layer.width() + kNormBits * layer.n_parts());
     }
     return token_bits;
 }
@@ -82,7 +132,8 @@ Json turboquant(const Path &model, const Path &from, const Path &to, int bits) {
     Pool pool(0);
     const double token_bits = turboquant(geometry_of(facts, kv.shape), kv, bits, pool);
     real_files().write(to, {state.view()});
-    return {{{"bytes", token_bits * kv.n_tokens / 8}}};
+    const Json row = {{"bytes", token_bits * kv.n_tokens / 8}};
+    return Json::array({row});
 }
 
 } // namespace kvseq::bench

@@ -1,52 +1,57 @@
-"""The tables and the plot of docs/paper.md. Calibrate first: the draft, the model, and the model with `-md DRAFT`."""
+"""The paper's predictors and claims, on a model and its draft model. native/paper.cpp does the measuring."""
 
 from __future__ import annotations
 
-import argparse
-import tempfile
+import shutil
 from pathlib import Path
 
-import matplotlib.pyplot as plt
-import models
-from common import ROOT, Rows, native, print_table, write_prose
+from harness import profiles
+from harness.bench import Bench
+from harness.commands import native_bench
+from report.results import Rows, Table, Tables
+
+# A calibration with a draft model fits two profiles, so it is given fewer tokens than the default.
+FIT_TOKENS = 12_288
 
 
-def plot(curve: Rows, path: Path) -> None:
-    figure, axes = plt.subplots(figsize=(7.5, 4.6), layout="constrained")
-    shown = [row for row in curve if row["restore s"] and "then" not in row["method"] and "stored" not in row["method"]]
-    for i, row in enumerate(shown):
-        name = {"high": "default"}.get(row["method"], row["method"].removeprefix("high, "))
-        point = row["restore s"], row["bits per token"]
-        axes.plot(*point, "o", color="tab:orange" if "Turbo" in name else "tab:blue")
-        offset = (
-            (8, 5 if name.endswith("4") else -12) if "Turbo" in name else (0, 8 if i % 2 or name == "replay" else -24)
-        )
-        label = f"{name}{', ' if 'Turbo' in name else chr(10)}KL {row['KL']:.4f}"
-        axes.annotate(
-            label, point, xytext=offset, textcoords="offset points", ha="left" if "Turbo" in name else "center", size=8
-        )
-    axes.set(xscale="log", yscale="log", xlabel="Seconds to restore 1,024 tokens", ylabel="Bits per token")
-    axes.margins(0.1)
-    axes.grid(alpha=0.3)
-    figure.savefig(path, dpi=110)
+def _calibrated_pair(bench: Bench) -> Path:
+    """Return a cache folder with the profiles of the draft model, of the target, and of the target given the draft."""
+    cache = bench.work_folder(f"{bench.larger_model.stem}-with-draft-{bench.model.stem}")
+    if not (cache / profiles.REPORT_NAME).exists():
+        flags = bench.size(["--tokens", FIT_TOKENS], quick=profiles.QUICK_FLAGS)
+        profiles.calibrate(bench.larger_model, cache, "-md", bench.model, *flags)
+    for profile in bench.calibrated_cache(bench.model).glob("profiles/*.gguf"):
+        shutil.copy2(profile, cache / "profiles")
+    return cache
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", type=Path)
-    parser.add_argument("--draft", type=Path)
-    parser.add_argument("--text", type=Path, help="default: Python's reference manual")
-    parser.add_argument("--plot", type=Path, default=ROOT / "build" / "paper.png")
-    flags = parser.parse_args()
-    model = flags.model or models.fetch("HuggingFaceTB/SmolLM2-360M-Instruct")
-    with tempfile.TemporaryDirectory() as scratch:
-        text = flags.text or write_prose(Path(scratch) / "text", model, 8000)
-        (tables,) = native("paper", model, flags.draft or models.fetch(), text)
-    for name, rows in tables.items():
-        print(f"\n{name}:\n")
-        print_table(rows)
-    plot(tables["curve"], flags.plot)
+def _with_ratios(curve: Rows, raw_bits_per_token: float) -> Rows:
+    return [
+        {
+            "method": row["method"],
+            "bits per token": row["bits per token"],
+            "times smaller than raw": raw_bits_per_token / row["bits per token"],
+            "KL": row["KL"],
+            "restore s": row["restore s"] or None,  # A baseline is only rounded in place, so it has no time.
+        }
+        for row in curve
+    ]
 
 
-if __name__ == "__main__":
-    main()
+def measure(bench: Bench) -> Tables:
+    cache = _calibrated_pair(bench)
+    text = bench.text.shortened(bench.larger_model, bench.size(8000, quick=1600)).write(bench.scratch / "text.txt")
+    (report,) = native_bench("paper", bench.larger_model, bench.model, text, cache=cache)
+
+    def table(rows: Rows, note: str | None = None) -> Table:
+        return Table(rows, bench.larger_model.stem, bench.text.name, note)
+
+    (floor,) = report["floor"]
+    floor_row = {"raw bits per token": floor["raw"], "surprisal": floor["surprisal"], "coded": floor["coded"]}
+    note = f"The draft model is {bench.model.stem}. The target's profiles were fitted with `--tokens {FIT_TOKENS}`."
+    return {
+        "paper_predictors": table(_with_ratios(report["curve"], floor["raw"]), note),
+        "paper_floor": table([floor_row]),
+        "paper_residuals": table(report["residuals"]),
+        "paper_positions": table(report["positions"]),
+    }

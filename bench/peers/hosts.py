@@ -1,147 +1,146 @@
-"""The ways of keeping a prompt's KV across restarts, behind one interface, all on llama-cpp-python."""
+"""The ways to keep a prompt's KV across restarts, behind one interface. All run on llama-cpp-python."""
 
 from __future__ import annotations
 
 import ctypes
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 import llama_cpp
 import numpy as np
 import zstandard
+from harness.host import Host
 from llama_cpp.llama_cache import LlamaDiskCache
-from numpy.typing import NDArray
+from report.results import BenchError
 
 import pykvseq
 
-NAMES = (
-    "prefill",
-    "slot file",
-    "slot file, zstd -3",
-    "slot file, q8_0",
-    "slot file, q5_0",
-    "slot file, q4_0",
-    "LlamaDiskCache",
-    "kvseq lossless",
-    "kvseq high",
-    "kvseq compact",
-)
+NO_CACHE = "prefill"
+RAW_FILE = "slot file"
+ZSTD_FILE = "slot file, zstd -3"
+DISK_CACHE = "LlamaDiskCache"
+CACHE_TYPE_OF_PEER = {f"slot file, {cache_type}": cache_type for cache_type in ("q8_0", "q5_0", "q4_0")}
+LEVEL_OF_PEER = {f"kvseq {level}": level for level in ("lossless", "high", "compact")}
+PEERS = (NO_CACHE, RAW_FILE, ZSTD_FILE, *CACHE_TYPE_OF_PEER, DISK_CACHE, *LEVEL_OF_PEER)
 
-
-class Host:
-    """A model that keeps nothing."""
-
-    def __init__(self, model: Path, n_ctx: int, cache_type: str = "f16") -> None:
-        kind = getattr(llama_cpp, f"GGML_TYPE_{cache_type.upper()}")
-        self.llm = llama_cpp.Llama(
-            str(model), n_ctx=n_ctx, flash_attn=True, type_k=kind, type_v=kind, n_threads=os.cpu_count(), verbose=False
-        )
-
-    def ask(self, prompt: list[int]) -> None:
-        """Get the first token after the prompt."""
-        self.llm(prompt, max_tokens=1, temperature=0)  # type: ignore[arg-type]
-
-    def keep(self, conversation: str) -> None:
-        """Wait until what the context holds is on disk."""
-
-    def evaluated(self) -> int:
-        counts = llama_cpp.llama_perf_context(self.llm.ctx)
-        return int(counts.n_p_eval + counts.n_eval)
-
-    def logits_after(self, position: int, tokens: list[int]) -> NDArray[np.float32]:
-        """Cut the context at `position`, and return the logits that follow each of the tokens there."""
-        self.llm._ctx.kv_cache_seq_rm(-1, position, -1)
-        self.llm._batch.set_batch(tokens, position, True)
-        self.llm._ctx.decode(self.llm._batch)
-        return np.ctypeslib.as_array(self.llm._ctx.get_logits(), (len(tokens), self.llm.n_vocab())).copy()
-
-    def save(self, path: Path) -> None:
-        tokens = self.llm.input_ids[: self.llm.n_tokens]
-        array = (llama_cpp.llama_token * len(tokens))(*tokens)
-        assert llama_cpp.llama_state_seq_save_file(self.llm.ctx, bytes(path), 0, array, len(tokens))
-
-    def load(self, path: Path) -> None:
-        room, count = (llama_cpp.llama_token * self.llm.n_ctx())(), ctypes.c_size_t()
-        assert llama_cpp.llama_state_seq_load_file(self.llm.ctx, bytes(path), 0, room, len(room), ctypes.byref(count))
-        self.llm.input_ids[: count.value], self.llm.n_tokens = room[: count.value], count.value
+# A sequence file starts with a magic number, a version, a count and the tokens. A state in memory has another
+# magic number and a sequence id in their place. docs/format.md has both layouts.
+_FILE_HEADER_BYTES = 12
+_BUFFER_HEADER = bytes.fromhex("d83c14af00000000")
 
 
 class SlotFiles(Host):
-    """A file for each conversation, as a careful client of llama-server keeps them. The oldest go first."""
+    """A file for each conversation, as a careful client of llama-server keeps them. The oldest are evicted first."""
 
-    def __init__(self, model: Path, n_ctx: int, folder: Path, cap: int, form: str) -> None:
-        super().__init__(model, n_ctx, form if form.startswith("q") else "f16")
-        self.folder, self.cap, self.is_compressed = folder, cap, form.startswith("zstd")
+    def __init__(self, model: Path, n_ctx: int, folder: Path, max_bytes: int, cache_type: str = "f16") -> None:
+        super().__init__(model, n_ctx, cache_type)
+        self._folder = folder
+        self._max_bytes = max_bytes
 
     def ask(self, prompt: list[int]) -> None:
-        def shared_with(tokens: NDArray[np.intc]) -> int:
-            return int(self.llm.longest_token_prefix(tokens.tolist(), prompt[:-1]))
-
-        known = {path: shared_with(np.fromfile(path, np.intc)) for path in self.folder.glob("*.tokens")}
-        best = max(known, key=known.__getitem__, default=None)
-        if best and known[best] > shared_with(self.llm.input_ids[: self.llm.n_tokens]):
-            path = best.with_suffix(".slot")
-            if self.is_compressed:
-                raw = zstandard.decompress(path.read_bytes())
-                body = bytes.fromhex("d83c14af00000000") + raw[12 + best.stat().st_size :]  # a buffer's head
-                pointer = ctypes.cast(body, ctypes.POINTER(ctypes.c_uint8))  # type: ignore[arg-type]
-                assert llama_cpp.llama_state_seq_set_data(self.llm.ctx, pointer, len(body), 0)
-            else:
-                self.load(path)
-            self.llm.input_ids[: known[best]], self.llm.n_tokens = prompt[: known[best]], known[best]
+        reusable = prompt[:-1]  # The last token is evaluated anyway, for its logits.
+        n_best = self.llm.longest_token_prefix(self.held_tokens(), reusable)
+        best_file = None
+        for token_file in self._folder.glob("*.tokens"):
+            n_shared = self.llm.longest_token_prefix(np.fromfile(token_file, np.int32).tolist(), reusable)
+            if n_shared > n_best:
+                n_best = n_shared
+                best_file = token_file.with_suffix(".slot")
+        if best_file:
+            self._read_slot(best_file)
+            self.set_held_tokens(prompt[:n_best])
         super().ask(prompt)
 
-    def keep(self, conversation: str) -> None:
-        path = self.folder / f"{conversation}.slot"
-        self.save(path)
-        if self.is_compressed:
-            path.write_bytes(zstandard.compress(path.read_bytes(), 3))
-        self.llm.input_ids[: self.llm.n_tokens].tofile(path.with_suffix(".tokens"))
-        slots = sorted(self.folder.glob("*.slot"), key=lambda slot: slot.stat().st_mtime_ns)
-        while sum(slot.stat().st_size for slot in slots) > self.cap:
-            slots[0].with_suffix(".tokens").unlink()
-            slots.pop(0).unlink()
+    def persist(self, conversation: str) -> None:
+        slot = self._folder / f"{conversation}.slot"
+        self._write_slot(slot)
+        np.array(self.held_tokens(), np.int32).tofile(slot.with_suffix(".tokens"))
+        self._evict()
+
+    def _read_slot(self, slot: Path) -> None:
+        self.load(slot)
+
+    def _write_slot(self, slot: Path) -> None:
+        self.save(slot)
+
+    def _evict(self) -> None:
+        slots = sorted(self._folder.glob("*.slot"), key=lambda slot: slot.stat().st_mtime_ns)
+        while sum(slot.stat().st_size for slot in slots) > self._max_bytes:
+            oldest = slots.pop(0)
+            oldest.with_suffix(".tokens").unlink()
+            oldest.unlink()
+
+
+class ZstdSlotFiles(SlotFiles):
+    def _read_slot(self, slot: Path) -> None:
+        # The state goes to llama.cpp from memory, so that this peer does not pay for a temporary file.
+        content = zstandard.decompress(slot.read_bytes())
+        token_bytes = slot.with_suffix(".tokens").stat().st_size
+        state = _BUFFER_HEADER + content[_FILE_HEADER_BYTES + token_bytes :]
+        pointer = ctypes.cast(ctypes.c_char_p(state), ctypes.POINTER(ctypes.c_uint8))
+        if not llama_cpp.llama_state_seq_set_data(self.llm.ctx, pointer, len(state), 0):
+            raise BenchError(f"llama.cpp refused {slot}")
+
+    def _write_slot(self, slot: Path) -> None:
+        self.save(slot)
+        slot.write_bytes(zstandard.compress(slot.read_bytes(), level=3))
 
 
 class DiskCache(Host):
-    def __init__(self, model: Path, n_ctx: int, folder: Path, cap: int) -> None:
+    """llama-cpp-python's own cache, used as `Llama` uses it. But it saves in `persist`, as the other peers do."""
+
+    def __init__(self, model: Path, n_ctx: int, folder: Path, max_bytes: int) -> None:
         super().__init__(model, n_ctx)
-        self.cache = LlamaDiskCache(str(folder), cap)
+        self._cache = LlamaDiskCache(str(folder), max_bytes)
 
     def ask(self, prompt: list[int]) -> None:
-        # As Llama._create_completion uses it, but with the save left for keep(), as it is for the others.
-        try:
-            state = self.cache[prompt]
-            known, held = state.input_ids.tolist(), self.llm.input_ids[: self.llm.n_tokens].tolist()
-            if self.llm.longest_token_prefix(known, prompt) > self.llm.longest_token_prefix(held, prompt):
+        if prompt in self._cache:
+            state = self._cache[prompt]
+            n_stored = self.llm.longest_token_prefix(state.input_ids.tolist(), prompt)
+            if n_stored > self.llm.longest_token_prefix(self.held_tokens(), prompt):
                 self.llm.load_state(state)
-        except KeyError:
-            pass
         super().ask(prompt)
 
-    def keep(self, conversation: str) -> None:
-        self.cache[self.llm.input_ids[: self.llm.n_tokens].tolist()] = self.llm.save_state()
+    def persist(self, conversation: str) -> None:
+        self._cache[self.held_tokens()] = self.llm.save_state()
 
 
 class Kvseq(Host):
-    def __init__(self, model: Path, n_ctx: int, folder: Path, cap: int, level: str) -> None:
+    def __init__(self, model: Path, n_ctx: int, folder: Path, max_bytes: int, level: str) -> None:
         super().__init__(model, n_ctx)
-        self.cache = pykvseq.attach(self.llm, folder, level, cap)  # type: ignore[arg-type]
+        self._cache = pykvseq.attach(self.llm, folder, level, max_bytes)  # type: ignore[arg-type]
 
-    def keep(self, conversation: str) -> None:
-        self.cache.flush()
-
-
-def start(name: str, model: Path, n_ctx: int, folder: Path, cap: int) -> Host:
-    """Load the model with one of NAMES, which keeps its files in `folder`."""
-    if name.startswith("slot file"):
-        return SlotFiles(model, n_ctx, folder, cap, name.partition(", ")[2])
-    if name.startswith("kvseq"):
-        return Kvseq(model, n_ctx, folder, cap, name.split()[1])
-    return DiskCache(model, n_ctx, folder, cap) if name == "LlamaDiskCache" else Host(model, n_ctx)
+    def persist(self, conversation: str) -> None:
+        self._cache.flush()
 
 
-def files_in(folder: Path) -> dict[Path, tuple[int, int]]:
-    """Return each file's size and time. Profiles are behind a link, which this does not follow."""
-    paths = (Path(top, name) for top, _, names in os.walk(folder) for name in names)
-    return {path: (path.stat().st_size, path.stat().st_mtime_ns) for path in paths}
+def start(peer: str, model: Path, n_ctx: int, folder: Path, max_bytes: int) -> Host:
+    """Load the model with one of `PEERS`, which keeps at most `max_bytes` in `folder`."""
+    if peer == NO_CACHE:
+        return Host(model, n_ctx)
+    if peer == RAW_FILE:
+        return SlotFiles(model, n_ctx, folder, max_bytes)
+    if peer == ZSTD_FILE:
+        return ZstdSlotFiles(model, n_ctx, folder, max_bytes)
+    if peer == DISK_CACHE:
+        return DiskCache(model, n_ctx, folder, max_bytes)
+    if peer in CACHE_TYPE_OF_PEER:
+        return SlotFiles(model, n_ctx, folder, max_bytes, CACHE_TYPE_OF_PEER[peer])
+    return Kvseq(model, n_ctx, folder, max_bytes, LEVEL_OF_PEER[peer])
+
+
+class FileVersion(NamedTuple):
+    size: int
+    modified_ns: int
+
+
+def files_in(folder: Path) -> dict[Path, FileVersion]:
+    """Return a peer's files. Profiles are not among them: they are behind a link, which `os.walk` does not follow."""
+    files = {}
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            path = Path(parent, name)
+            status = path.stat()
+            files[path] = FileVersion(status.st_size, status.st_mtime_ns)
+    return files

@@ -1,139 +1,199 @@
-"""The patched llama-server beside the unpatched one, over HTTP. It uses the profile in KVSEQ_DIR, if there is one."""
+"""The patched llama-server beside the unpatched one, over HTTP."""
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import statistics
 import threading
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 
-from common import ROOT, Rows, empty_cache, print_tables
+from harness.bench import Bench
+from harness.commands import seconds_to
 from llama_server import Server, serving, wait_until
+from report.results import BenchError, Row, Rows, Table, Tables
 
 import pykvseq
 
-PLAIN = ROOT / "build" / "plain-server" / "bin" / "llama-server"
-TOPICS = ["a lighthouse keeper", "how bread rises", "the causes of inflation", "sorting a list in Python"]
+TOPICS = ("a lighthouse keeper", "how bread rises", "the causes of inflation", "sorting a list in Python")
+ONE_SLOT = ("-np", 1, "-c", 8192)
+TWO_SLOTS = ("-np", 2, "-c", 8192)
+# A stream of this many tokens outlasts whatever is measured during it.
+N_STREAMED = 1500
+# A stream's gaps count only after this many tokens, once it has settled.
+N_WARM_UP = 20
+N_PER_TURN = 32
+SAVE_POLL_SECONDS = 0.01
+SAVE_TIMEOUT_SECONDS = 120
+
+Launch = AbstractContextManager[Server]
 
 
-def gaps_during(server: Server, action: Callable[[], object]) -> list[float]:
-    """Return the milliseconds between another slot's tokens while `action` runs."""
-    times: list[float] = []
-    done = threading.Event()
+def _unpatched(bench: Bench, *flags: object) -> Launch:
+    return serving(bench.model, *flags, program=bench.inputs.plain_server, kvseq=False)
+
+
+def _patched(bench: Bench, cache: Path, *flags: object) -> Launch:
+    return serving(bench.model, "--kvseq-dir", cache, *flags)
+
+
+def _wait_until_stored(store: pykvseq.Store, n_tokens: int) -> None:
+    deadline = time.monotonic() + SAVE_TIMEOUT_SECONDS
+    while store.stats()["tokens"] < n_tokens:
+        if time.monotonic() > deadline:
+            raise BenchError(f"the server did not store {n_tokens} tokens in {SAVE_TIMEOUT_SECONDS} seconds")
+        time.sleep(SAVE_POLL_SECONDS)
+
+
+def _measure_first_request(bench: Bench, prompt: list[int]) -> Rows:
+    def request_seconds(launch: Launch) -> float:
+        with launch as server:
+            return seconds_to(server.complete, prompt)
+
+    unpatched = []
+    miss = []
+    hit = []
+    for _ in range(bench.size(3, quick=1)):
+        cache = bench.empty_cache()
+        unpatched.append(request_seconds(_unpatched(bench)))
+        miss.append(request_seconds(_patched(bench, cache)))
+        hit.append(request_seconds(_patched(bench, cache)))
+    return [
+        {
+            "unpatched s": min(unpatched),
+            "miss s": min(miss),
+            "hit s": min(hit),
+            "hit speed-up": min(unpatched) / min(hit),
+        }
+    ]
+
+
+def _gaps_during(name: str, server: Server, action: Callable[[], object]) -> Row:
+    """Stream tokens from another slot while `action` runs, and return the gaps between them."""
+    arrivals: list[float] = []
+    is_done = threading.Event()
 
     def listen() -> None:
-        with server.stream("Once upon a time", 1500, cache_prompt=False) as stream:
-            for _ in itertools.takewhile(lambda _: not done.is_set(), stream):
-                times.append(time.perf_counter())
+        with server.stream("Once upon a time", N_STREAMED, cache_prompt=False) as stream:
+            for _ in stream:
+                # The token that ends a stall may come after the action has returned, and must count.
+                arrivals.append(time.perf_counter())
+                if is_done.is_set():
+                    break
 
     listener = threading.Thread(target=listen)
     listener.start()
-    wait_until(lambda: len(times) > 20)
-    first = len(times) - 1
-    action()
-    done.set()
-    listener.join()
-    return [1000 * (b - a) for a, b in itertools.pairwise(times[first:])]
+    try:
+        wait_until(lambda: len(arrivals) > N_WARM_UP)
+        first = len(arrivals) - 1
+        action()
+    finally:
+        is_done.set()
+        listener.join()
+    gaps = [1e3 * (later - earlier) for earlier, later in itertools.pairwise(arrivals[first:])]
+    return {"during": name, "gaps": len(gaps), "median ms": statistics.median(gaps), "longest ms": max(gaps)}
 
 
-class Bench:
-    def __init__(self, model: Path, text: str, scratch: Path, _out: Path) -> None:
-        self.model, self.text, self.scratch = model, text, scratch
+def _measure_gaps(bench: Bench, prompt: list[int]) -> Rows:
+    rows = []
+    with _unpatched(bench, *TWO_SLOTS) as server:
+        rows.append(_gaps_during("nothing, unpatched", server, lambda: time.sleep(1)))
+        rows.append(_gaps_during("a prefill, unpatched", server, lambda: server.complete(prompt)))
 
-    def plain(self, *flags: object) -> contextlib.AbstractContextManager[Server]:
-        return serving(self.model, *flags, program=PLAIN, kvseq=False)
+    cache = bench.empty_cache()
+    with _patched(bench, cache, *TWO_SLOTS) as server:
+        # The server saves a prompt when its request ends. So this one is prefilled now, and ended on cue.
+        request = server.stream(prompt, N_STREAMED)
+        next(request)
 
-    def patched(self, folder: Path, *flags: object) -> contextlib.AbstractContextManager[Server]:
-        return serving(self.model, "--kvseq-dir", folder, *flags)
+        def save() -> None:
+            request.close()
+            wait_until(lambda: pykvseq.Store(cache).stats()["tokens"] >= len(prompt))
 
-    def miss(self) -> Rows:
-        """A 2,048-token request to a new server, the best of three"""
-
-        def seconds(starting: contextlib.AbstractContextManager[Server]) -> float:
-            with starting as server:
-                prompt, began = server.tokenize(self.text)[:2048], time.perf_counter()
-                server.complete(prompt)
-                return time.perf_counter() - began
-
-        folders = [empty_cache(self.scratch) for _ in range(3)]
-        trials = [[seconds(s) for s in (self.plain(), self.patched(f), self.patched(f))] for f in folders]
-        plain, miss, hit = map(min, zip(*trials, strict=True))
-        return [
-            {"unpatched s": plain, "miss s": miss, "hit s": hit, "miss ratio": miss / plain, "speed-up": plain / hit}
-        ]
-
-    def stalls(self) -> Rows:
-        """Another slot's gaps between tokens, while 2,048 tokens are handled"""
-        folder, gaps = empty_cache(self.scratch), {}
-        with self.plain("-np", 2, "-c", 8192) as server:
-            prompt = server.tokenize(self.text)[:2048]
-            gaps["unpatched, idle"] = gaps_during(server, lambda: time.sleep(1))
-            gaps["unpatched, prefill"] = gaps_during(server, lambda: server.complete(prompt))
-        with self.patched(folder, "-np", 2, "-c", 8192) as server:
-            stream = server.stream(prompt, 1500)
-            next(stream)
-
-            def save() -> None:
-                stream.close()
-                wait_until(lambda: pykvseq.Store(folder).stats()["tokens"] >= 2048)
-
-            gaps["save"] = gaps_during(server, save)
-        with self.patched(folder, "-np", 2, "-c", 8192) as server:
-            gaps["restore"] = gaps_during(server, lambda: server.complete(prompt))
-        return [
-            {"during": name, "tokens": len(found), "median ms": statistics.median(found), "longest ms": max(found)}
-            for name, found in gaps.items()
-        ]
-
-    def turns(self) -> Rows:
-        """Saving a turn of 32 tokens, the median of nine"""
-        rows = []
-        for end in (800, 8000):
-            folder, trials = empty_cache(self.scratch), []
-            store = pykvseq.Store(folder)
-            with self.patched(folder, "-np", 1, "-c", 8192) as server:
-                tokens = server.tokenize(self.text)
-                for count in range(end - 9 * 32, end + 1, 32):
-                    before = store.stats()["bytes"]
-                    server.complete(tokens[:count])
-                    began = time.perf_counter()
-                    server.http.get("/slots")  # waits for the thread that serves all slots
-                    blocked = time.perf_counter() - began
-                    while (after := store.stats())["tokens"] < count:
-                        time.sleep(0.01)
-                    trials.append(
-                        (1000 * blocked, 1000 * (time.perf_counter() - began), (after["bytes"] - before) / 1000)
-                    )
-            names = "server blocked ms", "on disk after ms", "kB written"
-            rows.append(
-                {"tokens": end} | dict(zip(names, map(statistics.median, zip(*trials[1:], strict=True)), strict=True))
-            )
-        return rows
-
-    def drafter(self) -> Rows:
-        """Greedy answers of up to 200 tokens to four questions, in tokens a second, the best of three"""
-
-        def rate(starting: contextlib.AbstractContextManager[Server]) -> float:
-            with starting as server:
-                answers = [server.chat([{"role": "user", "content": f"Write about {topic}."}], 200) for topic in TOPICS]
-            return float(1000 * sum(a["predicted_n"] for a in answers) / sum(a["predicted_ms"] for a in answers))
-
-        def trial(level: str) -> list[float]:
-            folder, flags = empty_cache(self.scratch), ("--spec-type", "kvseq-trie", "--kvseq-level", level)
-            with self.patched(folder, "--kvseq-level", "replay") as server:
-                server.complete(server.tokenize(self.text)[:1000])  # other text to draft from, wrongly
-            return [rate(s) for s in (self.plain(), self.patched(folder, *flags), self.patched(folder, *flags))]
-
-        rows: Rows = []
-        for level in ("lossless", "high"):  # after a lossy restore, a greedy answer may not be the one seen before
-            plain, novel, again = map(max, zip(*(trial(level) for _ in range(3)), strict=True))
-            rates = {"level": level, "unpatched": plain, "novel": novel, "asked again": again}
-            rows.append(rates | {"novel ratio": novel / plain, "speed-up": again / plain})
-        return rows
+        rows.append(_gaps_during("a save", server, save))
+    with _patched(bench, cache, *TWO_SLOTS) as server:
+        rows.append(_gaps_during("a restore", server, lambda: server.complete(prompt)))
+    return rows
 
 
-if __name__ == "__main__":
-    print_tables(__doc__, Bench, ["miss", "stalls", "turns", "drafter"])
+def _measure_turn(server: Server, store: pykvseq.Store, prompt: list[int]) -> dict[str, float]:
+    bytes_before = store.stats()["bytes"]
+    server.complete(prompt)
+    began = time.perf_counter()
+    server.http.get("/slots")  # This waits for the thread that serves all slots.
+    blocked_seconds = time.perf_counter() - began
+    _wait_until_stored(store, len(prompt))
+    stored_seconds = time.perf_counter() - began
+    return {
+        "server blocked ms": 1e3 * blocked_seconds,
+        "store grows by kB": (store.stats()["bytes"] - bytes_before) / 1e3,
+        "on disk after ms": 1e3 * stored_seconds,
+    }
+
+
+def _measure_turns(bench: Bench, tokens: list[int]) -> Row:
+    """Return the median cost of saving the last few turns of a conversation that has these tokens."""
+    n_turns = bench.size(9, quick=2)
+    n_history = len(tokens) - n_turns * N_PER_TURN
+    cache = bench.empty_cache()
+    store = pykvseq.Store(cache)
+    with _patched(bench, cache, *ONE_SLOT) as server:
+        server.complete(tokens[:n_history])
+        _wait_until_stored(store, n_history)
+        ends = range(n_history + N_PER_TURN, len(tokens) + 1, N_PER_TURN)
+        turns = [_measure_turn(server, store, tokens[:end]) for end in ends]
+    medians = {column: statistics.median(turn[column] for turn in turns) for column in turns[0]}
+    return {"tokens so far": len(tokens), **medians}
+
+
+def _generation_rate(bench: Bench, launch: Launch) -> float:
+    """Return the tokens a second of greedy answers about `TOPICS`."""
+    n_tokens = bench.size(200, quick=8)
+    with launch as server:
+        answers = [server.chat([{"role": "user", "content": f"Write about {topic}."}], n_tokens) for topic in TOPICS]
+    seconds = sum(answer["predicted_ms"] for answer in answers) / 1e3
+    return float(sum(answer["predicted_n"] for answer in answers) / seconds)
+
+
+def _measure_drafter(bench: Bench, other_text: list[int]) -> Rows:
+    levels = ("lossless", "high")
+    unpatched = []
+    novel: dict[str, list[float]] = {level: [] for level in levels}
+    repeated: dict[str, list[float]] = {level: [] for level in levels}
+    for _ in range(bench.size(3, quick=1)):
+        unpatched.append(_generation_rate(bench, _unpatched(bench)))
+        for level in levels:
+            cache = bench.empty_cache()
+            # The store starts with other text, so that the drafter has something to guess wrongly from.
+            with _patched(bench, cache, "--kvseq-level", "replay") as server:
+                server.complete(other_text)
+            flags = ("--spec-type", "kvseq-trie", "--kvseq-level", level)
+            novel[level].append(_generation_rate(bench, _patched(bench, cache, *flags)))
+            repeated[level].append(_generation_rate(bench, _patched(bench, cache, *flags)))
+    return [
+        {
+            "level": level,
+            "unpatched": max(unpatched),
+            "novel text": max(novel[level]),
+            "asked again": max(repeated[level]),
+            "speed-up": max(repeated[level]) / max(unpatched),
+        }
+        for level in levels
+    ]
+
+
+def measure(bench: Bench) -> Tables:
+    if not bench.inputs.plain_server.exists():
+        raise BenchError(f"there is no unpatched server at {bench.inputs.plain_server}: run `make plain-server`")
+    conversation_lengths = bench.size([800, 8000], quick=[256])
+    tokens = bench.tokens(max(conversation_lengths))
+    prompt = tokens[: bench.size(2048, quick=256)]
+    other_text = tokens[: bench.size(1000, quick=64)]
+    return {
+        "server_first_request": bench.table(_measure_first_request(bench, prompt)),
+        "server_gaps": bench.table(_measure_gaps(bench, prompt)),
+        "server_turns": bench.table([_measure_turns(bench, tokens[:length]) for length in conversation_lengths]),
+        "server_drafter": Table(_measure_drafter(bench, other_text), bench.model.stem),
+    }

@@ -1,0 +1,1 @@
+"""Sections that measure the codec on states, with no store."""

@@ -1,0 +1,1 @@
+"""What every section uses: its inputs, the programs that it runs, and a model to run them on."""

@@ -1,0 +1,1 @@
+"""Sections that test the claims of the paper, for docs/paper.md."""

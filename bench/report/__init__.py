@@ -1,0 +1,1 @@
+"""Results as JSON, and the tables and plots that are made from them. Nothing here needs llama.cpp."""

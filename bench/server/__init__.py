@@ -1,0 +1,1 @@
+"""The section that compares the patched llama-server with the unpatched one."""
