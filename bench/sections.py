@@ -33,7 +33,7 @@ SECTIONS = (
     Section("stages", "codec.stages:measure", 1, "speed of rANS and of the matrix kernels"),
     Section("lossless", "codec.lossless:measure", 2, "time and memory of `lossless` as the state grows"),
     Section("waits", "cache.waits:measure", 2, "how long the cache holds up its host"),
-    Section("store", "cache.store:measure", 2, "lookup in a large store, and eviction beside LRU"),
+    Section("store", "cache.store:measure", 3, "lookup in a large store, and eviction beside LRU"),
     Section("edits", "cache.edits:measure", 3, "deltas and reuse after an edit"),
     Section("replay", "paper.replay:measure", 4, "the size of `replay` beside xz"),
     Section("growth_8b", "codec.large_model:measure_growth", 3, "the codec at an 8B model's shape; needs 5 GiB"),

@@ -26,7 +26,7 @@ from harness.texts import Text
 from report.results import BenchError, Rows, Table, Tables
 
 import pykvseq
-from pykvseq._native import ffi, lib
+from pykvseq._library import ffi, lib
 
 N_CTX = 4608
 # The tiny model's vocabulary is three special tokens, and then one for each byte.
