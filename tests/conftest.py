@@ -1,6 +1,10 @@
-import ctypes
-import functools
-import shutil
+"""The fixtures that all the tests share.
+
+There are three sizes of model. `model` is SmolLM2-135M, for what needs real weights. `tiny` models are random, and
+have its vocabulary, so `text` makes their prompts too. `small` models are random, and need no download.
+"""
+
+import os
 import sys
 from pathlib import Path
 
@@ -10,10 +14,26 @@ import pytest
 import tiny_models
 from disk import Disk, build_interposer
 from hypothesis import settings
-from support import PROSE, report
+from support.command import report
+from support.llama import requantize
+from support.marks import in_full
+from support.once import Once
+from support.store import install_profile
+from support.texts import PROSE
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects by mark
+def pytest_collection_modifyitems(items):
+    for item in items:
+        # These names include the fixtures that the test's own fixtures use.
+        if "model" in item.fixturenames:
+            item.add_marker(pytest.mark.real_model)
+    # The calibration takes minutes. With the tests that need it first and together, pytest-xdist deals them all to one
+    # worker, and the others do not stand idle until it is ready.
+    items.sort(key=lambda item: "calibration" not in item.fixturenames)
 
 
 @pytest.fixture(autouse=True)
@@ -25,77 +45,111 @@ def store(tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def model():
-    return models.fetch()
+def once(tmp_path_factory):
+    """once(name, make) calls make(folder) in one worker, and returns the result in all."""
+    run_folder = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        run_folder = run_folder.parent
+    return Once(run_folder / "once")
 
 
 @pytest.fixture(scope="session")
-def requantized(model, tmp_path_factory):
-    path = tmp_path_factory.mktemp("requantized") / "q5.gguf"
-    params = llama_cpp.llama_model_quantize_default_params()
-    params.ftype, params.allow_requantize = llama_cpp.LLAMA_FTYPE_MOSTLY_Q5_0, True
-    assert llama_cpp.llama_model_quantize(bytes(model), bytes(path), ctypes.byref(params)) == 0
-    return path
+def model(once):
+    """The path of SmolLM2-135M. A test that uses this, even through another fixture, is marked `real_model`."""
+    return Path(once("model", lambda _: models.fetch()))
 
 
 @pytest.fixture(scope="session")
-def tiny(model, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tiny")
-    return functools.cache(lambda family: tiny_models.tiny(folder / f"{family}.gguf", family, model))
+def requantized(model, once):
+    """The same model with Q5_0 weights."""
+    return Path(once("requantized", lambda folder: requantize(model, folder / "q5.gguf", "Q5_0")))
 
 
 @pytest.fixture(scope="session")
-def small(tmp_path_factory):
-    """Tiny models that load sooner, with a token for each byte: `letters` makes their prompts."""
-    folder = tmp_path_factory.mktemp("small")
-    return functools.cache(lambda family="llama": tiny_models.tiny(folder / f"{family}.gguf", family))
+def tiny(model, once):
+    """tiny(family) is the path of a random model with SmolLM2's vocabulary and chat template."""
+
+    def of_family(family="llama"):
+        return Path(once(f"tiny-{family}", lambda folder: tiny_models.tiny(folder / f"{family}.gguf", family, model)))
+
+    return of_family
 
 
 @pytest.fixture(scope="session")
-def interposer(tmp_path_factory):
-    if sys.platform != "linux":
-        pytest.skip("it preloads a library as glibc does")
-    path = tmp_path_factory.mktemp("interposer") / "interposer.so"
-    build_interposer(path)
-    return path
+def small(once):
+    """small(family) is the path of a random model with a token for each byte. `letters` makes its prompts."""
+
+    def of_family(family="llama"):
+        return Path(once(f"small-{family}", lambda folder: tiny_models.tiny(folder / f"{family}.gguf", family)))
+
+    return of_family
 
 
-@pytest.fixture
-def disk(interposer, tmp_path, monkeypatch):
-    monkeypatch.setenv("LD_PRELOAD", str(interposer))
-    monkeypatch.setenv("RULE", str(tmp_path / "rule"))
-    return Disk(tmp_path / "rule")
+@pytest.fixture(params=["tiny", *in_full("real")])
+def any_model(request, model, tiny):
+    """For a test that holds whatever the weights are: a `tiny` model, and in `make test-full` the real one too."""
+    return model if request.param == "real" else tiny()
 
 
 @pytest.fixture(scope="session")
 def vocabulary(model):
+    """A Llama that can only tokenize."""
     return llama_cpp.Llama(str(model), vocab_only=True, verbose=False)
 
 
 @pytest.fixture(scope="session")
 def text(vocabulary):
-    """text(n, start) is prose of exactly n tokens."""
+    """text(n, start) is prose of exactly n of SmolLM2's tokens, from about token `start` of PROSE."""
     tokens = vocabulary.tokenize(PROSE.encode())
 
     def cut(count, start=0):
-        for at in range(start, start + 50):
-            piece = vocabulary.detokenize(tokens[at : at + count])
-            if vocabulary.tokenize(piece) == tokens[at : at + count]:
-                return piece.decode()
-        raise AssertionError("no stretch tokenizes to itself")
+        for begin in range(start, start + 50):
+            wanted = tokens[begin : begin + count]
+            spelled = vocabulary.detokenize(wanted)
+            if vocabulary.tokenize(spelled) == wanted:
+                return spelled.decode()
+        raise AssertionError(f"no {count} tokens near token {start} tokenize to themselves")
 
     return cut
 
 
 @pytest.fixture(scope="session")
-def calibration(model, tmp_path_factory):
-    """The report of a small calibration, made once."""
-    folder = tmp_path_factory.mktemp("calibrated")
-    return report("calibrate", "-m", model, "-c", 768, "--tokens", 4096, "--dir", folder)
+def calibration(model, once):
+    """The report of a short calibration of the real model."""
+    return once(
+        "calibration", lambda folder: report("calibrate", "-m", model, "-c", 768, "--tokens", 4096, "--dir", folder)
+    )
 
 
 @pytest.fixture
 def profile(calibration, store):
-    """Install that calibration's profile in this test's cache."""
-    (store / "profiles").mkdir(parents=True)
-    return Path(shutil.copy(calibration["profile"], store / "profiles"))
+    """The path of that calibration's profile, installed in this test's cache."""
+    return install_profile(calibration["profile"], store)
+
+
+@pytest.fixture(scope="session")
+def small_calibration(small, once):
+    """The report of a calibration of `small()`."""
+    flags = "-m", small(), "-c", 512, "--tokens", 2048
+    return once("small-calibration", lambda folder: report("calibrate", *flags, "--dir", folder))
+
+
+@pytest.fixture
+def small_profile(small_calibration, store):
+    """The path of that calibration's profile, installed in this test's cache."""
+    return install_profile(small_calibration["profile"], store)
+
+
+@pytest.fixture(scope="session")
+def interposer(once):
+    if sys.platform != "linux":
+        pytest.skip("it preloads a library as glibc does")
+    return Path(once("interposer", lambda folder: build_interposer(folder / "interposer.so")))
+
+
+@pytest.fixture
+def disk(interposer, tmp_path, monkeypatch):
+    """The disk of the processes that this test starts from now on. The test's own process is not affected."""
+    monkeypatch.setenv("LD_PRELOAD", str(interposer))
+    monkeypatch.setenv("RULE", str(tmp_path / "rule"))
+    return Disk(tmp_path / "rule")

@@ -1,176 +1,95 @@
-"""Near-duplicate prompts: deltas, and reuse after an edit. Both must be asked for."""
+"""Deltas between near-duplicate prompts, and reuse after an edit, happen only for who asks, and strand nothing.
 
-import collections
+Their fidelity is for tests/fidelity/test_near_duplicates.py to say.
+"""
 
-import numpy as np
-import pytest
-from baseline import round_cache
 from llama_server import serving
-from support import (
-    in_full,
-    kl,
-    kvseq,
-    letters,
-    load,
-    log_probabilities,
-    prefilled,
-    report,
-    run,
-    sequence_buffer,
-    set_sequence,
-)
+from support.command import LOSSLESS, kvseq, report, restored, run
+from support.edits import FIRST, LATER, LONGER, MAX_EVALUATED_AFTER_AN_EDIT, policy
+from support.llama import load, sequence_buffer
+from support.server import post
+from support.store import coded_bytes, stats, stored_tokens
+from support.texts import letters
 
 import pykvseq
 
-
-@pytest.fixture
-def prompt(text):
-    def make(opening="The current time is 2024-05-15 15:00:00 EST."):
-        return f"# Policy\n\n{opening}\n\n{text(900)}"
-
-    return make
-
-
-LATER, LONGER = "The current time is 2025-11-03 09:41:27 EST.", "The current time is 9:41 on 3 November 2025, a Monday."
-
-
-def stats():
-    return pykvseq.Store().stats()
-
-
-def coded_bytes():
-    return stats()["raw_bytes"] - stats()["bytes_saved_by_sharing"] - stats()["bytes_saved_by_coding"]
-
-
-def tail_after(llm, prompt, tail):
-    next(llm.generate(llm.tokenize(prompt.encode())))
-    return log_probabilities(llm, tail)
-
-
-def test_levels_keep_their_promise_on_unseen_text_and_its_near_duplicate(profile, model, text):
-    llm, writer = load(model, logits_all=True, flash_attn=True), load(model, flash_attn=True)
-
-    def error_once_stored(prompts, tail, reference, **options):
-        for tokens in prompts:
-            with pykvseq.attach(writer, **options):
-                writer.eval(tokens)
-        with pykvseq.attach(llm, **options) as cache:
-            next(llm.generate(tokens + tail[:1]))
-            assert cache.restored_tokens == len(tokens)
-        llm.n_tokens = len(tokens)
-        pykvseq.Store().purge()
-        return kl(reference, log_probabilities(llm, tail))
-
-    errors = collections.defaultdict(list)
-    for start in (0, 8000):
-        body = llm.tokenize(text(660, start).encode())
-        first, edited = (llm.tokenize(f"{name} is the user.\n".encode()) + body[:500] for name in ("Ann", "Bob"))
-        tail = body[500:] + body[150:246]
-        writer.reset()
-        writer.eval(edited)
-        exact = sequence_buffer(writer)
-        set_sequence(llm, exact, edited)
-        reference = log_probabilities(llm, tail)
-        for baseline in ("q5_0", "q4_0"):
-            set_sequence(llm, exact, edited)
-            round_cache(llm, baseline)
-            errors[baseline].append(kl(reference, log_probabilities(llm, tail)))
-        errors["high"].append(error_once_stored([first, edited], tail, reference))
-        assert errors["high"][-1] == error_once_stored([edited], tail, reference)  # the first changes nothing
-        errors["compact"].append(error_once_stored([edited], tail, reference, level="compact"))
-        errors["delta"].append(error_once_stored([first, edited], tail, reference, deltas=True))
-
-    mean = {name: np.mean(values) for name, values in errors.items()}
-    assert mean["high"] <= mean["q5_0"]
-    assert max(mean["compact"], mean["delta"]) <= mean["q4_0"]
+MONDAY = f"Monday{letters(600)}"
+FRIDAY = f"Friday{letters(600)}"
 
 
 def test_deltas_are_only_for_who_asks(small):
-    first, edited = (f"{day}{letters(600)}" for day in ("Monday", "Friday"))
-
     def cost(prompt, *flags):
         before = coded_bytes()
-        assert run(small(), prompt, *flags)["cached_tokens"] < 10
+        assert restored(small(), prompt, *flags) < 10
         return coded_bytes() - before
 
-    whole = cost(first, "--deltas")
-    assert cost(edited, "--deltas") < 0.8 * whole
-    assert report("cache", "why", "-m", small(), "-p", edited)["differences"][0]["part"] == "deltas"
-    assert min(cost(first), cost(edited)) > 0.95 * whole
+    whole = cost(MONDAY, "--deltas")
+    assert cost(FRIDAY, "--deltas") < 0.8 * whole
+    assert report("cache", "why", "-m", small(), "-p", FRIDAY)["differences"][0]["part"] == "deltas"
+    assert cost(MONDAY) > 0.95 * whole
+    assert cost(FRIDAY) > 0.95 * whole
     with serving(small(), "--kvseq-deltas") as server:
-        assert (
-            server.http.post("/completion", json={"prompt": edited, "n_predict": 0}).json()["timings"]["prompt_n"] == 1
-        )
+        assert post(server, "/completion", {"prompt": FRIDAY, "n_predict": 0})["timings"]["prompt_n"] == 1
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("calibrated", [False, True], ids=["uncalibrated", "calibrated"])
-def test_a_delta_is_small_and_nearly_as_faithful(request, model, prompt, text, calibrated):
-    if calibrated:
-        request.getfixturevalue("profile")
-    llm = load(model, n_ctx=1280, logits_all=True)
-    tail = llm.tokenize((text(80, 900) + text(80, 300)).encode())
-    run(model, prompt(), "--deltas")
-    first = coded_bytes()
-    for opening in (LATER, LONGER):
-        before = coded_bytes()
-        run(model, prompt(opening), "--deltas")
-        assert coded_bytes() - before < (0.35 if opening == LATER else 0.6) * first
+def test_without_deltas_a_near_duplicate_changes_no_bit_of_what_is_restored(small, small_profile):
+    llm = load(small())
 
-    reference, errors = tail_after(llm, prompt(LONGER), tail), []
-    run(model, prompt(LONGER))
-    for deltas in (True, False):
-        with pykvseq.attach(llm, deltas=deltas) as cache:
-            errors.append(kl(reference, tail_after(llm, prompt(LONGER), tail)))
-        assert cache.restored_tokens > 900
-    assert errors[0] < 1.4 * errors[1]
+    def restored_state(*stored_prompts, deltas):
+        pykvseq.Store().purge()
+        for prompt in (*stored_prompts, FRIDAY):
+            with pykvseq.attach(llm, deltas=deltas) as cache:
+                next(llm.generate(list(prompt.encode())))  # with no opening, so that they share no prefix
+        assert cache.restored_tokens == len(FRIDAY) - 1
+        return sequence_buffer(llm)
+
+    assert restored_state(MONDAY, FRIDAY, deltas=False) == restored_state(FRIDAY, deltas=False)
+    assert restored_state(MONDAY, FRIDAY, deltas=True) != restored_state(FRIDAY, deltas=True)
 
 
-def test_removing_or_evicting_a_base_strands_no_delta(model, prompt, text):
-    for opening in (prompt(), prompt(LATER), prompt(LONGER)):
-        run(model, opening, "--deltas")
-    kvseq("cache", "remove", "-m", model, "-p", prompt(LATER), "--deltas")
-    assert run(model, prompt(LONGER), "--deltas")["evaluated_tokens"] == 1  # its base is not the other delta
+def test_removing_or_evicting_a_delta_reference_strands_no_delta(model, text):
+    reference, later, longer = (policy(opening, text(400)) for opening in (FIRST, LATER, LONGER))
 
-    kvseq("warm", "-m", model, "-p", text(100, 5000), "--max-size", stats()["bytes"] - 100_000, "--deltas")
+    def is_stored(prompt):
+        return pykvseq.Store().why(model, prompt, deltas=True)["reason"] == "hit"
+
+    for prompt in (reference, later, longer):
+        run(model, prompt, "--deltas")
+    kvseq("cache", "remove", "-m", model, "-p", later, "--deltas")
+    assert run(model, longer, "--deltas")["evaluated_tokens"] == 1  # so its reference is not the other delta
+
+    # Under pressure, the delta goes before its reference.
+    kvseq("warm", "-m", model, "-p", text(30, 5000), "--max-size", stats()["bytes"] - 100_000, "--deltas")
     assert report("cache", "verify")["repairs"] == []
-    assert run(model, prompt(), "--deltas")["evaluated_tokens"] == 1  # the delta gave way first
+    assert not is_stored(longer)
+    assert run(model, reference, "--deltas")["evaluated_tokens"] == 1
 
-    run(model, prompt(LONGER), "--deltas")
-    kvseq("cache", "remove", "-m", model, "-p", prompt(), "--deltas")
+    # Removing the reference takes the delta with it.
+    run(model, longer, "--deltas")
+    kvseq("cache", "remove", "-m", model, "-p", reference, "--deltas")
     assert report("cache", "verify")["repairs"] == []
-    assert stats()["tokens"] < 150
+    assert is_stored(text(30, 5000))
+    assert stored_tokens() < 30 + 20  # that prompt, and at most the opening that the others shared
 
 
-@pytest.mark.parametrize("opening", [*in_full(LATER), LONGER])
-def test_reuse_keeps_the_fidelity_of_high(profile, model, prompt, text, opening):
-    llm = load(model, n_ctx=1280, logits_all=True)
-    tail = llm.tokenize((text(80, 900) + text(80, 300)).encode())
-    reference = tail_after(llm, prompt(opening), tail)
-    run(model, prompt())
-    with pykvseq.attach(llm, reuse_edits=True):
-        llm.evaluated.clear()
-        assert kl(reference, tail_after(llm, prompt(opening), tail)) < 0.008
-        assert sum(llm.evaluated) - len(tail) < 92
-    assert prefilled(llm, prompt(opening)) > 800  # once the cache is closed, nothing approximate is left
+def test_reuse_is_only_for_who_asks(model, text):
+    first, later, longer = (policy(opening, text(400)) for opening in (FIRST, LATER, LONGER))
+    run(model, first)
+    assert run(model, later, "--reuse-edits")["evaluated_tokens"] <= MAX_EVALUATED_AFTER_AN_EDIT
+    # What was reused is approximate, so it was not stored.
+    assert report("cache", "why", "-m", model, "-p", later)["stored_tokens"] <= MAX_EVALUATED_AFTER_AN_EDIT
+    assert restored(model, later, "--reuse-edits", "--namespace", "other") == 0
 
-
-def test_reuse_is_only_for_who_asks(model, prompt):
-    run(model, prompt())
-    run(model, prompt(), "--level", "lossless", "--namespace", "exact")
-    assert run(model, prompt(LATER), "--reuse-edits")["evaluated_tokens"] < 92
-    assert report("cache", "why", "-m", model, "-p", prompt(LATER))["stored_tokens"] < 92
-    assert run(model, prompt(LATER), "--reuse-edits", "--namespace", "other")["cached_tokens"] == 0
-    assert (
-        run(model, prompt(LATER), "--reuse-edits", "--namespace", "exact", "--level", "lossless")["cached_tokens"] < 20
-    )
+    run(model, first, *LOSSLESS, "--namespace", "exact")
+    assert restored(model, later, "--reuse-edits", *LOSSLESS, "--namespace", "exact") < 20
 
     with serving(model, "-np", 1) as server:
-        assert server.complete(prompt(LONGER), reuse_edits=True)["prompt_n"] < 92
-        assert server.complete(prompt(LONGER), reuse_edits=True)["prompt_n"] == 1
-        assert server.complete(prompt(LONGER))["prompt_n"] > 800
+        assert server.complete(longer, reuse_edits=True)["prompt_n"] <= MAX_EVALUATED_AFTER_AN_EDIT
+        assert server.complete(longer, reuse_edits=True)["prompt_n"] == 1
+        assert server.complete(longer)["prompt_n"] > 300
 
 
-def test_a_long_edit_is_prefilled(model, prompt, text):
-    run(model, prompt())
-    assert run(model, prompt(text(60, 5000)), "--reuse-edits")["cached_tokens"] < 20
+def test_a_long_edit_is_prefilled(model, text):
+    run(model, policy(FIRST, text(400)))
+    assert restored(model, policy(LATER, text(400)), "--reuse-edits") > 300
+    assert restored(model, policy(text(60, 5000), text(400)), "--reuse-edits") < 20

@@ -1,29 +1,58 @@
-"""The shared store, as a folder and on a real S3 server."""
+"""What one machine publishes, another restores, through a folder or a real S3 server. Any trouble there is a miss."""
 
+import asyncio
 import contextlib
+import itertools
 import json
 import os
-import shutil
 import signal
 import socket
 import subprocess
 import sys
-import time
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import fsspec
 import pytest
-import reference
 from aiobotocore.httpsession import AIOHTTPSession
 from llama_server import serving, wait_until
-from support import ROOT, kvseq, load, prefilled, refusal, report, run
+from support import s3
+from support.command import LOSSLESS, USAGE_ERROR, kvseq, refusal, report, restored, restored_and_warnings, run, start
+from support.llama import load, prefilled
+from support.processes import interpreter
+from support.records import Record
 
 import pykvseq
 
-WEED = shutil.which("weed", path=os.pathsep.join([str(ROOT / "build" / "tools" / "bin"), os.environ["PATH"]]))
+
+@pytest.fixture
+def shared(tmp_path):
+    """A shared store's folder, which does not exist yet."""
+    return tmp_path / "shared"
 
 
-def warm(model, prompt, shared, *flags):
+@pytest.fixture
+def new_machine(tmp_path):
+    """new_machine() is the folder of another machine's empty cache."""
+    numbers = itertools.count()
+    return lambda: tmp_path / f"machine-{next(numbers)}"
+
+
+@pytest.fixture(scope="module")
+def s3_server(tmp_path_factory):
+    if not s3.PROGRAM:
+        pytest.skip("SeaweedFS is not installed: `make s3-server`")
+    with s3.running(tmp_path_factory.mktemp("seaweed"), bucket="team") as process:
+        yield process
+
+
+@pytest.fixture
+def url(s3_server, tmp_path):
+    """A shared store of this test's own on the S3 server."""
+    return f"s3://team/{tmp_path.name}"
+
+
+def publish(model, prompt, shared, *flags):
     return report("warm", "-m", model, "-p", prompt, "--shared", shared, *flags)
 
 
@@ -32,94 +61,92 @@ def objects(shared, kind="*"):
 
 
 def published_tokens(shared):
-    count = 0
-    for path in objects(shared, "records"):
-        header = reference.Bytes(path.read_bytes()[20 + 2 + 64 :])  # docs/format.md
-        header.var(), header.var()
-        count += len(header.tokens())
-    return count
+    return sum(len(Record(path).tokens) for path in objects(shared, "records"))
 
 
-@pytest.fixture
-def shared(tmp_path):
-    return tmp_path / "shared"
+def pykvseq_command(*words):
+    return json.loads(interpreter("-m", "pykvseq", *words).stdout)
 
 
-@pytest.fixture
-def elsewhere(tmp_path):
-    """The flags of another machine's empty cache, a new one each time."""
-    folders = (tmp_path / f"machine-{number}" for number in range(99))
-    return lambda: ("--dir", next(folders))
+def python_evaluates(model, prompt, folder, shared, **options):
+    llm = load(model)
+    with pykvseq.attach(llm, folder, shared=shared, **options):
+        return prefilled(llm, prompt)
 
 
-def test_one_store_warms_and_an_empty_one_restores(profile, model, text, shared, elsewhere):
-    warm(model, text(600), shared)
-    expected = run(model, text(600), n=8)["text"]
-    other = elsewhere()
-    first = run(model, text(600), "--shared", shared, *other, n=8)
-    assert (first["evaluated_tokens"], first["text"]) == (1, expected)
-    assert [path.name for path in other[1].glob("profiles/*")] == [profile.name]
-    assert report("cache", "verify", *other)["repairs"] == []
-    assert run(model, text(600), *other)["evaluated_tokens"] == 1  # it is local now
+def test_one_store_warms_and_an_empty_one_restores(profile, model, text, shared, new_machine):
+    publish(model, text(300), shared)
+    expected = run(model, text(300), n=8)["text"]
+
+    other = new_machine()
+    first = run(model, text(300), "--shared", shared, "--dir", other, n=8)
+    assert first["evaluated_tokens"] == 1
+    assert first["text"] == expected
+    assert [path.name for path in other.glob("profiles/*")] == [profile.name]
+    assert report("cache", "verify", "--dir", other)["repairs"] == []
+    assert run(model, text(300), "--dir", other)["evaluated_tokens"] == 1  # it is local now
 
 
-def test_a_match_is_to_the_token_and_keeps_to_its_level_and_namespace(tiny, text, shared, elsewhere):
-    model = tiny("llama")
-    warm(model, text(700), shared)
-    for prompt, flags, cached in [
-        (text(900), [], 700),
-        (text(300) + "☃" + text(400), [], 300),
-        (text(40), [], 39),
-        (text(700), ["--level", "compact"], 699),
-        (text(700), ["--level", "lossless"], 0),
-        (text(700), ["--namespace", "other"], 0),
-    ]:
-        assert run(model, prompt, "--shared", shared, *flags, *elsewhere())["cached_tokens"] == cached
+def test_a_match_is_to_the_token_and_keeps_to_its_level_and_namespace(tiny, text, shared, new_machine):
+    def fetched(prompt, *flags):
+        return restored(tiny(), prompt, "--shared", shared, "--dir", new_machine(), *flags)
 
-    other = elsewhere()  # it has an opening of its own, with other bits
-    run(model, text(100), *other)
-    assert run(model, text(700), "--shared", shared, *other)["cached_tokens"] == 699
+    publish(tiny(), text(700), shared)
+    assert fetched(text(900)) == 700
+    assert fetched(text(300) + "☃" + text(400)) == 300
+    assert fetched(text(40)) == 39
+    assert fetched(text(700), "--level", "compact") == 699
+    assert fetched(text(700), *LOSSLESS) == 0
+    assert fetched(text(700), "--namespace", "other") == 0
+
+    # This machine has the opening already, with other bits.
+    other = new_machine()
+    run(tiny(), text(100), "--dir", other)
+    assert restored(tiny(), text(700), "--shared", shared, "--dir", other) == 699
 
 
 @pytest.mark.parametrize("family", ["gemma3", "lfm2", "mamba"])
-def test_checkpoints_are_shared(tiny, text, shared, elsewhere, family):
-    warm(tiny(family), text(300), shared, "--level", "lossless")
-    expected = run(tiny(family), text(300), "--level", "lossless", n=6)["text"]
-    again = run(tiny(family), text(300), "--shared", shared, "--level", "lossless", *elsewhere(), n=6)
-    assert (again["cached_tokens"], again["text"]) == (299, expected)
+def test_checkpoints_are_shared(tiny, text, shared, new_machine, family):
+    model = tiny(family)
+    publish(model, text(300), shared, *LOSSLESS)
+    expected = run(model, text(300), *LOSSLESS, n=6)["text"]
+    again = run(model, text(300), *LOSSLESS, "--shared", shared, "--dir", new_machine(), n=6)
+    assert again["cached_tokens"] == 299
+    assert again["text"] == expected
 
-    other = elsewhere()
-    assert (
-        report("cache", "pull", "-m", tiny(family), "-p", text(400), "--shared", shared, *other)["shared_tokens"] == 300
-    )
-    assert run(tiny(family), text(400), *other)["cached_tokens"] == 300
+    other = new_machine()
+    pulled = report("cache", "pull", "-m", model, "-p", text(400), "--shared", shared, "--dir", other)
+    assert pulled["shared_tokens"] == 300
+    assert restored(model, text(400), "--dir", other) == 300
 
 
 def test_only_what_is_chosen_is_published(tiny, text, shared):
-    model = tiny("llama")
+    model = tiny()
     run(model, text(200), "--shared", shared, n=20)
     assert not shared.exists()
-    assert report("cache", "push", "-m", model, "-p", text(100), "--shared", shared)["tokens"] == 100
-    assert published_tokens(shared) == 100  # though its chunk goes on
-    assert not any(str(model).encode() in path.read_bytes() for path in objects(shared))
-    assert report("cache", "push", "-m", model, "-p", text(100), "--shared", shared)["bytes_sent"] == 0
 
-    secret, notice, bulletin = (
-        ("-m", model, "-p", f"A {word}.\n{text(400)}") for word in ("secret", "notice", "bulletin")
-    )
-    for prompt in (secret, notice):
-        kvseq("warm", *prompt, "--deltas")
-    assert "delta" in refusal("cache", "push", *notice, "--deltas", "--shared", shared)
+    push = "cache", "push", "-m", model, "--shared", shared
+    assert report(*push, "-p", text(100))["tokens"] == 100
+    assert published_tokens(shared) == 100  # though its chunk goes on
+    assert not any(bytes(model) in path.read_bytes() for path in objects(shared))
+    assert report(*push, "-p", text(100))["bytes_sent"] == 0
+
+    # A delta would need its reference, which was not chosen.
+    secret, notice, bulletin = (f"A {word}.\n{text(400)}" for word in ("secret", "notice", "bulletin"))
+    kvseq("warm", "-m", model, "-p", secret, "--deltas")
+    kvseq("warm", "-m", model, "-p", notice, "--deltas")
+    assert "delta" in refusal(*push, "-p", notice, "--deltas")
     assert published_tokens(shared) == 100
-    assert report("warm", *bulletin, "--deltas", "--shared", shared)["published"]
-    kvseq("warm", *notice, "--deltas", "--no-deltas")
-    assert report("cache", "push", *notice, "--deltas", "--shared", shared)["tokens"] == 404
+    assert publish(model, bulletin, shared, "--deltas")["published"]
+    kvseq("warm", "-m", model, "-p", notice, "--deltas", "--no-deltas")
+    assert report(*push, "-p", notice, "--deltas")["tokens"] == 404
 
 
 def test_the_umask_decides_who_may_read(tiny, text, shared):
+    model = tiny()
     earlier = os.umask(0o002)
     try:
-        warm(tiny("llama"), text(50), shared)
+        publish(model, text(50), shared)
     finally:
         os.umask(earlier)
     assert {path.stat().st_mode & 0o777 for path in shared.rglob("*")} == {0o664, 0o775}
@@ -127,212 +154,218 @@ def test_the_umask_decides_who_may_read(tiny, text, shared):
 
 @pytest.mark.parametrize("kind", ["prefixes", "records"])
 @pytest.mark.parametrize("damage", ["flipped", "empty", "hung"])
-def test_a_damaged_or_hung_folder_is_a_miss(tiny, text, shared, elsewhere, kind, damage):
-    model = tiny("llama")
-    warm(model, text(300), shared)
+def test_a_damaged_or_hung_folder_is_a_miss(tiny, text, shared, new_machine, kind, damage):
+    publish(tiny(), text(300), shared)
     for path in objects(shared, kind):
-        content = path.read_bytes()
+        content = bytearray(path.read_bytes())
         path.unlink()
-        if damage == "hung":
-            os.mkfifo(path)  # opening it blocks for ever
+        if damage == "flipped":
+            content[-9] ^= 1
+            path.write_bytes(content)
+        elif damage == "empty":
+            path.touch()
         else:
-            path.write_bytes(content[:-9] + bytes([content[-9] ^ 1]) + content[-8:] if damage == "flipped" else b"")
-    done = kvseq(
-        "run",
-        "-m",
-        model,
-        "-p",
-        text(300),
-        "-n",
-        1,
-        "--json",
-        "--shared",
-        shared,
-        "--shared-timeout",
-        0.5,
-        *elsewhere(),
-    )
-    assert json.loads(done.stdout)["cached_tokens"] == 0
-    assert ("in time" if damage == "hung" else "data") in done.stderr
-    if damage != "hung":
-        warm(model, text(300), shared)  # publishing again mends it
-        assert run(model, text(300), "--shared", shared, *elsewhere())["cached_tokens"] == 299
+            os.mkfifo(path)  # opening it blocks for ever
+
+    timeout = 0.5 if damage == "hung" else 60
+    flags = "--shared", shared, "--shared-timeout", timeout, "--dir", new_machine()
+    n_restored, warnings = restored_and_warnings(tiny(), text(300), *flags)
+    assert n_restored == 0
+    if damage == "hung":
+        assert "in time" in warnings
+    else:
+        assert "data" in warnings
+        publish(tiny(), text(300), shared)  # publishing again mends it
+        assert restored(tiny(), text(300), "--shared", shared, "--dir", new_machine()) == 299
 
 
 def test_mistakes_are_named(tiny, text, shared):
-    prompt = "-m", tiny("llama"), "-p", text(50)
-    assert "--shared" in refusal("cache", "push", *prompt, status=2)
-    assert "python -m pykvseq" in refusal("run", *prompt, "--shared", "s3://bucket", status=2)
-    assert "not stored" in refusal("cache", "push", *prompt, "--shared", shared)
-    assert "not a folder" in refusal("cache", "pull", *prompt, "--shared", shared / "absent" / "mount")
+    words = "-m", tiny(), "-p", text(50)
+    assert "--shared" in refusal("cache", "push", *words, status=USAGE_ERROR)
+    assert "python -m pykvseq" in refusal("run", *words, "--shared", "s3://bucket", status=USAGE_ERROR)
+    assert "not stored" in refusal("cache", "push", *words, "--shared", shared)
+    assert "not a folder" in refusal("cache", "pull", *words, "--shared", shared / "absent" / "mount")
     with pytest.raises(pykvseq.ArgumentError, match="nonsense"):
-        pykvseq.Store().pull("nonsense://place", tiny("llama"), text(50))
+        pykvseq.Store().pull("nonsense://place", tiny(), text(50))
 
 
-def test_the_server_restores_from_it(tiny, text, shared, elsewhere):
-    warm(tiny("llama"), text(600), shared)
-    with serving(tiny("llama"), "--kvseq-shared", shared, "--kvseq-dir", elsewhere()[1]) as server:
+def test_the_server_restores_from_it(tiny, text, shared, new_machine):
+    publish(tiny(), text(600), shared)
+    with serving(tiny(), "--kvseq-shared", shared, "--kvseq-dir", new_machine()) as server:
         assert server.complete(text(600))["prompt_n"] == 1
 
 
-@pytest.fixture(scope="module")
-def seaweed(tmp_path_factory):
-    """A running S3 server, and the environment that leads to it alone."""
-    if not WEED:
-        pytest.skip("SeaweedFS is not installed: `make s3-server`")
-    with contextlib.ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(8)]
-        ports = [each.getsockname()[1] for each in sockets]
-    names = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
-    folder = tmp_path_factory.mktemp("seaweed")
-    command = [WEED, "server", "-s3", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", f"-dir={folder}", "-s3.port.iceberg=0"]
-    command += ["-master.volumeSizeLimitMB=64", "-master.telemetry=false", "-volume.max=0", "-volume.minFreeSpace=0"]
-    command += [f"-{name}={port}" for name, port in zip(names, ports, strict=True)]
-    with pytest.MonkeyPatch.context() as patch, (folder / "log").open("w") as log:
-        for name in [name for name in os.environ if name.startswith("AWS_") or name.lower().endswith("_proxy")]:
-            patch.delenv(name)
-        for name, value in {
-            "ACCESS_KEY_ID": "test",
-            "SECRET_ACCESS_KEY": "test",
-            "ENDPOINT_URL": f"http://127.0.0.1:{ports[0]}",
-            "DEFAULT_REGION": "us-east-1",
-            "EC2_METADATA_DISABLED": "true",
-            "CONFIG_FILE": os.devnull,
-        }.items():
-            patch.setenv(f"AWS_{name}", value)
-        with subprocess.Popen(command, cwd=folder, stdout=log, stderr=log) as process:
+def test_a_slow_store_gives_what_arrives_in_time_and_is_then_left_alone(tiny, text, new_machine, monkeypatch):
+    url = "memory://slow"
+    n_records_in_time = 8
+    run(tiny(), text(3000))
+    pykvseq.Store().push(url, model=tiny(), prompt=text(3000))
+
+    file_system = fsspec.get_filesystem_class("memory")
+    cat_file = file_system.cat_file
+    asked = []
+    lock = threading.Lock()
+    test_is_over = threading.Event()
+
+    def cat_file_then_hang(self, path):
+        with lock:
+            asked.append(path)
+            is_late = sum("records" in name for name in asked) > n_records_in_time
+        if is_late:
+            test_is_over.wait(60)
+        return cat_file(self, path)
+
+    monkeypatch.setattr(file_system, "cat_file", cat_file_then_hang)
+    llm = load(tiny(), n_ctx=4096)
+    with pykvseq.attach(llm, new_machine(), shared=url, shared_timeout=3):
+        assert prefilled(llm, text(3000)) == 3000 - n_records_in_time * 256
+        asked.clear()
+        prefilled(llm, text(100, 5000))
+    test_is_over.set()
+    assert asked == []
+
+
+@contextlib.contextmanager
+def push_held_in_a_folder(disk, shared, model, prompt, folder):
+    """Push a prompt, and hold the push from just before its first manifest until the context is left."""
+    words = "cache", "push", "-m", model, "-p", prompt, "--shared", shared, "--dir", folder
+    with contextlib.ExitStack() as rule:
+        rule.enter_context(disk.hanging("sync", "prefixes"))
+        with start(*words, stdout=subprocess.DEVNULL) as process:
             try:
-
-                def is_listening():
-                    assert process.poll() is None, (folder / "log").read_text()
-                    with socket.socket() as probe:
-                        return probe.connect_ex(("127.0.0.1", ports[0])) == 0
-
-                wait_until(is_listening)
-                fsspec.filesystem("s3").mkdir("team")
-                yield process
+                wait_until(lambda: objects(shared, "prefixes"))  # a temporary file
+                yield
+                assert process.poll() is None
             finally:
-                process.kill()
+                rule.close()
+    assert process.returncode == 0
 
 
-@pytest.fixture
-def url(seaweed, tmp_path):
-    return f"s3://team/{tmp_path.name}"
+@contextlib.contextmanager
+def push_held_in_s3(url, model, prompt, folder):
+    """Push a prompt, and hold the push from just before its first manifest until the context is left."""
+    send = AIOHTTPSession.send
+    is_held = threading.Event()
+    is_released = threading.Event()
 
+    async def hold_manifests(self, request):
+        if request.method == "PUT" and "/prefixes/" in request.url:
+            is_held.set()
+            while not is_released.is_set():
+                await asyncio.sleep(0.01)
+        return await send(self, request)
 
-def module(*words):
-    done = subprocess.run([sys.executable, "-m", "pykvseq", *map(str, words)], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout)
-
-
-def evaluated_from(url, model, prompt, folder, **options):
-    llm = load(model)
-    with pykvseq.attach(llm, folder, shared=url, **options):
-        return prefilled(llm, prompt)
-
-
-def test_s3_from_the_command_and_from_python(profile, model, text, url, elsewhere, tmp_path):
-    (tmp_path / "prompt").write_bytes(text(300).replace("\n", "\r\n").encode("utf-16"))
-    run(model, text(300))
-    assert module("push", url, "-m", model, "-f", tmp_path / "prompt")["tokens"] == 300
-    other = elsewhere()
-    assert module("pull", url, "-m", model, "-p", text(300), *other)["shared_tokens"] == 300
-    assert run(model, text(300), *other)["evaluated_tokens"] == 1
-    assert evaluated_from(url, model, text(300), elsewhere()[1]) == 1
+    with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor() as pool:
+        patch.setattr(AIOHTTPSession, "send", hold_manifests)
+        push = pool.submit(pykvseq.Store(folder).push, url, model=model, prompt=prompt)
+        try:
+            assert is_held.wait(120)
+            yield
+            assert not push.done()
+        finally:
+            is_released.set()
+        push.result()
 
 
 @pytest.mark.parametrize("kind", ["folder", "s3"])
-def test_two_writers_race(request, tiny, text, shared, elsewhere, kind):
-    model, target = tiny("llama"), request.getfixturevalue("url") if kind == "s3" else shared
-    writers = [(elsewhere(), text(900) + ending * 40) for ending in (" a", " b")]
-    for (place, prompt), flash in zip(writers, ("on", "off"), strict=True):  # so that their bits differ
-        run(model, prompt, "-fa", flash, *place)
-    with ThreadPoolExecutor(2) as pool:
-        list(pool.map(lambda writer: module("push", target, "-m", model, "-p", writer[1], *writer[0]), writers))
-    for _, prompt in writers:
-        folder = elsewhere()[1]
-        assert evaluated_from(target, model, prompt, folder) == 1
+def test_two_writers_race(request, tiny, text, new_machine, kind):
+    """One writer stops between its records and its manifests, while the other publishes the same opening."""
+    model = tiny()
+    slow_prompt, slow_folder = text(900) + " a" * 40, new_machine()
+    quick_prompt, quick_folder = text(900) + " b" * 40, new_machine()
+    run(model, slow_prompt, "-fa", "on", "--dir", slow_folder)
+    run(model, quick_prompt, "-fa", "off", "--dir", quick_folder)  # so that their bits differ
+
+    if kind == "folder":
+        target = request.getfixturevalue("shared")
+        slow_push = push_held_in_a_folder(request.getfixturevalue("disk"), target, model, slow_prompt, slow_folder)
+    else:
+        target = request.getfixturevalue("url")
+        slow_push = push_held_in_s3(target, model, slow_prompt, slow_folder)
+    with slow_push:
+        quick_push = "push", target, "-m", model, "-p", quick_prompt, "--dir", quick_folder
+        interpreter("-m", "pykvseq", *quick_push, env={"LD_PRELOAD": ""})
+        assert python_evaluates(model, slow_prompt, new_machine(), target) == 40  # its own end is not there yet
+
+    for prompt in (slow_prompt, quick_prompt):
+        folder = new_machine()
+        assert python_evaluates(model, prompt, folder, target) == 1
         assert pykvseq.Store(folder).verify()["repairs"] == []
 
 
-def test_a_stopped_or_corrupt_s3_server_is_a_miss(seaweed, url, tiny, text, elsewhere, caplog):
-    model = tiny("llama")
+def test_s3_from_the_command_and_from_python(url, tiny, text, new_machine, tmp_path):
+    model = tiny()
+    report("calibrate", "-m", model, "-c", 512, "--tokens", 512)  # so that a profile must travel too
+    run(model, text(300))
+    (tmp_path / "prompt").write_bytes(text(300).replace("\n", "\r\n").encode("utf-16"))
+    assert pykvseq_command("push", url, "-m", model, "-f", tmp_path / "prompt")["tokens"] == 300
+
+    other = new_machine()
+    assert pykvseq_command("pull", url, "-m", model, "-p", text(300), "--dir", other)["shared_tokens"] == 300
+    assert len(list(other.glob("profiles/*"))) == 1
+    assert run(model, text(300), "--dir", other)["evaluated_tokens"] == 1
+    assert python_evaluates(model, text(300), new_machine(), url) == 1
+
+
+def test_a_stopped_or_corrupt_s3_server_is_a_miss(s3_server, url, tiny, text, new_machine, caplog):
+    model = tiny()
     run(model, text(300))
     pykvseq.Store().push(url, model=model, prompt=text(300))
 
-    seaweed.send_signal(signal.SIGSTOP)  # it accepts connections, and never answers
-    os.waitpid(seaweed.pid, os.WUNTRACED)
+    s3_server.send_signal(signal.SIGSTOP)  # it accepts connections, and never answers
+    os.waitpid(s3_server.pid, os.WUNTRACED)
     try:
-        assert evaluated_from(url, model, text(300), elsewhere()[1], shared_timeout=0.5) == 300
+        assert python_evaluates(model, text(300), new_machine(), url, shared_timeout=0.5) == 300
         with pytest.raises(pykvseq.StorageError, match="in time"):
             pykvseq.Store().push(url, model=model, prompt=text(300), shared_timeout=0.5)
     finally:
-        seaweed.send_signal(signal.SIGCONT)
+        s3_server.send_signal(signal.SIGCONT)
     assert "in time" in caplog.text
-    assert evaluated_from(url, model, text(300), elsewhere()[1]) == 1
+    assert python_evaluates(model, text(300), new_machine(), url) == 1
 
     files = fsspec.filesystem("s3")
     for path in files.glob(f"{url}/*/records/*"):
         files.pipe_file(path, files.cat_file(path)[::-1])
-    assert evaluated_from(url, model, text(300), elsewhere()[1]) == 300
+    assert python_evaluates(model, text(300), new_machine(), url) == 300
     assert "not what its name says" in caplog.text
 
 
-def test_a_slow_store_gives_what_arrives_in_time_and_then_rests(tiny, text, elsewhere, monkeypatch):
-    model, url, asked = tiny("llama"), "memory://slow", []
-    run(model, text(3000))
-    pykvseq.Store().push(url, model=model, prompt=text(3000))
-    read = fsspec.get_filesystem_class("memory").cat_file
-
-    def cat_file(self, path):
-        asked.append(path)
-        if sum("records" in name for name in asked) > 8:
-            time.sleep(60)
-        return read(self, path)
-
-    monkeypatch.setattr(fsspec.get_filesystem_class("memory"), "cat_file", cat_file)
-    llm = load(model, n_ctx=4096)
-    with pykvseq.attach(llm, elsewhere()[1], shared=url, shared_timeout=3):
-        assert prefilled(llm, text(3000)) == 3000 - 8 * 256
-        asked.clear()
-        prefilled(llm, text(100, 5000))
-    assert asked == []
-
-
-def test_a_closed_port_is_named(seaweed, url, tiny, text, monkeypatch):
+def test_a_closed_port_is_named(url, tiny, text, tmp_path, monkeypatch):
     with socket.socket() as closed:  # ours, and bound, but not listening
         closed.bind(("127.0.0.1", 0))
         monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{closed.getsockname()[1]}")
-        words = "pull", url, "-m", tiny("llama"), "-p", text(50), "--shared-timeout", "2"
-        done = subprocess.run([sys.executable, "-m", "pykvseq", *words], capture_output=True, text=True, timeout=120)
-    assert (done.returncode, done.stdout) == (1, "")
+        command = [sys.executable, "-m", "pykvseq", "pull", url, "-m", tiny(), "-p", text(50), "--shared-timeout", "2"]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 1
+    assert done.stdout == ""
     assert "pykvseq: the shared store: " in done.stderr
 
 
-def test_a_missing_bucket_is_named_and_an_empty_one_is_not(url, tiny, text, elsewhere, caplog):
+def test_a_missing_bucket_is_named_and_an_empty_one_is_not(url, tiny, text, new_machine, caplog):
     fsspec.filesystem("s3").mkdir("empty")
     for empty in ("s3://empty", f"{url}/not/yet"):
-        assert evaluated_from(empty, tiny("llama"), text(100), elsewhere()[1]) == 100
+        assert python_evaluates(tiny(), text(100), new_machine(), empty) == 100
     assert "not fetched" not in caplog.text
-    assert evaluated_from("s3://no-such-bucket/kv", tiny("llama"), text(100), elsewhere()[1]) == 100
+    assert python_evaluates(tiny(), text(100), new_machine(), "s3://no-such-bucket/kv") == 100
     assert "the bucket no-such-bucket does not exist" in caplog.text
 
 
-def test_a_miss_in_s3_is_one_request_and_so_is_a_hit(url, tiny, text, elsewhere, monkeypatch):
-    model, sent, send = tiny("llama"), [], AIOHTTPSession.send
+def test_a_miss_in_s3_is_one_request_and_so_is_a_hit(url, tiny, text, new_machine, monkeypatch):
+    """A hit, that is, takes one request for each object."""
+    send = AIOHTTPSession.send
+    sent = []
 
-    def send_and_note(self, request):
+    def note_and_send(self, request):
         sent.append((request.method, request.url))
         return send(self, request)
 
-    monkeypatch.setattr(AIOHTTPSession, "send", send_and_note)
-    assert evaluated_from(url, model, text(300), elsewhere()[1], level="lossless") == 300
+    monkeypatch.setattr(AIOHTTPSession, "send", note_and_send)
+    assert python_evaluates(tiny(), text(300), new_machine(), url, level="lossless") == 300
     assert [method for method, _ in sent] == ["GET"]
 
-    run(model, text(300), "--level", "lossless")
-    pykvseq.Store().push(url, model=model, prompt=text(300), level="lossless")
+    run(tiny(), text(300), *LOSSLESS)
+    pykvseq.Store().push(url, model=tiny(), prompt=text(300), level="lossless")
     sent.clear()
-    assert evaluated_from(url, model, text(300), elsewhere()[1], level="lossless") == 1
+    assert python_evaluates(tiny(), text(300), new_machine(), url, level="lossless") == 1
     assert {method for method, _ in sent} == {"GET"}
     assert len(sent) == len(set(sent))

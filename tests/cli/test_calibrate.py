@@ -1,110 +1,46 @@
-"""Profiles: making them, finding them, and what they promise."""
+"""`kvseq calibrate` makes a profile, which every front end then finds, and whose loss costs only a prefill.
 
-import json
+Whether a profile keeps its levels' promises on other text is for tests/fidelity/ to say.
+"""
+
 import shutil
 import signal
 import subprocess
 from pathlib import Path
 
 import gguf
-import numpy as np
 import pytest
-from support import (
-    COMMAND,
-    kl,
-    kvseq,
-    load,
-    log_probabilities,
-    prefilled,
-    records,
-    refusal,
-    report,
-    run,
-    sequence_buffer,
-    set_sequence,
-)
+from support.command import INTERRUPTED, by_level, kvseq, refusal, report, restored, restored_and_warnings, run, start
+from support.llama import load, prefilled, sequence_buffer, state_of
+from support.store import install_profile, record_bytes, record_files
 
 import pykvseq
 
-SMALL = ("-c", 512, "--tokens", 512)
-
-
-def by_level(outcome):
-    return {row["level"]: row for row in outcome["results"]}
+VALUES_PER_TOKEN = 11520  # of SmolLM2-135M
 
 
 @pytest.fixture(scope="module")
-def state(model, text):
-    llm = load(model)
-    llm.eval(llm.tokenize(text(600).encode()))
-    return sequence_buffer(llm)
+def state(model, text, once):
+    """A sequence buffer of 600 tokens."""
+
+    def prefill(folder):
+        (folder / "state").write_bytes(state_of(model, text(600)))
+        return folder / "state"
+
+    return Path(once("state-of-600-tokens", prefill)).read_bytes()
 
 
 def test_the_report_and_the_file(calibration, model):
+    # Calibration adjusts its steps until these hold, so they show that it did its job, and nothing about other text.
     rows = by_level(calibration)
     assert rows["q8_0"]["kl"] < rows["high"]["kl"] <= rows["q5_0"]["kl"]
     assert rows["high"]["kl"] < rows["compact"]["kl"] <= rows["q4_0"]["kl"]
     assert rows["compact"]["bits_per_value"] < rows["high"]["bits_per_value"] < 2.2
+
     path = Path(calibration["profile"])
     assert calibration["profile_bytes"] == path.stat().st_size <= model.stat().st_size / 10
     assert gguf.GGUFReader(path).fields["general.type"].contents() == "kvseq-profile"
     assert list(path.parent.iterdir()) == [path]
-
-
-@pytest.mark.full
-@pytest.mark.parametrize("calibrated", [False, True], ids=["uncalibrated", "calibrated"])
-def test_levels_keep_their_promise_on_other_text(request, model, text, tmp_path, calibrated):
-    if calibrated:
-        request.getfixturevalue("profile")
-    (tmp_path / "text").write_text(text(2100))
-    outcome = report("measure", "-m", model, "-f", tmp_path / "text", "--tokens", 512)
-    rows = by_level(outcome)
-    assert (outcome["profile"] is not None, outcome["measured_texts"]) == (calibrated, 3)
-    assert (
-        1
-        < outcome["floor_bits_per_token"]
-        < outcome["floor_coded_bits_per_token"]
-        < 1.03 * outcome["floor_bits_per_token"]
-    )
-    assert outcome["floor_coded_bits_per_token"] < rows["replay"]["bits_per_token"] < 16
-    assert (rows["lossless"]["kl"], rows["lossless"]["top1"]) == (0, 1)
-    for level, promise, most_bits in [
-        ("high", "q5_0", 2.2 if calibrated else 5),
-        ("compact", "q4_0", 1.5 if calibrated else 3.8),
-    ]:
-        assert rows[level]["kl"] <= rows[promise]["kl"]
-        assert rows[level]["bits_per_value"] < most_bits
-
-
-def exact_positions(model, prompt, level):
-    """The positions of the prompt that come back bit for bit, and the coded size as a share of `lossless`'s."""
-    llm = load(model, flash_attn=True)  # so that the state ends with the last layer's values, a token at a time
-    tokens = prompt(llm)
-    llm.eval(tokens)
-    exact = sequence_buffer(llm)
-    packed = pykvseq.compress(exact, model, level=level)
-    restored = pykvseq.decompress(packed, model)
-    before, after = (np.frombuffer(state[-384 * len(tokens) :], "u2").reshape(-1, 192) for state in (exact, restored))
-    share = len(packed) / len(pykvseq.compress(exact, model, level="lossless"))
-    return np.flatnonzero((before == after).all(1)).tolist(), share
-
-
-def test_sinks_that_come_with_the_text_are_exact(profile, model, text):
-    def prompt(llm):
-        words = llm.tokenize(text(100).encode())
-        return [words[0], *words[:50], *llm.tokenize(b"<|endoftext|>", special=True), *words[50:]]
-
-    assert exact_positions(model, prompt, "compact")[0] == [0, 1, 51]
-
-
-@pytest.mark.parametrize(("n_before", "level"), [(0, "high"), (256, "compact")])
-def test_a_long_run_of_one_token_is_exact(profile, model, text, n_before, level):
-    def prompt(llm):
-        return llm.tokenize(text(300).encode())[:n_before] + llm.tokenize(b" the" * 100)
-
-    positions, share = exact_positions(model, prompt, level)
-    assert [at for at in positions if at] == list(range(n_before or 1, n_before + 100))
-    assert share <= (0.6 if n_before else 1)
 
 
 def test_a_kvsq_names_its_profile(profile, state, model, tmp_path):
@@ -139,33 +75,38 @@ def test_chunks_cost_what_the_whole_file_does(profile, model, text, store):
             prefilled(llm, text(count))
             cache.flush()
     whole = len(pykvseq.compress(sequence_buffer(llm), model))
-    assert whole < sum(path.stat().st_size for path in records(store)) < 1.05 * whole
+    assert whole < record_bytes(store) < 1.05 * whole
 
 
-def test_a_running_cache_takes_up_a_new_profile_and_keeps_its_entries(request, model, text, store):
+def test_a_running_cache_takes_up_a_new_profile_and_keeps_its_entries(calibration, model, text, store):
     llm = load(model)
     cache = pykvseq.attach(llm)
     prefilled(llm, text(256))
     cache.flush()
-    request.getfixturevalue("profile")
+    first_chunk = record_files(store)[-1]
+
+    install_profile(calibration["profile"], store)
     prefilled(llm, text(512))
     cache.flush()
-    after, before = (path.stat().st_size for path in records(store)[-2:])
-    assert after < before / 2
-    assert run(model, text(512))["cached_tokens"] == 511
+    second_chunk, largest = record_files(store)[-2:]
+    assert largest == first_chunk
+    assert second_chunk.stat().st_size < first_chunk.stat().st_size / 2
+    assert restored(model, text(512)) == 511
 
 
 @pytest.mark.parametrize("damage", ["flip", "delete"])
 def test_a_lost_profile_costs_a_prefill(profile, model, text, damage):
     run(model, text(100))
-    profile.write_bytes(profile.read_bytes().replace(b"stage.7", b"stage.8"))
-    if damage == "delete":
+    if damage == "flip":
+        profile.write_bytes(profile.read_bytes().replace(b"stage.7", b"stage.8"))
+    else:
         profile.unlink()
-    done = kvseq("run", "-m", model, "-p", text(100), "-n", 1, "--json")
-    assert json.loads(done.stdout)["cached_tokens"] == 0
-    assert "is missing or damaged" in done.stderr
-    assert run(model, text(100))["cached_tokens"] == 99
-    assert len(report("cache", "verify")["repairs"]) == (damage == "flip")
+
+    n_restored, warnings = restored_and_warnings(model, text(100))
+    assert n_restored == 0
+    assert "is missing or damaged" in warnings
+    assert restored(model, text(100)) == 99
+    assert len(report("cache", "verify")["repairs"]) == (1 if damage == "flip" else 0)
     assert not profile.exists()
 
 
@@ -176,59 +117,39 @@ def test_another_form_of_the_model_adopts_it(profile, model, requantized, text, 
         rows = by_level(outcome)
         assert outcome["adopted"]
         assert rows["compact"]["kl"] <= rows["q4_0"]["kl"]
+
         kvseq("cache", "purge")
-        assert [run(weights, text(256), "--level", "compact", *flags)["cached_tokens"] for _ in range(2)] == [0, 255]
-        assert 8 * records(store)[-1].stat().st_size / (256 * 11520) < 2.5
+        assert restored(weights, text(256), "--level", "compact", *flags) == 0
+        assert restored(weights, text(256), "--level", "compact", *flags) == 255
+        bits_per_value = 8 * record_files(store)[-1].stat().st_size / (256 * VALUES_PER_TOKEN)
+        assert bits_per_value < 2.5
 
 
 @pytest.mark.full
-def test_it_resumes_after_ctrl_c_and_strands_nothing(profile, model, text, store, tmp_path):
+def test_it_resumes_after_ctrl_c_and_strands_nothing(profile, model, text, tmp_path):
     run(model, text(100))
     (tmp_path / "own.txt").write_text(text(700, 2000))
-    words = ["calibrate", "-m", model, *SMALL, "--text", tmp_path / "own.txt"]
-    with subprocess.Popen([COMMAND, *map(str, words)], stderr=subprocess.PIPE, text=True) as process:
-        assert "left" in next(line for line in process.stderr if "weighing" in line)
+    words = ["calibrate", "-m", model, "-c", 512, "--tokens", 512, "--text", tmp_path / "own.txt"]
+    with start(*words, stderr=subprocess.PIPE, text=True) as process:
+        progress = next(line for line in process.stderr if "weighing" in line)
+        assert "left" in progress
         assert "another calibration is running" in refusal(*words)
         process.send_signal(signal.SIGINT)
         assert "resumes" in process.stderr.read()
-        assert process.wait() == 130
+        assert process.wait() == INTERRUPTED
 
-    done = kvseq(*words)
-    assert "writing" not in done.stderr
-    assert "reading" not in done.stderr
+    resumed = kvseq(*words)
+    assert "writing" not in resumed.stderr
+    assert "reading" not in resumed.stderr
     assert len(list(profile.parent.iterdir())) == 2
-    assert run(model, text(100))["cached_tokens"] == 99
+    assert restored(model, text(100)) == 99
 
 
-def test_what_cannot_be_calibrated_is_refused_at_once(model, tiny, profile, tmp_path):
-    (tmp_path / "empty").touch()
-    assert "no attention cache" in refusal("calibrate", "-m", tiny("mamba"))
-    assert "another shape" in refusal("calibrate", "-m", tiny("llama"), "--profile", profile)
-    assert "is empty" in refusal("calibrate", "-m", model, "--text", tmp_path / "empty")
+def test_what_cannot_be_calibrated_is_refused_at_once(model, small, profile, tmp_path):
+    empty = tmp_path / "empty"
+    empty.touch()
+    assert "no attention cache" in refusal("calibrate", "-m", small("mamba"))
+    assert "another shape" in refusal("calibrate", "-m", small(), "--profile", profile)
+    assert "is empty" in refusal("calibrate", "-m", model, "--text", empty)
     assert "is free" in refusal("calibrate", "-m", model, "--tokens", 16_000_000)
-    assert "too short" in refusal("measure", "-m", model, "-f", tmp_path / "empty")
-
-
-@pytest.mark.full
-def test_twenty_restarts_add_little_error(profile, model, text, store):
-    llm = load(model, n_ctx=1536, logits_all=True)
-    tokens = llm.tokenize(text(1400).encode())
-    prompt, tail = tokens[:1200], tokens[1200:] + tokens[300:400]
-    llm.eval(prompt)
-    exact = sequence_buffer(llm)
-    reference = log_probabilities(llm, tail)
-    set_sequence(llm, pykvseq.decompress(pykvseq.compress(exact, model), model), prompt)
-    once = kl(reference, log_probabilities(llm, tail))
-
-    for end in range(60, 1201, 60):
-        before = set(records(store))
-        with pykvseq.attach(llm) as cache:  # which empties the context, as a restart would
-            next(llm.generate(prompt[:end]))
-        assert cache.restored_tokens == end - 60
-        assert before < set(records(store))  # nothing is rewritten
-    assert pykvseq.Store().stats()["tokens"] == 1200
-
-    with pykvseq.attach(llm):
-        next(llm.generate([*prompt, tail[0]]))
-    llm.n_tokens = len(prompt)
-    assert kl(reference, log_probabilities(llm, tail)) < 1.5 * once
+    assert "too short" in refusal("measure", "-m", model, "-f", empty)

@@ -1,4 +1,4 @@
-"""`kvseq chat` with the templates that the pinned llama.cpp ships, judged by the tokens that it stores."""
+"""`kvseq chat` renders each chat template that the pinned llama.cpp ships, as the tokens that it stores show."""
 
 import contextlib
 import json
@@ -6,15 +6,22 @@ import re
 from pathlib import Path
 
 import pytest
-import reference
 import tiny_models
-from support import build_setting, in_full, kvseq, records, refusal
+from support.builds import build_setting
+from support.command import LOSSLESS, USAGE_ERROR, kvseq, refusal
+from support.marks import in_full
+from support.records import stored
 
-GEMMA_2, GPT_OSS, QWEN_3 = "google-gemma-2-2b-it", "openai-gpt-oss-120b", "Qwen-Qwen3-0.6B"
-TRANSLATE_GEMMA, DEEPSEEK = "google-translategemma-4b-it", "deepseek-ai-DeepSeek-V4"
+DEEPSEEK = "deepseek-ai-DeepSeek-V4"
+GEMMA_2 = "google-gemma-2-2b-it"
+GPT_OSS = "openai-gpt-oss-120b"
+QWEN_3 = "Qwen-Qwen3-0.6B"
+TRANSLATE_GEMMA = "google-translategemma-4b-it"
 ALWAYS_TRIED = {GEMMA_2, GPT_OSS, QWEN_3, TRANSLATE_GEMMA, "IFM-K2-Horizon", "fireworks-ai-llama-3-firefunction-v2"}
 
-ANALYSIS, FINAL = "<|channel|>analysis<|message|>", "<|channel|>final<|message|>"
+# The markup of gpt-oss.
+ANALYSIS = "<|channel|>analysis<|message|>"
+FINAL = "<|channel|>final<|message|>"
 NEXT = "<|end|><|start|>assistant"
 
 
@@ -27,46 +34,40 @@ def shipped(name):
 
 
 def every_template():
-    """All but those for speech synthesis, which take no conversation."""
+    """Return the names of all templates but those for speech synthesis, which take no conversation."""
     names = set()
     with contextlib.suppress(FileNotFoundError):  # before `make sanitized`, other files' tests can still be collected
         names = {path.stem for path in shipped_folder().glob("*.jinja") if not path.stem.endswith("-tts")}
     return sorted(ALWAYS_TRIED) + in_full(*sorted(names - ALWAYS_TRIED))
 
 
-def stored_prompt(store, length):
+def stored_prompt(store, n_tokens):
     """Spell the stored prompt that has so many tokens, with [BOS] and [EOS] for the control tokens."""
-    chunks = {}
-    for path in records(store):
-        header = reference.Bytes(path.read_bytes()[22:])
-        name, parent, _, _ = (header.take(16) for _ in range(4))
-        begin, _, tokens = header.var(), header.var(), header.tokens()
-        if tokens:
-            chunks[name] = parent, begin, tokens
+    chunks = {chunk.id: chunk for chunk in stored(store)}
 
-    def path_to(name):
-        if name not in chunks:
-            return []
-        parent, begin, tokens = chunks[name]
-        return path_to(parent)[:begin] + tokens
+    def tokens_through(chunk):
+        if chunk.parent not in chunks:
+            return chunk.tokens
+        return tokens_through(chunks[chunk.parent])[: chunk.begin] + chunk.tokens
 
-    (tokens,) = (path for path in map(path_to, chunks) if len(path) == length)
-    pieces = [b"[UNK]", b"[BOS]", b"[EOS]", *(bytes([byte]) for byte in range(256))]
-    return b"".join(pieces[token] for token in tokens).decode().replace("▁", " ")
+    (last,) = (chunk for chunk in chunks.values() if chunk.begin + len(chunk.tokens) == n_tokens)
+    spellings = [b"[UNK]", b"[BOS]", b"[EOS]", *(bytes([byte]) for byte in range(256))]
+    return b"".join(spellings[token] for token in tokens_through(last)).decode().replace("▁", " ")
 
 
 @pytest.fixture
 def chat(tmp_path, store):
-    """Chat with a model that always gives the same reply, and return the last turn's prompt."""
+    """chat(template, *lines) talks to a model that always gives the same reply, and returns the last turn's prompt."""
 
     def converse(template, *lines, reply="Indeed.", flags=()):
         model = tmp_path / "model.gguf"
         if not model.exists():
             tiny_models.tiny(model, "llama", template=template, reply=reply)
-        words = "chat", "-m", model, "-n", 1, "--temp", 0, "-t", 1, "--level", "lossless", *flags
+        words = "chat", "-m", model, "-n", 1, "--temp", 0, "-t", 1, *LOSSLESS, *flags
         done = kvseq(*words, stdin="\n".join(lines).encode())
         assert done.stdout == f"{reply}\n" * len(lines)
-        return stored_prompt(store, int(re.findall(r"of (\d+) tokens reused", done.stderr)[-1]))
+        prompt_lengths = re.findall(r"of (\d+) tokens reused", done.stderr)
+        return stored_prompt(store, int(prompt_lengths[-1]))
 
     return converse
 
@@ -79,9 +80,14 @@ def kwargs(**variables):
 @pytest.mark.parametrize("name", every_template())
 def test_three_turns(chat, name, system):
     lines = "First </s> one", "Second </s> one", "Third </s> one"
-    flags = kwargs(source_lang_code="de", target_lang_code="fr") if name == TRANSLATE_GEMMA else ()
-    flags += ("-sys", system) if system else ()
-    prompt = chat(shipped(name), *lines, reply="Hmm.</think>Indeed." if system else "Indeed.", flags=flags)
+    flags = []
+    reply = "Indeed."
+    if name == TRANSLATE_GEMMA:
+        flags += kwargs(source_lang_code="de", target_lang_code="fr")
+    if system:
+        flags += ["-sys", system]
+        reply = "Hmm.</think>Indeed."
+    prompt = chat(shipped(name), *lines, reply=reply, flags=flags)
     assert system in prompt
     assert re.search(".*Indeed.*".join(lines), prompt, re.DOTALL)
 
@@ -165,4 +171,4 @@ def test_kwargs_are_variables_and_stay_text(chat):
     ],
 )
 def test_bad_values_are_refused(small, flags, complaint):
-    assert complaint in refusal("chat", "-m", small(), *flags, status=2)
+    assert complaint in refusal("chat", "-m", small(), *flags, status=USAGE_ERROR)

@@ -1,144 +1,163 @@
-"""compress, decompress and inspect, on states that llama.cpp saved."""
+"""compress, decompress and inspect take every form of state that llama.cpp saves, and name what they refuse."""
 
-import ctypes
 import struct
 
 import llama_cpp
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from support import kl, kvseq, load, log_probabilities, refusal, report, sequence_buffer, set_sequence
+from support.command import LOSSLESS, kvseq, refusal, report
+from support.fidelity import kl, log_probabilities
+from support.llama import load, save_sequence_file, sequence_buffer, set_sequence, token_array
+from support.marks import in_full
 
 import pykvseq
 
-N = 300
+N_PREFIX = 300
+N_SHORT = 20
 
 
 def saved_forms(llm, tokens, folder):
-    array = (llama_cpp.llama_token * len(tokens))(*tokens)
-    assert llama_cpp.llama_state_seq_save_file(llm.ctx, bytes(folder / "seq"), 0, array, len(tokens))
-    assert llama_cpp.llama_state_save_file(llm.ctx, bytes(folder / "ctx"), array, len(tokens))
-    # As llama-server packs its tokens, with no media; then what it appends.
-    area = [-1, 1, len(tokens), *tokens, 0]
-    assert llama_cpp.llama_state_seq_save_file(
-        llm.ctx, bytes(folder / "slot"), 0, (ctypes.c_int32 * len(area))(*area), len(area)
-    )
+    """Return the state that the Llama holds in each of llama.cpp's forms, by the name that `inspect` gives it."""
+    save_sequence_file(llm, folder / "sequence", tokens)
+    assert llama_cpp.llama_state_save_file(llm.ctx, bytes(folder / "context"), token_array(tokens), len(tokens))
+    # llama-server wraps its tokens like this when there are no media, and appends its checkpoints.
+    save_sequence_file(llm, folder / "slot", [-1, 1, len(tokens), *tokens, 0])
+    checkpoints = b"SCKP" + bytes(range(200))
     return {
         "sequence buffer": sequence_buffer(llm),
-        "sequence file": (folder / "seq").read_bytes(),
-        "server slot file": (folder / "slot").read_bytes() + b"SCKP" + bytes(range(200)),
+        "sequence file": (folder / "sequence").read_bytes(),
+        "server slot file": (folder / "slot").read_bytes() + checkpoints,
         "context buffer": bytes(llm.save_state().llama_state),
-        "context file": (folder / "ctx").read_bytes(),
+        "context file": (folder / "context").read_bytes(),
     }
 
 
-@pytest.fixture(scope="module", params=[True, False], ids=["flash", "transposed"])
-def prefill(request, model, text, tmp_path_factory):
-    llm = load(model, flash_attn=request.param, logits_all=True)
-    tokens = llm.tokenize(text(N + 100).encode())
-    llm.eval(tokens[:N])
-    return llm, tokens, saved_forms(llm, tokens[:N], tmp_path_factory.mktemp("states"))
-
-
 @pytest.fixture(scope="module")
-def state(model, tmp_path_factory):
+def short_state(model, tmp_path_factory):
+    """The bytes of a sequence file of N_SHORT tokens."""
     llm = load(model)
-    llm.eval(list(range(100, 120)))
-    return saved_forms(llm, list(range(100, 120)), tmp_path_factory.mktemp("state"))["sequence file"]
+    tokens = list(range(100, 100 + N_SHORT))
+    llm.eval(tokens)
+    path = tmp_path_factory.mktemp("state") / "sequence"
+    save_sequence_file(llm, path, tokens)
+    return path.read_bytes()
 
 
-def test_every_form_round_trips(prefill, model):
-    llm, _, forms = prefill
-    for form, state in forms.items():
+@pytest.mark.parametrize("layout", ["flash", "transposed"])
+def test_every_form_round_trips(model, text, tmp_path, layout):
+    llm = load(model, flash_attn=layout == "flash")
+    tokens = llm.tokenize(text(N_PREFIX).encode())
+    llm.eval(tokens)
+    for form, state in saved_forms(llm, tokens, tmp_path).items():
         packed = pykvseq.compress(state, model, "lossless")
         assert pykvseq.decompress(packed, model) == state
         described = pykvseq.inspect(packed)
-        assert (described["form"], described["tokens"], described["opaque"]) == (form, N, False)
-        assert described["v_transposed"] == (llm.context_params.flash_attn_type == 0)
+        assert described.items() >= {"form": form, "tokens": N_PREFIX, "opaque": False}.items()
+        assert described["v_transposed"] == (layout == "transposed")
         assert described["bits_per_value"] < 13.3
 
-        packed = pykvseq.compress(state, model)
-        lossy = pykvseq.decompress(packed, model)
+        packed = pykvseq.compress(state, model, "high")
         assert pykvseq.inspect(packed)["bits_per_value"] < 5
-        assert (len(lossy), lossy[:3000]) == (len(state), state[:3000])
+        lossy = pykvseq.decompress(packed, model)
+        assert len(lossy) == len(state)
+        assert lossy[:3000] == state[:3000]  # the tokens and the cells, which come before any KV
 
 
-def test_llama_cpp_predicts_much_the_same_from_a_lossy_state(prefill, model):
-    llm, tokens, forms = prefill
+@pytest.mark.parametrize("layout", [*in_full("flash"), "transposed"])
+def test_llama_cpp_predicts_much_the_same_from_a_lossy_state(model, text, layout):
+    llm = load(model, flash_attn=layout == "flash", logits_all=True)
+    tokens = llm.tokenize(text(N_PREFIX + 100).encode())
+    prefix, tail = tokens[:N_PREFIX], tokens[N_PREFIX:]
+    llm.eval(prefix)
+    state = sequence_buffer(llm)
+    reference = log_probabilities(llm, tail)
 
-    def after(state):
-        set_sequence(llm, state, tokens[:N])
-        return log_probabilities(llm, tokens[N:])
+    def kl_at(level):
+        set_sequence(llm, pykvseq.decompress(pykvseq.compress(state, model, level), model), prefix)
+        return kl(reference, log_probabilities(llm, tail))
 
-    state = forms["sequence buffer"]
-    reference = after(state)
-    high, compact = (
-        kl(reference, after(pykvseq.decompress(pykvseq.compress(state, model, level), model)))
-        for level in ("high", "compact")
-    )
+    high = kl_at("high")
     assert 0 < high < 0.005
-    assert high < compact < 0.012
+    assert high < kl_at("compact") < 0.012
 
 
-@pytest.mark.parametrize(("family", "opaque"), [("gemma3", False), ("mamba", True)])
-def test_a_state_with_no_whole_attention_cache_is_kept_whole_at_any_level(tiny, family, opaque):
-    llm = load(tiny(family))
+@pytest.mark.parametrize(("family", "is_opaque"), [("gemma3", False), ("mamba", True)])
+def test_a_state_with_no_whole_attention_cache_is_kept_whole_at_any_level(small, family, is_opaque):
+    model = small(family)
+    llm = load(model)
     llm.eval(list(range(100, 150)))
     state = sequence_buffer(llm)
-    assert pykvseq.decompress(pykvseq.compress(state, tiny(family), "lossless"), tiny(family)) == state
-    packed = pykvseq.compress(state, tiny(family), "compact")
-    restored = pykvseq.decompress(packed, tiny(family))
-    assert (len(restored), restored == state) == (len(state), opaque)
-    assert pykvseq.inspect(packed).items() >= {"opaque": opaque, "level": "lossless" if opaque else "compact"}.items()
+    assert pykvseq.decompress(pykvseq.compress(state, model, "lossless"), model) == state
+
+    packed = pykvseq.compress(state, model, "compact")
+    restored = pykvseq.decompress(packed, model)
+    described = pykvseq.inspect(packed)
+    assert len(restored) == len(state)
+    assert described["opaque"] == is_opaque
+    if is_opaque:
+        assert described["level"] == "lossless"
+        assert restored == state
+    else:
+        assert described["level"] == "compact"
+        assert restored != state
 
 
-def test_the_commands_round_trip(state, model, tmp_path):
-    source, packed, restored = (tmp_path / name for name in ("my stäte.bin", "a b.kvsq", "out.bin"))
-    source.write_bytes(state)
+def test_the_commands_round_trip(short_state, model, tmp_path):
+    source = tmp_path / "my stäte.bin"
+    packed = tmp_path / "a b.kvsq"
+    restored = tmp_path / "out.bin"
+    source.write_bytes(short_state)
     restored.write_text("to be replaced")
-    kvseq("compress", source, "-m", model, "-o", packed, "--level", "lossless")
+    kvseq("compress", source, "-m", model, "-o", packed, *LOSSLESS)
     kvseq("decompress", packed, "-m", model, "-o", restored)
-    assert restored.read_bytes() == state
+    assert restored.read_bytes() == short_state
     assert report("inspect", packed)["bytes"] == packed.stat().st_size
     assert "sequence file" in kvseq("inspect", packed).stdout
 
 
-def test_calibrating_is_suggested_once(state, model, tmp_path):
-    (tmp_path / "in").write_bytes(state)
-    said = [kvseq("compress", tmp_path / "in", "-m", model, "-o", tmp_path / "out").stderr for _ in range(2)]
-    assert "kvseq calibrate" in said[0]
-    assert said[1] == ""
+def test_calibrating_is_suggested_once(short_state, model, tmp_path):
+    (tmp_path / "in").write_bytes(short_state)
+    words = "compress", tmp_path / "in", "-m", model, "-o", tmp_path / "out"
+    assert "kvseq calibrate" in kvseq(*words).stderr
+    assert kvseq(*words).stderr == ""
 
 
-def test_bad_input_is_named_and_the_output_untouched(state, model, requantized, tiny, tmp_path):
+def overwritten(content, offset, replacement):
+    return content[:offset] + replacement + content[offset + len(replacement) :]
+
+
+def test_bad_input_is_named_and_the_output_untouched(short_state, model, requantized, small, tmp_path):
+    state = short_state
     packed = pykvseq.compress(state, model)
-    flipped = packed[:999] + bytes([packed[999] ^ 1]) + packed[1000:]
-    body = 12 + 4 * 20
+    body_offset = 12 + 4 * N_SHORT  # after the magic, the version, the count and the tokens
     folder = tmp_path / "files"
     folder.mkdir()
-    source, output = folder / "in", folder / "out"
+    source = folder / "in"
+    output = folder / "out"
     output.write_text("precious")
     for command, content, weights, error, cause in [
         ("compress", b"", model, pykvseq.FormatError, "empty"),
         ("compress", state[:50], model, pykvseq.FormatError, "truncated"),
         ("compress", state[:-1], model, pykvseq.FormatError, "truncated"),
-        ("compress", state[:body] + b"\xff" * 8 + state[body + 8 :], model, pykvseq.FormatError, "damaged"),
+        ("compress", overwritten(state, body_offset, b"\xff" * 8), model, pykvseq.FormatError, "damaged"),
         ("compress", state + b"junk!", model, pykvseq.FormatError, "damaged"),
-        ("compress", state[:4] + struct.pack("<I", 3) + state[8:], model, pykvseq.FormatError, "version 3"),
+        ("compress", overwritten(state, 4, struct.pack("<I", 3)), model, pykvseq.FormatError, "version 3"),
         ("compress", b"Dear diary, today I", model, pykvseq.FormatError, "not a llama.cpp state"),
         ("compress", packed, model, pykvseq.FormatError, "not a llama.cpp state"),
-        ("compress", state, tiny("llama"), pykvseq.ModelError, "another shape"),
+        ("compress", state, small(), pykvseq.ModelError, "another shape"),
         ("compress", state, folder / "absent.gguf", pykvseq.ModelError, "absent.gguf: No such file"),
         ("compress", state, output, pykvseq.ModelError, "not a GGUF"),
         ("decompress", b"", model, pykvseq.FormatError, "empty"),
         ("decompress", packed[:-1], model, pykvseq.FormatError, "truncated"),
-        ("decompress", flipped, model, pykvseq.FormatError, "damaged"),
+        ("decompress", overwritten(packed, 999, bytes([packed[999] ^ 1])), model, pykvseq.FormatError, "damaged"),
         ("decompress", state, model, pykvseq.FormatError, "not a .kvsq"),
         ("decompress", packed, requantized, pykvseq.ModelError, "another model"),
     ]:
         source.write_bytes(content)
         assert cause in refusal(command, source, "-m", weights, "-o", output)
-        assert (output.read_text(), len(list(folder.iterdir()))) == ("precious", 2)
+        assert output.read_text() == "precious"
+        assert set(folder.iterdir()) == {source, output}
         with pytest.raises(error, match=cause):
             getattr(pykvseq, command)(content, weights)
 
@@ -147,12 +166,12 @@ def test_bad_input_is_named_and_the_output_untouched(state, model, requantized, 
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(at=st.integers(0, 400), junk=st.binary(min_size=1, max_size=4))
-def test_a_state_with_any_header_is_refused_or_kept_exactly(state, model, at, junk):
-    changed = state[:at] + junk + state[at + len(junk) :]
+@given(offset=st.integers(0, 400), junk=st.binary(min_size=1, max_size=4))
+def test_a_state_with_any_header_is_refused_or_kept_exactly(short_state, model, offset, junk):
+    changed = overwritten(short_state, offset, junk)
     try:
         packed = pykvseq.compress(changed, model, "lossless")
     except (pykvseq.FormatError, pykvseq.ModelError):
-        assert changed != state
+        assert changed != short_state
     else:
         assert pykvseq.decompress(packed, model) == changed

@@ -1,137 +1,177 @@
-"""The paper's own mechanisms: replay, the draft and top-k predictors, the floor, and drafting from the trie."""
+"""The `replay` level and the `draft` and `topk` predictors, which run a model to decode, give the state back."""
 
 import ctypes
 import lzma
 import shutil
+from pathlib import Path
 
 import llama_cpp
 import pytest
-from llama_server import serving, wait_until
-from support import PROSE, kl, kvseq, letters, load, log_probabilities, records, refusal, report, run, save_state
+from llama_server import serving
+from support.command import USAGE_ERROR, kvseq, refusal, report, restored
+from support.fidelity import kl, log_probabilities
+from support.llama import load, save_sequence_file, save_state, token_array
+from support.store import record_bytes
+from support.texts import PROSE
 
 import pykvseq
-from pykvseq._native import ffi, lib
+
+VALUES_PER_TOKEN = 11520  # of SmolLM2-135M
+
+
+class SavedState:
+    """A sequence file of the real model, at `path`."""
+
+    N_TOKENS = 200
+
+    def __init__(self, model, text, path):
+        self.path = path
+        self._llm = load(model, n_ctx=512, logits_all=True)
+        tokens = self._llm.tokenize(text(self.N_TOKENS + 80).encode())
+        self._tail = tokens[self.N_TOKENS :]
+        self._llm.eval(tokens[: self.N_TOKENS])
+        save_sequence_file(self._llm, path, tokens[: self.N_TOKENS])
+        self._reference = log_probabilities(self._llm, self._tail)
+
+    def kl_of(self, other_file):
+        """Return the KL of the predictions after another sequence file of these tokens."""
+        room = token_array([0] * self.N_TOKENS)
+        n_read = ctypes.byref(ctypes.c_size_t())
+        assert llama_cpp.llama_state_seq_load_file(self._llm.ctx, bytes(other_file), 0, room, len(room), n_read)
+        self._llm.n_tokens = self.N_TOKENS
+        return kl(self._reference, log_probabilities(self._llm, self._tail))
+
+
+class RoundTrip:
+    """Compresses a state's file to `packed`, of `size` bytes, and decompresses that to `restored`."""
+
+    def __init__(self, state, model, *compress_flags, decompress_flags=()):
+        self.packed = state.with_suffix(".kvsq")
+        self.restored = state.with_suffix(".back")
+        kvseq("compress", state, "-m", model, "-o", self.packed, *compress_flags)
+        self.size = self.packed.stat().st_size
+        self.decompress_words = "decompress", self.packed, "-m", model, "-o", self.restored
+        self.warnings = kvseq(*self.decompress_words, *decompress_flags).stderr
 
 
 @pytest.fixture
 def saved(model, text, tmp_path):
-    """A sequence file of 200 tokens, and a function that gives another file's KL from it."""
-    llm, path = load(model, n_ctx=512, logits_all=True), tmp_path / "state"
-    tokens = llm.tokenize(text(280).encode())
-    llm.eval(tokens[:200])
-    array = (llama_cpp.llama_token * 200)(*tokens[:200])
-    llama_cpp.llama_state_seq_save_file(llm.ctx, bytes(path), 0, array, 200)
-    reference = log_probabilities(llm, tokens[200:])
-
-    def error(other):
-        assert llama_cpp.llama_state_seq_load_file(
-            llm.ctx, bytes(other), 0, array, 200, ctypes.byref(ctypes.c_size_t())
-        )
-        llm.n_tokens = 200
-        return kl(reference, log_probabilities(llm, tokens[200:]))
-
-    return path, error
-
-
-def round_trip(state, model, *flags, again=(), env=None):
-    """Return the .kvsq file's size, the state that it gives back, and what decompress said."""
-    packed, restored = state.with_suffix(".kvsq"), state.with_suffix(".back")
-    kvseq("compress", state, "-m", model, "-o", packed, *flags)
-    said = kvseq("decompress", packed, "-m", model, "-o", restored, *again, env=env).stderr
-    return packed.stat().st_size, restored, said
+    return SavedState(model, text, tmp_path / "state")
 
 
 def test_replay_keeps_the_tokens_alone(saved, model):
-    state, error = saved
-    size, restored, _ = round_trip(state, model, "--level", "replay")
-    assert size < 500
-    assert error(restored) < 0.005
-    assert "RoPE flags" in refusal(
-        "decompress", state.with_suffix(".kvsq"), "-m", model, "-o", restored, "--rope-freq-base", 7
-    )
+    trip = RoundTrip(saved.path, model, "--level", "replay")
+    assert trip.size < 500
+    assert saved.kl_of(trip.restored) < 0.005
+    assert "RoPE flags" in refusal(*trip.decompress_words, "--rope-freq-base", 7)
 
 
 def test_replay_beats_xz(tiny, tmp_path):
-    text = PROSE[:30000]
-    llm = save_state(tiny("llama"), tmp_path / "state", text, n_ctx=8192)
-    size, restored, _ = round_trip(tmp_path / "state", tiny("llama"), "--level", "replay")
-    assert size < len(lzma.compress(text.encode(), preset=9))
-    assert restored.read_bytes().startswith((tmp_path / "state").read_bytes()[: 12 + 4 * llm.n_tokens])
+    prose = PROSE[:30000]
+    state = tmp_path / "state"
+    llm = save_state(tiny(), state, prose, n_ctx=8192)
+    trip = RoundTrip(state, tiny(), "--level", "replay")
+    assert trip.size < len(lzma.compress(prose.encode(), preset=9))
+    header_and_tokens = state.read_bytes()[: 12 + 4 * llm.n_tokens]
+    assert trip.restored.read_bytes().startswith(header_and_tokens)
     with pytest.raises(pykvseq.FormatError, match="lacks its tokens"):
-        pykvseq.compress(llm.save_state().llama_state, tiny("llama"), "replay")
+        pykvseq.compress(llm.save_state().llama_state, tiny(), "replay")
 
 
-def test_a_replay_cache_prefills_but_takes_better_entries(model, text):
-    assert [run(model, text(100), "--level", "replay")["cached_tokens"] for _ in range(2)] == [0, 0]
+def test_a_replay_cache_prefills_but_takes_better_entries(any_model, text):
+    for _ in range(2):
+        assert restored(any_model, text(100), "--level", "replay") == 0
     assert [(entry["level"], entry["tokens"]) for entry in report("cache", "list")["entries"]] == [("replay", 100)]
-    assert run(model, text(60))["cached_tokens"] == 0
-    assert run(model, text(100), "--level", "replay")["cached_tokens"] == 60
+    assert restored(any_model, text(60)) == 0
+    assert restored(any_model, text(100), "--level", "replay") == 60
 
 
 @pytest.mark.full
 def test_topk(profile, saved, model, requantized):
-    state, error = saved
-    linear = round_trip(state, model)[0]
-    size, restored, said = round_trip(state, model, "--predictor", "topk", "-k", 2)
-    assert (said, report("inspect", state.with_suffix(".kvsq"))["predictor"]) == ("", "topk")
-    assert size < 0.9 * linear
-    assert error(restored) < 0.008
+    linear_size = RoundTrip(saved.path, model).size
+    trip = RoundTrip(saved.path, model, "--predictor", "topk", "-k", 2)
+    assert trip.warnings == ""
+    assert report("inspect", trip.packed)["predictor"] == "topk"
+    assert trip.size < 0.9 * linear_size
+    assert saved.kl_of(trip.restored) < 0.008
 
-    size, restored, said = round_trip(
-        state, model, "--predictor", "topk", "-k", 1, "-md", requantized, again=["-md", requantized]
+    with_draft_model = "-md", requantized
+    trip = RoundTrip(
+        saved.path, model, "--predictor", "topk", "-k", 1, *with_draft_model, decompress_flags=with_draft_model
     )
-    assert (size < linear, said) == (True, "")
+    assert trip.warnings == ""
+    assert trip.size < linear_size
     assert "slower than prefill" in kvseq("compress", "--help").stdout
 
 
 @pytest.fixture(scope="module")
-def twin_folder(tiny, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("twins")
-    (folder / "draft.gguf").write_bytes(tiny("llama").read_bytes() + bytes(32))
-    return folder
+def draft_calibration(tiny, once):
+    """The report of a calibration of `tiny()` with a draft model, whose path is added as "draft_model".
 
+    The draft model has the same weights under another digest, so it predicts the target perfectly.
+    """
 
-@pytest.fixture(scope="module")
-def twin_calibration(tiny, twin_folder):
-    flags = "-c", 512, "--tokens", 2048, "--dir", twin_folder
-    return report("calibrate", "-m", tiny("llama"), "-md", twin_folder / "draft.gguf", *flags)
+    def calibrate(folder):
+        draft_model = folder / "draft.gguf"
+        draft_model.write_bytes(tiny().read_bytes() + bytes(32))
+        flags = "-c", 512, "--tokens", 2048, "--dir", folder
+        return report("calibrate", "-m", tiny(), "-md", draft_model, *flags) | {"draft_model": draft_model}
+
+    return once("draft-calibration", calibrate)
 
 
 @pytest.fixture
-def twins(tiny, twin_folder, twin_calibration, store):
-    """A calibrated model, and a draft that has its weights under another digest."""
-    shutil.copytree(twin_folder / "profiles", store / "profiles")
-    return tiny("llama"), twin_folder / "draft.gguf"
+def draft_model(draft_calibration, store):
+    """The path of that draft model, with both profiles installed in this test's cache."""
+    shutil.copytree(Path(draft_calibration["profile"]).parent, store / "profiles")
+    return Path(draft_calibration["draft_model"])
+
+
+def test_calibrating_with_a_draft_makes_both_profiles(tiny, draft_model, draft_calibration, text, tmp_path):
+    assert "no profile" not in kvseq("run", "-m", tiny(), "-p", text(100), "-n", 1).stderr
+    state = tmp_path / "state"
+    save_state(tiny(), state, text(100), flash_attn=True)
+
+    def profile_used(*flags):
+        kvseq("compress", state, "-m", tiny(), "-o", tmp_path / "packed", *flags)
+        return report("inspect", tmp_path / "packed")["profile"]
+
+    assert profile_used() in draft_calibration["linear"]["profile"]
+    assert profile_used("-md", draft_model, "--predictor", "draft") in draft_calibration["profile"]
 
 
 @pytest.mark.full
-def test_a_model_is_its_own_best_draft(twins, text, tmp_path):
-    (model, draft), state = twins, tmp_path / "state"
-    save_state(model, state, text(300), flash_attn=True)
-    size, _, said = round_trip(state, model, "-md", draft, "--predictor", "draft", again=["-md", draft])
-    assert (size < 0.8 * round_trip(state, model)[0], said) == (True, "")
+def test_a_model_is_its_own_best_draft(tiny, draft_model, text, tmp_path):
+    state = tmp_path / "state"
+    save_state(tiny(), state, text(300), flash_attn=True)
+    trip = RoundTrip(state, tiny(), "-md", draft_model, "--predictor", "draft", decompress_flags=["-md", draft_model])
+    assert trip.warnings == ""
+    assert trip.size < 0.8 * RoundTrip(state, tiny()).size
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("front_end", ["command", "server"])
-def test_a_cache_codes_the_target_against_the_stored_draft(twins, text, store, front_end):
-    model, draft = twins
+def test_a_cache_codes_the_target_against_the_stored_draft(tiny, draft_model, text, store, front_end):
+    model = tiny()
 
-    def store_turns(predictor):
+    def ask(prompt, predictor):
+        if front_end == "command":
+            return restored(model, prompt, "-md", draft_model, "--predictor", predictor)
+        flags = "-md", draft_model, "--spec-type", "draft-simple", "--kvseq-predictor", predictor
+        with serving(model, *flags) as server:
+            return server.complete(prompt)["cache_n"]
+
+    def bytes_for_three_turns(predictor):
         kvseq("cache", "purge")
-        for count in (200, 430, 700):
-            if front_end == "command":
-                outcome = run(model, text(count), "-md", draft, "--predictor", predictor)
-            else:
-                with serving(model, "-md", draft, "--spec-type", "draft-simple", "--kvseq-predictor", predictor) as at:
-                    outcome = {"cached_tokens": at.complete(text(count))["cache_n"]}
-        assert outcome["cached_tokens"] == 430
-        return sum(path.stat().st_size for path in records(store))
+        assert [ask(text(count), predictor) for count in (200, 430, 700)] == [0, 200, 430]
+        return record_bytes(store)
 
-    assert store_turns("linear") > store_turns("draft")
+    assert bytes_for_three_turns("linear") > bytes_for_three_turns("draft")
+
+    # A host without the draft model restores from those entries. The second prompt ends inside a chunk of each model.
     llm = load(model, logits_all=True)
     tokens = llm.tokenize(text(700).encode())
-    for count in (650, 300):  # the second ends within a chunk of each, and neither runs the draft
+    for count in (650, 300):
         llm.reset()
         llm.eval(tokens[:count])
         reference = log_probabilities(llm, tokens[:40])
@@ -140,111 +180,38 @@ def test_a_cache_codes_the_target_against_the_stored_draft(twins, text, store, f
             assert cache.restored_tokens == count - 1
         assert 0 < kl(reference, log_probabilities(llm, tokens[:40])) < 0.005
 
-    # The draft's trie is no near-duplicate of the target's.
-    edited = "Another" + text(700)[text(700).index(" ") :]
-    assert run(model, edited, "--reuse-edits")["cached_tokens"] < 5
-    kvseq("cache", "remove", "-m", draft, "-p", text(700))
+    # The draft model's entry has the same tokens, but is no near-duplicate of the target's.
+    _first_word, others = text(700).split(" ", maxsplit=1)
+    assert restored(model, f"Another {others}", "--reuse-edits") < 5
+
+    kvseq("cache", "remove", "-m", draft_model, "-p", text(700))
     assert report("cache", "verify")["repairs"] == []
-    assert run(model, text(700))["cached_tokens"] == 0
+    assert restored(model, text(700)) == 0
 
 
-def test_a_cache_names_what_its_predictor_lacks(tiny):
-    words = "run", "-m", tiny("llama"), "-p", "Hi", "-n", 1, "--predictor"
+def test_a_cache_names_what_its_predictor_lacks(small):
+    words = "run", "-m", small(), "-p", "Hi", "-n", 1, "--predictor"
     for predictor in ("draft", "topk"):
-        assert "draft with -md" in refusal(*words, predictor, status=2)
-    assert "calibrate -m MODEL -md DRAFT" in kvseq(*words, "draft", "-md", tiny("llama")).stderr
+        assert "draft with -md" in refusal(*words, predictor, status=USAGE_ERROR)
+    assert "calibrate -m MODEL -md DRAFT" in kvseq(*words, "draft", "-md", small()).stderr
 
 
 @pytest.mark.full
-def test_a_draft_predicts_and_drift_is_noticed(saved, model, requantized, tiny):
-    state, error = saved
-    flags = "--predictor", "draft", "-md", requantized
-    assert "calibrate -m MODEL -md DRAFT" in refusal(
-        "compress", state, "-m", model, "-o", state.with_suffix(".x"), *flags
-    )
-    report("calibrate", "-m", model, "-md", requantized, "-c", 512, "--tokens", 2048)
-    size, restored, said = round_trip(state, model, *flags, again=flags[2:])
-    assert (8 * size / 200 / 11520 < 1.5, said) == (True, "")
-    assert error(restored) < 0.008
+def test_a_draft_predicts_and_drift_is_noticed(saved, model, requantized, tiny, tmp_path):
+    with_draft_model = "-md", requantized
+    flags = "--predictor", "draft", *with_draft_model
+    assert "calibrate -m MODEL -md DRAFT" in refusal("compress", saved.path, "-m", model, "-o", tmp_path / "x", *flags)
+
+    report("calibrate", "-m", model, *with_draft_model, "-c", 512, "--tokens", 2048)
+    trip = RoundTrip(saved.path, model, *flags, decompress_flags=with_draft_model)
+    assert trip.warnings == ""
+    assert 8 * trip.size / (saved.N_TOKENS * VALUES_PER_TOKEN) < 1.5
+    assert saved.kl_of(trip.restored) < 0.008
 
     # Flash attention rounds differently throughout, as another back end would.
-    _, restored, said = round_trip(state, model, *flags, "-fa", "on", again=[*flags[2:], "-fa", "off"])
-    assert "rebuilt from its tokens" in said
-    assert error(restored) < 0.005
+    trip = RoundTrip(saved.path, model, *flags, "-fa", "on", decompress_flags=[*with_draft_model, "-fa", "off"])
+    assert "rebuilt from its tokens" in trip.warnings
+    assert saved.kl_of(trip.restored) < 0.005
 
-    command = "decompress", state.with_suffix(".kvsq"), "-m", model, "-o", restored
-    assert "give it with -md" in refusal(*command)
-    assert "another draft model" in refusal(*command, "-md", tiny("llama"))
-
-
-def test_the_trie_gives_probabilities(model, text):
-    for ending in (" one", " one", " one", " two"):
-        run(model, text(40) + ending * 30, "--level", "replay")
-    shared, rare = (report("cache", "why", "-m", model, "-p", text(40) + ending) for ending in ("☃", " two" * 30))
-    assert (shared["probability"], shared["prefix_bits"]) == (1, 0)
-    assert rare["probability"] < 0.5 < 1 < rare["prefix_bits"]
-    assert sum(entry["probability"] for entry in report("cache", "list")["entries"]) == pytest.approx(1)
-
-
-PROMPT = "Here is a story about a lighthouse keeper and a storm.\n\n"
-
-
-def test_the_command_drafts_from_the_trie_and_from_a_model(model, requantized):
-    first, again = (run(model, PROMPT, "--spec-type", "kvseq-trie", "--level", "lossless", n=40) for _ in range(2))
-    assert (first["accepted_tokens"], again["text"][:30]) == (0, first["text"][:30])
-    assert again["accepted_tokens"] >= 8
-    drafted = run(model, PROMPT, "-md", requantized, "--level", "lossless", n=40)
-    assert drafted["accepted_tokens"] > 0
-    assert drafted["text"][:30] == first["text"][:30]
-    assert run(requantized, PROMPT)["evaluated_tokens"] == 1
-
-
-def test_python_drafts_from_the_trie(model):
-    expected = run(model, PROMPT, "--level", "lossless", n=40)["text"]
-    llm = load(model, draft_model=pykvseq.TrieDraftModel(), logits_all=True)
-    with pykvseq.attach(llm, level="lossless"):
-        assert llm(PROMPT, max_tokens=40, temperature=0)["choices"][0]["text"][:30] == expected[:30]
-    assert max(llm.evaluated) > 4
-    with pytest.raises(pykvseq.ArgumentError, match="logits_all"):
-        pykvseq.attach(load(model, draft_model=pykvseq.TrieDraftModel()))
-
-
-def test_a_draft_never_has_more_tokens_than_were_asked_for(small):
-    llm = load(small())
-    tokens = llm.tokenize(letters(200).encode())
-    with pykvseq.attach(llm) as cache:
-        next(llm.generate(tokens))
-        cache.flush()
-
-        def draft(count, most):
-            room = ffi.new("int32_t[]", [-1] * 16)
-            written = lib.kvseq_draft(cache._session._handle, 0, tokens, count, room, most)
-            assert list(room)[written:] == [-1] * (16 - written)
-            return list(room)[:written]
-
-        wait_until(lambda: draft(50, 8))
-        assert [draft(50, 2), draft(40, 1), draft(40, 0), draft(30, 3)] == [
-            tokens[50:52],
-            tokens[40:41],
-            [],
-            tokens[30:33],
-        ]
-
-
-def test_the_server_drafts_across_a_context_shift(tiny, text):
-    with serving(tiny("llama"), "-c", 256, "-np", 1, "--context-shift", "--spec-type", "kvseq-trie") as server:
-        outcomes = [server.complete(text(200), count, ignore_eos=True) for count in range(56, 66)]
-    assert [outcome["predicted_n"] for outcome in outcomes] == list(range(56, 66))
-    assert outcomes[-1]["draft_n_accepted"] > 0
-
-
-def test_calibrating_with_a_draft_makes_both_profiles(twins, twin_calibration, text, tmp_path):
-    model, state = twins[0], tmp_path / "state"
-    assert "no profile" not in kvseq("run", "-m", model, "-p", text(100), "-n", 1).stderr
-    save_state(model, state, text(100), flash_attn=True)
-    for flags, made in [
-        ([], twin_calibration["linear"]),
-        (["-md", twins[1], "--predictor", "draft"], twin_calibration),
-    ]:
-        kvseq("compress", state, "-m", model, "-o", tmp_path / "packed", *flags)
-        assert report("inspect", tmp_path / "packed")["profile"] in made["profile"]
+    assert "give it with -md" in refusal(*trip.decompress_words)
+    assert "another draft model" in refusal(*trip.decompress_words, "-md", tiny())

@@ -1,4 +1,4 @@
-// Preloaded by test_fault_sweep.py. It numbers the file operations under one folder, and makes one of them fail.
+// A library that test_fault_sweep.py preloads. It numbers the file calls under one folder, and makes one of them fail.
 #define _GNU_SOURCE
 #undef _FORTIFY_SOURCE
 #include <dirent.h>
@@ -8,6 +8,7 @@
 #include <signal.h>
 #include <stdarg.h>
 #include <stdatomic.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -16,56 +17,77 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
-enum { MOST_CALLS = 8192, PATH_BYTES = 512 };
+enum { MAX_CALLS = 8192, PATH_BYTES = 512, KILL = 0 };
 
-static char folder[PATH_BYTES], calls[MOST_CALLS][PATH_BYTES];
-static atomic_int is_armed, n_calls;
-static int failing, error;
+static char watched_folder[PATH_BYTES];
+static int failing_call;
+static int fault;
+static atomic_bool is_armed;
 
-// Call number `nth` fails with that errno. With a negative one, so does each later call of that name on that path.
-// With 0 the process is killed instead.
-void sweep_arm(const char *under, int nth, int with) {
-    snprintf(folder, sizeof folder, "%s", under);
-    failing = nth, error = with, n_calls = 0, is_armed = 1;
+// Each call since arming, as its name and its path within the folder.
+static char calls[MAX_CALLS][PATH_BYTES];
+static atomic_int n_calls;
+
+// Starts counting the calls under `folder`. Call number `nth` then meets `new_fault`. A positive fault is the errno
+// that the call fails with. With a negative one, so does each later call of that name on that path. 0 is SIGKILL.
+void sweep_arm(const char *folder, int nth, int new_fault) {
+    snprintf(watched_folder, sizeof watched_folder, "%s", folder);
+    failing_call = nth;
+    fault = new_fault;
+    n_calls = 0;
+    is_armed = true;
 }
 
+// Stops counting, and returns how many calls there were.
 int sweep_disarm(void) {
-    is_armed = 0;
+    is_armed = false;
     return n_calls;
 }
 
 const char *sweep_call(int nth) { return calls[nth]; }
 
-static int at_path(const char *call, const char *path) {
-    if (!is_armed || strncmp(path, folder, strlen(folder)) != 0) {
-        return 0;
+// Notes a call. Returns true, with errno set, if the call must fail.
+static bool path_fails(const char *name, const char *path) {
+    const size_t folder_length = strlen(watched_folder);
+    if (!is_armed || strncmp(path, watched_folder, folder_length) != 0) {
+        return false;
     }
     const int nth = n_calls++;
-    snprintf(calls[nth % MOST_CALLS], PATH_BYTES, "%s .%s", call, path + strlen(folder));
-    const int lasts = error < 0 && nth > failing && strcmp(calls[nth % MOST_CALLS], calls[failing]) == 0;
-    if (nth != failing && !lasts) {
-        return 0;
+    char *call = calls[nth % MAX_CALLS];
+    snprintf(call, PATH_BYTES, "%s .%s", name, path + folder_length);
+
+    const bool repeats_the_failure = fault < 0 && nth > failing_call && strcmp(call, calls[failing_call]) == 0;
+    if (nth != failing_call && !repeats_the_failure) {
+        return false;
     }
-    if (error == 0) {
+    if (fault == KILL) {
         raise(SIGKILL);
     }
-    return errno = abs(error);
+    errno = abs(fault);
+    return true;
 }
 
-static int at_file(const char *call, int file) {
-    char link[64], path[PATH_BYTES] = "";
+static bool file_fails(const char *name, int file) {
+    if (!is_armed) {
+        return false;
+    }
+    char link[64];
+    char path[PATH_BYTES] = "";
     snprintf(link, sizeof link, "/proc/self/fd/%d", file);
-    return is_armed && readlink(link, path, sizeof path - 1) > 0 ? at_path(call, path) : 0;
+    return readlink(link, path, sizeof path - 1) > 0 && path_fails(name, path);
 }
 
+// The C library's own function of that name.
 #define REAL(name)                                                                                                     \
     ({                                                                                                                 \
         static __typeof(name) *_Atomic real;                                                                           \
-        real ? real : (real = dlsym(RTLD_NEXT, #name));                                                                \
+        if (!real) {                                                                                                   \
+            real = dlsym(RTLD_NEXT, #name);                                                                            \
+        }                                                                                                              \
+        real;                                                                                                          \
     })
-#define WRAP(type, name, parameters, at, target, ...)                                                                  \
-    type name parameters { return at(#name, target) ? -1 : REAL(name)(__VA_ARGS__); }
-#define ALSO_64(name) extern __typeof(name) name##_64 __asm__(#name "64") __attribute__((alias(#name)));
+
+// The first variadic argument of the enclosing function.
 #define ARGUMENT_AFTER(last, type)                                                                                     \
     ({                                                                                                                 \
         va_list more;                                                                                                  \
@@ -75,40 +97,62 @@ static int at_file(const char *call, int file) {
         argument;                                                                                                      \
     })
 
+// Each defines a function that either fails or passes its arguments on. The parameters must name a `path` or a `file`.
+#define ON_PATH(type, name, parameters, arguments)                                                                     \
+    type name parameters { return path_fails(#name, path) ? -1 : REAL(name) arguments; }
+#define ON_FILE(type, name, parameters, arguments)                                                                     \
+    type name parameters { return file_fails(#name, file) ? -1 : REAL(name) arguments; }
+
 // clang-format off
-WRAP(int, open, (const char *path, int flags, ...), at_path, path, path, flags, ARGUMENT_AFTER(flags, int))
-WRAP(int, openat, (int at, const char *path, int flags, ...), at_path, path, at, path, flags, ARGUMENT_AFTER(flags, int))
-WRAP(int, access, (const char *path, int mode), at_path, path, path, mode)
-WRAP(int, stat, (const char *path, struct stat *to), at_path, path, path, to)
-WRAP(int, lstat, (const char *path, struct stat *to), at_path, path, path, to)
-WRAP(int, statvfs, (const char *path, struct statvfs *to), at_path, path, path, to)
-WRAP(int, mkdir, (const char *path, mode_t mode), at_path, path, path, mode)
-WRAP(int, rename, (const char *path, const char *to), at_path, path, path, to)
-WRAP(int, unlink, (const char *path), at_path, path, path)
-WRAP(int, fstat, (int file, struct stat *to), at_file, file, file, to)
-WRAP(int, fcntl, (int file, int command, ...), at_file, file, file, command, ARGUMENT_AFTER(command, void *))
-WRAP(int, flock, (int file, int how), at_file, file, file, how)
-WRAP(int, ftruncate, (int file, off_t size), at_file, file, file, size)
-WRAP(int, fsync, (int file), at_file, file, file)
-WRAP(int, fdatasync, (int file), at_file, file, file)
-WRAP(ssize_t, read, (int file, void *to, size_t size), at_file, file, file, to, size)
-WRAP(ssize_t, pread, (int file, void *to, size_t size, off_t at), at_file, file, file, to, size, at)
-WRAP(ssize_t, write, (int file, const void *from, size_t size), at_file, file, file, from, size)
-WRAP(ssize_t, pwrite, (int file, const void *from, size_t size, off_t at), at_file, file, file, from, size, at)
+ON_PATH(int, open, (const char *path, int flags, ...), (path, flags, ARGUMENT_AFTER(flags, int)))
+ON_PATH(int, openat, (int base, const char *path, int flags, ...), (base, path, flags, ARGUMENT_AFTER(flags, int)))
+ON_PATH(int, access, (const char *path, int mode), (path, mode))
+ON_PATH(int, stat, (const char *path, struct stat *result), (path, result))
+ON_PATH(int, lstat, (const char *path, struct stat *result), (path, result))
+ON_PATH(int, statvfs, (const char *path, struct statvfs *result), (path, result))
+ON_PATH(int, mkdir, (const char *path, mode_t mode), (path, mode))
+ON_PATH(int, rename, (const char *path, const char *target), (path, target))
+ON_PATH(int, unlink, (const char *path), (path))
+ON_FILE(int, fstat, (int file, struct stat *result), (file, result))
+ON_FILE(int, fcntl, (int file, int command, ...), (file, command, ARGUMENT_AFTER(command, void *)))
+ON_FILE(int, flock, (int file, int operation), (file, operation))
+ON_FILE(int, ftruncate, (int file, off_t size), (file, size))
+ON_FILE(int, fsync, (int file), (file))
+ON_FILE(int, fdatasync, (int file), (file))
+ON_FILE(ssize_t, read, (int file, void *data, size_t size), (file, data, size))
+ON_FILE(ssize_t, pread, (int file, void *data, size_t size, off_t offset), (file, data, size, offset))
+ON_FILE(ssize_t, write, (int file, const void *data, size_t size), (file, data, size))
+ON_FILE(ssize_t, pwrite, (int file, const void *data, size_t size, off_t offset), (file, data, size, offset))
 // clang-format on
 
-DIR *opendir(const char *path) { return at_path("opendir", path) ? NULL : REAL(opendir)(path); }
-struct dirent *readdir(DIR *list) { return at_file("readdir", dirfd(list)) ? NULL : REAL(readdir)(list); }
+DIR *opendir(const char *path) { return path_fails("opendir", path) ? NULL : REAL(opendir)(path); }
+
+struct dirent *readdir(DIR *folder) { return file_fails("readdir", dirfd(folder)) ? NULL : REAL(readdir)(folder); }
+
+// Linux frees the descriptor even when close fails.
+int close(int file) {
+    const bool fails = file_fails("close", file);
+    const int status = REAL(close)(file);
+    if (fails) {
+        errno = abs(fault);
+        return -1;
+    }
+    return status;
+}
 
 // Each case waits for saves, which at their low priority would starve on a busy machine.
 int setpriority(int which, id_t who, int priority) { return 0; }
 
-// Linux frees the descriptor even when close fails.
-int close(int file) {
-    const int failure = at_file("close", file), status = REAL(close)(file);
-    return failure ? (errno = failure, -1) : status;
-}
-
-// clang-format off
-ALSO_64(open) ALSO_64(openat) ALSO_64(stat) ALSO_64(lstat) ALSO_64(fstat) ALSO_64(statvfs)
-ALSO_64(fcntl) ALSO_64(ftruncate) ALSO_64(pread) ALSO_64(pwrite) ALSO_64(readdir)
+// glibc has a second name for each of these, which ends in 64.
+#define ALSO_64(name) extern __typeof(name) name##_64 __asm__(#name "64") __attribute__((alias(#name)))
+ALSO_64(open);
+ALSO_64(openat);
+ALSO_64(stat);
+ALSO_64(lstat);
+ALSO_64(fstat);
+ALSO_64(statvfs);
+ALSO_64(fcntl);
+ALSO_64(ftruncate);
+ALSO_64(pread);
+ALSO_64(pwrite);
+ALSO_64(readdir);

@@ -1,4 +1,8 @@
-"""The program that test_fault_sweep.py runs, with fault_sweep.c preloaded: one model, and a fault in each case."""
+"""The program that test_fault_sweep.py runs, with fault_sweep.c preloaded.
+
+It runs an operation on a store once, to list its file calls. A case is then one of those calls and one fault: the
+operation runs again on a fresh copy of the store, that call meets that fault, and the answer and the store are checked.
+"""
 
 import collections
 import contextlib
@@ -16,32 +20,52 @@ import sqlite3
 import sys
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-from stored_records import contents, stored
-from support import letters, load, sequence_buffer
+from support.llama import load, sequence_buffer
+from support.records import stored
+from support.store import change_marker, contents, index_file, install_profile, open_index
+from support.texts import letters
 
 import pykvseq
 from pykvseq._session import Session
 
+# A fault is a number, as sweep_arm in fault_sweep.c takes it.
+KILL = 0
 # A record is read again before it is removed, so only an error that lasts shows what is made of that second read.
-KILL, LASTING = 0, -errno.EIO
-FAULTS = {getattr(errno, name): name for name in ("EIO", "EACCES", "EMFILE", "ENOMEM", "ENOSPC")}
-FAULTS |= {KILL: "SIGKILL", LASTING: "lasting EIO"}
+LASTING_EIO = -errno.EIO
+FAULT_NAMES = {
+    errno.EIO: "EIO",
+    errno.EACCES: "EACCES",
+    errno.EMFILE: "EMFILE",
+    errno.ENOMEM: "ENOMEM",
+    errno.ENOSPC: "ENOSPC",
+    KILL: "SIGKILL",
+    LASTING_EIO: "lasting EIO",
+}
+NO_CALL = -1
 
-PROMPTS = letters(270), letters(40) + "1" + letters(23, 1), "2" + letters(40, 2)
-NEW = letters(30) + "3" + letters(23, 3)
-GROWTH = 12 * 4096  # what a writer keeps free for the index
+# The first has two chunks and is pinned, the second forks from it, and the third stands apart.
+STORED_PROMPTS = letters(270), letters(40) + "1" + letters(23, 1), "2" + letters(40, 2)
+NEW_PROMPT = letters(30) + "3" + letters(23, 3)
+INDEX_GROWTH_BYTES = 12 * 4096  # what a writer keeps free for the index
 
 interposer = ctypes.CDLL(None)
 interposer.sweep_call.restype = ctypes.c_char_p
+
+
+class Restored(NamedTuple):
+    n_tokens: int
+    state: bytes
 
 
 class Host:
     """Uses the cache as a host does, but lets each write end before it goes on, so that calls come in one order."""
 
     def __init__(self, model, level):
-        self.llm, self.level = load(model, n_ctx=512, n_threads=1, n_threads_batch=1), level
+        self.llm = load(model, n_ctx=512, n_threads=1, n_threads_batch=1)
+        self.level = level
 
     def tokens(self, prompt):
         return tuple(self.llm.tokenize(prompt.encode()))
@@ -50,140 +74,179 @@ class Host:
     def attached(self, folder, max_size=None):
         self.llm._ctx.kv_cache_clear()
         with contextlib.closing(Session(self.llm, directory=folder, level=self.level, max_size=max_size)) as cache:
-            cache.note_prefill(1000, 1000)  # so slow that no restore is skipped or given up on
+            cache.note_prefill(1000, 1000)  # a second for each token, so that no restore is skipped or timed out
             cache.flush()
             yield cache
 
     def restore(self, cache, prompt):
-        """Return how many tokens were restored, and the sequence's state."""
-        self.llm._ctx.kv_cache_clear()
-        cache.begin(np.array(prompt, np.int32), 0)
-        self.step = cache.advance(0)
-        return self.step.n_ready, sequence_buffer(self.llm)
+        step = self._begin(cache, prompt)
+        return Restored(step.n_ready, sequence_buffer(self.llm))
 
     def save(self, cache, prompt):
-        """Restore, prefill the rest and save. Return what `restore` did."""
-        restored = self.restore(cache, prompt)
+        """Restore what is stored of a prompt, prefill the remainder, and save. Return what was restored."""
+        step = self._begin(cache, prompt)
+        restored = Restored(step.n_ready, sequence_buffer(self.llm))
         cache.flush()
-        while self.step.n_ready < len(prompt):
-            self.llm.n_tokens = self.step.n_ready
-            self.llm.eval(prompt[self.step.n_ready : self.step.stop])
-            self.step = cache.advance(self.step.stop)
+        while step.n_ready < len(prompt):
+            self.llm.n_tokens = step.n_ready
+            self.llm.eval(prompt[step.n_ready : step.stop])
+            step = cache.advance(step.stop)
         cache.save(np.array(prompt, np.int32))
         cache.flush()
         return restored
 
+    def _begin(self, cache, prompt):
+        self.llm._ctx.kv_cache_clear()
+        cache.begin(np.array(prompt, np.int32), 0)
+        return cache.advance(0)
+
 
 class Scenario:
-    """A store with a pinned prompt of two chunks, one that forks from it and one apart; and an operation on it."""
+    """One operation, and the store that it starts from."""
 
     def __init__(self, host, filled, operation):
-        self.host, self.operation = host, operation
-        self.filled, self.start, self.folder = filled, filled.with_name("start"), filled.with_name("cache")
-        self.prompts = [host.tokens(prompt) for prompt in PROMPTS]
-        self.new = host.tokens(NEW)
-        copy(filled, self.start)
-        self.max_size = pykvseq.Store(self.start).stats()["bytes"] + GROWTH if operation == "evict" else None
-        if operation == "verify damaged":
-            chunk = stored(self.start)[-1].path
-            chunk.write_bytes(chunk.read_bytes()[:-1])
-        if operation == "restore after a crash":  # between a save's last record and its commit
-            with host.attached(self.start) as cache:
-                host.save(cache, self.new)
-            shutil.copyfile(filled / "store" / "kvseq.index", self.start / "store" / "kvseq.index")
-            (self.start / "store" / "kvseq.changing").touch()
-        if operation == "verify without index":
-            (self.start / "store" / "kvseq.index").unlink()
+        self.host = host
+        self.operation = operation
+        self.action = operation.split()[0]  # save, evict, restore, verify or list
+        self.filled = filled  # has the stored prompts, and never changes
+        self.start = filled.with_name("start")  # is what each case starts from
+        self.folder = filled.with_name("cache")  # is where each case runs
+        self.stored_prompts = [host.tokens(prompt) for prompt in STORED_PROMPTS]
+        self.new_prompt = host.tokens(NEW_PROMPT)
+        self.max_size = None
+        self._prepare_start()
 
         # A fault may cost no more than the operation removes without one.
-        self.answer, self.calls = self.run(-1, KILL)
-        self.kept = {name: content for name, content in files(self.start).items() if name in files(self.folder)}
-        assert (self.kept != files(self.start)) == (operation in ("evict", "verify damaged"))
-        self.least = {prompt: restored_from(host, self.folder, prompt)[0] for prompt in self.prompts}
+        self.faultless_answer, self.calls = self._run(NO_CALL, KILL)
+        files_before = files(self.start)
+        files_after = files(self.folder)
+        self.kept_files = {name: content for name, content in files_before.items() if name in files_after}
+        assert (self.kept_files != files_before) == (operation in ("evict", "verify damaged"))
+        self.min_restored = {
+            prompt: restored_from_a_copy(host, self.folder, prompt).n_tokens for prompt in self.stored_prompts
+        }
 
-    def operate(self):
-        if self.operation.startswith(("verify", "list")):
+    def check(self, nth, fault):
+        """Run the case in which call number `nth` meets that fault."""
+        if fault == KILL:
+            self._run_until_killed(nth)
+        else:
+            answer, calls = self._run(nth, fault)
+            assert nth < len(calls), "that call was not reached"
+            assert without_ids(calls[nth]) == without_ids(self.calls[nth]), "another call failed"
+            self._check_answer(answer)
+        self._check_prompts_restore()
+        assert self.kept_files.items() <= files(self.folder).items(), "a file was removed or changed"
+        self._check_index(may_be_torn=fault == KILL or (fault == LASTING_EIO and "pwrite" in self.calls[nth]))
+
+    def _prepare_start(self):
+        copy(self.filled, self.start)
+        if self.operation == "evict":
+            self.max_size = pykvseq.Store(self.start).stats()["bytes"] + INDEX_GROWTH_BYTES
+        elif self.operation == "verify damaged":
+            chunk = stored(self.start)[-1].path
+            chunk.write_bytes(chunk.read_bytes()[:-1])
+        elif self.operation == "restore after a crash":  # between a save's last record and its commit
+            with self.host.attached(self.start) as cache:
+                self.host.save(cache, self.new_prompt)
+            shutil.copyfile(index_file(self.filled), index_file(self.start))
+            change_marker(self.start).touch()
+        elif self.operation == "verify without index":
+            index_file(self.start).unlink()
+
+    def _operate(self):
+        if self.action in ("verify", "list"):
+            store = pykvseq.Store(self.folder)
             try:
-                return getattr(pykvseq.Store(self.folder), self.operation.split()[0])()
+                return store.verify() if self.action == "verify" else store.list()
             except pykvseq.StorageError as error:
                 return error
         with self.host.attached(self.folder, self.max_size) as cache:
-            if self.operation.startswith("restore"):
-                return self.host.restore(cache, self.prompts[0])
-            return self.host.save(cache, self.new)
+            if self.action == "restore":
+                return self.host.restore(cache, self.stored_prompts[0])
+            return self.host.save(cache, self.new_prompt)
 
-    def run(self, nth, fault):
+    def _run(self, nth, fault):
         """Return the operation's answer, and its calls."""
         copy(self.start, self.folder)
         interposer.sweep_arm(bytes(self.folder), nth, fault)
         try:
-            answer = self.operate()
+            answer = self._operate()
         finally:
             n_calls = interposer.sweep_disarm()
         return answer, [interposer.sweep_call(n).decode() for n in range(n_calls)]
 
-    def run_killed(self, nth):
-        if (child := os.fork()) == 0:
+    def _run_until_killed(self, nth):
+        child = os.fork()
+        if child == 0:
             try:
-                self.run(nth, KILL)
+                self._run(nth, KILL)
             finally:
                 os._exit(1)
-        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL, "it was not killed"
+        _, status = os.waitpid(child, 0)
+        assert os.waitstatus_to_exitcode(status) == -signal.SIGKILL, "it was not killed"
 
-    def check(self, nth, fault):
-        if fault == KILL:
-            self.run_killed(nth)
-        else:
-            answer, calls = self.run(nth, fault)
-            assert kinds(calls[nth : nth + 1]) == kinds([self.calls[nth]]), "that call did not fail"
-            self.check_answer(answer)
-        self.check_store(may_tear_index=fault == KILL or (fault == LASTING and "pwrite" in self.calls[nth]))
-
-    def check_restored(self, prompt, n_tokens, state):
-        expected = expected_state(self.host, self.filled, prompt[: n_tokens + 1])
-        assert (n_tokens, state) == expected, "wrong bytes were restored"
-
-    def check_answer(self, answer):
+    def _check_answer(self, answer):
         if isinstance(answer, pykvseq.StorageError):
             return
-        if self.operation == "list":
-            assert len(answer["entries"]) == len(self.answer["entries"]), "an entry is not listed"
-            for entry, expected in zip(answer["entries"], self.answer["entries"], strict=True):
-                assert entry["text"] in (expected["text"], None), "a wrong text is listed"
-                assert all(entry[key] == expected[key] for key in ("id", "tokens", "bytes", "pinned"))
+        if self.action == "list":
+            self._check_entries(answer["entries"], self.faultless_answer["entries"])
+        elif self.action == "restore":
+            self._check_bytes(self.stored_prompts[0], answer)
+        elif self.action in ("save", "evict"):
+            self._check_bytes(self.new_prompt, answer)
         elif self.operation == "verify":
-            assert answer["repairs"] == [], "a sound store was repaired"
-            assert answer["records"] == self.answer["records"], "records were left out"
-        elif not self.operation.startswith("verify"):
-            self.check_restored(self.prompts[0] if self.operation.startswith("restore") else self.new, *answer)
+            assert answer["repairs"] == [], "an intact store was repaired"
+            assert answer["records"] == self.faultless_answer["records"], "records were left out"
 
-    def check_store(self, may_tear_index):
+    @staticmethod
+    def _check_entries(entries, expected_entries):
+        assert len(entries) == len(expected_entries), "an entry is not listed"
+        for entry, expected in zip(entries, expected_entries, strict=True):
+            assert entry["text"] in (expected["text"], None), "a wrong text is listed"
+            for key in ("id", "tokens", "bytes", "pinned"):
+                assert entry[key] == expected[key], f"a wrong value of {key} is listed"
+
+    def _check_bytes(self, prompt, restored):
+        # A prompt's last token is never restored, so one more token gets exactly as many from the intact store.
+        expected = faultless_restore(self.host, self.filled, prompt[: restored.n_tokens + 1])
+        assert restored == expected, "wrong bytes were restored"
+
+    def _check_prompts_restore(self):
         with self.host.attached(self.folder) as cache:
             if self.operation == "verify without index":  # a record that it skipped is entered by the next writer
-                self.host.restore(cache, self.new)
+                self.host.restore(cache, self.new_prompt)
                 cache.flush()
-            for prompt, least in self.least.items():
-                n_tokens, state = self.host.restore(cache, prompt)
-                assert n_tokens >= least, "stored tokens were not restored"
-                self.check_restored(prompt, n_tokens, state)
-            if self.operation in ("save", "evict"):
-                self.host.save(cache, self.new)
-                assert self.host.restore(cache, self.new)[0] == len(self.new) - 1, "the save cannot be repeated"
-        assert self.kept.items() <= files(self.folder).items(), "a file was removed or changed"
-        with contextlib.closing(sqlite3.connect(self.folder / "store" / "kvseq.index")) as index:
+            for prompt, min_tokens in self.min_restored.items():
+                restored = self.host.restore(cache, prompt)
+                assert restored.n_tokens >= min_tokens, "stored tokens were not restored"
+                self._check_bytes(prompt, restored)
+            if self.action in ("save", "evict"):
+                self.host.save(cache, self.new_prompt)
+                restored = self.host.restore(cache, self.new_prompt)
+                assert restored.n_tokens == len(self.new_prompt) - 1, "the save cannot be repeated"
+
+    def _check_index(self, may_be_torn):
+        with open_index(self.folder) as index:
             rows = index.execute("SELECT lower(hex(id)), bytes, pinned FROM records").fetchall()
-            numbers = dict(index.execute("SELECT name, value FROM numbers"))
+            counters = dict(index.execute("SELECT name, value FROM numbers"))
+        indexed_sizes = {}
+        for name, size, is_pinned in rows:
+            indexed_sizes[f"{name}.rec"] = size
+            if is_pinned:
+                indexed_sizes[f"{name}.pin"] = 0
         sizes = {path.name: path.stat().st_size for path in (self.folder / "store").iterdir()}
-        del sizes["kvseq.index"], sizes["kvseq.lock"]
-        indexed = {f"{name}.rec": size for name, size, _ in rows} | {f"{name}.pin": 0 for name, _, pin in rows if pin}
-        assert sizes == indexed, "the index and the folder differ"
-        if not may_tear_index and self.operation != "verify without index":
-            assert numbers.get("misses", 0) > 0, "a sound index was rebuilt"
+        del sizes["kvseq.index"]
+        del sizes["kvseq.lock"]
+        assert sizes == indexed_sizes, "the index and the folder differ"
+
+        if not may_be_torn and self.operation != "verify without index":
+            assert counters.get("misses", 0) > 0, "an intact index was rebuilt"  # which loses the counters
 
 
-def kinds(calls):
-    """Without the names of records, which depend on their content."""
-    return [re.sub(r"[0-9a-f]{32}|(?<=tmp-).*", "*", call) for call in calls]
+def without_ids(call):
+    """Return a call without the names of records and temporary files, which differ from run to run."""
+    return re.sub(r"[0-9a-f]{32}|(?<=tmp-).*", "*", call)
 
 
 def copy(source, target):
@@ -195,45 +258,52 @@ def files(folder):
     return {path.name: content for path, content in contents(folder).items()}
 
 
-def restored_from(host, folder, prompt):
-    copy(folder, scratch := folder.with_name("scratch"))
+def restored_from_a_copy(host, folder, prompt):
+    scratch = folder.with_name("scratch")
+    copy(folder, scratch)
     with host.attached(scratch) as cache:
         return host.restore(cache, prompt)
 
 
 @functools.cache
-def expected_state(host, folder, prompt):
-    """On a host of its own, since the caller's has a cache attached."""
-    return restored_from(Host(host.llm.model_path, host.level), folder, prompt)
+def faultless_restore(host, folder, prompt):
+    """Restore on another host like this one, since this one may have a cache attached."""
+    return restored_from_a_copy(Host(host.llm.model_path, host.level), folder, prompt)
 
 
 def fill(host, folder, profile):
     if profile:
-        (folder / "profiles").mkdir(parents=True)
-        shutil.copy(profile, folder / "profiles")
-    store = pykvseq.Store(folder)
+        install_profile(profile, folder)
+    prompts = [host.tokens(prompt) for prompt in STORED_PROMPTS]
     with host.attached(folder) as cache:
-        for prompt in PROMPTS:
-            host.save(cache, host.tokens(prompt))
-        for prompt in map(host.tokens, PROMPTS):
-            assert host.restore(cache, prompt)[0] == len(prompt) - 1
-    store.pin(max(store.list()["entries"], key=lambda entry: entry["tokens"])["id"])
+        for prompt in prompts:
+            host.save(cache, prompt)
+        for prompt in prompts:
+            assert host.restore(cache, prompt).n_tokens == len(prompt) - 1
+    store = pykvseq.Store(folder)
+    longest = max(store.list()["entries"], key=lambda entry: entry["tokens"])
+    store.pin(longest["id"])
 
 
-def sweep(folder, model, level, profile, operations, sample):
-    """Run every case of each operation, or a sample of that many. Return the calls that failed, and what went wrong."""
+def sweep(folder, model, level, profile, operations, sample_size):
+    """Run every case of each operation, or a sample of them. Return how many cases each call had, and the failures."""
     logging.getLogger("pykvseq").setLevel(logging.ERROR)
     # The digest of a file that changed in the last two seconds is not remembered, which would change the calls.
     time.sleep(max(0, Path(model).stat().st_ctime + 3 - time.time()))
-    host, filled = Host(model, level), Path(folder).resolve() / "filled"
+    host = Host(model, level)
+    filled = Path(folder).resolve() / "filled"
     fill(host, filled, profile)
-    counts, failures = collections.Counter(), []
+
+    counts = collections.Counter()
+    failures = []
     for operation in operations:
         scenario = Scenario(host, filled, operation)
-        cases = [(nth, fault) for nth in range(len(scenario.calls)) for fault in FAULTS]
-        for nth, fault in random.Random(operation).sample(cases, sample) if sample else cases:
-            (call,) = kinds([scenario.calls[nth]])
-            case = f"{operation}, {FAULTS[fault]} at call {nth}, {call}"
+        cases = [(nth, fault) for nth in range(len(scenario.calls)) for fault in FAULT_NAMES]
+        if sample_size:
+            cases = random.Random(operation).sample(cases, sample_size)
+        for nth, fault in cases:
+            call = without_ids(scenario.calls[nth])
+            case = f"{operation}, {FAULT_NAMES[fault]} at call {nth}, {call}"
             print(case, file=sys.stderr)  # the last line tells where a crash was
             counts[call] += 1
             try:

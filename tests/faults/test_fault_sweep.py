@@ -1,73 +1,87 @@
-"""Each file operation in the cache's folder, SQLite's too, fails in turn; and the process is killed at each."""
+"""Nothing stored is lost when any one file operation in the cache's folder fails, or the process is killed there.
+
+SQLite's operations count too. fault_sweep.py has the checks.
+"""
 
 import collections
-import concurrent.futures
 import json
 import os
-import subprocess
-import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
-from builds import shared_library
-from support import ROOT, report
+from support.builds import shared_library
+from support.marks import needs_linux
+from support.processes import interpreter
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it preloads a library as glibc does")
+pytestmark = needs_linux
 
-# A plain, a hybrid and a sliding-window model. The full sweep has a profile for `high`.
+HERE = Path(__file__).parent
+
+# A plain, a hybrid and a sliding-window model.
 SWEEPS = [
-    ("llama", "high", ["save", "verify", "list"]),
-    ("llama", "lossless", ["evict", "restore after a crash"]),
-    ("lfm2", "lossless", ["restore", "verify damaged"]),
-    ("gemma3", "compact", ["restore", "verify without index"]),
+    {"family": "llama", "level": "high", "operations": ["save", "verify", "list"]},
+    {"family": "llama", "level": "lossless", "operations": ["evict", "restore after a crash"]},
+    {"family": "lfm2", "level": "lossless", "operations": ["restore", "verify damaged"]},
+    {"family": "gemma3", "level": "compact", "operations": ["restore", "verify without index"]},
 ]
 
 
-@pytest.fixture(scope="module")
-def sweep(small, tmp_path_factory):
-    """Return a function that runs all the sweeps, and returns how many cases each call had."""
-    models = {family: small(family) for family, _, _ in SWEEPS}
-    folder = tmp_path_factory.mktemp("sweep")
-    shared_library(folder / "interposer.so", (ROOT / "tests" / "fault_sweep.c").read_text(), "-ldl")
-
-    def run_one(family, level, operations, sample, profile):
-        with tempfile.TemporaryDirectory(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None) as scratch:
-            task = {"folder": scratch, "model": str(models[family]), "level": level, "operations": operations}
-            task |= {"profile": profile if level == "high" else None, "sample": sample}
-            done = subprocess.run(
-                [sys.executable, ROOT / "tests" / "fault_sweep.py", json.dumps(task)],
-                env=os.environ | {"LD_PRELOAD": str(folder / "interposer.so"), "OPENBLAS_NUM_THREADS": "1"},
-                capture_output=True,
-                text=True,
-                timeout=3600,
-            )
-        assert done.returncode == 0, f"{family} at {level} crashed:\n{done.stderr[-2000:]}"
-        outcome = json.loads(done.stdout)
-        return outcome["counts"], [f"{family} at {level}, {failure}" for failure in outcome["failures"]]
-
-    def run_all(sample=None, profile=None):
-        counts, failures = collections.Counter(), []
-        with concurrent.futures.ThreadPoolExecutor(len(SWEEPS)) as pool:
-            for more_counts, more_failures in pool.map(lambda each: run_one(*each, sample, profile), SWEEPS):
-                counts.update(more_counts)
-                failures += more_failures
-        print(f"{counts.total()} cases, of which {len(failures)} failed", *failures, sep="\n")
-        assert len(failures) == 0
-        return counts
-
-    return run_all
+def run_sweep(task, library):
+    """Return what fault_sweep.py's `sweep` returns for those arguments, in a process that has the library preloaded."""
+    in_memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None  # where a sync costs nothing
+    with tempfile.TemporaryDirectory(dir=in_memory) as folder:
+        env = {"LD_PRELOAD": str(library), "OPENBLAS_NUM_THREADS": "1"}
+        done = interpreter(HERE / "fault_sweep.py", json.dumps(task | {"folder": folder}), env=env, timeout=3600)
+    return json.loads(done.stdout)
 
 
-def test_a_sample_of_faults_loses_nothing(sweep):
-    assert sweep(sample=20).total() == 20 * sum(len(operations) for _, _, operations in SWEEPS)
+def run_all_sweeps(small, folder, sample_size=None, profile=None):
+    """Return how many cases each call had. The sweep at `high` uses `profile`, if there is one."""
+    library = folder / "interposer.so"
+    shared_library(library, (HERE / "fault_sweep.c").read_text(), "-ldl")
+    tasks = [
+        {
+            "model": str(small(sweep["family"])),
+            "level": sweep["level"],
+            "operations": sweep["operations"],
+            "profile": profile if sweep["level"] == "high" else None,
+            "sample_size": sample_size,
+        }
+        for sweep in SWEEPS
+    ]
+    with ThreadPoolExecutor(len(tasks)) as pool:
+        outcomes = list(pool.map(lambda task: run_sweep(task, library), tasks))
+
+    counts = collections.Counter()
+    failures = []
+    for sweep, outcome in zip(SWEEPS, outcomes, strict=True):
+        counts.update(outcome["counts"])
+        failures += [f"{sweep['family']} at {sweep['level']}, {failure}" for failure in outcome["failures"]]
+    print(f"{counts.total()} cases, of which {len(failures)} failed", *failures, sep="\n")
+    assert len(failures) == 0
+    return counts
+
+
+def test_a_sample_of_faults_loses_nothing(small, tmp_path):
+    n_operations = sum(len(sweep["operations"]) for sweep in SWEEPS)
+    assert run_all_sweeps(small, tmp_path, sample_size=20).total() == 20 * n_operations
 
 
 @pytest.mark.full
-def test_no_fault_loses_anything(sweep, small):
-    counts = sweep(profile=report("calibrate", "-m", small(), "-c", 512, "--tokens", 2048)["profile"])
+def test_no_fault_loses_anything(small, small_calibration, tmp_path):
+    counts = run_all_sweeps(small, tmp_path, profile=small_calibration["profile"])
     assert counts.total() >= 10_000
-    # A call under another name, in another C library, would slip past the interposer.
-    calls = {"index": "open fstat fcntl pread pwrite", "rec": "open fstat pread stat unlink", "gguf": "open pread"}
-    calls |= {"tmp-*": "open write fsync rename", "lock": "flock", "store": "readdir fsync"}
-    for suffix, names in calls.items():
-        assert set(names.split()) <= {call.split()[0] for call in counts if call.endswith(suffix)}
+
+    # A call under another name, in another C library, would slip past the interposer. So these must have been seen.
+    calls_by_path_ending = {
+        "index": {"open", "fstat", "fcntl", "pread", "pwrite"},
+        "rec": {"open", "fstat", "pread", "stat", "unlink"},
+        "gguf": {"open", "pread"},
+        "tmp-*": {"open", "write", "fsync", "rename"},
+        "lock": {"flock"},
+        "store": {"readdir", "fsync"},
+    }
+    for ending, names in calls_by_path_ending.items():
+        assert names <= {call.split()[0] for call in counts if call.endswith(ending)}

@@ -1,88 +1,74 @@
-"""A slow, plain decoder of .kvsq files that run no model, written from docs/format.md to check it and the fast one."""
+"""A slow, plain decoder of the .kvsq files that run no model. It checks docs/format.md, and the fast decoder.
+
+It is written from that page alone, and has its sections and its words. `decompress`, at the end, is the way in.
+"""
 
 import bisect
 import functools
 import itertools
 import struct
-from types import SimpleNamespace
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import gguf
 import numpy as np
 import xxhash
+from support.readers import BitReader, ByteReader
 
 f32 = np.float32
 
+LANES = 16  # of a set of rANS states, and so the size of a group of symbols
+SLOT_BITS = 14
+SLOTS = 2**SLOT_BITS
+CHUNK_POSITIONS = 256
+RUN_POSITIONS = 4096
+TILE_ROWS = 64
+N_SINKS = 4
+F16_MAX = 65504
 
-class Bytes:
-    def __init__(self, data):
-        self.data, self.at = bytes(data), 0
-
-    def take(self, count):
-        self.at += count
-        assert self.at <= len(self.data)
-        return self.data[self.at - count : self.at]
-
-    def rest(self):
-        return self.take(len(self.data) - self.at)
-
-    def ended(self):
-        return self.at == len(self.data)
-
-    def var(self):
-        byte = self.take(1)[0]
-        return byte if byte < 128 else byte - 128 + (self.var() << 7)
-
-    def block(self):
-        return self.take(self.var())
-
-    def array(self, kind, count):
-        return np.frombuffer(self.take(count * np.dtype(kind).itemsize), kind)
-
-    def tokens(self):
-        count, width = self.var(), self.var()
-        bits = Bits(self.take((count * width + 7) // 8))
-        return [bits.take(width) for _ in range(count)]
+LOSSLESS, UNCALIBRATED, CALIBRATED = 0, 1, 2
 
 
-class Bits:
-    def __init__(self, data):
-        self.text, self.at = "".join(f"{byte:08b}" for byte in data) + "0" * 64, 0
-
-    def peek(self, count):
-        return int("0" + self.text[self.at : self.at + count], 2)
-
-    def take(self, count):
-        value = self.peek(count)
-        self.at += count
-        return value
-
-    def eg(self, k):
-        zeros = self.text.index("1", self.at) - self.at
-        return self.take(2 * zeros + k + 1) - 2**k
-
-    def seg(self, k):
-        value = self.eg(k)
-        return -(value + 1) // 2 if value % 2 else value // 2
+# == rANS ==
 
 
-def rans(source, tables):
-    """Return 16 symbols for each table, and the extra bytes."""
-    sets, n_extra = source.var(), source.var()
-    carried = source.take(max(n_extra - 32 * sets, 0))
-    states = source.array("<u4", 16 * sets).tolist()
-    words = iter(np.frombuffer(source.rest(), "<u2").tolist())
+def decode_rans(source, tables):
+    """Return a group of 16 symbols for each table, and the extra bytes. A table is the start of each symbol's slots."""
+    n_sets = source.var()
+    n_extra = source.var()
+    carried = source.take(max(n_extra - 2 * LANES * n_sets, 0))
+    states = source.array("<u4", LANES * n_sets).tolist()
+    words = iter(np.frombuffer(source.remainder(), "<u2").tolist())
+
     groups = []
     for g, starts in enumerate(tables):
-        groups.append([])
-        for lane in range(g % sets * 16, g % sets * 16 + 16):
-            slot = states[lane] % 16384
+        symbols = []
+        first_lane = g % n_sets * LANES
+        for lane in range(first_lane, first_lane + LANES):
+            slot = states[lane] % SLOTS
             symbol = bisect.bisect_right(starts, slot) - 1
-            x = (starts[symbol + 1] - starts[symbol]) * (states[lane] >> 14) + slot - starts[symbol]
-            states[lane] = x if x >> 16 else x << 16 | next(words)
-            groups[-1].append(symbol)
+            frequency = starts[symbol + 1] - starts[symbol]
+            x = frequency * (states[lane] >> SLOT_BITS) + slot - starts[symbol]
+            if x < 2**16:
+                x = x << 16 | next(words)
+            states[lane] = x
+            symbols.append(symbol)
+        groups.append(symbols)
+
     assert next(words, None) is None
     assert all(x >> 16 == 1 for x in states)
-    return groups, (np.array(states).astype("<u2").tobytes() + carried)[:n_extra]
+    low_halves = np.array(states).astype("<u2").tobytes()
+    return groups, (low_halves + carried)[:n_extra]
+
+
+def starts_of(frequencies):
+    return [0, *itertools.accumulate(frequencies)]
+
+
+# == Residuals ==
+
+TAILS = [(2, 1.10), (4, 0.90), (7, 0.85), (16, 0.82)]  # power and spread
+ESCAPE = 15
 
 
 def shift_of(context):
@@ -90,9 +76,10 @@ def shift_of(context):
 
 
 @functools.cache
-def table(tail, context):
-    power, spread = [(2, 1.10), (4, 0.90), (7, 0.85), (16, 0.82)][tail]
-    scale, shift = (1, 1.1892, 1.4142, 1.6818)[context % 4] * 2 ** (context // 4) / 16 / spread, shift_of(context)
+def residual_table(tail, context):
+    power, spread = TAILS[tail]
+    scale = (1, 1.1892, 1.4142, 1.6818)[context % 4] * 2 ** (context // 4) / 16 / spread
+    shift = shift_of(context)
 
     def edge(s):
         v = ((s - 7) << shift) - (2**shift >> 1)
@@ -100,299 +87,573 @@ def table(tail, context):
 
     def mass(a, b):
         w = (b - a) / 16
-        return sum(w / (1 + (a + (i + 0.5) * w) ** 2 / (2 * power - 1)) ** power for i in range(16))
+        midpoints = [a + (i + 0.5) * w for i in range(16)]
+        return sum(w / (1 + x * x / (2 * power - 1)) ** power for x in midpoints)
 
-    weights = [mass(edge(s), edge(s + 1)) for s in range(15)] + [2 * mass(edge(15), 4 * edge(15))]
-    frequencies = [int(max(1, weight / sum(weights) * 16384 + 0.5)) for weight in weights]
-    frequencies[frequencies.index(max(frequencies))] += 16384 - sum(frequencies)
-    return [0, *itertools.accumulate(frequencies)]
+    weights = [mass(edge(s), edge(s + 1)) for s in range(ESCAPE)]
+    weights.append(2 * mass(edge(ESCAPE), 4 * edge(ESCAPE)))
+    frequencies = [int(max(1, weight / sum(weights) * SLOTS + 0.5)) for weight in weights]
+    frequencies[frequencies.index(max(frequencies))] += SLOTS - sum(frequencies)
+    return starts_of(frequencies)
 
 
-def residuals(data, rows, columns):
-    source, out = Bytes(data), np.zeros((rows, columns), int)
-    if (live := source.var()) == 0:
-        return out
-    flags, side = source.take(1)[0], Bits(source.block())
-    group_of = [side.take((columns // 16 - 1).bit_length()) if flags & 4 else c // 16 for c in range(columns)]
-    classes = list(itertools.accumulate((side.seg(1) for _ in range(live)), initial=16))[1:]
-    offsets = [side.seg(flags >> 3) for _ in range(rows)]
-    contexts = [min(max(c + offset, 0), 63) for offset in offsets for c in classes]
-    groups, extra = rans(source, [table(flags & 3, context) for context in contexts])
-    extra = Bytes(extra)
-    planes = [extra.array("<u2", shift_of(context)).tolist() for context in contexts]
-    escapes, values = Bits(extra.rest()), []
-    for symbols, own in zip(groups, planes, strict=True):
+def decode_residuals(data, n_rows, n_columns):
+    source = ByteReader(data)
+    matrix = np.zeros((n_rows, n_columns), int)
+    n_live_groups = source.var()
+    if n_live_groups == 0:
+        return matrix
+    flags = source.u8()
+    tail = flags & 0b11
+    is_sorted = flags & 0b100 != 0
+    order = flags >> 3
+
+    side = BitReader(source.block())
+    if is_sorted:
+        group_bits = (n_columns // LANES - 1).bit_length()
+        group_of_column = [side.take(group_bits) for _ in range(n_columns)]
+    else:
+        group_of_column = [column // LANES for column in range(n_columns)]
+    classes = 16 + np.cumsum([side.seg(1) for _ in range(n_live_groups)])
+    offsets = [side.seg(order) for _ in range(n_rows)]
+    contexts = np.add.outer(offsets, classes).clip(0, 63).ravel().tolist()
+
+    groups, extra_bytes = decode_rans(source, [residual_table(tail, context) for context in contexts])
+    extra = ByteReader(extra_bytes)
+    planes_of_groups = [extra.array("<u2", shift_of(context)).tolist() for context in contexts]
+    escapes = BitReader(extra.remainder())
+    values = []
+    for symbols, planes in zip(groups, planes_of_groups, strict=True):
+        shift = len(planes)
         for i, symbol in enumerate(symbols):
-            high = symbol - 7 if symbol < 15 else (escapes.eg(1) + 8) * (-1) ** escapes.take(1)
-            values.append(
-                (high << len(own)) + sum((plane >> i & 1) << b for b, plane in enumerate(own)) - (2 ** len(own) >> 1)
-            )
-    out[:, np.argsort(group_of, kind="stable")[: 16 * live]] = np.reshape(values, (rows, -1))
-    return out
+            high = escapes.with_sign(escapes.eg(1) + 8) if symbol == ESCAPE else symbol - 7
+            low = sum((plane >> i & 1) << bit for bit, plane in enumerate(planes))
+            values.append((high << shift) + low - (2**shift >> 1))
+
+    live_columns = np.argsort(group_of_column, kind="stable")[: LANES * n_live_groups]
+    matrix[:, live_columns] = np.reshape(values, (n_rows, -1))
+    return matrix
 
 
-def coded_bytes(source, size):
-    if (period := source.var()) == 0:
+# == Opaque bytes ==
+
+
+def decode_coded_bytes(source, size):
+    period = source.var()
+    if period == 0:
         return source.take(size)
-    tables = [[0, *itertools.accumulate(source.array("<u2", 16).tolist())] for _ in range(2 * period)]
-    groups, extra = rans(source, tables * (size // (16 * period)))
-    nibbles = np.array(groups, np.uint8).reshape(-1, period, 2, 16)
-    return (nibbles[:, :, 0] | nibbles[:, :, 1] << 4).transpose(0, 2, 1).tobytes() + extra
+    tables = [starts_of(source.array("<u2", 16).tolist()) for _ in range(2 * period)]
+    n_repeats = size // (LANES * period)
+    groups, leftover = decode_rans(source, tables * n_repeats)
+    symbols = np.array(groups, np.uint8).reshape(n_repeats, period, 2, LANES)
+    by_place = symbols[:, :, 0] | symbols[:, :, 1] << 4
+    return by_place.transpose(0, 2, 1).tobytes() + leftover
 
 
-def opaque(data):
-    source = Bytes(data)
+def decode_opaque_bytes(data):
+    source = ByteReader(data)
     size = source.var()
-    return b"".join(coded_bytes(Bytes(source.block()), min(size - at, 2**20)) for at in range(0, size, 2**20))
+    mebibyte = 2**20
+    parts = [
+        decode_coded_bytes(ByteReader(source.block()), min(size - at, mebibyte)) for at in range(0, size, mebibyte)
+    ]
+    return b"".join(parts)
 
 
-def lossless(section, count):
-    source, sources = Bytes(section), []
-    row_bytes, block, repeats = source.var(), source.var(), source.block()
-    bits, fresh = Bits(repeats), itertools.count()
+# == Lossless sections ==
+
+
+def decode_lossless_section(section, count):
+    """Return a matrix of bytes, with a row for each position."""
+    source = ByteReader(section)
+    row_bytes = source.var()
+    block_bytes = source.var()
+    repeats = source.block()
+
+    distances = BitReader(repeats)
+    new_row_of = []  # for each row, which of the new rows it equals
+    n_new = 0
     for _ in range(count):
-        distance = bits.eg(0) if repeats else 0
-        sources.append(sources[-distance] if distance else next(fresh))
-    rows = distinct_rows(source, next(fresh), row_bytes, block)
-    return b"".join(rows[i * row_bytes :][:row_bytes] for i in sources)
+        distance = distances.eg(0) if repeats else 0
+        if distance == 0:
+            new_row_of.append(n_new)
+            n_new += 1
+        else:
+            new_row_of.append(new_row_of[-distance])
+
+    if block_bytes == 0:
+        new_rows = decode_f16_rows(source, n_new, width=row_bytes // 2)
+    else:
+        new_rows = decode_ggml_blocks(source, n_new * row_bytes // block_bytes, block_bytes)
+    return np.frombuffer(new_rows, np.uint8).reshape(n_new, row_bytes)[new_row_of]
 
 
-def distinct_rows(source, count, row_bytes, block):
-    if block:
-        lead, n_blocks = source.var(), count * row_bytes // block
-        parts = [(Bytes(source.block()), lead), (source, block - lead)]
-        columns = [
-            np.frombuffer(coded_bytes(part, n_blocks * size), np.uint8).reshape(n_blocks, size) for part, size in parts
-        ]
-        return np.hstack(columns).tobytes()
-    width, grid, side = row_bytes // 2, source.var(), source.block()
-    bits = Bits(side)
-    mean, lean = np.array([(bits.seg(1), bits.take(3)) if side else (0, 0) for _ in range(width)]).T
-    cells, digits = residuals(source.block(), count, -(-width // 16) * 16)[:, :width], Bits(source.rest())
-    for t in range(count):
-        cells[t] += mean + ((lean * ((cells[t - 1] if t else mean) - mean) + 4) >> 3)
-    out = []
+def decode_ggml_blocks(source, n_blocks, block_bytes):
+    def columns(reader, width):
+        return np.frombuffer(decode_coded_bytes(reader, n_blocks * width), np.uint8).reshape(n_blocks, width)
+
+    n_lead = source.var()
+    lead_bytes = columns(ByteReader(source.block()), n_lead)
+    other_bytes = columns(source, block_bytes - n_lead)
+    return np.hstack([lead_bytes, other_bytes]).tobytes()
+
+
+def decode_f16_rows(source, n_rows, width):
+    grid = source.var()
+    predictors = source.block()
+    mean = np.zeros(width, int)
+    slope = np.zeros(width, int)
+    if predictors:
+        bits = BitReader(predictors)
+        for column in range(width):
+            mean[column] = bits.seg(1)
+            slope[column] = bits.take(3)
+
+    padded_width = (width + LANES - 1) // LANES * LANES
+    cells = decode_residuals(source.block(), n_rows, padded_width)[:, :width]
+    above = mean
+    for row in cells:
+        row += mean + ((slope * (above - mean) + 4) >> 3)
+        above = row
+
+    digits = BitReader(source.remainder())
+    values = []
     for cell in cells.ravel().tolist():
-        size = max(cell, -1 - cell) << grid | digits.peek(grid)
+        sign = 0
+        if cell < 0:
+            sign = 0x8000
+            cell = -1 - cell
+        size = cell << grid | digits.peek(grid)
         ulp = max(size.bit_length() - 11, 0)
         digits.take(max(grid - ulp, 0))
-        out.append((cell < 0) << 15 | ((ulp << 10) + (size >> ulp)))
-    return np.array(out, "<u2").tobytes()
+        values.append(sign | ((ulp << 10) + (size >> ulp)))
+    return np.array(values, "<u2").tobytes()
 
 
-def matches(tokens, begin):
-    """Yield each row's kind and match."""
-    for t in range(len(tokens)):
+# == A chunk's payload ==
+
+
+@dataclass
+class Chunk:
+    begin: int
+    count: int
+    method: int
+    basis: bytes
+    step: np.float32
+    step_scales: np.ndarray  # a column, with one for each row
+    sections: list
+
+
+def read_chunk(payload, begin, count):
+    source = ByteReader(payload)
+    method = source.u8()
+    basis = source.block()
+    (step,) = source.array("<f4", 1)
+    step_scales = np.ones((count, 1), f32)
+    pairs = np.frombuffer(source.block(), np.uint8).reshape(-1, 2).tolist()
+    for last_row, sixteenths in reversed(pairs):
+        step_scales[: last_row + 1] = sixteenths / 16
+    reference_end = source.var()
+    assert reference_end == 0, "only a store has deltas"
+    sections = []
+    while not source.at_end():
+        sections.append(source.block())
+    return Chunk(begin, count, method, basis, step, step_scales, sections)
+
+
+# == Lossy sections ==
+
+
+class Stage(NamedTuple):
+    """Heads `first_head` up to `end_head` of one layer."""
+
+    layer: int
+    first_head: int
+    end_head: int
+    k_size: int
+    v_size: int
+    pairing: int
+
+    @property
+    def n_heads(self):
+        return self.end_head - self.first_head
+
+    @property
+    def head_sizes(self):
+        """The size of each K head, and then of each V head. MLA has no V."""
+        return [size for size in [self.k_size] * self.n_heads + [self.v_size] * self.n_heads if size > 0]
+
+
+class Geometry(NamedTuple):
+    frequencies: np.ndarray
+    n_layers: int
+    stages: list
+
+
+def read_geometry(data):
+    source = ByteReader(data)
+    n_slices = source.var()
+    frequencies = source.array("<f4", source.var())
+    n_layers = source.var()
+    layers = []
+    while len(layers) < n_layers:
+        n_equal = source.var()
+        layers += n_equal * [(source.var(), source.var(), source.var(), source.u8())]
+
+    stages = []
+    for layer, (n_heads, k_size, v_size, pairing) in enumerate(layers):
+        m = min(n_slices, n_heads)
+        for i in range(m):
+            stages.append(Stage(layer, n_heads * i // m, n_heads * (i + 1) // m, k_size, v_size, pairing))
+    return Geometry(frequencies, n_layers, stages)
+
+
+class LossySection(NamedTuple):
+    """Each matrix has a row for each position."""
+
+    integers: np.ndarray
+    steps: np.ndarray  # with the step scales applied
+    tile_means: np.ndarray  # times step / 16
+    exact_rows: dict
+
+
+def read_lossy_section(section, chunk, stage):
+    source = ByteReader(section)
+    width = 16 * source.var()
+
+    head_codes = np.frombuffer(source.block(), np.uint8).astype(int)
+    if chunk.method == UNCALIBRATED:
+        head_steps = (1 + head_codes % 8 / 8) * 2.0 ** (head_codes // 8 - 20)
+        steps = np.repeat(head_steps, stage.head_sizes).astype(f32)
+    else:
+        steps = np.full(width, chunk.step, f32)
+
+    rows = [source.var() for _ in range(source.var())]
+    exact_rows = dict(zip(rows, np.frombuffer(source.block(), "<f2").reshape(-1, width), strict=True))
+    blends = source.block()
+    assert blends == b"", "the topk predictor runs the model"
+    tile_means = read_tile_means(source.block(), chunk.count, width)
+    integers = decode_residuals(source.remainder(), chunk.count, width)
+    return LossySection(integers, steps * chunk.step_scales, tile_means * (steps / f32(16)), exact_rows)
+
+
+def read_tile_means(data, n_rows, width):
+    """Return each row's tile mean."""
+    bits = BitReader(data)
+    n_tiles = (n_rows + TILE_ROWS - 1) // TILE_ROWS
+    means = np.zeros(n_tiles * width, f32)
+    n_nonzero = bits.eg(4)
+    k = bits.take(3)
+    index = -1
+    for _ in range(n_nonzero):
+        index += 1 + bits.eg(k)
+        means[index] = bits.with_sign(bits.eg(0) + 1)
+    return means.reshape(n_tiles, width).repeat(TILE_ROWS, axis=0)[:n_rows]
+
+
+def find_matches(tokens, first_non_sink):
+    """Return the kind and the match of each row of a run."""
+    matches = []
+    for row in range(len(tokens)):
         best = (0, 0)
-        for other in range(max(4 - begin, 0), t):
-            if tokens[other] == tokens[t]:
-                count = next(n for n in range(9) if n in (8, other + 1) or tokens[other - n] != tokens[t - n])
-                best = max(best, (count.bit_length(), other))
-        yield best
+        for other in range(first_non_sink, row):
+            n_equal = 0
+            while n_equal < min(8, other + 1) and tokens[other - n_equal] == tokens[row - n_equal]:
+                n_equal += 1
+            if n_equal > 0:
+                kind = n_equal.bit_length()  # 1, 2, 3 or 4 for at least 1, 2, 4 or 8
+                best = max(best, (kind, other))
+        matches.append(best)
+    return matches
 
 
-def along_the_sequence(integers, steps, taps, tokens, links, begin):
-    y = np.zeros(integers.shape, f32)
-    previous = mean = zero = y[0].copy()
+# Method 1's taps, by kind.
+FIRST_LAYER_TAPS = np.array([[0, 64, 0, 0], [0, 0, 64, 0], [0, 0, 64, 0], [0, 0, 64, 0], [0, 0, 64, 0]])
+OTHER_LAYERS_TAPS = np.array([[18, 46, 0, 0], [12, 10, 10, 32], [8, 4, 28, 24], [6, 0, 42, 16], [4, 0, 50, 10]])
+
+
+def along_the_sequence(residuals, taps_in_64ths, tokens, matches, first_non_sink):
+    """Return y. `residuals` are the integers times their steps."""
+    taps = taps_in_64ths.astype(f32) / f32(64)
+    y = np.zeros(residuals.shape, f32)
+    zero = np.zeros(residuals.shape[1], f32)
+    previous = zero
+    mean = zero
     token_means = {}
-    for t, (kind, match) in enumerate(links):
-        tap, inputs = taps[kind], (y[match], token_means[tokens[t]]) if kind else (zero, zero)
-        value = (tap[0] * previous + tap[1] * mean) + (tap[2] * inputs[0] + tap[3] * inputs[1])
-        y[t] = (value + integers[t].astype(f32) * steps[t]).clip(-65504, 65504).astype(np.float16)
-        if begin + t >= 4:
-            previous, mean = y[t], mean + (y[t] - mean) * (f32(1) / f32(min(t + 1 - max(4 - begin, 0), 32)))
-            token_means[tokens[t]] = inputs[1] + (y[t] - inputs[1]) / f32(4) if kind else y[t]
+    for row, (kind, match) in enumerate(matches):
+        tap = taps[kind]
+        matched = y[match] if kind > 0 else zero
+        token_mean = token_means[tokens[row]] if kind > 0 else zero
+        prediction = (tap[0] * previous + tap[1] * mean) + (tap[2] * matched + tap[3] * token_mean)
+        y[row] = round_to_f16(prediction + residuals[row])
+        if row >= first_non_sink:
+            previous = y[row]
+            mean = mean + (y[row] - mean) * (f32(1) / f32(min(row + 1 - first_non_sink, 32)))
+            token_means[tokens[row]] = y[row] if kind == 0 else token_mean + (y[row] - token_mean) / f32(4)
     return y
 
 
-def coarse(v):
-    unit = np.abs(v).max(1, keepdims=True) / f32(63)
-    return np.trunc(v * (f32(1) / np.maximum(unit, f32(1e-30))) + f32(64.5)) - 64, unit
+def round_to_f16(values):
+    return values.clip(-F16_MAX, F16_MAX).astype("<f2")
 
 
-def fixed(v):
-    sums = functools.reduce(np.add, np.abs(v).reshape(len(v), -1, 16).transpose(1, 0, 2))
+def inverse_of(unit):
+    return f32(1) / np.maximum(unit, f32(1e-30))
+
+
+def to_i7(v):
+    unit = np.abs(v).max(axis=1, keepdims=True) / f32(63)
+    return np.trunc(v * inverse_of(unit) + f32(64.5)) - 64, unit
+
+
+def to_i16(v):
+    # The order of these sums is part of the format, since each rounds.
+    sums = np.zeros((len(v), 16), f32)
+    for begin in range(0, v.shape[1], 16):
+        sums += np.abs(v[:, begin : begin + 16])
     for half in (8, 4, 2, 1):
         sums = sums[:, :half] + sums[:, half:]
-    unit = np.maximum(np.abs(v).max(1, keepdims=True) / f32(32767), sums / f32(16e6))
-    return np.trunc(v * (f32(1) / np.maximum(unit, f32(1e-30))) + np.copysign(f32(0.5), v)), unit
+    unit = np.maximum(np.abs(v).max(axis=1, keepdims=True) / f32(32767), sums / f32(16e6))
+    return np.trunc(v * inverse_of(unit) + np.copysign(f32(0.5), v)), unit
 
 
-def product(flat, g, rounded, scale):
-    integers, unit = rounded
-    weights = flat.reshape(-1, integers.shape[1] // g, 16, g).transpose(0, 2, 1, 3).reshape(-1, integers.shape[1])
-    return (integers.astype(float) @ weights.T.astype(float)).astype(f32) * (unit * scale)
+def product(flat_weights, integers, unit, scale, g):
+    """`flat_weights` are in panels of 16 outputs, with `g` inputs side by side."""
+    n_inputs = integers.shape[1]
+    weights = flat_weights.reshape(-1, n_inputs // g, 16, g).transpose(0, 2, 1, 3).reshape(-1, n_inputs)
+    exact_sums = integers.astype(np.float64) @ weights.T.astype(np.float64)
+    return exact_sums.astype(f32) * (unit * scale)
 
 
-def lossy_section(section, count, step, factors, sizes):
-    source = Bytes(section)
-    width, codes = 16 * source.var(), np.frombuffer(source.block(), np.uint8).astype(int)
-    steps = np.repeat((1 + codes % 8 / 8) * 2.0 ** (codes // 8 - 20), sizes) if len(codes) else np.full(width, step)
-    rows = [source.var() for _ in range(source.var())]
-    exact = dict(zip(rows, np.frombuffer(source.block(), "<f2").reshape(-1, width), strict=True))
-    assert not source.block()
-    bits, means, at = Bits(source.block()), np.zeros(-(-count // 64) * width, f32), 0
-    n_means, k = bits.eg(4), bits.take(3)
-    for _ in range(n_means):
-        at += bits.eg(k) + 1
-        means[at - 1] = (bits.eg(0) + 1) * (-1) ** bits.take(1)
-    steps = np.tile(steps.astype(f32), (count, 1))
-    return (
-        residuals(source.rest(), count, width),
-        steps * factors,
-        means.reshape(-1, width).repeat(64, 0)[:count] * (steps / f32(16)),
-        exact,
-    )
+def across_stages(y, m, last_summary, maps, stage):
+    """Return method 2's vectors, and the summary for the next stage."""
+    summary = np.zeros_like(y)
+    if "mix" in maps:
+        summary = product(maps["mix"], *to_i7(last_summary), maps["mix_scale"], g=4)
+    x = summary[:, : y.shape[1]]  # a view, so the summary changes with it
+    x += product(maps["axes"], *to_i16(y * maps["axis_scale"]), f32(1), g=2)
+    x += m
+
+    integers, unit = to_i16(x)
+    squares = ByteReader(maps["basis"])
+    vectors = np.empty_like(y)
+    begin = 0
+    for size in stage.head_sizes:
+        head = slice(begin, begin + size)
+        basis = squares.array("i1", size * size)
+        vectors[:, head] = maps["mean"][head] + product(basis, integers[:, head], unit, maps["basis_scale"][head], g=2)
+        begin += size
+    return vectors, summary
 
 
-def decode_run(chunks, tokens, tensors, profile, prefix):
-    """`chunks` are (begin, count, method, basis, (step, each row's factor), sections)."""
-    begin, _, method, basis, *_ = chunks[0]
-    end = chunks[-1][0] + chunks[-1][1]
-    maps = {tensor.name: tensor.data for tensor in profile.tensors} if method == 2 else {}
-    assert method == 1 or maps["id"].tobytes()[:16] == basis
-    source = Bytes(
-        profile.fields[f"kvseq.{prefix}_geometry" if prefix else "kvseq.geometry"].contents() if method == 2 else basis
-    )
-    slices, pairs = source.var(), source.var()
-    angles = np.arange(begin, end)[:, None] * source.array("<f4", pairs).astype(float)
-    cos, sin, layers, shapes = np.cos(angles).astype(f32), np.sin(angles).astype(f32), source.var(), []
-    while len(shapes) < layers:
-        shapes += source.var() * [tuple(source.var() for _ in range(4))]
-    stages = [(layer, i) for layer, shape in enumerate(shapes) for i in range(min(slices, shape[0]))]
-    links = list(matches(tokens[begin:end], begin))
-    later = [[18, 46, 0, 0], [12, 10, 10, 32], [8, 4, 28, 24], [6, 0, 42, 16], [4, 0, 50, 10]]
+def apply_rope(vectors, positions, frequencies, stage):
+    if stage.pairing == 0:
+        return
+    n_pairs = len(frequencies)
+    angles = np.outer(positions, frequencies.astype(np.float64))
+    cos = np.cos(angles).astype(f32)
+    sin = np.sin(angles).astype(f32)
+    if stage.pairing in (1, 3):
+        left = 2 * np.arange(n_pairs)
+        right = left + 1
+    else:
+        left = np.arange(n_pairs)
+        right = left + n_pairs
+    n_unrotated = stage.k_size - 2 * n_pairs if stage.pairing in (3, 4) else 0
+
+    for head in range(stage.n_heads):
+        start = head * stage.k_size + n_unrotated
+        a = vectors[:, start + left]
+        b = vectors[:, start + right]
+        vectors[:, start + left] = a * cos - b * sin
+        vectors[:, start + right] = a * sin + b * cos
+
+
+class Profile:
+    """The whole-cache part of a profile, or with `is_window` the part for a sliding window's layers."""
+
+    def __init__(self, path, is_window):
+        self._file = gguf.GGUFReader(path)
+        self._tensors = {tensor.name: tensor.data for tensor in self._file.tensors}
+        self._geometry_key = "kvseq.window_geometry" if is_window else "kvseq.geometry"
+        self._prefix = "window." if is_window else ""
+        self.id = self._tensors["id"].tobytes()[:16]
+
+    def geometry(self):
+        return read_geometry(self._file.fields[self._geometry_key].contents())
+
+    def maps(self, stage_number):
+        prefix = f"{self._prefix}stage.{stage_number}."
+        return {name.removeprefix(prefix): data for name, data in self._tensors.items() if name.startswith(prefix)}
+
+
+def decode_lossy_run(chunks, all_tokens, tensors, profile):
+    """Decode consecutive chunks of one method and basis into their rows of `tensors`."""
+    begin = chunks[0].begin
+    end = chunks[-1].begin + chunks[-1].count
+    is_calibrated = chunks[0].method == CALIBRATED
+    if is_calibrated:
+        assert profile.id == chunks[0].basis
+        geometry = profile.geometry()
+    else:
+        geometry = read_geometry(chunks[0].basis)
+    tokens = all_tokens[begin:end]
+    first_non_sink = max(N_SINKS - begin, 0)
+    matches = find_matches(tokens, first_non_sink)
 
     summary = None
-    for stage, (layer, i) in enumerate(stages):
-        heads, head_k, head_v, pairing = shapes[layer]
-        first, last = (heads * j // min(slices, heads) for j in (i, i + 1))
-        sizes = [size for size in (head_k, head_v) for _ in range(last - first) if size]
-        parts = [lossy_section(sections[stage], count, *step, sizes) for _, count, _, _, step, sections in chunks]
-        integers, steps, m = (np.concatenate([part[field] for part in parts]) for field in range(3))
-        start = f"{prefix}.stage.{stage}.".removeprefix(".")
-        own = {name.removeprefix(start): data for name, data in maps.items() if name.startswith(start)}
-        taps = (
-            own["taps"].reshape(5, 4, -1)
-            if own
-            else np.array(later if layer else [[0, 64, 0, 0]] + [[0, 0, 64, 0]] * 4)
-        )
-        y = along_the_sequence(integers, steps, taps.astype(f32) / f32(64), tokens[begin:end], links, begin)
-        vectors = y + m
-        if own:
-            summary = product(own["mix"], 4, coarse(summary), own["mix_scale"]) if "mix" in own else np.zeros_like(y)
-            x = summary[:, : y.shape[1]]
-            x += product(own["axes"], 2, fixed(y * own["axis_scale"]), f32(1))
-            x += m
-            (rounded, unit), squares, at = fixed(x), Bytes(own["basis"]), 0
-            for size in sizes:
-                head = slice(at, at := at + size)
-                vectors[:, head] = own["mean"][head] + product(
-                    squares.array("i1", size * size), 2, (rounded[:, head], unit), own["basis_scale"][head]
-                )
-
-        for head in range(last - first if pairing else 0):
-            left = head * head_k + (head_k - 2 * pairs) * (pairing > 2) + np.arange(pairs) * (1 + pairing % 2)
-            right = left + (1 if pairing % 2 else pairs)
-            a, b = vectors[:, left], vectors[:, right]
-            vectors[:, left], vectors[:, right] = a * cos - b * sin, a * sin + b * cos
-        vectors = vectors.clip(-65504, 65504).astype("<f2")
-        for chunk, part in zip(chunks, parts, strict=True):
-            for row, values in part[3].items():
-                vectors[chunk[0] - begin + row] = values
-        k, v = np.split(vectors, [(last - first) * head_k], axis=1)
-        tensors[layer].view("<f2")[begin:end, first * head_k : last * head_k] = k
-        tensors[layers + layer].view("<f2")[begin:end, first * head_v : last * head_v] = v
-
-
-def read_layout(source):
-    layout = SimpleNamespace(lead=source.block(), bridge=source.block(), shapes=[])
-    layout.numbers = [source.var() for _ in range(8)]
-    layout.n = layout.numbers[3]
-    while len(layout.shapes) < 2 * layout.numbers[-1]:
-        layout.shapes += source.var() * [(source.var(), source.var())]
-    layout.cells, layout.extras, layout.cell_tokens = source.tokens(), source.var(), source.tokens()
-    return layout
-
-
-def read_chunk(data, begin, count):
-    payload = Bytes(data)
-    method, basis, step = payload.var(), payload.block(), payload.array("<f4", 1)[0]
-    factors, sections = np.ones((count, 1), f32), []
-    for row, sixteenths in np.frombuffer(payload.block(), np.uint8).reshape(-1, 2).tolist()[::-1]:
-        factors[: row + 1] = sixteenths / 16
-    assert payload.var() == 0
-    while not payload.ended():
-        sections.append(payload.block())
-    return begin, count, method, basis, (step, factors), sections
-
-
-def decode_runs(runs, layout, first, tokens, profile, prefix=""):
-    """Return each tensor's rows, from position `first` on."""
-    tensors = [np.zeros((first + layout.n, row_bytes), np.uint8) for _, row_bytes in layout.shapes]
-    for run in runs:
-        if run[0][2]:
-            decode_run(run, tokens, tensors, profile, prefix)
-            continue
-        for begin, count, _, _, _, sections in run:
-            for tensor, section in zip([tensor for tensor in tensors if tensor.size], sections, strict=True):
-                tensor[begin : begin + count].flat = list(lossless(section, count))
-    return [tensor[first:] for tensor in tensors]
-
-
-def build(layout, first, tokens, tensors, trailer):
-    streams, stream, sequence, n, element, hadamard_k, hadamard_v, layers = layout.numbers
-    positions = np.argsort(layout.cells) if layout.cells else np.arange(n)
-    out = [
-        layout.lead,
-        np.array(tokens, "<u4").tobytes(),
-        layout.bridge,
-        struct.pack("<I", streams),
-        bytes(4 * stream),
-        struct.pack("<I", n),
-    ]
-    for position in positions:
-        more = [(first + position) * (layout.extras - 1)] * 2 + [layout.cell_tokens[position]] if layout.extras else []
-        out.append(np.array([first + position, 1, *more, sequence], "<u4").tobytes())
-    out.append(struct.pack("<4I", element > 0, layers, hadamard_k, hadamard_v))
-    for i, ((kind, row_bytes), tensor) in enumerate(zip(layout.shapes, tensors, strict=True)):
-        if row_bytes == 0:
-            break
-        if element and i >= layers:
-            out += [
-                struct.pack("<III", kind, element, row_bytes // element),
-                tensor[positions].view(f"<u{element}").T.tobytes(),
-            ]
+    for number, stage in enumerate(geometry.stages):
+        sections = [read_lossy_section(chunk.sections[number], chunk, stage) for chunk in chunks]
+        residuals = np.concatenate([section.integers.astype(f32) * section.steps for section in sections])
+        m = np.concatenate([section.tile_means for section in sections])
+        if is_calibrated:
+            maps = profile.maps(number)
+            y = along_the_sequence(residuals, maps["taps"].reshape(5, 4, -1), tokens, matches, first_non_sink)
+            vectors, summary = across_stages(y, m, summary, maps, stage)
         else:
-            out += [struct.pack("<IQ", kind, row_bytes), tensor[positions].tobytes()]
-    return b"".join([*out, bytes(4 * (streams - stream - 1)), trailer])
+            taps = FIRST_LAYER_TAPS if stage.layer == 0 else OTHER_LAYERS_TAPS
+            vectors = along_the_sequence(residuals, taps, tokens, matches, first_non_sink) + m
+
+        apply_rope(vectors, np.arange(begin, end), geometry.frequencies, stage)
+        rows = round_to_f16(vectors)
+        for chunk, section in zip(chunks, sections, strict=True):
+            for row, values in section.exact_rows.items():
+                rows[chunk.begin - begin + row] = values
+
+        k, v = np.split(rows, [stage.n_heads * stage.k_size], axis=1)
+        k_tensor = tensors[stage.layer].view("<f2")
+        v_tensor = tensors[geometry.n_layers + stage.layer].view("<f2")
+        k_tensor[begin:end, stage.first_head * stage.k_size : stage.end_head * stage.k_size] = k
+        v_tensor[begin:end, stage.first_head * stage.v_size : stage.end_head * stage.v_size] = v
 
 
-def rest(data, tokens, profile):
-    source = Bytes(data)
-    kept = opaque(source.block())
-    if source.ended():
-        return kept
-    layout, first = read_layout(source), source.var()
-    at, runs = first - source.var(), []
-    while not source.ended():
+def decode_runs(runs, layout, first_position, tokens, profile):
+    """Return each tensor as a matrix of bytes, with a row for each position from `first_position` on."""
+    tensors = [np.zeros((first_position + layout.n, row_bytes), np.uint8) for _, row_bytes in layout.tensor_shapes]
+    coded_tensors = [tensor for tensor in tensors if tensor.size > 0]
+    for run in runs:
+        if run[0].method != LOSSLESS:
+            decode_lossy_run(run, tokens, tensors, profile)
+            continue
+        for chunk in run:
+            for tensor, section in zip(coded_tensors, chunk.sections, strict=True):
+                tensor[chunk.begin : chunk.begin + chunk.count] = decode_lossless_section(section, chunk.count)
+    return [tensor[first_position:] for tensor in tensors]
+
+
+# == llama.cpp's states ==
+
+
+class Layout:
+    def __init__(self, source):
+        self.lead = source.block()
+        self.bridge = source.block()
+        self.n_streams = source.var()
+        self.stream = source.var()
+        self.sequence = source.var()
+        self.n = source.var()
+        self.v_element_bytes = source.var()  # 0 unless V is transposed
+        self.k_hadamard = source.var()
+        self.v_hadamard = source.var()
+        self.n_layers = source.var()
+        self.tensor_shapes = []  # the ggml type and the row bytes of each layer's K, and then of each layer's V
+        while len(self.tensor_shapes) < 2 * self.n_layers:
+            n_equal = source.var()
+            self.tensor_shapes += n_equal * [(source.var(), source.var())]
+        self.cells = source.tokens()
+        self.extras = source.u8()
+        self.cell_tokens = source.tokens()
+
+
+def u32s(*numbers):
+    return np.array(numbers, "<u4").tobytes()
+
+
+def build_state(layout, first_position, tokens, tensors, trailer):
+    state = bytearray(layout.lead + u32s(*tokens) + layout.bridge)
+    state += u32s(layout.n_streams)
+    state += u32s(0) * layout.stream  # the empty streams before this one
+    state += u32s(layout.n)
+
+    row_of_cell = np.argsort(layout.cells) if layout.cells else np.arange(layout.n)
+    for row in row_of_cell:
+        position = first_position + row
+        state += u32s(position, 1)
+        if layout.extras != 0:
+            x_and_y = position if layout.extras == 2 else 0
+            state += u32s(x_and_y, x_and_y, layout.cell_tokens[row])
+        state += u32s(layout.sequence)
+
+    element_bytes = layout.v_element_bytes
+    is_v_transposed = element_bytes > 0
+    state += u32s(1 if is_v_transposed else 0, layout.n_layers, layout.k_hadamard, layout.v_hadamard)
+    for i, ((ggml_type, row_bytes), tensor) in enumerate(zip(layout.tensor_shapes, tensors, strict=True)):
+        is_v = i >= layout.n_layers
+        if row_bytes == 0:  # MLA has no V
+            continue
+        if is_v and is_v_transposed:
+            state += u32s(ggml_type, element_bytes, row_bytes // element_bytes)
+            state += tensor[row_of_cell].view(f"<u{element_bytes}").T.tobytes()
+        else:
+            state += struct.pack("<IQ", ggml_type, row_bytes)
+            state += tensor[row_of_cell].tobytes()
+
+    state += u32s(0) * (layout.n_streams - layout.stream - 1)
+    return bytes(state + trailer)
+
+
+# == A checkpoint ==
+
+
+def decode_checkpoint(data, tokens, profile_path):
+    source = ByteReader(data)
+    opaque_bytes = decode_opaque_bytes(source.block())
+    if source.at_end():
+        return opaque_bytes
+
+    layout = Layout(source)
+    begin = source.var()
+    lead_in = source.var()
+    runs = []
+    position = begin - lead_in
+    while not source.at_end():
         count = source.var()
-        runs.append([read_chunk(source.block(), at, count)])
-        at += count
-    return build(layout, first, [], decode_runs(runs, layout, first, tokens, profile, "window"), kept)
+        runs.append([read_chunk(source.block(), position, count)])
+        position += count
+    profile = Profile(profile_path, is_window=True) if profile_path else None
+    tensors = decode_runs(runs, layout, begin, tokens, profile)
+    return build_state(layout, begin, [], tensors, trailer=opaque_bytes)
+
+
+# == A .kvsq file ==
 
 
 def decompress(file, profile_path=None):
-    source = Bytes(file)
+    """Return the state that the bytes of a .kvsq file hold."""
+    source = ByteReader(file)
     magic, version, size, checksum = struct.unpack("<4sIQQ", source.take(24))
-    assert (magic, version, size, checksum) == (b"KVSQ", 1, len(file) - 24, xxhash.xxh3_64_intdigest(file[24:]))
-    assert not source.block()
-    source.take(18), source.var()
-    profile, coded_rest = profile_path and gguf.GGUFReader(profile_path), source.block()
-    if source.ended():
-        return rest(coded_rest, [], profile)
-    layout, tokens, stand_ins = read_layout(source), source.tokens(), source.tokens()
-    chunks = [read_chunk(source.block(), begin, min(256, layout.n - begin)) for begin in range(0, layout.n, 256)]
-    runs = [list(run) for _, run in itertools.groupby(chunks, lambda chunk: (chunk[0] // 4096, chunk[2], chunk[3]))]
-    tensors = decode_runs(runs, layout, 0, stand_ins or tokens, profile)
-    return build(layout, 0, tokens, tensors, rest(coded_rest, stand_ins or tokens, profile))
+    assert (magic, version) == (b"KVSQ", 1)
+    assert size == len(file) - 24
+    assert checksum == xxhash.xxh3_64_intdigest(file[24:])
+    forward = source.block()
+    assert forward == b"", "this file runs a model"
+    source.u8()  # the level
+    source.u8()  # the form
+    source.take(16)  # the weights
+    source.var()  # the raw bytes
+    checkpoint = source.block()
+    if source.at_end():
+        return decode_checkpoint(checkpoint, [], profile_path)
+
+    layout = Layout(source)
+    head_tokens = source.tokens()
+    tokens_to_match = source.tokens() or head_tokens  # the stand-in tokens, if there are any
+    chunks = [
+        read_chunk(source.block(), begin, min(CHUNK_POSITIONS, layout.n - begin))
+        for begin in range(0, layout.n, CHUNK_POSITIONS)
+    ]
+    grouped = itertools.groupby(chunks, lambda chunk: (chunk.begin // RUN_POSITIONS, chunk.method, chunk.basis))
+    runs = [list(run) for _, run in grouped]
+    profile = Profile(profile_path, is_window=False) if profile_path else None
+    tensors = decode_runs(runs, layout, 0, tokens_to_match, profile)
+    return build_state(layout, 0, head_tokens, tensors, decode_checkpoint(checkpoint, tokens_to_match, profile_path))

@@ -1,23 +1,21 @@
-"""docs/format.md is the format: a decoder written from it gets the same bytes."""
+"""docs/format.md is the format: a decoder written from it gets the same bytes from what this build writes."""
 
+import llama_cpp
 import pytest
-import reference
-from support import load, sequence_buffer
+from format import reference
+from support.llama import state_of
+from support.texts import PROSE
 
 import pykvseq
 
-
-def state_of(model, prompt, **options):
-    llm = load(model, **options)
-    llm.eval(llm.tokenize(prompt.encode()))
-    return sequence_buffer(llm)
+QUANTIZED = {"flash_attn": True, "type_k": llama_cpp.GGML_TYPE_Q8_0, "type_v": llama_cpp.GGML_TYPE_Q4_0}
 
 
 @pytest.mark.parametrize(
     ("family", "level", "options"),
     [
         ("llama", "lossless", {}),
-        ("llama", "lossless", {"flash_attn": True, "type_k": 8, "type_v": 2}),
+        ("llama", "lossless", QUANTIZED),
         ("llama", "high", {}),
         ("llama", "compact", {"flash_attn": True}),
         ("mamba", "high", {}),
@@ -25,11 +23,13 @@ def state_of(model, prompt, **options):
         ("gemma3", "high", {}),
     ],
 )
-def test_without_a_profile(tiny, text, family, level, options):
-    packed = pykvseq.compress(state_of(tiny(family), text(300), **options), tiny(family), level)
-    assert reference.decompress(packed) == pykvseq.decompress(packed, tiny(family))
+def test_without_a_profile(small, family, level, options):
+    model = small(family)
+    packed = pykvseq.compress(state_of(model, PROSE[:300], **options), model, level)
+    assert reference.decompress(packed) == pykvseq.decompress(packed, model)
 
 
 def test_with_a_profile(profile, model, text):
     packed = pykvseq.compress(state_of(model, text(270)), model)
+    assert pykvseq.inspect(packed)["profile"] in profile.name
     assert reference.decompress(packed, profile) == pykvseq.decompress(packed, model)

@@ -1,3 +1,5 @@
+"""`python -m pykvseq.server` is llama-cpp-python's OpenAI server, with a cache that outlives it."""
+
 import contextlib
 import os
 import re
@@ -5,49 +7,45 @@ import subprocess
 import sys
 
 import openai
+from support.server import message
+from support.store import stats
 
-import pykvseq
+
+def read_address(log):
+    for line in log:
+        found = re.search(r"http://127\.0\.0\.1:\d+", line)
+        if found:
+            return found[0]
+    raise AssertionError("the server ended before it listened")
 
 
 @contextlib.contextmanager
-def serving(model, log):
-    """Yield a client of a server on a free port, and end the server as a service manager would."""
-    command = [
-        sys.executable,
-        "-m",
-        "pykvseq.server",
-        "--model",
-        model,
-        "--n_ctx",
-        "1024",
-        "--host",
-        "127.0.0.1",
-        "--port",
-        "0",
-    ]
+def serving(model, logs, folder):
+    """Yield a client of a server on a free port. Then end it as a service manager would, and add its log to `logs`."""
+    command = [sys.executable, "-m", "pykvseq.server", "--model", model, "--n_ctx", "1024"]
+    command += ["--host", "127.0.0.1", "--port", "0", "--kvseq-level", "lossless"]
     environment = {name: value for name, value in os.environ.items() if name not in ("HOST", "PORT")}
     with subprocess.Popen(
-        [*command, "--kvseq-level", "lossless"], stderr=subprocess.PIPE, text=True, errors="replace", env=environment
+        command, cwd=folder, env=environment, stderr=subprocess.PIPE, text=True, errors="replace"
     ) as server:
         try:
-            address = next(found[0] for line in server.stderr if (found := re.search(r"http://127\.0\.0\.1:\d+", line)))
-            yield openai.OpenAI(
-                base_url=f"{address}/v1", api_key="none", http_client=openai.DefaultHttpxClient(trust_env=False)
-            )
+            address = read_address(server.stderr)
+            http = openai.DefaultHttpxClient(trust_env=False)
+            yield openai.OpenAI(base_url=f"{address}/v1", api_key="none", http_client=http)
         finally:
             server.terminate()
-            log.append(server.stderr.read())
+            logs.append(server.stderr.read())
 
 
-def test_the_openai_server_remembers_across_a_restart(model, text):
-    request = {"model": "any", "max_tokens": 8, "temperature": 0, "messages": [{"role": "user", "content": text(300)}]}
-    log = []
-    with serving(model, log) as client:
+def test_the_openai_server_remembers_across_a_restart(any_model, text, tmp_path):
+    request = {"model": "any", "max_tokens": 8, "temperature": 0, "messages": [message("user", text(300))]}
+    logs = []
+    with serving(any_model, logs, tmp_path) as client:
         first = client.chat.completions.create(**request)
-    with serving(model, log) as client:
+    with serving(any_model, logs, tmp_path) as client:
         chunks = list(client.chat.completions.create(**request, stream=True))
 
-    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
-    assert "prefix-match hit" not in log[0]
-    assert f"{first.usage.prompt_tokens - 1} prefix-match hit, remaining 1 prompt tokens to eval" in log[1]
-    assert pykvseq.Store().stats()["hits"] == 1
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) != ""
+    assert "prefix-match hit" not in logs[0]
+    assert f"{first.usage.prompt_tokens - 1} prefix-match hit, remaining 1 prompt tokens to eval" in logs[1]
+    assert stats()["hits"] == 1

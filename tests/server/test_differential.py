@@ -1,4 +1,4 @@
-"""The same seeded random traffic goes to llama-server with and without --kvseq.
+"""Under the same random traffic, llama-server with --kvseq predicts what it does without, and reuses no less.
 
 A logit bias makes each answer one word, repeated, so that rounding cannot lead the two servers to different texts.
 The probabilities that they report are those before the bias.
@@ -11,17 +11,18 @@ from dataclasses import dataclass
 
 import pytest
 from llama_server import serving, wait_until
-from support import in_full
-
-import pykvseq
+from support.marks import in_full
+from support.server import LOSSLESS_SERVER, message, post, render
+from support.store import stored_tokens
 
 FAMILIES = ["llama", "lfm2", "gemma3"]  # plain, hybrid, sliding window
 CONTEXT = 768  # of a slot
 UBATCH = 128  # small enough that a window's cells are overwritten within that context
-LAYOUTS = [("-np", 3), ("-np", 3, "-kvu"), ("-np", 1), ("-np", 2, "--cache-ram", 0)]
+LAYOUTS = [(3,), (3, "-kvu"), (1,), (2, "--cache-ram", 0)]  # the number of slots, and more flags
 WORDS = ["shelf", "holds", "jars", "of", "plum", "jam", "and", "the", "red", "box", "has", "ten", "green", "apples"]
 ACTIONS = ["new", "turn", "turn", "retry", "fork", "edit", "edit", "tool loop", "cancel", "shift"]
 ROUNDING = 0.005  # in a log probability
+TOOL_LOOP_TOKENS = 400  # the most that one action adds to a chat
 
 
 @dataclass
@@ -49,7 +50,7 @@ class Exchange:
 
 
 @dataclass
-class Life:
+class Comparison:
     """What one process with the cache did, beside one without it."""
 
     exchanges: list
@@ -57,13 +58,13 @@ class Life:
     log: str
 
 
-def message(role, content):
-    return {"role": role, "content": content}
-
-
 def length(messages):
-    """Return the tokens in their prompt: a word is one, and the template adds the rest."""
-    return sum(len(each["content"].split()) + 5 + (each["role"] == "assistant") for each in messages) + 4
+    """Return how many tokens the messages' prompt has: a word is one, and the template adds its markup."""
+    n_tokens = 4  # the generation prompt
+    for each in messages:
+        n_markup = 6 if each["role"] == "assistant" else 5
+        n_tokens += len(each["content"].split()) + n_markup
+    return n_tokens
 
 
 class Traffic:
@@ -73,6 +74,7 @@ class Traffic:
         self.chats = []
 
     def words(self, *counts):
+        """Return random words, as many as a random one of `counts`."""
         return "".join(f" {word}" for word in self.dice.choices(WORDS, k=self.dice.choice(counts)))
 
     def request(self, action, chat, n_predict=None):
@@ -82,11 +84,8 @@ class Traffic:
         return request
 
     def requests(self, action):
-        if action == "new":
-            self.chats.append([message("system", self.dice.choice(self.system_prompts))])
-        chat = self.chats[-1] if action == "new" or self.dice.random() < 0.6 else self.dice.choice(self.chats)
-        while length(chat) > CONTEXT - 400:  # leave room for the longest tool loop
-            del chat[-2:]
+        """Return the requests that one action makes."""
+        chat = self.choose_chat(action)
         earlier = self.dice.choice(range(1, len(chat), 2) or [1])  # a message of the user's or a tool's
 
         if action == "retry":
@@ -95,31 +94,54 @@ class Traffic:
             chat = [*chat[:earlier], message("user", self.words(5, 30))]
             self.chats.append(chat)
         elif action == "edit":
-            del chat[self.dice.choice([earlier + 1, -1]) :]
-            words = chat[-1]["content"].split()
-            kept = words[: self.dice.choice([0, len(words) // 2, len(words) - 1])]
-            chat[-1] = message(chat[-1]["role"], "".join(f" {word}" for word in kept) + self.words(3))
+            self.edit(chat, earlier)
         elif action == "shift":  # the answer outgrows the context
-            return [self.request(action, [*chat, message("user", self.words(CONTEXT - length(chat) - 6))], 12)]
+            filling = message("user", self.words(CONTEXT - length(chat) - 6))
+            return [self.request(action, [*chat, filling], n_predict=12)]
         else:
             chat.append(message("user", self.words(5, 30, 160)))
-        requests = [self.request(action, chat)]
 
+        requests = [self.request(action, chat)]
         if action == "tool loop":
-            first_call = len(chat) - 1
-            for _ in range(3):
-                chat.append(message("tool", self.words(10, 40)))
-                requests.append(self.request(action, chat))
-            for i in range(first_call, len(chat), 2):  # as a template drops their reasoning
-                chat[i] = message("assistant", self.words(2))
+            requests += self.tool_calls(chat)
         return requests
 
-    def life(self):
+    def choose_chat(self, action):
+        if action == "new":
+            chat = [message("system", self.dice.choice(self.system_prompts))]
+            self.chats.append(chat)
+        elif self.dice.random() < 0.6:
+            chat = self.chats[-1]
+        else:
+            chat = self.dice.choice(self.chats)
+        while length(chat) > CONTEXT - TOOL_LOOP_TOKENS:
+            del chat[-2:]
+        return chat
+
+    def edit(self, chat, earlier):
+        """Go back to that message or to the last question, and change its ending."""
+        del chat[self.dice.choice([earlier + 1, -1]) :]
+        words = chat[-1]["content"].split()
+        kept = words[: self.dice.choice([0, len(words) // 2, len(words) - 1])]
+        chat[-1] = message(chat[-1]["role"], "".join(f" {word}" for word in kept) + self.words(3))
+
+    def tool_calls(self, chat):
+        first_call = len(chat) - 1
+        requests = []
+        for _ in range(3):
+            chat.append(message("tool", self.words(10, 40)))
+            requests.append(self.request("tool loop", chat))
+        for i in range(first_call, len(chat), 2):  # a template then drops the calls' reasoning
+            chat[i] = message("assistant", self.words(2))
+        return requests
+
+    def for_one_process(self):
         """Return the requests to one process: those sent in turn, and those then sent at once."""
         actions = ["retry" if self.chats else "new", *self.dice.sample(ACTIONS, len(ACTIONS))]
         in_turn = [request for action in actions for request in self.requests(action)]
-        earlier = self.dice.sample([request for request in in_turn if request.action != "shift"], 3)
-        return in_turn, [Request("at once", request.messages, WORDS[0], 4) for request in earlier]
+        repeated = self.dice.sample([request for request in in_turn if request.action != "shift"], 3)
+        at_once = [Request("at once", request.messages, word=WORDS[0], n_predict=4) for request in repeated]
+        return in_turn, at_once
 
 
 def sampling(server, request):
@@ -127,14 +149,8 @@ def sampling(server, request):
     return {"temperature": 0, "logit_bias": [[token, 100]], "n_predict": request.n_predict, "n_probs": 20}
 
 
-def post(server, path, body):
-    response = server.http.post(path, json=body)
-    assert response.status_code == 200, response.text
-    return response.json()
-
-
 def prompt_of(server, request):
-    return server.tokenize(post(server, "/apply-template", {"messages": request.messages})["prompt"])
+    return server.tokenize(render(server, request.messages))
 
 
 def reply_of(result):
@@ -161,9 +177,11 @@ def cancel(server, request):
     body = sampling(server, request) | {"messages": request.messages, "n_predict": -1, "n_probs": 0}
     body |= {"stream": True, "timings_per_token": True}
     with server.http.stream("POST", "/v1/chat/completions", json=body) as response:
-        event = json.loads(next(line for line in response.iter_lines() if '"timings"' in line).removeprefix("data:"))
+        first_line = next(line for line in response.iter_lines() if '"timings"' in line)
+    event = json.loads(first_line.removeprefix("data:"))
     wait_until(lambda: server.metric("requests_processing") == 0)
-    return Reply(-1, event["timings"]["cache_n"], int(server.metric("tokens_predicted_total") - before), [])
+    n_predicted = int(server.metric("tokens_predicted_total") - before)
+    return Reply(slot=-1, n_reused=event["timings"]["cache_n"], n_predicted=n_predicted, logprobs=[])
 
 
 def difference(plain, cached):
@@ -176,11 +194,14 @@ def difference(plain, cached):
     return max(gaps, default=0)
 
 
-def live(model, flags, folder, in_turn, at_once):
-    with serving(model, *flags, "--kvseq-level", "lossless", "--kvseq-dir", folder) as server:
-        cached = [(cancel if request.action == "cancel" else ask)(server, request) for request in in_turn]
+def compare(model, flags, in_turn, at_once):
+    with serving(model, *flags, *LOSSLESS_SERVER) as server:
+        cached = [
+            cancel(server, request) if request.action == "cancel" else ask(server, request) for request in in_turn
+        ]
         cached += ask_at_once(server, at_once)
-        n_restored, log = server.metric("kvseq_tokens_restored_total"), server.log
+        n_restored = server.metric("kvseq_tokens_restored_total")
+        log = server.log
     with serving(model, *flags, kvseq=False) as server:
         # Where a cancel lands is up to the clock, so this server is told to stop where the other one did.
         plain = [
@@ -195,7 +216,7 @@ def live(model, flags, folder, in_turn, at_once):
             if difference(expected, found) > ROUNDING:
                 expected = ask(server, request, cache_prompt=False)
             exchanges.append(Exchange(request.action, prompt_of(server, request), expected, found))
-    return Life(exchanges, n_restored, log)
+    return Comparison(exchanges, n_restored, log)
 
 
 def follows_a_restore(exchange, earlier):
@@ -209,41 +230,52 @@ def follows_a_restore(exchange, earlier):
     )
 
 
+def check_exchanges(exchanges, family):
+    n_gained = 0
+    for i, exchange in enumerate(exchanges):
+        where = f"request {i}, {exchange.action}"
+        assert exchange.cached.logprobs or exchange.action == "cancel", where
+        assert difference(exchange.plain, exchange.cached) <= ROUNDING, where
+        # The one exception is a known shortfall, which this file's last test holds to the full measure.
+        if family == "llama" or not follows_a_restore(exchange, exchanges[:i]):
+            assert exchange.cached.n_reused >= exchange.plain.n_reused, where
+        n_gained += exchange.cached.n_reused - exchange.plain.n_reused
+        assert n_gained >= 0, where
+
+
 @pytest.mark.parametrize("seed", [0, *in_full(*range(1, 8))])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_random_traffic(tiny, store, family, seed):
-    layout = LAYOUTS[seed % len(LAYOUTS)]
-    flags = [*layout, "-t", 1, "-ub", UBATCH, "--context-shift", "--keep", 24]
+def test_random_traffic(tiny, family, seed):
+    n_slots, *layout_flags = LAYOUTS[seed % len(LAYOUTS)]
+    flags = ["-np", n_slots, *layout_flags, "-t", 1, "-ub", UBATCH, "--context-shift", "--keep", 24]
     flags += ["--override-kv", f"{family}.context_length=int:{CONTEXT}"]
-    can_shift = family != "gemma3" or seed >= len(LAYOUTS)  # llama.cpp shifts a window only with --swa-full
-    flags += ["--swa-full"] if family == "gemma3" and can_shift else []
+    if family == "gemma3" and seed >= len(LAYOUTS):
+        flags.append("--swa-full")
+    can_shift = family != "gemma3" or "--swa-full" in flags  # llama.cpp shifts a window only with that flag
+
     traffic = Traffic(seed)
-    lives = [live(tiny(family), flags, store, *traffic.life()) for _ in range(2)]
+    first = compare(tiny(family), flags, *traffic.for_one_process())
+    restarted = compare(tiny(family), flags, *traffic.for_one_process())
+    check_exchanges(first.exchanges, family)
+    check_exchanges(restarted.exchanges, family)
 
-    for life in lives:
-        for i, exchange in enumerate(life.exchanges):
-            where = f"request {i}, {exchange.action}"
-            assert exchange.cached.logprobs or exchange.action == "cancel", where
-            assert difference(exchange.plain, exchange.cached) <= ROUNDING, where
-            # The one exception is a known shortfall, which the last test holds to the full measure.
-            if family == "llama" or not follows_a_restore(exchange, life.exchanges[:i]):
-                assert exchange.cached.n_reused >= exchange.plain.n_reused, where
-            assert sum(each.cached.n_reused - each.plain.n_reused for each in life.exchanges[: i + 1]) >= 0, where
-
-    exchanges = [exchange for life in lives for exchange in life.exchanges]
+    # The traffic did all that it was meant to.
+    exchanges = first.exchanges + restarted.exchanges
     assert {exchange.action for exchange in exchanges} == {*ACTIONS, "at once"}
-    assert len({exchange.plain.slot for exchange in exchanges}) == layout[1]
-    assert any("cancel task" in life.log for life in lives)
-    assert all(("slot context shift" in life.log) == can_shift for life in lives)
-    assert lives[1].n_restored > 0
-    assert any(exchange.cached.n_reused > exchange.plain.n_reused for exchange in lives[1].exchanges)
+    assert len({exchange.plain.slot for exchange in exchanges}) == n_slots
+    assert "cancel task" in first.log + restarted.log
+    for comparison in (first, restarted):
+        assert ("slot context shift" in comparison.log) == can_shift
+    assert restarted.n_restored > 0
+    assert any(exchange.cached.n_reused > exchange.plain.n_reused for exchange in restarted.exchanges)
 
 
 def test_a_batch_that_wraps_around_the_windows_cache_still_sees_the_restored_window(tiny):
     """The window is restored behind another slot's cells, which are then freed, so the batch starts before it."""
     traffic = Traffic(0)
-    chat, other = [message("user", traffic.words(100))], [message("user", traffic.words(20))]
-    with serving(tiny("gemma3"), "-t", 1, "-np", 2, "-kvu", "-ub", UBATCH, "--kvseq-level", "lossless") as server:
+    chat = [message("user", traffic.words(100))]
+    other = [message("user", traffic.words(20))]
+    with serving(tiny("gemma3"), "-t", 1, "-np", 2, "-kvu", "-ub", UBATCH, *LOSSLESS_SERVER) as server:
         ask(server, traffic.request("new", chat), id_slot=0)
         ask(server, traffic.request("new", other), id_slot=0)
         turn = traffic.request("turn", [*chat, message("user", traffic.words(500))])
@@ -255,13 +287,16 @@ def test_a_batch_that_wraps_around_the_windows_cache_still_sees_the_restored_win
 @pytest.mark.parametrize("ubatch", [UBATCH, 512])  # the second is llama.cpp's default
 @pytest.mark.parametrize("family", FAMILIES)
 def test_an_edit_among_restored_tokens_reuses_no_less_than_without_the_cache(request, tiny, family, ubatch):
-    first, other, edited = ([message("user", text)] for text in (" jam" * 700, " box" * 90, " jam" * 680 + " of" * 20))
+    first = [message("user", " jam" * 700)]
+    other = [message("user", " box" * 90)]
+    edited = [message("user", " jam" * 680 + " of" * 20)]
 
     def reused(kvseq):
         with serving(tiny(family), "-t", 1, "-np", 1, "-ub", ubatch, "--cache-ram", 0, kvseq=kvseq) as server:
             server.chat(first)
             server.chat(other)
-            wait_until(lambda: not kvseq or pykvseq.Store().stats()["tokens"] >= length(first) + 50)
+            if kvseq:
+                wait_until(lambda: stored_tokens() >= length(first) + 50)
             server.chat(first)
             return server.chat(edited)["cache_n"]
 

@@ -1,45 +1,62 @@
-"""Reads and rewrites the records of a store."""
+"""Reads and rewrites the record files of a store, as docs/format.md describes them."""
 
-import reference
+import struct
+
 import xxhash
 
+from support.readers import ByteReader
 
-def contents(store):
-    """The records, pins and profiles."""
-    return {path: path.read_bytes() for path in store.rglob("*") if path.suffix in (".rec", ".pin", ".gguf")}
+_ID_BYTES = 16
+_CHECKSUM_BYTES = 8
+_PREAMBLE = struct.Struct("<4sII8s")  # the magic, the version, and the header's size and checksum
 
-
-def _var(number):
-    return bytes([number]) if number < 128 else bytes([number % 128 + 128]) + _var(number // 128)
+KIND_OFFSET = _PREAMBLE.size
 
 
 class Record:
-    """As docs/format.md describes it."""
+    """A test may change `version` and `payload`, and then `write` the record back."""
 
-    ROOT, CHUNK, CHECKPOINT, CONVERSATION = 0, 1, 2, 4
+    ROOT = 0
+    CHUNK = 1
+    CHECKPOINT = 2
+    CONVERSATION = 4
 
     def __init__(self, path):
-        self.path, content = path, path.read_bytes()
-        self.version = int.from_bytes(content[4:8], "little")
-        header = reference.Bytes(content[20:])
-        self.kind = header.take(66)[0]
-        self.begin, _, self.tokens = header.var(), header.var(), header.tokens()
-        self._fields = content[20 : 20 + header.at]
-        header.var(), header.take(8)
-        self.payload = header.rest()
+        self.path = path
+        content = path.read_bytes()
+        _, self.version, _, _ = _PREAMBLE.unpack_from(content)
+        header = ByteReader(content[_PREAMBLE.size :])
+        self.kind = header.u8()
+        header.u8()  # the level
+        self.id = header.take(_ID_BYTES)
+        self.parent = header.take(_ID_BYTES)
+        header.take(2 * _ID_BYTES)  # the profile and the delta reference
+        self.begin = header.var()
+        header.var()  # the raw bytes
+        self.tokens = header.tokens()
+        self._unchanging_fields = header.data[: header.position]
+        header.var()  # the payload's size
+        header.take(_CHECKSUM_BYTES)
+        self.payload = header.remainder()
 
     def write(self):
-        """With the right length and checksums."""
-
-        def checksum(content):
-            return xxhash.xxh3_64_intdigest(content).to_bytes(8, "little")
-
-        header = self._fields + _var(len(self.payload)) + checksum(self.payload)
-        numbers = self.version.to_bytes(4, "little") + len(header).to_bytes(4, "little")
-        self.path.write_bytes(b"KVSR" + numbers + checksum(header) + header + self.payload)
+        """Write the record with the right sizes and checksums, so that only decoding can find fault with it."""
+        header = self._unchanging_fields + _var(len(self.payload)) + _checksum(self.payload)
+        preamble = _PREAMBLE.pack(b"KVSR", self.version, len(header), _checksum(header))
+        self.path.write_bytes(preamble + header + self.payload)
 
 
 def stored(store, kind=Record.CHUNK):
-    """The records of that kind, by position."""
-    found = (Record(path) for path in store.glob("store/*.rec"))
-    return sorted((record for record in found if record.kind == kind), key=lambda record: record.begin)
+    """Return a cache folder's records of one kind, by position."""
+    records = [Record(path) for path in store.glob("store/*.rec")]
+    return sorted((record for record in records if record.kind == kind), key=lambda record: record.begin)
+
+
+def _checksum(content):
+    return xxhash.xxh3_64_intdigest(content).to_bytes(_CHECKSUM_BYTES, "little")
+
+
+def _var(number):
+    if number < 128:
+        return bytes([number])
+    return bytes([number % 128 + 128]) + _var(number // 128)
