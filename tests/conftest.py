@@ -6,6 +6,7 @@ have its vocabulary, so `text` makes their prompts too. `small` models are rando
 
 import os
 import sys
+import time
 from pathlib import Path
 
 import llama_cpp
@@ -23,6 +24,10 @@ from support.texts import PROSE
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "real_model: needs a downloaded model, so `make check` leaves it out")
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects by mark
@@ -79,10 +84,16 @@ def tiny(model, once):
 def small(once):
     """small(family) is the path of a random model with a token for each byte. `letters` makes its prompts."""
 
-    def of_family(family="llama"):
-        return Path(once(f"small-{family}", lambda folder: tiny_models.tiny(folder / f"{family}.gguf", family)))
+    def write_all(folder):
+        for family in ("llama", "gemma3", "lfm2", "mamba"):
+            tiny_models.tiny(folder / f"{family}.gguf", family)
+        # The store remembers a model's digest, in a record, only once the file is two seconds old. That record must
+        # not appear halfway through a test that counts files or bytes.
+        time.sleep(3)
+        return folder
 
-    return of_family
+    folder = Path(once("small", write_all))
+    return lambda family="llama": folder / f"{family}.gguf"
 
 
 @pytest.fixture(params=["tiny", *in_full("real")])

@@ -18,7 +18,6 @@ import shutil
 import signal
 import sqlite3
 import sys
-import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -288,8 +287,6 @@ def fill(host, folder, profile):
 def sweep(folder, model, level, profile, operations, sample_size):
     """Run every case of each operation, or a sample of them. Return how many cases each call had, and the failures."""
     logging.getLogger("pykvseq").setLevel(logging.ERROR)
-    # The digest of a file that changed in the last two seconds is not remembered, which would change the calls.
-    time.sleep(max(0, Path(model).stat().st_ctime + 3 - time.time()))
     host = Host(model, level)
     filled = Path(folder).resolve() / "filled"
     fill(host, filled, profile)
