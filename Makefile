@@ -1,61 +1,82 @@
-# Every target does its own set-up, in .venv and build/. Downloads, models and llama-cpp-python's
-# wheel are kept in $(CACHE), so a new checkout does not compile llama.cpp again.
+# Every target does its own set-up, in .venv and build/. docs/development.md describes them.
 PYTHON ?= python3
 MODEL ?=
 TEXT ?=
-CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kvseq-build
-PIN := $(shell sed -n 's/.*"llama-cpp-python==\([0-9.]*\)".*/\1/p' pyproject.toml)
-BIN := .venv/bin
 # CI, and QUICK=1, compile only what the tests need of llama.cpp, and optimize less: see cmake/quick.cmake.
 QUICK ?= $(CI)
 # Warnings are errors only where asked for: a user's compiler may have some that ours has not.
 WERROR ?= $(CI)
-WHEELS := $(CACHE)/$(if $(QUICK),quick-)wheels
-QUICK_WHEEL = -Ccmake.define.LLAVA_BUILD=OFF -Ccmake.define.CMAKE_PROJECT_llama.cpp_INCLUDE="$(CURDIR)/cmake/quick.cmake"
-NATIVE = $(shell find native fixtures tests bench -name '*.cpp' -o -name '*.h')
-export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test test-full compare bench lint format install sanitized fuzz server model-writer plain-server s3-server pin prerequisites clean
+BIN := .venv/bin
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+PIN := $(shell sed -n 's/.*"llama-cpp-python==\([0-9.]*\)".*/\1/p' pyproject.toml)
+SITE = $(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("platlib"))'
+NATIVE = $(shell find native fixtures tests bench -name '*.cpp' -o -name '*.h')
+
+# What takes long to make is kept here, for any checkout: downloads, models, objects and llama-cpp-python's wheel.
+CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kvseq-build
+# That wheel runs only on the kind of CPU that it was compiled on, and a cache or a checkout may move to another.
+CPU := $(shell sh tools/cpu_key.sh)
+WHEELS := $(CACHE)/wheels/$(CPU)$(if $(QUICK),-quick)
+VENV := .venv/ready-$(CPU)
+ifneq ($(shell command -v ccache),)
+export CMAKE_C_COMPILER_LAUNCHER := ccache
+export CMAKE_CXX_COMPILER_LAUNCHER := ccache
+export CCACHE_DIR ?= $(CACHE)/ccache
+export CCACHE_BASEDIR := $(CURDIR)
+endif
+# The second makes a batch name its sources by relative paths, so that another checkout finds its object in ccache.
+CMAKE_OPTIONS = KVSEQ_DEVELOPER=ON CMAKE_UNITY_BUILD_RELOCATABLE=ON KVSEQ_WERROR=$(if $(WERROR),ON,OFF)
+
+.PHONY: demo check test test-full test-programs compare bench lint format install server model-writer plain-server \
+	sanitized thread-sanitized fuzz s3-server pin prerequisites clean
 
 demo: install
 	$(BIN)/python bench/demo.py $(if $(MODEL),"$(MODEL)")
 
-test: install sanitized model-writer
-	$(BIN)/pytest
+# ---- Checks ----
 
-test-full: install sanitized model-writer fuzz s3-server build/vulkan-sdk
-	$(BIN)/pytest -m "full or not full"
+# Threads that spin while they wait would starve the other test's.
+PYTEST = OMP_WAIT_POLICY=passive $(BIN)/pytest -n auto --dist worksteal
+test-programs: install sanitized thread-sanitized model-writer
 
-INPUTS = $(if $(MODEL),--model "$(MODEL)") $(if $(TEXT),--text "$(TEXT)")
-compare: install .venv/lint
-	$(BIN)/python bench/compare.py $(INPUTS)
+check: lint test-programs
+	$(PYTEST) -m "not full and not real_model"
 
-bench: install server plain-server .venv/lint
-	$(BIN)/python bench/run.py $(INPUTS)
-	$(BIN)/python bench/server.py $(INPUTS)
-	$(BIN)/python bench/waits.py
-	$(BIN)/python bench/lossless.py
+test: test-programs
+	$(PYTEST)
 
-# clang-tidy reads the sources in the batches that they are compiled in.
-BATCHES = $(shell find build/wheel -name 'unity_*.cxx')
-BATCHED = $(shell sed -n 's|.*include "$(CURDIR)/\(.*\)"|\1|p' $(BATCHES))
+test-full: test-programs fuzz s3-server build/vulkan-sdk
+	$(PYTEST) -m "full or not full"
+
+# mypy and clang-tidy skip what has not changed since it passed. The others take a second for everything.
 lint: install .venv/lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
-	printf '%s\n' $(BATCHES) $(filter-out $(BATCHED),$(filter %.cpp,$(NATIVE))) | \
-		xargs -P "$$(getconf _NPROCESSORS_ONLN)" -n 1 $(BIN)/clang-tidy --quiet --config-file .clang-tidy -p build/wheel
+	$(BIN)/mypy --cache-dir "$(CACHE)/mypy"
+	@$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/python tools/tidy.py build/wheel --passed "$(CACHE)/clang-tidy"
 
 format: .venv/lint
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
-	$(BIN)/clang-format -i $(NATIVE)
+	@$(BIN)/clang-format -i $(NATIVE)
 
-install: .venv/ready
+# ---- Benchmarks ----
+
+INPUTS = $(if $(MODEL),--model "$(MODEL)") $(if $(TEXT),--text "$(TEXT)")
+compare: install
+	$(BIN)/python bench/run.py peers conversations recall growth --out build/results $(INPUTS)
+
+bench: install server plain-server
+	$(BIN)/python bench/run.py $(SECTIONS)
+
+# ---- Builds ----
+
+install: $(VENV)
 	@echo "Building kvseq (a few minutes, the first time)"
-	$(BIN)/pip install --quiet --no-build-isolation -Cbuild-dir=build/wheel -Ccmake.define.KVSEQ_DEVELOPER=ON \
-		-Ccmake.define.KVSEQ_WERROR=$(if $(WERROR),ON,OFF) -Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON ".[pinned,server,shared]"
+	$(BIN)/pip install --quiet --no-build-isolation -Cbuild-dir=build/wheel \
+		$(addprefix -Ccmake.define.,$(CMAKE_OPTIONS) CMAKE_EXPORT_COMPILE_COMMANDS=ON) ".[pinned,server,shared]"
 
 BUILD_SERVER = $(BIN)/cmake -DSITE="$$($(SITE))" -DQUICK="$(QUICK)"
 server: install
@@ -66,25 +87,31 @@ server: install
 model-writer: server
 	$(BIN)/cmake --build build/server --target test-llama-archs
 
-plain-server: .venv/ready
+plain-server: $(VENV)
 	$(BUILD_SERVER) -DBUILD="$(CURDIR)/build/plain-server" -DPLAIN=ON -P cmake/server.cmake
 
-# The native tests again, through plain CMake, under AddressSanitizer and UndefinedBehaviorSanitizer.
-SITE = $(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("platlib"))'
-CONFIGURE = $(BIN)/cmake -S . -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS=-O1 -DKVSEQ_DEVELOPER=ON \
-	-DKVSEQ_WERROR=$(if $(WERROR),ON,OFF) -DCMAKE_PREFIX_PATH="$$($(SITE))" -DKVSEQ_LLAMA_LIB_DIR="$$($(SITE))/llama_cpp/lib"
-sanitized: .venv/ready
+# The native tests again, through plain CMake: all under AddressSanitizer and UndefinedBehaviorSanitizer, and those of
+# the cache's policy under ThreadSanitizer.
+CONFIGURE = $(BIN)/cmake -S . -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=None $(addprefix -D,$(CMAKE_OPTIONS)) \
+	-DCMAKE_PREFIX_PATH="$$($(SITE))" -DKVSEQ_LLAMA_LIB_DIR="$$($(SITE))/llama_cpp/lib"
+sanitized: $(VENV)
 	$(CONFIGURE) -B build/sanitized -DKVSEQ_SANITIZE=address,undefined
 	$(BIN)/cmake --build build/sanitized --target kvseq-tests
 
+thread-sanitized: $(VENV)
+	$(CONFIGURE) -B build/threads -DKVSEQ_SANITIZE=thread
+	$(BIN)/cmake --build build/threads --target kvseq-policy-tests
+
 # It needs clang with libFuzzer. A short run from the seeds alone; FUZZ=-max_total_time=600 is a long one.
 FUZZ ?= -runs=20000
-fuzz: .venv/ready
+fuzz: $(VENV)
 	CC=clang CXX=clang++ $(CONFIGURE) -B build/fuzz -DKVSEQ_SANITIZE=address,undefined,fuzzer-no-link
 	$(BIN)/cmake --build build/fuzz --target fuzzers
 	cd build/fuzz && rm -rf corpus && printf '%s\n' state chunk profile rans | xargs -P 2 -I NAME sh -c \
 		'mkdir -p corpus/NAME && bin/fuzz-NAME -seed=1 -timeout=20 $(FUZZ) corpus/NAME 2>NAME.log && tail -n 1 NAME.log || \
 		{ tail -n 40 NAME.log; exit 1; }'
+
+# ---- Set-up ----
 
 # Programs for the tests, from conda-forge. Without the S3 server, its tests are skipped.
 CONDA = micromamba create --quiet --yes --channel conda-forge --prefix
@@ -96,27 +123,33 @@ build/vulkan-sdk:
 	$(CONDA) "$(CURDIR)/$@" shaderc=2025.3 libvulkan-headers spirv-headers
 
 pin:
-	sh cmake/pin.sh "$(PYTHON)" "$(VERSION)" "$(CACHE)"
+	sh tools/pin.sh "$(PYTHON)" "$(VERSION)" "$(CACHE)"
 	$(MAKE) test
 
 prerequisites:
-	@sh cmake/prerequisites.sh "$(PYTHON)" "$(MODEL)"
+	@sh tools/prerequisites.sh "$(PYTHON)" "$(MODEL)"
 
-.venv/ready: pyproject.toml | prerequisites
+# Neither pip's cache nor ccache knows what CPU an earlier build of the wheel was for, so it is built without them.
+QUICK_WHEEL = -Ccmake.define.LLAVA_BUILD=OFF -Ccmake.define.CMAKE_PROJECT_llama.cpp_INCLUDE="$(CURDIR)/cmake/quick.cmake"
+WHEEL = "$(WHEELS)"/llama_cpp_python-$(PIN)-*.whl
+$(VENV): pyproject.toml | prerequisites
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet "pip>=25.1"
 	$(BIN)/pip install --quiet --group build --group test
-	@ls "$(WHEELS)"/llama_cpp_python-$(PIN)-*.whl >/dev/null 2>&1 || { \
+	@ls $(WHEEL) >/dev/null 2>&1 || { \
 		echo "Compiling llama-cpp-python $(PIN) (about ten minutes on two cores, once)"; \
-		$(BIN)/pip wheel -v --no-deps -w "$(WHEELS)" $(if $(QUICK),$(QUICK_WHEEL) --no-cache-dir) llama-cpp-python==$(PIN) 2>&1 | \
-			tee .venv/llama-cpp-python.log | \
+		CCACHE_DISABLE=1 $(BIN)/pip wheel -v --no-deps --no-cache-dir -w "$(WHEELS)" $(if $(QUICK),$(QUICK_WHEEL)) \
+			llama-cpp-python==$(PIN) 2>&1 | tee .venv/llama-cpp-python.log | \
 			awk '/^ *\[[0-9]*0\/[0-9]+\]/ { print $$1; fflush() }'; \
-		ls "$(WHEELS)"/llama_cpp_python-$(PIN)-*.whl || { tail -n 30 .venv/llama-cpp-python.log; exit 1; }; }
-	$(BIN)/pip install --quiet "$(WHEELS)"/llama_cpp_python-$(PIN)-*.whl
+		ls $(WHEEL) || { tail -n 30 .venv/llama-cpp-python.log; exit 1; }; }
+	$(BIN)/pip install --quiet --force-reinstall --no-deps $(WHEEL)
+	$(BIN)/pip install --quiet $(WHEEL)
+	echo "$(CURDIR)/fixtures" > "$$($(SITE))/kvseq-fixtures.pth"
+	rm -f .venv/ready-*
 	touch $@
 
-.venv/lint: .venv/ready
-	$(BIN)/pip install --quiet --group lint --group bench
+.venv/lint: $(VENV)
+	$(BIN)/pip install --quiet --group lint
 	touch $@
 
 clean:

@@ -18,11 +18,13 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      # The models alone: llama-cpp-python's wheel is compiled for one runner's CPU.
       - uses: actions/cache@v4
         with:
-          path: ~/.cache/kvseq-build/models
-          key: models-${{ hashFiles('bench/models.py') }}
+          path: ~/.cache/kvseq-build
+          key: build-${{ runner.os }}-${{ github.sha }}
+          restore-keys: build-${{ runner.os }}-
       - if: runner.os == 'Linux'
-        run: sudo apt-get update && sudo apt-get install -y libsqlite3-dev
+        run: sudo apt-get update && sudo apt-get install -y libsqlite3-dev ccache
+      - if: runner.os == 'macOS'
+        run: brew install ccache
       - run: make test

@@ -28,7 +28,7 @@ class StoreReads {
     template <class Work> auto start(Work work) {
         StoreRead<decltype(work())> read;
         if (!is_stalled()) {
-            const auto held_while_running = std::make_shared<bool>();
+            auto held_while_running = std::make_shared<bool>();
             read.is_running = held_while_running;
             read.result = background_.start([held_while_running, work = std::move(work)] { return work(); });
         }

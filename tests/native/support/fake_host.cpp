@@ -50,11 +50,13 @@ Tokens concatenate(Tokens first, const Tokens &second) {
 std::vector<Path> record_files(const Settings &settings, store::Kind kind) {
     const store::Store store = settings.store.open();
     std::vector<store::Row> rows;
-    store.query([&](store::Index &index) { rows = index.of_kind(kind); });
+    store.query([&](store::Index &index) { rows = index.all(); });
     std::sort(rows.begin(), rows.end(), [](const store::Row &a, const store::Row &b) { return a.begin < b.begin; });
     std::vector<Path> files;
     for (const store::Row &row : rows) {
-        files.push_back(store.config().record(row.id));
+        if (row.kind == kind) {
+            files.push_back(store.config().record(row.id));
+        }
     }
     return files;
 }
