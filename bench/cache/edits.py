@@ -10,12 +10,12 @@ from dataclasses import dataclass
 
 import llama_cpp
 import numpy as np
-from baseline import round_cache
 from harness.bench import Bench
 from harness.commands import seconds_to
 from harness.host import N_NEXT, kl_divergences
 from harness.machine import N_CORES
 from numpy.typing import NDArray
+from quantized_cache import round_cache
 from report.results import Row, Tables
 
 import pykvseq

@@ -11,12 +11,12 @@ import statistics
 from pathlib import Path
 
 import gguf
-from baseline import round_cache
 from harness import texts
 from harness.bench import Bench
 from harness.commands import kvseq, seconds_to
 from harness.host import N_CONTINUATION, Host, Reference
 from harness.texts import Text
+from quantized_cache import round_cache
 from report.headline import BASELINE_OF_LEVEL, NO_PROFILE_SUFFIX
 from report.results import BenchError, Row, Rows, Table, Tables
 
