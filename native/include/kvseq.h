@@ -250,9 +250,10 @@ KVSEQ_API kvseq_status kvseq_advance(kvseq_cache *cache, int32_t sequence, size_
 KVSEQ_API kvseq_status kvseq_save(kvseq_cache *cache, int32_t sequence, const int32_t *tokens, size_t n_tokens);
 
 /* Proposes draft tokens that follow `tokens`, from the stored sequences of the prompt's namespace. Writes up to
- * `most` of them to `draft`, and returns their count, or 0 after any failure. The host must verify them. */
+ * `max_tokens` of them to `draft_tokens`, and returns their count, or 0 after any failure. The host must verify
+ * them. */
 KVSEQ_API size_t kvseq_draft(kvseq_cache *cache, int32_t sequence, const int32_t *tokens, size_t n_tokens,
-                             int32_t *draft, size_t most);
+                             int32_t *draft_tokens, size_t max_tokens);
 
 /* Returns the store's size on disk, in bytes. If the disk is slow to answer, it returns the last size known.
  * Any thread may call this at any time. `cache` may be NULL, which gives 0. */
