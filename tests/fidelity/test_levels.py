@@ -79,7 +79,7 @@ def test_levels_keep_their_promise(request, calibrated_model, tmp_path, kind, n_
 
     if kind == "nearly repeated":
         reason = "just under the share at which a repeat is stored exactly, both levels can exceed their baselines"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=False))
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
     check_promises(rows)
 
 

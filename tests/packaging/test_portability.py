@@ -46,9 +46,10 @@ def test_the_gcc_of_ubuntu_22_04():
 
 
 def test_no_data_races(tiny, text, tmp_path):
-    """The command under ThreadSanitizer, through the save queue, a fetch, a restore and the drafter."""
-    folder = BUILD / "threads"  # where the Makefile has built the native tests
-    cmake("--build", folder, "--target", "kvseq_cli")
+    """All the native tests under ThreadSanitizer, and the command through a save, a fetch, a restore and a draft."""
+    folder = BUILD / "threads"  # which the Makefile has configured
+    cmake("--build", folder, "--target", "kvseq-tests", "kvseq_cli")
+    run_native_tests(folder / "bin" / "kvseq-tests")
 
     def command(*words):
         one_thread = "-t", 1  # for ggml, whose own barriers TSan cannot see
