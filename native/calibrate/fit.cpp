@@ -1,8 +1,11 @@
 #include "calibrate/fit.h"
 
+#include "calibrate/matrix.h"
 #include "calibrate/taps.h"
-#include "codec/lossy_v1/encoder.h"
+#include "codec/common/values.h"
+#include "codec/lossy_v1/encoder/lossy_encoder.h"
 
+#include <algorithm>
 #include <cmath>
 #include <deque>
 #include <map>
@@ -11,312 +14,466 @@ namespace kvseq::calibrate {
 namespace {
 
 using codec::StageModel;
+using codec::lossy_v1::LossyEncoder;
 
-constexpr float kFitStep = 1.6F; // between the two levels, so that one set of maps serves both
-// What prediction along the sequence removes, roughly, by kind of match. The maps are fitted to the rest.
+// The step that the documents are quantized with. It lies between the two levels', so that one set of maps serves both.
+constexpr float kFitStep = 1.6F;
+// Roughly the share of a matched row that prediction along the sequence will remove, for each kind of match.
 constexpr std::array<float, codec::kMatchKinds> kMatchShare{0, 0.4F, 0.55F, 0.7F, 0.8F};
 
-// Appends a matrix, whose columns are the outputs, as bytes with a scale for each column.
-template <class Layout = kernels::WeightsI8>
-void append_weights(const Matrix &m, std::vector<int8_t> &packed, std::vector<float> &scales) {
-    constexpr float kLimit = std::is_same_v<Layout, kernels::WeightsI7> ? kernels::kMaxI7 : 127;
-    const size_t start = packed.size();
-    packed.resize(start + m.values.size());
-    for (size_t output = 0; output < m.n_columns; ++output) {
-        float largest = 1e-30F;
-        for (size_t input = 0; input < m.n_rows; ++input) {
-            largest = std::max(largest, std::abs(m[input][output]));
-        }
-        scales.push_back(largest / kLimit);
-        for (size_t input = 0; input < m.n_rows; ++input) {
-            packed[start + Layout::place(m.n_rows, output, input)] =
-                static_cast<int8_t>(std::lround(m[input][output] / scales.back()));
-        }
-    }
-}
+// Matrices that are rounded to integers and laid out for the kernels, with a scale for each output.
+struct QuantizedWeights {
+    std::vector<int8_t> packed;
+    std::vector<float> scales;
 
-// The part of a map that takes inputs [first, last), if there are any.
-void append_rows(const Matrix &map, size_t first, size_t last, std::vector<int8_t> &packed,
-                 std::vector<float> &scales) {
-    if (first < last) {
-        Matrix part(last - first, map.n_columns);
-        std::copy_n(map[first], part.values.size(), part.values.begin());
-        append_weights<kernels::WeightsI7>(part, packed, scales);
+    // The matrix has a row for each input and a column for each output.
+    void append_i8(const Matrix &matrix) { append<kernels::WeightsI8>(matrix, INT8_MAX); }
+    void append_i7(const Matrix &matrix) { append<kernels::WeightsI7>(matrix, kernels::kMaxI7); }
+
+  private:
+    template <class Layout> void append(const Matrix &matrix, float max_integer) {
+        constexpr float kMinMagnitude = 1e-30F; // so that an output of all zeros still has a scale to divide by
+        const size_t start = packed.size();
+        packed.resize(start + matrix.values.size());
+        for (size_t output = 0; output < matrix.n_columns; ++output) {
+            float max_magnitude = kMinMagnitude;
+            for (size_t input = 0; input < matrix.n_rows; ++input) {
+                max_magnitude = std::max(max_magnitude, std::abs(matrix[input][output]));
+            }
+            const float scale = max_magnitude / max_integer;
+            scales.push_back(scale);
+            for (size_t input = 0; input < matrix.n_rows; ++input) {
+                packed[start + Layout::place(matrix.n_rows, output, input)] =
+                    static_cast<int8_t>(std::lround(matrix[input][output] / scale));
+            }
+        }
     }
+};
+
+// Rows [first, last) of a matrix, of which there is at least one.
+Matrix rows_between(const Matrix &matrix, size_t first, size_t last) {
+    Matrix part(last - first, matrix.n_columns);
+    std::copy_n(matrix[first], part.values.size(), part.values.begin());
+    return part;
 }
 
 Matrix side_by_side(const Matrix &left, const Matrix &right) {
     Matrix both(left.n_rows, left.n_columns + right.n_columns);
     for (size_t row = 0; row < both.n_rows; ++row) {
-        std::copy_n(right[row], right.n_columns, std::copy_n(left.rows()[row], left.n_columns, both[row]));
+        std::copy_n(left.rows()[row], left.n_columns, both[row]);
+        std::copy_n(right[row], right.n_columns, both[row] + left.n_columns);
     }
     return both;
 }
 
-// Ridge regression's matrix, for `count` samples.
-Matrix ridged(Matrix gram, size_t count) {
-    gram.add_to_diagonal(1e-4F * gram.mean_diagonal() + 0.05F * static_cast<float>(count));
-    return gram;
+// Adds ridge regression's penalty to the Gram matrix of `n_samples` samples. One part of the penalty is relative to the
+// inputs' energy, and keeps the matrix well conditioned. The other acts as noise of a fixed variance on each input.
+Matrix with_ridge(Matrix gram_matrix, size_t n_samples) {
+    constexpr float kRelativePenalty = 1e-4F;
+    constexpr float kNoiseVariance = 0.05F;
+    gram_matrix.add_to_diagonal(kRelativePenalty * gram_matrix.mean_diagonal() +
+                                kNoiseVariance * static_cast<float>(n_samples));
+    return gram_matrix;
 }
 
-Matrix minus(Matrix a, const Matrix &b) {
-    a.add(b, -1);
-    return a;
-}
-
-class Fitter {
+// A copy of an encoder's summary, with which it can quantize a stage a second time.
+class SavedSummary {
   public:
-    Fitter(codec::Profile &profile, const ProfileDims &dims, const Metrics &metrics,
-           const std::vector<Document> &documents, Pool &pool)
-        : profile_(profile), design_(dims), metrics_(metrics), documents_(documents), pool_(pool) {
-        for (const Document &document : documents) {
-            const state::Kv &kv = document.kv;
-            length_ = kv.n_tokens;
-            encoders_.emplace_back(profile.geometry, profile.geometry.widest() + dims.memory, kv, document.tokens,
-                                   std::vector<codec::ChunkRange>{{0, kv.n_tokens, kv.n_tokens, kFitStep}}, 0,
-                                   profile.n_sinks, pool);
-            if (document.draft) {
-                encoders_.back().use_side_information(*document.draft, profile.draft);
-            }
-        }
-    }
+    explicit SavedSummary(const codec::lossy_v1::Summary &summary)
+        : values_(summary.values.view().copy()), units_(summary.units) {}
 
-    void fit_stage(size_t stage) {
-        StageModel &model = profile_.stages[stage];
-        const codec::Slice slice = profile_.geometry.slice(stage);
-        const Matrix &targets = weighed(stage);
-        const Matrix inputs = summaries(design_.across_layers ? handed_ : 0);
-
-        std::vector<int8_t> mix;
-        std::vector<float> mix_scales;
-        Matrix residuals = targets;
-        const Matrix drafted = documents_[0].draft ? side_by_side(inputs, draft_inputs(stage)) : Matrix();
-        if (const Matrix &all = drafted.n_columns ? drafted : inputs; all.n_columns) {
-            const Matrix novel = less_matches(all);
-            const Matrix map =
-                solve(ridged(gram(novel, novel, &pool_), novel.n_rows), gram(novel, less_matches(targets), &pool_));
-            residuals.add(product(all, map, &pool_), -1);
-            append_rows(map, 0, inputs.n_columns, mix, mix_scales);
-            std::vector<int8_t> draft_mix;
-            std::vector<float> draft_scales;
-            append_rows(map, inputs.n_columns, map.n_rows, draft_mix, draft_scales);
-            model.parts[StageModel::draft_mix] = profile_.keep(std::move(draft_mix));
-            model.parts[StageModel::draft_scale] = profile_.keep(std::move(draft_scales));
-        }
-        model.parts[StageModel::mix] = mix;
-        model.parts[StageModel::mix_scale] = mix_scales;
-        const Matrix on_axes = product(residuals, fit_axes(model, residuals), &pool_);
-
-        // A first pass shows what the decoder will have, from which to fit the taps and the memory.
-        TapFitter taps(slice.width(), slice.layer == 0);
-        model.parts[StageModel::taps] = taps.initial();
-        std::vector<std::pair<Bytes, std::vector<float>>> saved;
-        for (size_t i = 0; i < encoders_.size(); ++i) {
-            saved.emplace_back(encoders_[i].summary().values.view().copy(), encoders_[i].summary().units);
-            encoders_[i].quantize(stage, &model, {});
-            taps.observe(encoders_[i].links(), encoders_[i].history(), on_axes.rows().at(i * length_));
-            documents_[i].state->release();
-        }
-        if (inputs.n_columns && design_.memory && stage + 1 < profile_.stages.size()) {
-            append_weights<kernels::WeightsI7>(fit_memory(stage, inputs, summaries(slice.width())), mix, mix_scales);
-        }
-        handed_ = std::max(slice.width(), mix_scales.size());
-        model.parts[StageModel::taps] =
-            profile_.keep(design_.along_sequence ? taps.fit() : std::vector<int8_t>(taps.initial().size()));
-        model.parts[StageModel::mix] = profile_.keep(std::move(mix));
-        model.parts[StageModel::mix_scale] = profile_.keep(std::move(mix_scales));
-
-        for (size_t i = 0; i < encoders_.size(); ++i) {
-            std::memcpy(encoders_[i].summary().values.data(), saved[i].first.data(), saved[i].first.size());
-            encoders_[i].summary().units = saved[i].second;
-            encoders_[i].quantize(stage, &model, {});
-            documents_[i].state->release();
-        }
-        weighed_.erase(stage);
+    void restore(codec::lossy_v1::Summary &summary) const {
+        std::copy(values_.begin(), values_.end(), summary.values.data());
+        summary.units = units_;
     }
 
   private:
-    size_t n_rows() const { return length_ * documents_.size(); }
-    bool is_sink(size_t row) const { return row % length_ < codec::kSinkTokens; }
+    Bytes values_;
+    std::vector<float> units_;
+};
 
-    // All documents' values, or their drafts', with RoPE undone. Rows of sinks are the mean.
-    Matrix read_all(const codec::Slice &slice, bool of_draft, std::vector<float> &mean) const {
-        const codec::Rope rope((of_draft ? profile_.draft : profile_.geometry).frequencies, 0, length_, pool_);
-        Matrix values(n_rows(), slice.width());
-        pool_.each(documents_.size(), [&](size_t i) {
-            const Document &document = documents_[i];
-            codec::read_values(of_draft ? document.draft->kv : document.kv, slice, 0, length_,
-                               values.rows().at(i * length_));
-            rope.undo(slice, 0, length_, values.rows().at(i * length_));
-            (of_draft ? document.draft_state : document.state)->release();
-        });
-        mean.assign(slice.width(), 0);
-        const float share = 1 / static_cast<float>(n_rows() - codec::kSinkTokens * documents_.size());
-        for (size_t row = 0; row < n_rows(); ++row) {
-            for (size_t c = 0; !is_sink(row) && c < mean.size(); ++c) {
-                mean[c] += share * values[row][c];
-            }
-        }
-        for (size_t row = 0; row < n_rows(); ++row) {
-            if (is_sink(row)) {
-                std::copy(mean.begin(), mean.end(), values[row]);
-            }
-        }
-        return values;
-    }
+// Fills in a profile's stages. In every Matrix of samples here, the rows are all documents' positions in turn.
+class StageFitter {
+  public:
+    StageFitter(codec::Profile &profile, const ProfileDims &dims, const Metrics &metrics,
+                const std::vector<Document> &documents, Pool &pool);
 
-    // The draft's values for a stage, each channel at a spread of 1, which this also sets.
-    Matrix draft_inputs(size_t stage) {
-        std::vector<float> norm;
-        Matrix values = read_all(codec::draft_slice(profile_.geometry, profile_.draft, stage), true, norm);
-        const size_t width = values.n_columns;
-        std::vector<float> energies(width, 1e-6F);
-        for (size_t i = 0; i < values.values.size(); ++i) {
-            values.values[i] -= norm[i % width];
-            energies[i % width] += values.values[i] * values.values[i] / static_cast<float>(n_rows());
-        }
-        for (const float energy : energies) {
-            norm.push_back(1 / std::sqrt(energy));
-        }
-        for (size_t i = 0; i < values.values.size(); ++i) {
-            values.values[i] *= norm[width + i % width];
-        }
-        profile_.stages[stage].parts[StageModel::draft_norm] = profile_.keep(std::move(norm));
-        return values;
-    }
+    // Stages must come in order.
+    void fit_stage(size_t stage);
 
-    // All documents' vectors for a stage, in its basis, which this also sets. Rows of sinks are zero.
-    const Matrix &weighed(size_t stage) {
-        if (weighed_.count(stage)) {
-            return weighed_[stage];
-        }
-        const codec::Geometry &geometry = profile_.geometry;
-        const codec::Slice slice = geometry.slice(stage);
-        std::vector<float> mean;
-        Matrix values = read_all(slice, false, mean);
+  private:
+    enum class Source : uint8_t { target_model, draft_model };
 
-        std::vector<int8_t> basis;
-        std::vector<float> scales;
-        for (size_t part = 0; part < slice.n_parts(); ++part) {
-            const size_t head = slice.head_of(part, geometry.layers[slice.layer].n_heads);
-            const size_t start = basis.size(), size = slice.part_size(part);
-            append_weights(basis_of(metrics_[slice.layer][head]).transposed(), basis, scales);
-            for (size_t i = 0; i < size; ++i) { // it must stay invertible
-                int8_t &diagonal = basis[start + kernels::WeightsI8::place(size, i, i)];
-                diagonal = std::max<int8_t>(diagonal, 1);
-            }
-        }
-        StageModel &model = profile_.stages[stage];
-        model.parts[StageModel::mean] = profile_.keep(std::move(mean));
-        model.parts[StageModel::basis] = profile_.keep(std::move(basis));
-        model.parts[StageModel::basis_scale] = profile_.keep(std::move(scales));
+    size_t n_rows() const { return document_length_ * documents_.size(); }
+    bool is_sink(size_t row) const { return row % document_length_ < codec::kSinkTokens; }
 
-        Matrix &result = weighed_[stage] = Matrix(n_rows(), slice.width());
-        const codec::Weighing weighing(model, slice);
-        pool_.each(documents_.size(), [&](size_t i) {
-            weighing.apply(values.rows().at(i * length_), length_, result.rows().at(i * length_));
-        });
-        return result;
-    }
+    void add_encoder(const Document &document);
+    void quantize_document(size_t document, size_t stage);
 
-    // The first `width` values of what the encoders last summarized.
-    Matrix summaries(size_t width) {
-        Matrix all(n_rows(), width);
-        for (size_t row = 0; row < n_rows(); ++row) {
-            const codec::Summary &summary = encoders_[row / length_].summary();
-            const float unit = is_sink(row) ? 0 : summary.units[row % length_];
-            const uint8_t *values = summary.rows()[row % length_];
-            for (size_t c = 0; c < width; ++c) {
-                all[row][c] = unit * static_cast<float>(kernels::value_of_i7(values[c]));
-            }
-        }
-        return all;
-    }
+    Matrix read_vectors(Source source, const codec::Slice &slice) const;
+    std::vector<float> fill_sinks_with_mean(Matrix &vectors) const;
+    Matrix read_summaries(size_t width) const;
+    Matrix less_matched_rows(const Matrix &samples) const;
 
-    Matrix less_matches(const Matrix &m) const {
-        Matrix result = m;
-        for (size_t row = 0; design_.along_sequence && row < n_rows(); ++row) {
-            const codec::Links::Link link = encoders_[row / length_].links().rows[row % length_];
-            const float *match = m[row - row % length_ + link.match];
-            for (size_t c = 0; c < m.n_columns; ++c) {
-                result[row][c] -= kMatchShare[link.kind] * match[c];
-            }
-        }
-        return result;
-    }
-
-    Matrix fit_axes(StageModel &model, const Matrix &residuals) {
-        const size_t width = residuals.n_columns;
-        Matrix axes(width, width);
-        axes.add_to_diagonal(1);
-        if (design_.rotate) {
-            const Matrix novel = less_matches(residuals);
-            axes = principal_axes(gram(novel, novel, &pool_));
-        }
-        std::vector<int8_t> to_axes;
-        std::vector<float> scales;
-        append_weights(axes, to_axes, scales);
-        model.parts[StageModel::axes] = profile_.keep(kernels::WeightsI8{to_axes.data(), width, width}.transposed());
-        model.parts[StageModel::axis_scale] = profile_.keep(std::move(scales));
-        return axes;
-    }
-
-    // The next stage gets this one's reconstruction anyway. The memory is what else in the inputs best
-    // predicts the stages to come, which makes the pair a reduced-order Kalman filter over depth.
-    Matrix fit_memory(size_t stage, const Matrix &inputs, const Matrix &reconstructed) {
-        const Matrix own = gram(reconstructed, reconstructed, &pool_);
-        const Matrix known = solve(ridged(own, n_rows()), gram(reconstructed, inputs, &pool_));
-        const Matrix rest = minus(inputs, product(reconstructed, known, &pool_));
-        Matrix cross(0, inputs.n_columns);
-        for (const size_t ahead : {1U, 2U, std::max(4U, profile_.geometry.n_slices + 1)}) {
-            if (stage + ahead < profile_.stages.size()) {
-                const Matrix part = gram(weighed(stage + ahead), rest, &pool_);
-                cross.values.insert(cross.values.end(), part.values.begin(), part.values.end());
-                cross.n_rows += part.n_rows;
-            }
-        }
-        Matrix map = best_predictors(ridged(gram(rest, rest, &pool_), n_rows()), cross.transposed(),
-                                     std::min(design_.memory, inputs.n_columns), pool_);
-        // One unit serves a whole row of the summary, so the memory is made as large as the rest.
-        const Matrix memory = product(inputs, map, &pool_), energies = gram(memory, memory, &pool_);
-        const float size = std::sqrt(own.mean_diagonal());
-        for (size_t i = 0; i < map.values.size(); ++i) {
-            const size_t c = i % map.n_columns;
-            map.values[i] *= size / std::sqrt(energies[c][c] + 1e-12F);
-        }
-        return map;
-    }
+    const Matrix &targets_of(size_t stage);
+    void fit_basis(size_t stage);
+    Matrix fit_draft_inputs(size_t stage);
+    Matrix fit_mix(size_t stage, const Matrix &summaries, QuantizedWeights &mix);
+    Matrix fit_axes(size_t stage, const Matrix &unpredicted);
+    Matrix fit_memory(size_t stage, const Matrix &summaries, const Matrix &reconstructed);
 
     codec::Profile &profile_;
-    const ProfileDims &design_;
+    const ProfileDims &dims_;
     const Metrics &metrics_;
     const std::vector<Document> &documents_;
     Pool &pool_;
-    size_t length_ = 0, handed_ = 0;
-    std::deque<codec::RunEncoder> encoders_;
-    std::map<size_t, Matrix> weighed_;
+    size_t document_length_;
+    std::deque<LossyEncoder> encoders_; // one for each document
+    std::map<size_t, Matrix> targets_;  // by stage: this one's, and those that the memory has looked ahead to
+    size_t summary_width_ = 0;          // of the stage before
 };
+
+StageFitter::StageFitter(codec::Profile &profile, const ProfileDims &dims, const Metrics &metrics,
+                         const std::vector<Document> &documents, Pool &pool)
+    : profile_(profile), dims_(dims), metrics_(metrics), documents_(documents), pool_(pool),
+      document_length_(documents[0].kv.n_tokens) {
+    for (const Document &document : documents) {
+        add_encoder(document);
+    }
+}
+
+// A document is quantized as one long chunk, at one step, and is never written out.
+void StageFitter::add_encoder(const Document &document) {
+    codec::ChunkRange whole;
+    whole.count = document.kv.n_tokens;
+    whole.used = whole.count;
+    whole.step = kFitStep;
+    constexpr size_t kContextChunks = 0;
+    const size_t max_summary_width = profile_.geometry.widest() + dims_.memory;
+    codec::lossy_v1::Reconstructor reconstructor(profile_.geometry, max_summary_width, document.kv, document.tokens,
+                                                 codec::lossy_v1::RowLayout({whole}, kContextChunks), pool_);
+    if (document.draft) {
+        reconstructor.use_side_information(*document.draft, profile_.draft);
+    }
+    std::vector<bool> is_exact(profile_.n_sinks, true);
+    is_exact.resize(whole.count, false);
+    encoders_.emplace_back(std::move(reconstructor), std::move(is_exact), codec::RateRules());
+}
+
+void StageFitter::quantize_document(size_t document, size_t stage) {
+    const std::vector<View> no_context;
+    encoders_[document].quantize_stage(stage, &profile_.stages[stage], no_context, codec::lossy_v1::ReferenceRows());
+    documents_[document].state->release();
+}
+
+void StageFitter::fit_stage(size_t stage) {
+    StageModel &model = profile_.stages[stage];
+    const codec::Slice slice = profile_.geometry.slice(stage);
+    const Matrix summaries = read_summaries(dims_.across_layers ? summary_width_ : 0);
+
+    QuantizedWeights mix;
+    const Matrix unpredicted = fit_mix(stage, summaries, mix);
+    const Matrix residuals = product(unpredicted, fit_axes(stage, unpredicted), &pool_);
+
+    // A first pass, with guessed taps and no memory, shows what a decoder will have. Both are then fitted to that.
+    TapFitter taps(slice.width(), slice.layer == 0);
+    model.parts[StageModel::taps] = taps.initial();
+    model.parts[StageModel::mix] = mix.packed;
+    model.parts[StageModel::mix_scale] = mix.scales;
+    std::vector<SavedSummary> summaries_before;
+    for (size_t document = 0; document < documents_.size(); ++document) {
+        summaries_before.emplace_back(encoders_[document].summary());
+        quantize_document(document, stage);
+        const codec::lossy_v1::Reconstructor &reconstructor = encoders_[document].reconstructor();
+        taps.observe(reconstructor.matches(), reconstructor.history(),
+                     residuals.rows().at(document * document_length_));
+    }
+
+    const bool is_last_stage = stage + 1 == profile_.stages.size();
+    if (summaries.n_columns > 0 && dims_.memory > 0 && !is_last_stage) {
+        mix.append_i7(fit_memory(stage, summaries, read_summaries(slice.width())));
+    }
+    summary_width_ = std::max(slice.width(), mix.scales.size());
+    model.parts[StageModel::mix] = profile_.keep(std::move(mix.packed));
+    model.parts[StageModel::mix_scale] = profile_.keep(std::move(mix.scales));
+    if (dims_.along_sequence) {
+        model.parts[StageModel::taps] = profile_.keep(taps.fit());
+    } else {
+        model.parts[StageModel::taps] = profile_.keep(std::vector<int8_t>(taps.initial().size(), 0));
+    }
+
+    // A second pass, with the final maps, leaves the summaries that the next stage is fitted to.
+    for (size_t document = 0; document < documents_.size(); ++document) {
+        summaries_before[document].restore(encoders_[document].summary());
+        quantize_document(document, stage);
+    }
+    targets_.erase(stage);
+}
+
+// Returns the slice's vectors, with RoPE undone.
+Matrix StageFitter::read_vectors(Source source, const codec::Slice &slice) const {
+    const bool is_draft = source == Source::draft_model;
+    const codec::Geometry &geometry = is_draft ? profile_.draft : profile_.geometry;
+    const codec::Rope rope(geometry.frequencies, 0, document_length_, pool_);
+    Matrix vectors(n_rows(), slice.width());
+    pool_.each(documents_.size(), [&](size_t i) {
+        const Document &document = documents_[i];
+        const Rows<float> rows = vectors.rows().at(i * document_length_);
+        if (is_draft) {
+            codec::read_values(document.draft->kv, slice, 0, document_length_, rows);
+            document.draft_state->release();
+        } else {
+            codec::read_values(document.kv, slice, 0, document_length_, rows);
+            document.state->release();
+        }
+        rope.undo(slice, 0, document_length_, rows);
+    });
+    return vectors;
+}
+
+// Sinks are unlike all other rows, and would dominate a fit. So this replaces them with the mean of the others, which
+// it returns.
+std::vector<float> StageFitter::fill_sinks_with_mean(Matrix &vectors) const {
+    std::vector<float> mean(vectors.n_columns);
+    const float weight = 1 / static_cast<float>(n_rows() - codec::kSinkTokens * documents_.size());
+    for (size_t row = 0; row < n_rows(); ++row) {
+        if (is_sink(row)) {
+            continue;
+        }
+        for (size_t c = 0; c < mean.size(); ++c) {
+            mean[c] += weight * vectors[row][c];
+        }
+    }
+    for (size_t row = 0; row < n_rows(); ++row) {
+        if (is_sink(row)) {
+            std::copy(mean.begin(), mean.end(), vectors[row]);
+        }
+    }
+    return mean;
+}
+
+// Returns the first `width` values of the summaries that the encoders last wrote. The rows of sinks are zero.
+Matrix StageFitter::read_summaries(size_t width) const {
+    Matrix all(n_rows(), width);
+    for (size_t row = 0; row < n_rows(); ++row) {
+        const codec::lossy_v1::Summary &summary = encoders_[row / document_length_].reconstructor().summary();
+        const size_t position = row % document_length_;
+        const float unit = is_sink(row) ? 0 : summary.units[position];
+        const uint8_t *stored = summary.rows()[position];
+        for (size_t c = 0; c < width; ++c) {
+            all[row][c] = unit * static_cast<float>(kernels::value_of_i7(stored[c]));
+        }
+    }
+    return all;
+}
+
+// Takes from each row about what prediction along the sequence will, so that a map is fitted to the rest.
+Matrix StageFitter::less_matched_rows(const Matrix &samples) const {
+    Matrix result = samples;
+    if (!dims_.along_sequence) {
+        return result;
+    }
+    for (size_t document = 0; document < documents_.size(); ++document) {
+        const size_t first_row = document * document_length_;
+        const codec::lossy_v1::TokenMatches &matches = encoders_[document].reconstructor().matches();
+        for (size_t position = 0; position < document_length_; ++position) {
+            const codec::lossy_v1::TokenMatch match = matches.rows[position];
+            const float *matched_row = samples[first_row + match.row];
+            float *row = result[first_row + position];
+            for (size_t c = 0; c < samples.n_columns; ++c) {
+                row[c] -= kMatchShare[match.kind] * matched_row[c];
+            }
+        }
+    }
+    return result;
+}
+
+// Returns a stage's vectors in the space that is coded, where the rows of sinks are zero. The first call for a stage
+// sets its mean and its basis.
+const Matrix &StageFitter::targets_of(size_t stage) {
+    const auto known = targets_.find(stage);
+    if (known != targets_.end()) {
+        return known->second;
+    }
+    StageModel &model = profile_.stages[stage];
+    const codec::Slice slice = profile_.geometry.slice(stage);
+    Matrix vectors = read_vectors(Source::target_model, slice);
+    model.parts[StageModel::mean] = profile_.keep(fill_sinks_with_mean(vectors));
+    fit_basis(stage);
+
+    Matrix targets(n_rows(), slice.width());
+    const codec::lossy_v1::SensitivityTransform transform(model, slice);
+    pool_.each(documents_.size(), [&](size_t document) {
+        const size_t first_row = document * document_length_;
+        transform.apply(vectors.rows().at(first_row), document_length_, targets.rows().at(first_row));
+    });
+    return targets_.emplace(stage, std::move(targets)).first->second;
+}
+
+// Gives each head the basis in which its sensitivity metric is the identity.
+void StageFitter::fit_basis(size_t stage) {
+    const codec::Slice slice = profile_.geometry.slice(stage);
+    const size_t layer_heads = profile_.geometry.layers[slice.layer].n_heads;
+    QuantizedWeights basis;
+    for (size_t part = 0; part < slice.n_parts(); ++part) {
+        const size_t start = basis.packed.size();
+        basis.append_i8(basis_of(metrics_[slice.layer][slice.head_of(part, layer_heads)]).transposed());
+
+        // The encoder inverts the basis, so rounding must leave no zero on its diagonal.
+        const size_t size = slice.part_size(part);
+        for (size_t i = 0; i < size; ++i) {
+            int8_t &diagonal = basis.packed[start + kernels::WeightsI8::place(size, i, i)];
+            diagonal = std::max<int8_t>(diagonal, 1);
+        }
+    }
+    StageModel &model = profile_.stages[stage];
+    model.parts[StageModel::basis] = profile_.keep(std::move(basis.packed));
+    model.parts[StageModel::basis_scale] = profile_.keep(std::move(basis.scales));
+}
+
+// Returns the draft model's vectors for a stage, with each channel at mean 0 and variance 1, and sets the stage's
+// draft_norm to do the same.
+Matrix StageFitter::fit_draft_inputs(size_t stage) {
+    constexpr float kMinVariance = 1e-6F; // for a channel that never changes
+    Matrix vectors = read_vectors(Source::draft_model, codec::draft_slice(profile_.geometry, profile_.draft, stage));
+    const std::vector<float> means = fill_sinks_with_mean(vectors);
+    const size_t width = vectors.n_columns;
+
+    std::vector<float> variances(width, kMinVariance);
+    for (size_t row = 0; row < n_rows(); ++row) {
+        for (size_t c = 0; c < width; ++c) {
+            vectors[row][c] -= means[c];
+            variances[c] += vectors[row][c] * vectors[row][c] / static_cast<float>(n_rows());
+        }
+    }
+    std::vector<float> inverse_deviations(width);
+    for (size_t c = 0; c < width; ++c) {
+        inverse_deviations[c] = 1 / std::sqrt(variances[c]);
+    }
+    for (size_t row = 0; row < n_rows(); ++row) {
+        for (size_t c = 0; c < width; ++c) {
+            vectors[row][c] *= inverse_deviations[c];
+        }
+    }
+
+    std::vector<float> norm = means;
+    norm.insert(norm.end(), inverse_deviations.begin(), inverse_deviations.end());
+    profile_.stages[stage].parts[StageModel::draft_norm] = profile_.keep(std::move(norm));
+    return vectors;
+}
+
+// Regresses the stage's targets on the previous stage's summaries, and on the draft model's KV if there is any. Appends
+// the summaries' weights to `mix`, sets the stage's draft_mix, and returns what is left of the targets.
+Matrix StageFitter::fit_mix(size_t stage, const Matrix &summaries, QuantizedWeights &mix) {
+    const Matrix &targets = targets_of(stage);
+    const bool has_draft_kv = documents_[0].draft.has_value();
+    const Matrix with_draft_kv = has_draft_kv ? side_by_side(summaries, fit_draft_inputs(stage)) : Matrix();
+    const Matrix &inputs = has_draft_kv ? with_draft_kv : summaries;
+    if (inputs.n_columns == 0) {
+        return targets;
+    }
+
+    const Matrix novel_inputs = less_matched_rows(inputs);
+    const Matrix weights = solve(with_ridge(gram(novel_inputs, novel_inputs, &pool_), n_rows()),
+                                 gram(novel_inputs, less_matched_rows(targets), &pool_));
+    if (summaries.n_columns > 0) {
+        mix.append_i7(rows_between(weights, 0, summaries.n_columns));
+    }
+    if (has_draft_kv) {
+        QuantizedWeights draft_mix;
+        draft_mix.append_i7(rows_between(weights, summaries.n_columns, weights.n_rows));
+        StageModel &model = profile_.stages[stage];
+        model.parts[StageModel::draft_mix] = profile_.keep(std::move(draft_mix.packed));
+        model.parts[StageModel::draft_scale] = profile_.keep(std::move(draft_mix.scales));
+    }
+
+    Matrix unpredicted = targets;
+    unpredicted.add(product(inputs, weights, &pool_), -1);
+    return unpredicted;
+}
+
+// Sets the stage's axes to the principal axes of what prediction leaves, and returns them as columns.
+Matrix StageFitter::fit_axes(size_t stage, const Matrix &unpredicted) {
+    const size_t width = unpredicted.n_columns;
+    Matrix axes(width, width);
+    if (dims_.rotate) {
+        const Matrix novel = less_matched_rows(unpredicted);
+        axes = principal_axes(gram(novel, novel, &pool_));
+    } else {
+        axes.add_to_diagonal(1);
+    }
+
+    // A profile stores the decoder's direction, from the axes back to the values.
+    QuantizedWeights onto_axes;
+    onto_axes.append_i8(axes);
+    const kernels::WeightsI8 weights{onto_axes.packed.data(), width, width};
+    StageModel &model = profile_.stages[stage];
+    model.parts[StageModel::axes] = profile_.keep(weights.transposed());
+    model.parts[StageModel::axis_scale] = profile_.keep(std::move(onto_axes.scales));
+    return axes;
+}
+
+// Returns the map from the previous stage's summaries to this stage's memory.
+//
+// The next stage gets this one's reconstruction anyway. The memory is whatever else in the summaries best predicts the
+// stages to come, which makes the pair a reduced-order Kalman filter over depth.
+Matrix StageFitter::fit_memory(size_t stage, const Matrix &summaries, const Matrix &reconstructed) {
+    // Take out of the summaries what the reconstruction tells of them.
+    const Matrix reconstructed_gram = gram(reconstructed, reconstructed, &pool_);
+    const Matrix explained = solve(with_ridge(reconstructed_gram, n_rows()), gram(reconstructed, summaries, &pool_));
+    Matrix unexplained = summaries;
+    unexplained.add(product(reconstructed, explained, &pool_), -1);
+
+    // The stages to come are sampled by the next two, and a later one that is at least a whole layer away.
+    const size_t far_ahead = std::max<size_t>(4, profile_.geometry.n_slices + 1);
+    const std::array<size_t, 3> later_stages{stage + 1, stage + 2, stage + far_ahead};
+    Matrix cross_products(0, summaries.n_columns);
+    for (const size_t later_stage : later_stages) {
+        if (later_stage < profile_.stages.size()) {
+            const Matrix part = gram(targets_of(later_stage), unexplained, &pool_);
+            cross_products.values.insert(cross_products.values.end(), part.values.begin(), part.values.end());
+            cross_products.n_rows += part.n_rows;
+        }
+    }
+    Matrix weights = best_predictors(with_ridge(gram(unexplained, unexplained, &pool_), n_rows()),
+                                     cross_products.transposed(), std::min(dims_.memory, summaries.n_columns), pool_);
+
+    // A summary's whole row is rounded with one unit, so each value of the memory is made as large as the others.
+    constexpr float kMinEnergy = 1e-12F;
+    const Matrix memory = product(summaries, weights, &pool_);
+    const Matrix memory_gram = gram(memory, memory, &pool_);
+    const float wanted_norm = std::sqrt(reconstructed_gram.mean_diagonal());
+    for (size_t input = 0; input < weights.n_rows; ++input) {
+        for (size_t output = 0; output < weights.n_columns; ++output) {
+            weights[input][output] *= wanted_norm / std::sqrt(memory_gram[output][output] + kMinEnergy);
+        }
+    }
+    return weights;
+}
 
 } // namespace
 
 double fitting_cost(const ProfileDims &dims, const codec::Geometry &geometry, uint64_t n_weights) {
-    return 8 * static_cast<double>(dims.profile_bytes(geometry)) / static_cast<double>(n_weights);
+    constexpr double kCostPerProfileByte = 8; // beside that of one of the model's weights in prefill
+    return kCostPerProfileByte * static_cast<double>(dims.profile_bytes(geometry)) / static_cast<double>(n_weights);
 }
 
-codec::Profile fit_profile(codec::Geometry geometry, const codec::Geometry &draft, const ProfileDims &dims,
+codec::Profile fit_profile(codec::Geometry geometry, const codec::Geometry &draft_geometry, const ProfileDims &dims,
                            const Sensitivity &sensitivity, const std::vector<Document> &documents, double token_cost,
                            Pool &pool, Progress &progress) {
     codec::Profile profile;
     profile.geometry = std::move(geometry);
     profile.geometry.n_slices = dims.n_slices;
-    profile.draft = draft;
+    profile.draft = draft_geometry;
     profile.n_sinks = sensitivity.n_sinks;
     profile.stages.resize(profile.geometry.n_stages());
+
     const auto n_tokens = static_cast<double>(documents.size() * documents[0].kv.n_tokens);
-    Fitter fitter(profile, dims, sensitivity.metrics, documents, pool);
+    const double stage_cost = token_cost * n_tokens / static_cast<double>(profile.stages.size());
+    StageFitter fitter(profile, dims, sensitivity.metrics, documents, pool);
     for (size_t stage = 0; stage < profile.stages.size(); ++stage) {
         fitter.fit_stage(stage);
-        progress.advance(token_cost * n_tokens / static_cast<double>(profile.stages.size()));
+        progress.advance(stage_cost);
     }
     profile.check();
     return profile;

@@ -1,19 +1,26 @@
-// Fits a profile's maps, stage by stage, on what the codec itself reconstructs of the stages before.
+// Fits a profile's maps, stage by stage. Each stage is fitted to what the codec itself reconstructs of the stages
+// before it, since that is all that a decoder will have.
 #pragma once
 
+#include "calibrate/progress.h"
 #include "calibrate/sensitivity.h"
+#include "codec/common/profile.h"
 #include "codec/common/profile_dims.h"
+
+#include <vector>
 
 namespace kvseq::calibrate {
 
 using codec::ProfileDims;
 
-// What fitting on a token costs beside prefilling it, for a model of that many weights.
+// The time that fitting takes for each token, as a multiple of prefilling it with a model of that many weights.
 double fitting_cost(const ProfileDims &dims, const codec::Geometry &geometry, uint64_t n_weights);
 
-// `token_cost` is fitting_cost(). The result lacks its names and its fidelity.
-// `draft` is the geometry of the documents' drafts, if they have any.
-codec::Profile fit_profile(codec::Geometry geometry, const codec::Geometry &draft, const ProfileDims &dims,
+// Returns a profile that lacks only its names and its fidelity.
+//
+// The documents are all of one length. `draft_geometry` is that of their draft model's KV, if they have any.
+// `progress` advances by `token_cost`, which is fitting_cost(), for each of their tokens.
+codec::Profile fit_profile(codec::Geometry geometry, const codec::Geometry &draft_geometry, const ProfileDims &dims,
                            const Sensitivity &sensitivity, const std::vector<Document> &documents, double token_cost,
                            Pool &pool, Progress &progress);
 

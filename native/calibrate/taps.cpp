@@ -1,5 +1,9 @@
 #include "calibrate/taps.h"
 
+#include "kernels/gemm.h"
+
+#include <algorithm>
+#include <array>
 #include <cmath>
 
 namespace kvseq::calibrate {
@@ -7,72 +11,99 @@ namespace {
 
 using codec::kMatchKinds;
 using codec::kTaps;
+using codec::kTapUnit;
+using codec::lossy_v1::TapTable;
 
-using Taps = std::array<std::array<int8_t, kTaps>, kMatchKinds>;
-constexpr Taps kFirstLayer{{{0, 0, 0, 0}, {0, 0, 64, 0}, {0, 0, 64, 0}, {0, 0, 64, 0}, {0, 0, 64, 0}}};
-constexpr Taps kLater{{{6, 24, 0, 0}, {4, 12, 8, 22}, {3, 8, 24, 16}, {2, 4, 36, 10}, {2, 2, 44, 8}}};
+// In the first layer, K and V depend on the token alone, so a match predicts them exactly.
+constexpr TapTable kFirstLayerGuess{{{0, 0, 0, 0}, {0, 0, 64, 0}, {0, 0, 64, 0}, {0, 0, 64, 0}, {0, 0, 64, 0}}};
+constexpr TapTable kLaterLayerGuess{{{6, 24, 0, 0}, {4, 12, 8, 22}, {3, 8, 24, 16}, {2, 4, 36, 10}, {2, 2, 44, 8}}};
 
-// How strongly the fit leans to the guess: all there is to go on for an axis that is nearly always zero.
-constexpr float kPrior = 8;
+// The fit is a ridge regression towards the guess, which is all there is to go on for an axis that is nearly always
+// zero. The penalty has a fixed part, and one that is relative to the inputs' energy.
+constexpr float kFixedTapPenalty = 8;
+constexpr float kRelativeTapPenalty = 2e-3F;
+
+void add_products(const float *a, const float *b, float *sums, size_t count) {
+    for (size_t i = 0; i < count; ++i) {
+        sums[i] += a[i] * b[i];
+    }
+}
+
+// Rounds coefficients to multiples of kTapUnit. They are first scaled so that their magnitudes add up to at most 1,
+// because then no error can grow along the sequence. Rounding the running sum, and not each one, keeps that bound.
+std::array<int8_t, kTaps> quantize_taps(const std::vector<float> &taps) {
+    float total_magnitude = 0;
+    for (const float tap : taps) {
+        total_magnitude += std::abs(tap);
+    }
+    std::array<int8_t, kTaps> quantized{};
+    float running_sum = 0;
+    for (size_t i = 0; i < kTaps; ++i) {
+        const float rounded_before = std::round(running_sum);
+        running_sum += std::abs(taps[i]) / std::max(total_magnitude, 1.0F) / kTapUnit;
+        quantized[i] = static_cast<int8_t>(std::copysign(std::round(running_sum) - rounded_before, taps[i]));
+    }
+    return quantized;
+}
 
 } // namespace
 
-TapFitter::TapFitter(size_t width, bool first_layer) : width_(width), sums_(kMatchKinds * kTaps * (kTaps + 1), width) {
-    for (const auto &kind : first_layer ? kFirstLayer : kLater) {
-        for (const int8_t tap : kind) {
+TapFitter::TapFitter(size_t width, bool is_first_layer)
+    : width_(width), input_products_(kMatchKinds * kTaps * kTaps, width), target_products_(kMatchKinds * kTaps, width) {
+    const TapTable &guess = is_first_layer ? kFirstLayerGuess : kLaterLayerGuess;
+    for (const auto &taps_of_kind : guess) {
+        for (const int8_t tap : taps_of_kind) {
             initial_.insert(initial_.end(), width, tap);
         }
     }
 }
 
-void TapFitter::observe(const codec::Links &links, Rows<uint16_t> history, Rows<const float> wanted) {
-    Matrix slots(links.n_slots, width_);
-    codec::SequenceWalker walker(links, history, slots.rows(), width_);
-    std::vector<float> values(width_);
-    for (size_t row = links.n_sinks; row < links.rows.size(); ++row) {
-        const auto inputs = walker.inputs(row);
+void TapFitter::observe(const codec::lossy_v1::TokenMatches &matches, Rows<uint16_t> history,
+                        Rows<const float> targets) {
+    // Replaying the predictor over the history gives the inputs that a decoder would have.
+    Matrix token_means(matches.n_token_indices, width_);
+    codec::lossy_v1::SequencePredictor predictor(matches, history, token_means.rows(), width_);
+    std::vector<float> reconstruction(width_);
+    for (size_t row = matches.n_sinks; row < matches.rows.size(); ++row) {
+        const std::array<const float *, kTaps> inputs = predictor.inputs(row);
         for (size_t i = 0; i < kTaps; ++i) {
-            for (size_t j = i; j <= kTaps; ++j) {
-                float *sum = sums(links.rows[row].kind, i, j);
-                const float *other = j < kTaps ? inputs[j] : wanted[row];
-                for (size_t c = 0; c < width_; ++c) {
-                    sum[c] += inputs[i][c] * other[c];
-                }
+            const size_t equation = matches.rows[row].kind * kTaps + i;
+            for (size_t j = i; j < kTaps; ++j) {
+                add_products(inputs[i], inputs[j], input_products_[equation * kTaps + j], width_);
             }
+            add_products(inputs[i], targets[row], target_products_[equation], width_);
         }
-        kernels::f16_to_f32(history[row], values.data(), width_);
-        walker.push(row, values.data());
+        kernels::f16_to_f32(history[row], reconstruction.data(), width_);
+        predictor.push(row, reconstruction.data());
     }
+}
+
+Matrix TapFitter::solve_axis(size_t kind, size_t axis) const {
+    Matrix left(kTaps, kTaps);
+    for (size_t i = 0; i < kTaps; ++i) {
+        for (size_t j = i; j < kTaps; ++j) {
+            left[i][j] = input_products_[(kind * kTaps + i) * kTaps + j][axis];
+            left[j][i] = left[i][j];
+        }
+    }
+    const float penalty = kFixedTapPenalty + kRelativeTapPenalty * left.mean_diagonal();
+    left.add_to_diagonal(penalty);
+
+    Matrix right(kTaps, 1);
+    for (size_t i = 0; i < kTaps; ++i) {
+        const auto guess = static_cast<float>(initial_[tap_index(kind, i, axis)]);
+        right[i][0] = target_products_[kind * kTaps + i][axis] + penalty * kTapUnit * guess;
+    }
+    return solve(left, right);
 }
 
 std::vector<int8_t> TapFitter::fit() const {
     std::vector<int8_t> taps(initial_.size());
     for (size_t kind = 0; kind < kMatchKinds; ++kind) {
-        for (size_t c = 0; c < width_; ++c) {
-            const auto sum = [&](size_t i, size_t j) { return sums_[(kind * kTaps + i) * (kTaps + 1) + j][c]; };
-            const auto place = [&](size_t i) { return (kind * kTaps + i) * width_ + c; };
-            Matrix inputs(kTaps, kTaps), wanted(kTaps, 1);
+        for (size_t axis = 0; axis < width_; ++axis) {
+            const std::array<int8_t, kTaps> quantized = quantize_taps(solve_axis(kind, axis).values);
             for (size_t i = 0; i < kTaps; ++i) {
-                for (size_t j = 0; j < kTaps; ++j) {
-                    inputs[i][j] = sum(std::min(i, j), std::max(i, j));
-                }
-            }
-            const float prior = kPrior + 2e-3F * inputs.mean_diagonal();
-            inputs.add_to_diagonal(prior);
-            for (size_t i = 0; i < kTaps; ++i) {
-                wanted[i][0] = sum(i, kTaps) + prior * codec::kTapUnit * static_cast<float>(initial_[place(i)]);
-            }
-            const Matrix solved = solve(inputs, wanted);
-
-            // With an absolute sum within 1, no error can grow along the sequence.
-            float size = 0, running = 0;
-            for (const float tap : solved.values) {
-                size += std::abs(tap);
-            }
-            for (size_t i = 0; i < kTaps; ++i) { // rounding the running sum keeps that bound
-                const float before = std::round(running);
-                running += std::abs(solved[i][0]) / std::max(size, 1.0F) / codec::kTapUnit;
-                taps[place(i)] = static_cast<int8_t>(std::copysign(std::round(running) - before, solved[i][0]));
+                taps[tap_index(kind, i, axis)] = quantized[i];
             }
         }
     }

@@ -1,29 +1,39 @@
-// Fits the coefficients of prediction along the sequence, for each axis and kind of match.
+// Fits the coefficients of prediction along the sequence by least squares, for each axis and kind of match.
 #pragma once
 
 #include "calibrate/matrix.h"
 #include "codec/lossy_v1/sequence.h"
 
+#include <vector>
+
 namespace kvseq::calibrate {
 
+// Coefficients are laid out as StageModel::taps is.
 class TapFitter {
   public:
-    TapFitter(size_t width, bool first_layer);
+    TapFitter(size_t width, bool is_first_layer);
 
-    // A guess, which is good enough to get the reconstructions that the fit needs.
+    // A guess at the coefficients, which is good enough to get the reconstructions that the fit needs.
     const std::vector<int8_t> &initial() const { return initial_; }
 
-    // `history` holds one document's reconstructions of the `wanted` values.
-    void observe(const codec::Links &links, Rows<uint16_t> history, Rows<const float> wanted);
+    // Adds one document's rows to the fit. `history` holds the reconstructions of its `targets`.
+    void observe(const codec::lossy_v1::TokenMatches &matches, Rows<uint16_t> history, Rows<const float> targets);
     std::vector<int8_t> fit() const;
 
   private:
-    // Sums, by axis, of input i times input j; j = kTaps is the wanted value.
-    float *sums(size_t kind, size_t i, size_t j) { return sums_[(kind * codec::kTaps + i) * (codec::kTaps + 1) + j]; }
+    // Where one axis's coefficient for an input lies.
+    size_t tap_index(size_t kind, size_t input, size_t axis) const {
+        return (kind * codec::kTaps + input) * width_ + axis;
+    }
+    // Returns the column of an axis's coefficients for one kind of match, before they are rounded.
+    Matrix solve_axis(size_t kind, size_t axis) const;
 
     size_t width_;
     std::vector<int8_t> initial_;
-    Matrix sums_;
+    // The normal equations, with a column for each axis. Row (kind * kTaps + i) * kTaps + j of the first has the sums
+    // of input i times input j, for j >= i. Row kind * kTaps + i of the second has those of input i times the target.
+    Matrix input_products_;
+    Matrix target_products_;
 };
 
 } // namespace kvseq::calibrate

@@ -1,34 +1,83 @@
 #include "codec/common/chunk.h"
 
+#include <algorithm>
+
 namespace kvseq::codec {
 
-Chain::Chain(std::vector<ChunkView> all) : chunks(std::move(all)) {
+std::vector<ChunkRange> cut_into_chunks(uint32_t begin, uint32_t end) {
+    std::vector<ChunkRange> ranges;
+    uint32_t position = begin;
+    while (position < end) {
+        ChunkRange range;
+        range.begin = position;
+        range.count = std::min(end - position, kChunkTokens - position % kChunkTokens);
+        range.used = range.count;
+        ranges.push_back(range);
+        position += range.count;
+    }
+    return ranges;
+}
+
+EncodedChunk assemble_chunk(const ChunkRange &range, Payload header, const std::vector<Bytes> &sections) {
+    header.sections.assign(sections.begin(), sections.end());
+    return {range.begin, range.count, header.write()};
+}
+
+uint64_t payload_bytes(const std::vector<EncodedChunk> &chunks) {
+    uint64_t sum = 0;
+    for (const EncodedChunk &chunk : chunks) {
+        sum += chunk.payload.size();
+    }
+    return sum;
+}
+
+bool has_reference_row(const Tokens &tokens, size_t position, const Tokens &reference_tokens, int32_t shift) {
+    constexpr size_t kContextTokens = 4; // the row's own token included
+
+    // A negative sum wraps around, and so lies past the reference's end.
+    const size_t reference_position = position + shift;
+    if (position >= tokens.size() || reference_position >= reference_tokens.size()) {
+        return false;
+    }
+    if (std::min(position, reference_position) + 1 < kContextTokens) {
+        return false;
+    }
+    const int32_t *context = &tokens[position + 1 - kContextTokens];
+    return std::equal(context, context + kContextTokens, &reference_tokens[reference_position + 1 - kContextTokens]);
+}
+
+Chain::Chain(std::vector<ChunkView> consecutive) : chunks(std::move(consecutive)) {
     for (size_t i = 0; i < chunks.size(); ++i) {
         const ChunkView &chunk = chunks[i];
-        require_sound(chunk.used > 0 && chunk.used <= chunk.count &&
-                          chunk.begin % kChunkTokens + uint64_t{chunk.count} <= kChunkTokens &&
-                          (i == 0 || chunk.begin == chunks[i - 1].begin + chunks[i - 1].used),
-                      "chunks do not follow one another");
+        const bool uses_own_rows = chunk.used > 0 && chunk.used <= chunk.count;
+        const bool crosses_boundary = chunk.begin % kChunkTokens + uint64_t{chunk.count} > kChunkTokens;
+        const bool follows_previous = i == 0 || chunk.begin == chunks[i - 1].used_end();
+        require_sound(uses_own_rows && !crosses_boundary && follows_previous, "chunks do not follow one another");
         payloads.push_back(Payload::read(chunk.payload));
     }
 }
 
-std::vector<Chain> Chain::runs() const {
-    std::vector<Chain> found;
+std::vector<Chain> Chain::independent_chains() const {
+    std::vector<Chain> chains;
     for (size_t i = 0; i < chunks.size(); ++i) {
-        if (i == 0 || chunks[i].begin % kSegmentTokens == 0 || !payloads[i].continues(payloads[i - 1])) {
-            found.emplace_back(std::vector<ChunkView>());
+        const bool starts_segment = chunks[i].begin % kSegmentTokens == 0;
+        if (i == 0 || starts_segment || !payloads[i].is_coded_like(payloads[i - 1])) {
+            chains.emplace_back();
         }
-        found.back().chunks.push_back(chunks[i]);
-        found.back().payloads.push_back(payloads[i]);
+        chains.back().chunks.push_back(chunks[i]);
+        chains.back().payloads.push_back(payloads[i]);
     }
-    return found;
+    return chains;
 }
 
-std::vector<ChunkRange> Chain::spans() const {
+std::vector<ChunkRange> Chain::ranges() const {
     std::vector<ChunkRange> all(chunks.size());
     for (size_t i = 0; i < chunks.size(); ++i) {
-        all[i] = {chunks[i].begin, chunks[i].count, chunks[i].used, payloads[i].step, payloads[i].step_scales};
+        all[i].begin = chunks[i].begin;
+        all[i].count = chunks[i].count;
+        all[i].used = chunks[i].used;
+        all[i].step = payloads[i].step;
+        all[i].step_scales = payloads[i].step_scales;
     }
     return all;
 }
@@ -36,10 +85,12 @@ std::vector<ChunkRange> Chain::spans() const {
 std::vector<View> Chain::sections_at(size_t stage, size_t n_stages) const {
     std::vector<View> sections;
     for (const Payload &payload : payloads) {
-        require_sound(payload.sections.size() == n_stages, "a chunk is of another shape");
+        require_chunk_shape(payload.sections.size() == n_stages);
         sections.push_back(payload.sections[stage]);
     }
     return sections;
 }
+
+void require_chunk_shape(bool fits) { require_sound(fits, "a chunk was coded for a cache of another shape"); }
 
 } // namespace kvseq::codec

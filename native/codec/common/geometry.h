@@ -1,54 +1,86 @@
-// How the lossy codec sees a state: a chain of stages, each some KV heads of one layer, with every
-// token a vector of those heads' K channels and then their V channels.
+// How a lossy method sees a KV cache: as a sequence of stages.
+//
+// A stage is some or all of one layer's KV heads. At each stage, a token is one vector: those heads' K channels, and
+// then their V channels.
 #pragma once
 
+#include "base/bytes.h"
 #include "state/kv.h"
+
+#include <vector>
 
 namespace kvseq::codec {
 
-// Which of a K head's channels RoPE turns together. They start the head, or for MLA end it. The numbers are stored.
-enum class Pairing : uint8_t { none, adjacent, halves, adjacent_last, halves_last };
+// Which of a K head's channels RoPE rotates together. The numbers are stored.
+enum class Pairing : uint8_t {
+    none,          // the layer has no RoPE
+    adjacent,      // channels 2i and 2i + 1, from the head's start
+    halves,        // channels i and i + the number of pairs, from the head's start, as in GPT-NeoX
+    adjacent_last, // like `adjacent`, but the rotated channels end the head, as in MLA
+    halves_last,   // like `halves`, but the rotated channels end the head
+};
 
+// The KV heads of a layer or a stage. A *part* is one head's K or one head's V. The K parts come first.
 struct Heads {
-    uint32_t n_heads = 0, head_k = 0, head_v = 0; // `head_v` is 0 for MLA
+    uint32_t n_heads = 0;
+    uint32_t head_k = 0; // channels in a K head
+    uint32_t head_v = 0; // channels in a V head, which is 0 for MLA
     Pairing pairing = Pairing::none;
 
+    // The number of K channels, and of all channels, in a token's vector.
     size_t width_k() const { return size_t{n_heads} * head_k; }
     size_t width() const { return width_k() + size_t{n_heads} * head_v; }
-    // K's heads come first, then V's.
-    size_t n_parts() const { return size_t{head_v ? 2U : 1U} * n_heads; }
+
+    size_t n_parts() const { return head_v > 0 ? size_t{2} * n_heads : n_heads; }
     size_t part_size(size_t part) const { return part < n_heads ? head_k : head_v; }
+    // Where a part starts in a token's vector.
     size_t part_offset(size_t part) const {
-        return part < n_heads ? part * head_k : width_k() + (part - n_heads) * head_v;
+        if (part < n_heads) {
+            return part * head_k;
+        }
+        return width_k() + (part - n_heads) * head_v;
     }
 };
 
+// The heads of one stage, and their place in the cache.
 struct Slice : Heads {
-    uint32_t layer = 0, first_head = 0;
+    uint32_t layer = 0;
+    uint32_t first_head = 0;
 
-    // Its place among all of a layer's parts.
+    // The index of one of the slice's parts among all parts of its layer, which has `layer_heads` heads.
     size_t head_of(size_t part, size_t layer_heads) const {
-        return first_head + part % n_heads + part / n_heads * layer_heads;
+        if (part < n_heads) {
+            return first_head + part;
+        }
+        return layer_heads + first_head + (part - n_heads);
     }
 };
 
 struct Geometry {
     std::vector<Heads> layers;
-    uint32_t n_slices = 1;          // a layer is cut into this many, if it has the heads, to keep a profile small
-    std::vector<float> frequencies; // radians per position
+    // Each layer is cut into this many stages, or into one for each head if it has fewer. More make a profile smaller.
+    uint32_t n_slices = 1;
+    // RoPE's angle for each pair of channels, in radians per position.
+    std::vector<float> frequencies;
 
     size_t n_stages() const;
     Slice slice(size_t stage) const;
+    // All of a layer's heads, however the layer is cut.
     Slice whole(size_t layer) const { return {layers[layer], static_cast<uint32_t>(layer), 0}; }
+    // The width of the widest stage.
     size_t widest() const;
-    size_t n_values() const; // of one token
-    // Whether the kernels can take heads of this size, and `kv` has this shape.
-    bool is_workable() const;
+    // The number of values that one token has in all layers.
+    size_t n_values() const;
+
+    // Whether the kernels and the stored format can take heads of these sizes.
+    bool is_supported() const;
+    // Whether this geometry is supported, and `kv` is made of its heads, in types that can be converted.
     bool fits(const state::Kv &kv) const;
-    // Pairing and slices aside.
+    // Whether both have the same heads and frequencies. Pairings and slices may differ.
     bool resembles(const Geometry &other) const;
 
     void write(Writer &out) const;
+    // Throws KVSEQ_ERR_FORMAT unless the bytes hold a supported geometry.
     static Geometry read(Reader &in);
 };
 

@@ -1,72 +1,52 @@
-// A chunk's payload: how it was coded, and one section for each stage or tensor.
+// A chunk's payload: a header that says how the chunk was coded, and one section for each stage or tensor.
+//
+// The stored format fixes this layout. docs/format.md specifies it.
 #pragma once
 
 #include "base/bytes.h"
+#include "base/digest.h"
+
+#include <vector>
 
 namespace kvseq::codec {
 
-// The numbers are stored.
-enum class Method : uint8_t { lossless, uncalibrated, calibrated };
+// How a chunk was coded. The numbers are stored, so a new method goes at the end.
+enum class Method : uint8_t {
+    lossless,     // codec/lossless/
+    uncalibrated, // codec/lossy_v1/, without a profile
+    calibrated,   // codec/lossy_v1/, with a profile
+};
+constexpr Method kNewestMethod = Method::calibrated;
+
+// Step scales are stored as whole numbers, and this one leaves the step as it is.
+constexpr uint8_t kFullStepScale = 16;
 
 struct Payload {
     Method method = Method::lossless;
-    // The geometry, or the profile's id. A chunk predicts from those before it that have the same.
+    // What the method needs to know of the model: the profile's id if it is calibrated, and a Geometry if it is
+    // uncalibrated. A lossless payload has no basis.
     View basis;
-    float step = 0;    // with a profile
-    Bytes step_scales; // pairs of bytes: up to and including that row, the step is so many 16ths of itself
-    // For a delta: the positions of its base that are decoded, and how far its twins there are from its own.
-    uint32_t base_begin = 0, base_end = 0;
+    // The quantizer's step. Only a calibrated payload has one here: uncalibrated sections have one for each head.
+    float step = 0;
+    // Pairs of bytes: a row, and the step scale of all rows since the previous pair's, up to and including that one.
+    // Rows after the last pair keep the full step.
+    Bytes step_scales;
+    // A delta needs positions [base_begin, base_end) of its DeltaReference. `base_end` is 0 in any other chunk.
+    uint32_t base_begin = 0;
+    uint32_t base_end = 0;
+    // In a delta, the row at position p is predicted from the reference's row at p + shift.
     int32_t shift = 0;
     std::vector<View> sections;
 
-    bool continues(const Payload &earlier) const {
-        return method == earlier.method && basis.size == earlier.basis.size &&
-               std::equal(basis.data, basis.data + basis.size, earlier.basis.data);
-    }
+    // Parses a payload. The result points into `coded`. Throws KVSEQ_ERR_FORMAT.
+    static Payload read(View coded);
+    Bytes write() const;
 
-    Bytes write() const {
-        Writer out;
-        size_t size = 32 + basis.size;
-        for (const View &section : sections) {
-            size += section.size + 4;
-        }
-        out.bytes.reserve(size);
-        out.put(method);
-        out.block(basis);
-        out.put(step);
-        out.block(step_scales);
-        out.varint(base_end);
-        if (base_end) {
-            out.varint(base_begin);
-            out.varint(zigzag(shift));
-        }
-        for (const View &section : sections) {
-            out.block(section);
-        }
-        return std::move(out.bytes);
-    }
-
-    // The result points into `coded`.
-    static Payload read(View coded) {
-        Reader in(coded);
-        Payload payload;
-        const uint64_t method = in.varint();
-        require_supported("coding method", method, static_cast<uint64_t>(Method::calibrated));
-        payload.method = static_cast<Method>(method);
-        payload.basis = in.block();
-        payload.step = in.get<float>();
-        require_sound(payload.step >= 0 && payload.step < 1e6F, "an impossible step");
-        payload.step_scales = in.block().copy();
-        payload.base_end = in.varint(INT32_MAX);
-        if (payload.base_end) {
-            payload.base_begin = in.varint(payload.base_end - 1);
-            payload.shift = unzigzag(in.varint(UINT32_MAX));
-        }
-        while (in.left()) {
-            payload.sections.push_back(in.block());
-        }
-        return payload;
-    }
+    bool is_delta() const { return base_end != 0; }
+    // Whether both payloads have the same method and basis, so that one can be predicted from the other.
+    bool is_coded_like(const Payload &other) const;
+    // The id of the profile that decoding needs, or zero if it needs none.
+    Digest profile_id() const;
 };
 
 } // namespace kvseq::codec

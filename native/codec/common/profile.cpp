@@ -2,71 +2,125 @@
 
 #include "codec/common/side_information.h"
 
+#include <algorithm>
 #include <cmath>
 #include <iomanip>
 
 namespace kvseq::codec {
+namespace {
+
+using PartSizes = std::array<size_t, StageModel::n_parts>;
+
+// Where the basis of a part starts, in bytes. The offset of the part after the last is the size of them all.
+size_t basis_offset(const Slice &slice, size_t part) {
+    const size_t n_k_parts = std::min<size_t>(part, slice.n_heads);
+    const size_t n_v_parts = part - n_k_parts;
+    return n_k_parts * slice.head_k * slice.head_k + n_v_parts * slice.head_v * slice.head_v;
+}
+
+// The bytes that each part of a stage must have, if the stage before it has a summary of `mix_inputs` values.
+PartSizes expected_sizes(const Profile &profile, size_t stage, size_t mix_inputs) {
+    const Slice slice = profile.geometry.slice(stage);
+    const size_t width = slice.width();
+    const size_t mix_outputs = profile.stages[stage].mix_weights().outputs;
+
+    PartSizes sizes{};
+    sizes[StageModel::mean] = width * sizeof(float);
+    sizes[StageModel::basis] = basis_offset(slice, slice.n_parts());
+    sizes[StageModel::basis_scale] = width * sizeof(float);
+    sizes[StageModel::mix] = mix_outputs * mix_inputs;
+    sizes[StageModel::mix_scale] = mix_outputs * sizeof(float);
+    sizes[StageModel::axes] = width * width;
+    sizes[StageModel::axis_scale] = width * sizeof(float);
+    sizes[StageModel::taps] = kMatchKinds * kTaps * width;
+    if (!profile.draft.layers.empty()) {
+        const size_t draft_width = draft_slice(profile.geometry, profile.draft, stage).width();
+        sizes[StageModel::draft_norm] = 2 * draft_width * sizeof(float);
+        sizes[StageModel::draft_mix] = draft_width * width;
+        sizes[StageModel::draft_scale] = width * sizeof(float);
+    }
+    return sizes;
+}
+
+// A stage may have no mix. If it has one, there must be a stage before it, and an output for each of its values.
+bool is_valid_mix(size_t stage, size_t width, size_t mix_outputs) {
+    constexpr size_t kKernelOutputs = 16; // the kernel computes this many at a time
+    if (mix_outputs == 0) {
+        return true;
+    }
+    return stage > 0 && mix_outputs >= width && mix_outputs % kKernelOutputs == 0;
+}
+
+bool has_valid_stages(const Profile &profile) {
+    if (profile.stages.size() != profile.geometry.n_stages()) {
+        return false;
+    }
+    size_t previous_summary_width = 0;
+    for (size_t stage = 0; stage < profile.stages.size(); ++stage) {
+        const StageModel &model = profile.stages[stage];
+        const PartSizes sizes = expected_sizes(profile, stage, previous_summary_width);
+        for (size_t part = 0; part < sizes.size(); ++part) {
+            if (model.parts[part].size != sizes[part]) {
+                return false;
+            }
+        }
+        const size_t width = profile.geometry.slice(stage).width();
+        const size_t mix_outputs = model.mix_weights().outputs;
+        if (!is_valid_mix(stage, width, mix_outputs)) {
+            return false;
+        }
+        previous_summary_width = std::max(width, mix_outputs);
+    }
+    return true;
+}
+
+bool is_valid_fidelity(const Fidelity &fidelity) {
+    // Real values are near 1 or below it. This also refuses NaN.
+    const auto in_range = [](float value) { return value >= 0 && value < 1e6F; };
+    return in_range(fidelity.floor) && in_range(fidelity.gain) && in_range(fidelity.power) &&
+           in_range(fidelity.high_step) && in_range(fidelity.compact_step);
+}
+
+} // namespace
 
 kernels::WeightsI7 StageModel::mix_weights() const {
-    const size_t outputs = parts[mix_scale].size / sizeof(float);
-    return {bytes(mix), outputs ? parts[mix].size / outputs : 0, outputs, device};
+    const size_t n_outputs = parts[mix_scale].size / sizeof(float);
+    const size_t n_inputs = n_outputs > 0 ? parts[mix].size / n_outputs : 0;
+    return {bytes(mix), n_inputs, n_outputs, device};
+}
+
+kernels::WeightsI8 StageModel::axis_weights(const Slice &slice) const {
+    return {bytes(axes), slice.width(), slice.width(), device};
 }
 
 kernels::WeightsI8 StageModel::basis_weights(const Slice &slice, size_t part) const {
-    const size_t n_k = std::min<size_t>(part, slice.n_heads), size = slice.part_size(part);
-    return {bytes(basis) + n_k * slice.head_k * slice.head_k + (part - n_k) * slice.head_v * slice.head_v, size, size,
-            device};
+    const size_t size = slice.part_size(part);
+    return {bytes(basis) + basis_offset(slice, part), size, size, device};
 }
 
 float Fidelity::step_for(double kl) const {
+    constexpr double kMinStep = 0.02; // about the precision of the 8-bit maps
+    constexpr double kMaxStep = 1e3;  // far past the step at which every residual is zero
+
     const double step = std::pow((kl - floor) / gain, 1 / power);
-    constexpr double kFinest = 0.02; // about the precision of the 8-bit maps
-    if (!(step >= kFinest)) {
+    if (std::isnan(step) || step < kMinStep) {
         fail(KVSEQ_ERR_PROFILE, "a KL of ", kl, " is not above this model's noise floor, ", std::setprecision(2), floor,
-             ": ask for more, or use the lossless level");
+             ": ask for a higher KL, or use the lossless level");
     }
-    return static_cast<float>(std::min(step, 1e3));
+    return static_cast<float>(std::min(step, kMaxStep));
 }
 
 size_t Profile::summary_width() const {
-    size_t widest = geometry.widest();
+    size_t max_width = geometry.widest();
     for (const StageModel &stage : stages) {
-        widest = std::max(widest, stage.mix_weights().outputs);
+        max_width = std::max(max_width, stage.mix_weights().outputs);
     }
-    return widest;
+    return max_width;
 }
 
 void Profile::check() const {
-    bool sound = stages.size() == geometry.n_stages() && n_sinks <= kSinkTokens;
-    size_t handed = 0;
-    for (size_t s = 0; sound && s < stages.size(); ++s) {
-        const Slice slice = geometry.slice(s);
-        const StageModel &stage = stages[s];
-        const size_t width = slice.width(), outputs = stage.mix_weights().outputs;
-        const size_t heads = size_t{slice.n_heads} * (slice.head_k * slice.head_k + slice.head_v * slice.head_v);
-        const size_t drafted = draft.layers.empty() ? 0 : draft_slice(geometry, draft, s).width();
-        const std::array<size_t, StageModel::n_parts> sizes{4 * width,
-                                                            heads,
-                                                            4 * width,
-                                                            outputs * handed,
-                                                            4 * outputs,
-                                                            width * width,
-                                                            4 * width,
-                                                            kMatchKinds * kTaps * width,
-                                                            8 * drafted,
-                                                            drafted * width,
-                                                            drafted ? 4 * width : 0};
-        for (size_t part = 0; part < sizes.size(); ++part) {
-            sound &= stage.parts[part].size == sizes[part];
-        }
-        sound &= outputs % 16 == 0 && (outputs == 0 || (s > 0 && outputs >= width));
-        handed = std::max(width, outputs);
-    }
-    for (const float value :
-         {fidelity.floor, fidelity.gain, fidelity.power, fidelity.high_step, fidelity.compact_step}) {
-        sound &= value >= 0 && value < 1e6F;
-    }
-    require_sound(sound, "a profile's parts do not fit together");
+    require_sound(n_sinks <= kSinkTokens && has_valid_stages(*this) && is_valid_fidelity(fidelity),
+                  "a profile's parts do not fit together");
 }
 
 } // namespace kvseq::codec

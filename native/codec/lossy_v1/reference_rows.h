@@ -1,50 +1,62 @@
-// Deltas. After a short edit, a prompt's KV is nearly that of the prompt it was edited from. So a token
-// whose *twin* is stored there takes the twin's residual as its prediction, and mostly needs nothing more.
+// Reference rows, which deltas are predicted from.
+//
+// After a short edit, a prompt's KV is nearly that of the prompt that it was edited from. So a row whose counterpart is
+// stored there takes the counterpart's residuals as its prediction, and mostly needs nothing more.
+//
+// Frozen: this is part of version 1 of the stored format.
 #pragma once
 
+#include "codec/common/alignment.h"
 #include "codec/common/chunk.h"
-#include "codec/lossy_v1/decoder.h"
+#include "codec/lossy_v1/coding_model.h"
+#include "codec/lossy_v1/lossy_decoder.h"
 
-#include <deque>
-#include <optional>
+#include <memory>
+#include <vector>
 
-namespace kvseq::codec {
+namespace kvseq::codec::lossy_v1 {
 
-struct Alignment {
-    // For each chunk: how far its twins' positions are from its own, if it has enough of them.
-    std::vector<std::optional<int32_t>> shifts;
-    size_t n_twins = 0;
-    uint32_t base_begin = 0, base_end = 0; // what must be decoded of the base
-};
-
-// Of positions [begin, end) of `tokens`. Only a near-duplicate aligns: one that realigns soon, and stays so.
-Alignment align(const Tokens &tokens, size_t begin, size_t end, const Tokens &base);
-
-// Decodes the bases of a run as far as prediction needs, in step with it.
-class Twins {
+// Finds the reference row of each row of a chain, and decodes the references in step with the chain. It only takes
+// them as far as their residuals, which needs no matrix products.
+class ReferenceDecoder {
   public:
-    // Only chunks that were coded as `run` is can serve.
-    Twins(const Geometry &geometry, const state::Kv &kv, const Payload &run, Pool &pool)
-        : geometry_(geometry), kv_(kv), run_(run), pool_(pool) {}
+    // `header` is any of the chain's payloads: only chunks that are coded like it can serve as references.
+    // All arguments must outlive this object.
+    ReferenceDecoder(const CodingModel &model, const Payload &header, const state::Kv &kv, const Tokens &tokens,
+                     Pool &pool)
+        : model_(model), header_(header), kv_(kv), tokens_(tokens), pool_(pool) {}
 
-    // Call for each of the run's spans in turn. `base` is null unless it is a delta.
-    void add(const ChunkRange &span, const Tokens &tokens, const DeltaReference *base, int32_t shift);
-    // Each row's twin at the next stage, or null; no rows if there is no base.
-    std::vector<const uint16_t *> decode(size_t stage, const StageModel *model);
+    // Each of the chain's chunks must be added, in order. `base` is null unless the chunk is a delta.
+    void add_chunk(const ChunkRange &chunk, const DeltaReference *base, int32_t shift);
+    // Adds chunks that are coded already. Throws KVSEQ_ERR_FORMAT unless each has the base that its payload names.
+    void add_chunks(const Chain &chain);
+
+    // Decodes the next stage of the references. The rows are valid until the next call.
+    ReferenceRows decode_stage(size_t stage);
 
   private:
+    // One of the independent chains of a base.
     struct Source {
-        const DeltaReference *base;
+        const DeltaReference *base = nullptr;
         Chain chain;
-        std::unique_ptr<Run> run; // null until a row has its twin here
+        std::unique_ptr<LossyDecoder> decoder; // null until some row has its reference row here
+    };
+    // Where a reference row is. There is no decoder for a row that has none.
+    struct Location {
+        const LossyDecoder *decoder = nullptr;
+        size_t row = 0;
     };
 
-    const Geometry &geometry_;
+    void add_sources(const DeltaReference &base);
+    Location locate(const DeltaReference &base, size_t base_position);
+
+    const CodingModel &model_;
+    const Payload &header_;
     const state::Kv &kv_;
-    const Payload &run_;
+    const Tokens &tokens_;
     Pool &pool_;
-    std::deque<Source> sources_;
-    std::vector<std::pair<const Run *, size_t>> rows_;
+    std::vector<Source> sources_;
+    std::vector<Location> locations_; // one for each row of the chain
 };
 
-} // namespace kvseq::codec
+} // namespace kvseq::codec::lossy_v1

@@ -1,37 +1,65 @@
-// What one lossy chunk holds for one stage.
+// A section: what one lossy chunk holds for one stage.
+//
+// Frozen: this is part of version 1 of the stored format.
 #pragma once
 
+#include "base/bytes.h"
 #include "entropy/residuals.h"
 
-namespace kvseq::codec {
+#include <vector>
 
-// Tokens are reconstructed in tiles of this many, counted from their chunk's start. An error that many
-// tokens share adds up in attention, so each tile's mean error is sent too, at this fraction of the step.
+namespace kvseq::codec::lossy_v1 {
+
+// Rows are reconstructed in tiles of this many, counted from their chunk's start.
 constexpr size_t kTileTokens = 64;
-constexpr float kMeanStep = 1.0F / 16;
+// Each tile carries a correction that is added to all its rows. It is quantized at this fraction of the step.
+constexpr float kTileMeanStep = 1.0F / 16;
+// A blend is a fraction from 0 to 1, stored in four bits as a number from 0 to this.
+constexpr int kMaxBlendCode = 15;
 
 struct Section {
+    // The number of values in a row.
     size_t width = 0;
-    Bytes head_steps; // without a profile: one for each K head, then each V head
-    // Rows kept as the cache's own bytes: the first tokens, and any that the quantizer could not serve.
+    // Without a profile, a code for the step of each K head and then of each V head. See decode_step().
+    Bytes head_steps;
+    // The rows that are kept as the cache's own bytes, in rising order, and those bytes.
     std::vector<uint32_t> exact_rows;
-    Bytes exact;
-    Bytes blends; // with an expected KV: how far each row's prediction leans to it, in 15ths, two rows to a byte
-    std::vector<int16_t> tile_means; // `width` for each tile
+    Bytes exact_bytes;
+    // With an expected KV, how far each row's prediction is blended with it. Two rows share a byte.
+    Bytes blends;
+    // `width` quantized corrections for each tile.
+    std::vector<int16_t> tile_means;
+    // The quantized residuals, as entropy::encode_residuals() codes them.
     View residuals;
 
-    float blend(size_t row) const {
-        return blends.empty() ? 0 : static_cast<float>(blends[row / 2] >> 4 * (row % 2) & 15) / 15;
-    }
-    Bytes write() const;
-    // Throws KVSEQ_ERR_FORMAT. The residuals point into `coded`.
+    // Parses the section of a chunk of `n_rows`. The residuals point into `coded`. Throws KVSEQ_ERR_FORMAT.
     static Section read(View coded, size_t n_rows);
-    // The section of the first `kept` rows.
-    static Bytes shorten(View coded, size_t n_rows, size_t kept);
+    Bytes write() const;
+    // Returns the section of the first `n_kept` rows alone, which decode exactly as before.
+    static Bytes shorten(View coded, size_t n_rows, size_t n_kept);
+
+    // The expected KV's share of a row's prediction.
+    float blend(size_t row) const {
+        if (blends.empty()) {
+            return 0;
+        }
+        const int code = (blends[row / 2] >> blend_shift(row)) & kMaxBlendCode;
+        return static_cast<float>(code) / kMaxBlendCode;
+    }
+    // The row's code must still be 0.
+    void set_blend_code(size_t row, int code) { blends[row / 2] |= static_cast<uint8_t>(code << blend_shift(row)); }
+
+  private:
+    static int blend_shift(size_t row) { return row % 2 == 0 ? 0 : 4; }
 };
 
-// Steps are an eighth of an octave apart.
-float step_of(uint8_t code);
-uint8_t code_of(float step);
+// A head's step is stored in a byte, with eight codes to each octave from 2^-20 up. Encoding rounds down.
+float decode_step(uint8_t code);
+uint8_t encode_step(float step);
 
+} // namespace kvseq::codec::lossy_v1
+
+namespace kvseq::codec {
+using lossy_v1::kTileTokens;
+using lossy_v1::Section;
 } // namespace kvseq::codec

@@ -1,22 +1,29 @@
-// The encoder's side of a stage's basis: from cache values to the space where squared error is KL.
+// The sensitivity transform takes a stage's vectors to the space that is coded, where squared error approximates KL.
+// A profile stores the way back, as StageModel::mean and StageModel::basis. This is their inverse.
+//
+// Frozen: a decoder applies it to an expected KV, so it is part of version 1 of the stored format.
 #pragma once
 
+#include "base/rows.h"
+#include "codec/common/geometry.h"
 #include "codec/common/profile.h"
 
-namespace kvseq::codec {
+#include <vector>
 
-class Weighing {
+namespace kvseq::codec::lossy_v1 {
+
+class SensitivityTransform {
   public:
     // Inverts the basis as it is stored, so that its rounding to 8 bits adds no error.
-    Weighing(const StageModel &model, const Slice &slice);
+    SensitivityTransform(const StageModel &model, const Slice &slice);
 
-    // Overwrites `values`.
+    // Transforms `count` rows, whose RoPE is undone. It uses `values` as scratch.
     void apply(Rows<float> values, size_t count, Rows<float> out) const;
 
   private:
     const float *mean_;
     Slice slice_;
-    std::vector<std::vector<float>> inverses_; // transposed
+    std::vector<std::vector<float>> inverses_; // for each part, the inverse of its basis, transposed
 };
 
-} // namespace kvseq::codec
+} // namespace kvseq::codec::lossy_v1
