@@ -1,63 +1,104 @@
-// Chunks in each of their wrappings, which the first byte picks: a .kvsq file, a store's record, and a manifest.
+// Fuzzes the readers of chunks. An input's first byte picks what the rest is: a .kvsq file, a store's record, or a
+// shared store's manifest.
 #include "fuzz.h"
 #include "store/manifest.h"
 
 namespace kvseq::test {
 namespace {
 
-enum Wrapping : uint8_t { file, record, manifest, n_wrappings };
+enum class Wrapping : uint8_t { file, record, manifest };
+constexpr int kWrappings = 3;
+
 constexpr uint32_t kTokens = 40;
-constexpr uint64_t kMostRawBytes = 1 << 20; // larger ones are only slower
+constexpr uint64_t kMaxRawBytes = 1 << 20; // larger states are only slower
+constexpr bool kCalibrated = true;
+constexpr bool kUncalibrated = false;
+
+// All three formats start with this many bytes of magic and version. docs/format.md has their layouts.
+constexpr size_t kMagicBytes = 8;
+constexpr size_t kChecksumBytes = sizeof(uint64_t);
 
 const Synthetic &source() {
-    static const Synthetic made(kTokens, false, 2, 1);
-    return made;
+    static const Synthetic synthetic(kTokens, kSmallShape);
+    return synthetic;
 }
 
-// The base of every delta is the source itself.
-const codec::EncodeParams &calibrated() {
-    static const codec::EncodeParams encode_params = [] {
-        codec::EncodeParams made = source().encode_params(Level::high, true);
-        Pool pool(1);
-        const auto chunks = std::make_shared<const std::vector<codec::EncodedChunk>>(
-            codec::encode(source().built.kv, source().tokens(), {}, 0, kTokens, made, pool));
-        made.base = std::make_shared<const codec::DeltaReference>(
-            codec::DeltaReference{source().tokens(), views_of(*chunks), chunks});
-        return made;
-    }();
-    return encode_params;
+std::vector<codec::EncodedChunk> encode_source(const codec::EncodeParams &params) {
+    Pool pool(1);
+    return codec::encode(source().kv(), source().tokens(), {}, 0, kTokens, params, pool);
 }
 
-void consume_file(Bytes bytes, Pool &pool) {
+codec::EncodeParams make_delta_params() {
+    codec::EncodeParams params = source().encode_params(Level::high, kCalibrated);
+    const auto chunks = std::make_shared<const std::vector<codec::EncodedChunk>>(encode_source(params));
+    auto base = std::make_shared<codec::DeltaReference>();
+    base->tokens = source().tokens();
+    base->chunks = views_of(*chunks);
+    base->storage = chunks;
+    params.base = base;
+    return params;
+}
+
+// Holds the one profile that an input can name, and the base of every delta, which is the source itself.
+const codec::EncodeParams &delta_params() {
+    static const codec::EncodeParams params = make_delta_params();
+    return params;
+}
+
+// After the magic, a file has its body's size, the body's checksum, and the body.
+void consume_file(Bytes bytes) {
     Reader in(bytes);
-    in.take(24);
+    in.take(kMagicBytes + sizeof(uint64_t) + kChecksumBytes);
     const View body = in.rest();
-    put(&bytes[8], std::array<uint64_t, 2>{body.size, checksum(body)});
+    put<uint64_t>(&bytes[kMagicBytes], body.size);
+    put(&bytes[kMagicBytes + sizeof(uint64_t)], checksum(body));
+
     const codec::Container container = codec::Container::read(bytes);
-    if (container.raw_bytes <= kMostRawBytes) {
-        codec::unpack(container, [](const Digest &) { return calibrated().profile; }, nullptr, pool);
+    if (container.raw_bytes <= kMaxRawBytes) {
+        Pool pool(1);
+        const codec::ProfileSource profiles = [](const Digest &) { return delta_params().profile; };
+        codec::unpack(container, profiles, nullptr, pool);
     }
 }
 
+// After the magic, a record has its header's size, the header's checksum, the header, and the payload. The header ends
+// with the payload's checksum.
 void consume_record(Bytes bytes) {
     Reader in(bytes);
-    in.take(8);
-    const auto size = in.get<uint32_t>();
-    in.take(8);
-    const View header = in.take(size);
-    require_sound(size >= 8, "no room for a checksum");
-    put(&bytes[20 + size - 8], checksum(in.rest()));
-    put(&bytes[12], checksum(header));
-    const store::Record parsed = store::parse_record(bytes, {});
-    const auto count = static_cast<uint32_t>(parsed.header.tokens.size());
-    codec::ChunkView piece{parsed.header.begin, count, count, parsed.payload,
-                           parsed.header.base ? calibrated().base : nullptr};
-    source().decode({piece}, calibrated(), 1);
-    piece.used = count / 2;
-    codec::shorten(piece);
+    in.take(kMagicBytes);
+    const auto header_size = in.get<uint32_t>();
+    const size_t header_checksum_offset = in.offset();
+    in.take(kChecksumBytes);
+    const View header = in.take(header_size);
+    require_sound(header_size >= kChecksumBytes, "no room for a checksum");
+    const size_t payload_checksum_offset = in.offset() - kChecksumBytes;
+    put(&bytes[payload_checksum_offset], checksum(in.rest()));
+    put(&bytes[header_checksum_offset], checksum(header));
+
+    const store::Record record = store::parse_record(bytes, {});
+    codec::ChunkView chunk;
+    chunk.begin = record.header.begin;
+    chunk.count = static_cast<uint32_t>(record.header.tokens.size());
+    chunk.used = chunk.count;
+    chunk.payload = record.payload;
+    if (record.header.base) {
+        chunk.base = delta_params().base;
+    }
+    source().decode({chunk}, delta_params(), 1);
+
+    chunk.used = chunk.count / 2;
+    codec::shorten(chunk);
 }
 
-Bytes wrapped(Wrapping wrapping, const std::vector<View> &parts) {
+// After the magic, a manifest has its body's checksum, and the body.
+void consume_manifest(Bytes bytes) {
+    Reader in(bytes);
+    in.take(kMagicBytes + kChecksumBytes);
+    put(&bytes[kMagicBytes], checksum(in.rest()));
+    store::Manifest::read(bytes);
+}
+
+Bytes wrap(Wrapping wrapping, const std::vector<View> &parts) {
     Writer out;
     out.put(wrapping);
     for (const View &part : parts) {
@@ -66,42 +107,63 @@ Bytes wrapped(Wrapping wrapping, const std::vector<View> &parts) {
     return std::move(out.bytes);
 }
 
+Bytes record_seed(const codec::EncodeParams &params) {
+    store::Record record;
+    record.header.tokens = source().tokens();
+    if (params.base) {
+        record.header.base.bytes[0] = 1; // any id but zero names the one base
+    }
+    record.payload = encode_source(params)[0].payload;
+    return wrap(Wrapping::record, {record.framing(), record.payload});
+}
+
+// The file has a sliding window too. A file cannot be a delta.
+Bytes file_seed(codec::EncodeParams params) {
+    params.base = nullptr;
+    params.window_geometry = [](const state::Shape &) { return source().geometry; };
+    const Bytes state = source().with_window(8);
+    Pool pool(1);
+    return wrap(Wrapping::file, {codec::pack(state, state::parse(state), {}, params, pool)});
+}
+
+Bytes manifest_seed() {
+    const store::Manifest manifest{"{}", {1, 2}, {{{}, {}, {}, store::Kind::chunk, 0, 18}}};
+    return wrap(Wrapping::manifest, {manifest.write()});
+}
+
 } // namespace
 
 std::vector<Bytes> seeds() {
-    Pool pool(1);
+    const std::vector<codec::EncodeParams> all_params{
+        source().encode_params(Level::lossless, kUncalibrated),
+        source().encode_params(Level::compact, kUncalibrated),
+        source().encode_params(Level::high, kCalibrated),
+        source().encode_params(Level::replay, kUncalibrated),
+        delta_params(),
+    };
     std::vector<Bytes> all;
-    for (codec::EncodeParams encode_params :
-         {source().encode_params(Level::lossless, false), source().encode_params(Level::compact, false),
-          source().encode_params(Level::high, true), source().encode_params(Level::replay, false), calibrated()}) {
-        store::Record chunk;
-        chunk.header.tokens = source().tokens();
-        chunk.header.base.bytes[0] = encode_params.base != nullptr;
-        chunk.payload =
-            codec::encode(source().built.kv, source().tokens(), {}, 0, kTokens, encode_params, pool)[0].payload;
-        all.push_back(wrapped(record, {chunk.framing(), chunk.payload}));
-        encode_params.base = nullptr;
-        encode_params.window_geometry = [](const state::Shape &) { return source().geometry; };
-        const Bytes state = source().with_window(8);
-        all.push_back(wrapped(file, {codec::pack(state, state::parse(state), {}, encode_params, pool)}));
+    for (const codec::EncodeParams &params : all_params) {
+        all.push_back(record_seed(params));
+        all.push_back(file_seed(params));
     }
-    all.push_back(
-        wrapped(manifest, {store::Manifest{"{}", {1, 2}, {{{}, {}, {}, store::Kind::chunk, 0, 18}}}.write()}));
+    all.push_back(manifest_seed());
     return all;
 }
 
 void consume(View input) {
-    Pool pool(1);
     Reader in(input);
-    const int wrapping = in.get<uint8_t>() % n_wrappings;
+    const auto wrapping = static_cast<Wrapping>(in.get<uint8_t>() % kWrappings);
     Bytes bytes = in.rest().copy();
-    if (wrapping == manifest) {
-        Reader body(bytes);
-        body.take(16);
-        put(&bytes[8], checksum(body.rest()));
-        store::Manifest::read(bytes);
-    } else {
-        wrapping == file ? consume_file(std::move(bytes), pool) : consume_record(std::move(bytes));
+    switch (wrapping) {
+    case Wrapping::file:
+        consume_file(std::move(bytes));
+        break;
+    case Wrapping::record:
+        consume_record(std::move(bytes));
+        break;
+    case Wrapping::manifest:
+        consume_manifest(std::move(bytes));
+        break;
     }
 }
 

@@ -1,0 +1,163 @@
+// The rules of rate control do what they say, and each one's switch turns it off.
+#include "coding.h"
+
+#include <set>
+
+namespace kvseq::test {
+namespace {
+
+using namespace codec;
+
+// The error over positions [first, last) under the default rules, as a share of that under `rules`.
+double error_ratio(const Synthetic &source, EncodeParams params, const RateRules &rules, size_t first, size_t last) {
+    const double usual_error = distance(source.kv(), round_trip(source, params).kv, first, last);
+    params.rate_rules = rules;
+    return usual_error / distance(source.kv(), round_trip(source, params).kv, first, last);
+}
+
+TEST(a_sequence_starts_with_finer_steps) {
+    const Synthetic source(900, kSmallShape);
+    const EncodeParams params = params_for(source, Method::calibrated);
+    RateRules without;
+    without.finer_start = false;
+    CHECK(error_ratio(source, params, without, 0, 256) < 0.7);
+    CHECK(error_ratio(source, params, without, 256, 512) < 0.95);
+    CHECK(error_ratio(source, params, without, 512, 900) > 0.97);
+}
+
+TEST(steps_shrink_towards_each_likely_end) {
+    const Synthetic source(900);
+    EncodeParams params = params_for(source, Method::calibrated);
+    params.ends = {0, 400, 900};
+    RateRules without;
+    without.finer_ends = false;
+    CHECK(error_ratio(source, params, without, 394, 400) < 0.6);
+    CHECK(error_ratio(source, params, without, 898, 900) < 0.6);
+    CHECK(error_ratio(source, params, without, 600, 700) > 0.97);
+}
+
+TEST(a_long_sequence_gets_finer_steps_than_calibration_measured) {
+    const Synthetic source(3072, kSmallShape);
+    const EncodeParams params = params_for(source, Method::calibrated, Level::compact);
+    RateRules without;
+    without.finer_long_context = false;
+    CHECK(error_ratio(source, params, without, 1024, 2048) == 1);
+    CHECK(error_ratio(source, params, without, 2048, 3072) < 0.9);
+}
+
+TEST(a_dominant_token_gets_finer_steps) {
+    Synthetic source(512, kSmallShape);
+    for (size_t position = 256; position < 512; ++position) {
+        if (position % 4 != 0) {
+            source.layout.head.tokens[position] = 7;
+        }
+    }
+    RateRules without;
+    without.finer_dominant_token = false;
+    for (const Method method : kLossyMethods) {
+        CHECK(error_ratio(source, params_for(source, method), without, 0, 256) > 0.95);
+        CHECK(error_ratio(source, params_for(source, method), without, 256, 512) < 0.8);
+    }
+}
+
+TEST(a_repeated_token_is_kept_exactly_in_the_smaller_form) {
+    Synthetic source(256, kSmallShape);
+    source.layout.head.tokens.assign(256, 7);
+    EncodeParams params = params_for(source, Method::calibrated);
+    const Chunks chunks = encode_all(source, params);
+    CHECK(is_lossless(chunks[0].payload));
+
+    params.rate_rules.lossless_fallback = false;
+    const Chunks exact_rows = encode_all(source, params);
+    CHECK(coded_size(exact_rows) > coded_size(chunks));
+    CHECK(distance(source.kv(), source.decode(views_of(exact_rows), params).kv, 0, 256) == 0);
+
+    params.rate_rules.exact_repeated_token = false;
+    CHECK(distance(source.kv(), round_trip(source, params).kv, 0, 256) > 0);
+}
+
+TEST(outliers_are_never_clipped_and_nan_is_kept) {
+    constexpr uint32_t kLength = 400;
+    const Synthetic source(kLength);
+    // 40, 250, the largest finite value, infinity, and a NaN with a payload.
+    const std::vector<uint16_t> outliers{0x5100, 0x5bd0, 0xfbff, 0x7c00, 0xfd55};
+    for (size_t i = 0; i < outliers.size(); ++i) {
+        for (const size_t tensor : {1, 5}) { // a K and a V
+            const state::Columns sixth_channel{tensor, 5 * sizeof(uint16_t), sizeof(uint16_t)};
+            source.kv().write(sixth_channel, 50 + 60 * i, 1, &outliers[i], 0);
+        }
+    }
+    for (const Method method : kLossyMethods) {
+        const state::Built decoded = round_trip(source, params_for(source, method));
+        for (size_t position = 0; position < kLength; ++position) {
+            // This is false too if a NaN has spread, or changed.
+            CHECK(distance(source.kv(), decoded.kv, position, position + 1) < 2 * kHighError);
+        }
+    }
+}
+
+// Makes one position's V as small as an attention sink's, in one layer.
+void shrink_v(const state::Kv &kv, size_t layer, size_t position) {
+    constexpr uint16_t kOneTenth = 0x2e66;
+    const size_t tensor = kv.shape.n_layers() + layer;
+    const std::vector<uint16_t> row(kv.shape.tensors[tensor].width(), kOneTenth);
+    kv.write(kv.all_of(tensor), position, 1, row.data(), 0);
+}
+
+std::set<size_t> exact_positions(const state::Kv &original, const state::Kv &decoded) {
+    std::set<size_t> positions;
+    for (size_t position = 0; position < original.n_tokens; ++position) {
+        if (distance(original, decoded, position, position + 1) == 0) {
+            positions.insert(position);
+        }
+    }
+    return positions;
+}
+
+TEST(sinks_are_exact_wherever_they_lie) {
+    const Synthetic source(600);
+    const std::set<size_t> sinks{1, 130, 301, 599};
+    for (const size_t position : sinks) {
+        shrink_v(source.kv(), 1, position);
+        shrink_v(source.kv(), 2, position);
+    }
+    shrink_v(source.kv(), 2, 200); // one layer alone makes no sink
+
+    for (const Method method : kLossyMethods) {
+        EncodeParams params = params_for(source, method);
+        const std::set<size_t> first_tokens = params.profile ? std::set<size_t>{0} : std::set<size_t>{0, 1, 2, 3};
+        std::set<size_t> expected = sinks;
+        expected.insert(first_tokens.begin(), first_tokens.end());
+        CHECK(exact_positions(source.kv(), round_trip(source, params).kv) == expected);
+
+        // A save of one or two tokens must find its sinks too.
+        Chunks turns;
+        for (const uint32_t end : {2, 301, 302, 600}) {
+            extend(turns, source, end, params);
+        }
+        CHECK(exact_positions(source.kv(), source.decode(views_of(turns), params).kv) == expected);
+
+        params.rate_rules.exact_detected_sinks = false;
+        CHECK(exact_positions(source.kv(), round_trip(source, params).kv) == first_tokens);
+        params.rate_rules.exact_first_tokens = false;
+        CHECK(exact_positions(source.kv(), round_trip(source, params).kv).empty());
+    }
+}
+
+TEST(each_rule_of_rounding_changes_the_bytes_and_needs_nothing_of_the_decoder) {
+    const Synthetic source(300);
+    EncodeParams params = params_for(source, Method::uncalibrated);
+    const Chunks usual = encode_all(source, params);
+    RateRules &rules = params.rate_rules;
+    for (bool *rule : {&rules.dead_zone, &rules.adaptive_dead_zone, &rules.error_feedback, &rules.tile_means,
+                       &rules.finer_first_layer}) {
+        *rule = false;
+        const Chunks chunks = encode_all(source, params);
+        *rule = true;
+        CHECK(!have_same_payloads(chunks, usual));
+        CHECK(distance(source.kv(), source.decode(views_of(chunks), params).kv, 0, 300) < kHighError);
+    }
+}
+
+} // namespace
+} // namespace kvseq::test
