@@ -1,4 +1,4 @@
-// The benchmarks that need kvseq's insides. Each returns rows for bench/run.py to print.
+// The benchmarks that need kvseq's internals. Each returns a JSON array of rows, which `kvseq-bench` prints.
 #pragma once
 
 #include "base/json.h"
@@ -6,34 +6,49 @@
 #include "codec/common/geometry.h"
 #include "options/settings.h"
 
+#include <algorithm>
+#include <limits>
+
 namespace kvseq::bench {
 
-// rANS on the residuals of a lossy .kvsq file.
+// ---- These need no model.
+
+// The speed and efficiency of rANS, on the residuals of a lossy .kvsq file.
 Json entropy(const Path &packed);
-// The codec's kernels, on one thread.
+// The speed of the codec's kernels, on one thread.
 Json kernels();
+// The speed of the store's lookups, and how well it chooses what to evict.
 Json lookup();
 Json eviction();
-// Refits the model's profile without each step in turn, on one text, and measures on another.
-Json ablation(const Settings &settings, const Path &fit_text, const Path &test_text);
+// Time and memory for a round trip of a synthetic state, with an 8B model's shape and profile.
+Json growth(uint32_t n_tokens, Level level);
 
-// The shortest of several runs, which is the least disturbed by other work.
-template <class Body> double best_seconds(int runs, const Body &body) {
-    double best = 1e30;
-    for (int i = 0; i < runs; ++i) {
+// ---- These need a calibrated model.
+
+// What each transform and predictor buys. The profile is refitted on one text, with one more of them each time, and
+// measured on another.
+Json ablation(const Settings &settings, const Path &fit_text, const Path &test_text);
+// What each rule of rate control buys.
+Json rate_rules(const Settings &settings, const Path &text);
+// The figures of docs/paper.md. Unlike the others, this returns one object, whose members are arrays of rows.
+Json paper(const Settings &settings, const Path &text);
+
+// ---- TurboQuant, for comparison.
+
+// Quantizes a state in place, and returns the bits that a token would take.
+double turboquant(const codec::Geometry &geometry, const state::Kv &kv, int bits, Pool &pool);
+// Quantizes the state in one file, and writes it to another.
+Json turboquant(const Path &model, const Path &from, const Path &to, int bits);
+
+// Times `body` several times, and returns the shortest, which is the one least disturbed by other work.
+template <class Body> double best_seconds(int n_runs, const Body &body) {
+    double best = std::numeric_limits<double>::infinity();
+    for (int i = 0; i < n_runs; ++i) {
         const Stopwatch watch;
         body();
         best = std::min(best, watch.seconds());
     }
     return best;
 }
-
-// A round trip of a synthetic state with an 8B model's shape and profile.
-Json growth(uint32_t n_tokens, Level level);
-Json paper(const Settings &settings, const Path &text);
-// Rounds a state in place, and returns the bits that a token would take.
-double turboquant(const codec::Geometry &geometry, const state::Kv &kv, int bits, Pool &pool);
-// The same, from one state's file to another.
-Json turboquant(const Path &model, const Path &from, const Path &to, int bits);
 
 } // namespace kvseq::bench

@@ -1,39 +1,86 @@
+// kvseq-bench runs one native benchmark, and prints its rows as JSON.
 #include "bench.h"
-#include "fixtures/native/check.h"
 
 #include <iostream>
+#include <optional>
+#include <string>
+#include <vector>
 
-int main(int argc, char **argv) { // NOLINT(bugprone-exception-escape)
-    using namespace kvseq;
-    const std::vector<std::string> words(argv + 1, argv + argc);
-    const auto is = [&](const char *name, size_t n_arguments) {
-        return words.size() == n_arguments + 1 && words[0] == name;
-    };
-    if (is("entropy", 1)) {
-        std::cout << dump(bench::entropy(words[1]));
-    } else if (is("kernels", 0)) {
-        std::cout << dump(bench::kernels());
-    } else if (is("lookup", 0)) {
-        std::cout << dump(bench::lookup());
-    } else if (is("eviction", 0)) {
-        std::cout << dump(bench::eviction());
-    } else if (is("growth", 2)) {
-        std::cout << dump(bench::growth(std::stoul(words[1]), parse_level(words[2])));
-    } else if (is("turboquant", 4)) {
-        std::cout << dump(bench::turboquant(words[1], words[2], words[3], std::stoi(words[4])));
-    } else if (is("ablation", 3)) {
-        Settings settings;
-        settings.model.path = words[1];
-        std::cout << dump(bench::ablation(settings, words[2], words[3]));
-    } else if (is("paper", 3)) {
-        Settings settings;
-        settings.model.path = words[1];
-        settings.draft_model = words[2];
-        std::cout << dump(Json::array({bench::paper(settings, words[3])}));
-    } else {
-        std::cerr
-            << "usage: kvseq-bench entropy FILE.kvsq | kernels | lookup | eviction | ablation MODEL FIT.txt TEST.txt"
-               " | paper MODEL DRAFT TEXT.txt | growth TOKENS LEVEL | turboquant MODEL IN OUT BITS\n";
+namespace kvseq::bench {
+namespace {
+
+constexpr const char *kUsage = R"(usage: kvseq-bench BENCHMARK
+
+  entropy FILE.kvsq
+  kernels
+  lookup
+  eviction
+  growth TOKENS LEVEL
+  turboquant MODEL STATE_IN STATE_OUT BITS
+  ablation MODEL FIT.txt TEST.txt
+  rate-rules MODEL TEXT.txt
+  paper MODEL DRAFT_MODEL TEXT.txt
+
+The last three need the model's profile, in the cache's folder ($KVSEQ_DIR).
+)";
+
+Settings settings_for(const Path &model) {
+    Settings settings;
+    settings.model.path = model;
+    return settings;
+}
+
+// Returns nothing if there is no such benchmark, or it takes another number of arguments.
+std::optional<Json> run_benchmark(const std::string &name, const std::vector<std::string> &arguments) {
+    if (name == "entropy" && arguments.size() == 1) {
+        return entropy(arguments[0]);
+    }
+    if (name == "kernels" && arguments.empty()) {
+        return kernels();
+    }
+    if (name == "lookup" && arguments.empty()) {
+        return lookup();
+    }
+    if (name == "eviction" && arguments.empty()) {
+        return eviction();
+    }
+    if (name == "growth" && arguments.size() == 2) {
+        return growth(std::stoul(arguments[0]), parse_level(arguments[1]));
+    }
+    if (name == "turboquant" && arguments.size() == 4) {
+        return turboquant(arguments[0], arguments[1], arguments[2], std::stoi(arguments[3]));
+    }
+    if (name == "ablation" && arguments.size() == 3) {
+        return ablation(settings_for(arguments[0]), arguments[1], arguments[2]);
+    }
+    if (name == "rate-rules" && arguments.size() == 2) {
+        return rate_rules(settings_for(arguments[0]), arguments[1]);
+    }
+    if (name == "paper" && arguments.size() == 3) {
+        Settings settings = settings_for(arguments[0]);
+        settings.draft_model = arguments[1];
+        return Json::array({paper(settings, arguments[2])});
+    }
+    return std::nullopt;
+}
+
+} // namespace
+} // namespace kvseq::bench
+
+int main(int argc, char **argv) {
+    try {
+        if (argc >= 2) {
+            const std::vector<std::string> arguments(argv + 2, argv + argc);
+            const std::optional<kvseq::Json> rows = kvseq::bench::run_benchmark(argv[1], arguments);
+            if (rows) {
+                std::cout << kvseq::dump(*rows);
+                return 0;
+            }
+        }
+        std::cerr << kvseq::bench::kUsage;
         return 2;
+    } catch (const std::exception &error) {
+        std::cerr << "kvseq-bench: " << error.what() << '\n';
+        return 1;
     }
 }
