@@ -73,9 +73,10 @@ kvseq_layer(statefile USES llama)
 kvseq_layer(calibrate USES llama)
 target_include_directories(kvseq_calibrate SYSTEM PRIVATE ${KVSEQ_EIGEN_INCLUDE})
 target_compile_definitions(kvseq_calibrate PRIVATE KVSEQ_VERSION="${PROJECT_VERSION}")
-file(GLOB fitting calibrate/*.cpp)
-list(FILTER fitting EXCLUDE REGEX "/(calibrate|measure|steps)\\.cpp$")
-set_property(SOURCE ${fitting} PROPERTY COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
+# These files hold the arithmetic. Having options of their own also keeps them out of the layer's batch.
+set(calibrate_hot attention.cpp decompose.cpp fit.cpp matrix.cpp softmax.cpp taps.cpp)
+list(TRANSFORM calibrate_hot PREPEND calibrate/)
+set_property(SOURCE ${calibrate_hot} PROPERTY COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
 
 kvseq_layer(api USES session admin statefile calibrate)
 target_compile_definitions(kvseq_api PRIVATE KVSEQ_VERSION="${PROJECT_VERSION}")

@@ -1,248 +1,310 @@
 #include "calibrate/attention.h"
 
-#include "codec/lossy_v1/sequence.h"
-#include "model/gguf_file.h"
-#include "model/model_files.h"
+#include "base/error.h"
+#include "calibrate/output_metrics.h"
 
+#include <algorithm>
 #include <cmath>
 #include <numeric>
 #include <random>
+#include <utility>
 
 namespace kvseq::calibrate {
 namespace {
 
 using codec::kSinkTokens;
 
-constexpr size_t kFarthest = 8192; // between a query and a key
-constexpr size_t kPairs = 1024;    // sampled for each head
-// A head that rests on the sinks all through the sample may wake on other text. So every head counts
-// as doing this share of its layer's mean work, on top of its own.
-constexpr double kLeastAwake = 0.1;
+// The longest distance between a query and a key that the metrics allow for.
+constexpr size_t kMaxDistance = 8192;
+// How many pairs of a query and a key are sampled for each head.
+constexpr size_t kSampledPairs = 1024;
+// One in this many random pairs may be as far apart as kMaxDistance. The others are within the prefix's length.
+constexpr size_t kDistantPairPeriod = 3;
+
+// A head that attends only to the sinks throughout the sample may be active on other text. So every head is credited
+// with this share of its layer's mean activity, on top of its own.
+constexpr double kMinActivity = 0.1;
 
 std::vector<float> negated(std::vector<float> values) {
-    std::transform(values.begin(), values.end(), values.begin(), std::negate<>());
+    for (float &value : values) {
+        value = -value;
+    }
     return values;
 }
 
-Matrix columns_of(const Matrix &m, size_t first, size_t count) {
-    Matrix part(m.n_rows, count);
-    for (size_t row = 0; row < m.n_rows; ++row) {
-        std::copy_n(m[row] + first, count, part[row]);
+float dot(const float *a, const float *b, size_t count) { return std::inner_product(a, a + count, b, 0.0F); }
+
+// Returns the dot product of each row of `a` with the same row of `b`.
+std::vector<float> row_dots(const Matrix &a, const Matrix &b) {
+    std::vector<float> dots(a.n_rows);
+    for (size_t row = 0; row < a.n_rows; ++row) {
+        dots[row] = dot(a[row], b[row], a.n_columns);
     }
-    return part;
+    return dots;
 }
 
-Matrix read_matrix(const std::vector<GgufFile> &files, const std::string &name) {
-    Matrix found;
-    for (const GgufFile &file : files) {
-        if (const auto tensor = file.tensor(name)) {
-            found = Matrix(tensor->rows, tensor->columns);
-            found.values = file.read_floats(*tensor);
-        }
-    }
-    return found;
+// Returns the mean of x * transpose(x) over the rows x.
+Matrix second_moment(const Matrix &rows) {
+    Matrix moment = gram(rows, rows);
+    moment.scale(1 / static_cast<float>(rows.n_rows));
+    return moment;
 }
 
-// For each query head, how far a value moves the layer's output; the identity if the projection cannot be
-// found. MLA's values are the start of its keys, and go through a matrix of their own first.
-std::vector<Matrix> output_metrics(const std::vector<GgufFile> &files, size_t layer, size_t n_heads,
-                                   const codec::Heads &heads, Pool &pool) {
-    const Matrix projection = read_matrix(files, join("blk.", layer, ".attn_output.weight"));
-    const Matrix expansion = heads.head_v ? Matrix() : read_matrix(files, join("blk.", layer, ".attn_v_b.weight"));
-    const size_t size = heads.head_v ? heads.head_v : heads.head_k,
-                 head = heads.head_v ? size : expansion.n_rows / n_heads;
-    const bool is_known = head > 0 && projection.n_columns == n_heads * head && expansion.n_columns <= size;
-    std::vector<Matrix> metrics(n_heads, Matrix(size, size));
-    pool.each(n_heads, [&](size_t h) {
-        if (!is_known) {
-            metrics[h].add_to_diagonal(1);
-            return;
-        }
-        Matrix columns = columns_of(projection, h * head, head);
-        if (!heads.head_v) {
-            Matrix padded(head, size);
-            for (size_t row = 0; row < head; ++row) {
-                std::copy_n(expansion[h * head + row], expansion.n_columns, padded[row]);
+// Turns the scores in [first, last) into attention weights.
+void softmax_in_place(float *first, float *last, float score_scale) {
+    constexpr float kMinExponent = -20; // Smaller weights do not matter, and their squares could become denormal.
+    const float max_score = *std::max_element(first, last);
+    for (float *score = first; score != last; ++score) {
+        *score = std::exp(std::max((*score - max_score) * score_scale, kMinExponent));
+    }
+    const float inverse_sum = 1 / std::accumulate(first, last, 0.0F);
+    for (float *weight = first; weight != last; ++weight) {
+        *weight *= inverse_sum;
+    }
+}
+
+// Returns causal attention weights, with a row for each query and a column for each key. Query i is at position
+// `n_prefix` + i.
+Matrix attention_weights(const Matrix &queries, const Matrix &keys, float score_scale, size_t n_prefix, size_t window) {
+    Matrix weights = product(queries, keys.transposed());
+    for (size_t query = 0; query < weights.n_rows; ++query) {
+        const size_t visible_end = n_prefix + query + 1;
+        const size_t visible_begin = window != 0 && window < visible_end ? visible_end - window : 0;
+        float *row = weights[query];
+        std::fill(row, row + visible_begin, 0.0F);
+        softmax_in_place(row + visible_begin, row + visible_end, score_scale);
+        std::fill(row + visible_end, row + weights.n_columns, 0.0F);
+    }
+    return weights;
+}
+
+// What one query head does with the prefix. The "effect" of a pair of a query and a key is the squared move of the
+// residual stream for a unit error in their q . k, which is |w[j] * scale * W (v[j] - r)|^2.
+struct HeadActivity {
+    // These three leave out the sinks, which the codec treats apart.
+    Matrix effects; // by query and key
+    double total_effect = 0;
+    double total_squared_weight = 0;
+
+    float value_variance = 0; // of W v, over the prefix
+};
+
+// Also adds each key's effects, a sink's too, to `effect_by_key`, which has an item for each token of the prefix.
+HeadActivity measure_head(const Matrix &weights, const Matrix &values, const Matrix &output_metric, float score_scale,
+                          std::vector<double> &effect_by_key) {
+    const size_t n_prefix = effect_by_key.size();
+
+    // |W (v - r)|^2 = |W v|^2 - 2 (W v) . (W r) + |W r|^2, so matrix products give it for all pairs at once.
+    const Matrix metric_values = product(values, output_metric);
+    const Matrix results = product(weights, values);
+    const std::vector<float> value_energies = row_dots(metric_values, values);
+    const std::vector<float> result_energies = row_dots(product(results, output_metric), results);
+    const Matrix cross_terms = product(results, metric_values.transposed());
+
+    HeadActivity activity;
+    activity.effects = Matrix(weights.n_rows, n_prefix);
+    for (size_t query = 0; query < weights.n_rows; ++query) {
+        for (size_t key = 0; key < n_prefix; ++key) {
+            const float squared_weight = weights[query][key] * weights[query][key];
+            const float squared_distance =
+                std::max(value_energies[key] - 2 * cross_terms[query][key] + result_energies[query], 0.0F);
+            const float effect = squared_weight * score_scale * score_scale * squared_distance;
+            effect_by_key[key] += effect;
+            if (key >= kSinkTokens) {
+                activity.effects[query][key] = effect;
+                activity.total_effect += effect;
+                activity.total_squared_weight += squared_weight;
             }
-            columns = product(columns, padded);
         }
-        metrics[h] = gram(columns, columns);
-    });
+    }
+
+    // The variance is the mean energy less the squared mean, for which the product of neighbouring values stands in.
+    float variance = 0;
+    for (size_t key = kSinkTokens + 1; key < n_prefix; ++key) {
+        const float neighbour_product = dot(metric_values[key], values[key - 1], values.n_columns);
+        variance += (value_energies[key] - neighbour_product) / static_cast<float>(n_prefix);
+    }
+    activity.value_variance = std::max(variance, 0.0F);
+    return activity;
+}
+
+std::vector<Matrix> zero_metrics(const codec::Heads &heads) {
+    std::vector<Matrix> metrics;
+    for (size_t part = 0; part < heads.n_parts(); ++part) {
+        metrics.emplace_back(heads.part_size(part), heads.part_size(part));
+    }
     return metrics;
 }
 
-// Query i is at position `first` + i.
-void causal_softmax(Matrix &scores, size_t first, size_t window, float scale) {
-    for (size_t i = 0; i < scores.n_rows; ++i) {
-        float *end = scores[i] + first + i + 1, *row = window && window <= first + i ? end - window : scores[i];
-        std::fill(scores[i], row, 0.0F);
-        const float top = *std::max_element(row, end);
-        std::transform(row, end, row, [&](float score) { return std::exp(std::max((score - top) * scale, -20.0F)); });
-        const float inverse = 1 / std::accumulate(row, end, 0.0F);
-        std::transform(row, end, row, [&](float weight) { return weight * inverse; });
-        std::fill(end, scores[i] + scores.n_columns, 0.0F);
+// Returns whether these are `n_queries` queries for a cache layer with those heads and that first key.
+bool reads_layer(const LayerQueries &queries, const codec::Heads &heads, const Bytes &first_key, size_t n_queries) {
+    const bool is_complete = queries.residual_variance > 0 && !queries.heads.empty();
+    if (!is_complete || queries.first_key != first_key) {
+        return false;
     }
-}
-
-Matrix mean_outer_product(const Matrix &rows) {
-    Matrix sum = gram(rows, rows);
-    sum.scale(1 / static_cast<float>(rows.n_rows));
-    return sum;
-}
-
-std::vector<float> row_products(const Matrix &a, const Matrix &b) {
-    std::vector<float> products(a.n_rows);
-    for (size_t row = 0; row < a.n_rows; ++row) {
-        products[row] = std::inner_product(a[row], a[row] + a.n_columns, b[row], 0.0F);
-    }
-    return products;
+    return queries.heads.size() % heads.n_heads == 0 && queries.heads[0].n_columns == heads.head_k &&
+           queries.heads[0].n_rows == n_queries;
 }
 
 } // namespace
 
 AttentionReader::AttentionReader(const Path &model, const codec::Geometry &geometry, size_t window, Pool &pool)
-    : geometry_(geometry), window_(window), pool_(pool), back_(geometry.frequencies, 0, kFarthest, pool),
-      forward_(negated(geometry.frequencies), 0, kFarthest, pool), early_(geometry.layers.size()) {
-    for (const Path &path : model_files(model)) {
-        files_.emplace_back(path, KVSEQ_ERR_MODEL);
-    }
-}
+    : geometry_(geometry), window_(window), pool_(pool), model_files_(open_model_files(model)),
+      rope_(geometry.frequencies, 0, kMaxDistance, pool),
+      inverse_rope_(negated(geometry.frequencies), 0, kMaxDistance, pool), sink_effects_(geometry.layers.size()) {}
 
-Matrix AttentionReader::seen_at_random(const Matrix &queries, size_t n_prefix, const codec::Heads &heads) const {
-    std::mt19937 random(n_read_);
-    Matrix seen(kPairs, queries.n_columns);
-    for (size_t pair = 0; pair < kPairs; ++pair) {
-        const size_t i = pair % queries.n_rows;
-        std::copy_n(queries[i], queries.n_columns, seen[pair]);
-        back_.undo(heads, n_prefix + i, seen[pair]);
-        const size_t reach = pair % 3 ? n_prefix : kFarthest;
-        forward_.undo(heads, random() % (window_ ? std::min(window_, reach) : reach), seen[pair]);
-    }
-    return mean_outer_product(seen);
-}
-
-Matrix AttentionReader::seen_by_effect(const Matrix &queries, const Matrix &effects, double total,
-                                       const codec::Heads &heads) const {
-    Matrix seen(kPairs, queries.n_columns);
-    double sum = 0;
-    for (size_t at = 0, pair = 0; at < effects.values.size(); ++at) {
-        for (sum += effects.values[at]; pair < kPairs && sum * kPairs > total * (static_cast<double>(pair) + 0.5);
-             ++pair) {
-            std::copy_n(queries[at / effects.n_columns], queries.n_columns, seen[pair]);
-            back_.undo(heads, at % effects.n_columns, seen[pair]);
-        }
-    }
-    return mean_outer_product(seen);
-}
-
-std::vector<Matrix> AttentionReader::read_layer(const state::Kv &kv, size_t n_prefix, size_t layer,
-                                                const QueryTap::Layer &queries) {
-    const codec::Slice slice = geometry_.whole(layer);
-    const size_t n_query_heads = queries.heads.size();
-    Matrix cache(round_up(kv.n_tokens, 16), slice.width());
-    codec::read_values(kv, slice, 0, kv.n_tokens, cache.rows());
-    std::vector<Matrix> metrics;
-    for (size_t part = 0; part < slice.n_parts(); ++part) {
-        metrics.emplace_back(slice.part_size(part), slice.part_size(part));
-    }
-
-    std::vector<double> by_key(n_prefix);
-    std::vector<Matrix> if_awake = metrics; // for each unit of squared attention weight
-    double mean_squared_weights = 0;
-    for (size_t h = 0; h < n_query_heads; ++h) {
-        const size_t key_part = h * slice.n_heads / n_query_heads,
-                     value_part = (slice.head_v ? slice.n_heads : 0) + key_part;
-        const Matrix &output = outputs_[layer][h];
-        const Matrix values = columns_of(cache, slice.part_offset(value_part), slice.part_size(value_part)),
-                     projected = product(values, output);
-        Matrix weights =
-            product(queries.heads[h], columns_of(cache, slice.part_offset(key_part), slice.head_k).transposed());
-        causal_softmax(weights, n_prefix, window_, queries.scale);
-
-        // A score moves the output towards its value: by weight * (value - output).
-        const Matrix results = product(weights, values);
-        const std::vector<float> value_norms = row_products(projected, values),
-                                 result_norms = row_products(product(results, output), results);
-        Matrix effects = product(results, projected.transposed());
-        double squared_weights = 0, total = 0;
-        for (size_t i = 0; i < effects.n_rows; ++i) {
-            for (size_t j = 0; j < effects.n_columns; ++j) {
-                const float squared = j < n_prefix ? weights[i][j] * weights[i][j] : 0;
-                const float effect = squared * queries.scale * queries.scale *
-                                     std::max(value_norms[j] - 2 * effects[i][j] + result_norms[i], 0.0F);
-                by_key[std::min(j, n_prefix - 1)] += effect;
-                effects[i][j] = j < kSinkTokens ? 0 : effect;
-                squared_weights += j < kSinkTokens ? 0 : squared;
-                total += effects[i][j];
-            }
-        }
-        const float per_query = 1 / static_cast<float>(effects.n_rows);
-        // The pairs that mattered in a little text overfit, and are all near. So as many again are at random.
-        const Matrix at_random = seen_at_random(queries.heads[h], n_prefix, slice);
-        metrics[key_part].add(at_random, static_cast<float>(total) * per_query);
-        metrics[key_part].add(seen_by_effect(queries.heads[h], effects, total, slice),
-                              static_cast<float>(total) * per_query);
-        metrics[value_part].add(output, static_cast<float>(squared_weights) * per_query);
-
-        float variance = 0; // of the values, as the projection sees them
-        for (size_t j = kSinkTokens + 1; j < n_prefix; ++j) {
-            const float shared =
-                std::inner_product(projected[j], projected[j] + slice.part_size(value_part), values[j - 1], 0.0F);
-            variance += (value_norms[j] - shared) / static_cast<float>(n_prefix);
-        }
-        if_awake[key_part].add(at_random, std::max(variance, 0.0F) * queries.scale * queries.scale);
-        if_awake[value_part].add(output);
-        mean_squared_weights += squared_weights * per_query / static_cast<double>(n_query_heads);
-    }
-    for (size_t part = 0; part < metrics.size(); ++part) {
-        metrics[part].add(if_awake[part], static_cast<float>(kLeastAwake * mean_squared_weights));
-    }
-    const double typical =
-        std::accumulate(by_key.begin() + kSinkTokens, by_key.end(), 1e-30) / static_cast<double>(n_prefix);
-    for (size_t j = 0; j < kSinkTokens; ++j) {
-        early_[layer][j] += by_key[j] / typical;
-    }
-    return metrics;
-}
-
-Metrics AttentionReader::read(const state::Kv &kv, size_t n_prefix, std::vector<QueryTap::Layer> &queries) {
-    // Some layers read another cache, and of those that share one, the first stands for all.
-    std::vector<QueryTap::Layer> readers;
+std::vector<LayerQueries> AttentionReader::match_layers(const state::Kv &kv, size_t n_prefix,
+                                                        std::vector<LayerQueries> candidates) const {
+    // Some of the model's layers read another cache. Where several share a layer of this one, the first stands for all.
+    std::vector<LayerQueries> matched;
     for (size_t layer = 0; layer < geometry_.layers.size(); ++layer) {
         const codec::Heads &heads = geometry_.layers[layer];
-        Bytes key(size_t{2} * heads.head_k);
-        kv.read({layer, 0, key.size()}, 0, 1, key.data(), 0);
-        const auto found = std::find_if(queries.begin(), queries.end(), [&](const QueryTap::Layer &tapped) {
-            return tapped.first_key == key && tapped.spread > 0 && !tapped.heads.empty() &&
-                   tapped.heads.size() % heads.n_heads == 0 && tapped.heads[0].n_columns == heads.head_k &&
-                   tapped.heads[0].n_rows == kv.n_tokens - n_prefix;
+        Bytes first_key(sizeof(uint16_t) * heads.head_k); // The cache is f16.
+        const state::Columns first_head{layer, 0, first_key.size()};
+        kv.read(first_head, /*first=*/0, /*count=*/1, first_key.data(), /*stride=*/0);
+
+        const auto found = std::find_if(candidates.begin(), candidates.end(), [&](const LayerQueries &candidate) {
+            return reads_layer(candidate, heads, first_key, kv.n_tokens - n_prefix);
         });
-        if (found == queries.end()) {
+        if (found == candidates.end()) {
             fail(KVSEQ_ERR_MODEL, "cannot calibrate this model: its graph does not show what reads layer ", layer,
                  " of its cache");
         }
-        readers.push_back(std::exchange(*found, {}));
-        if (n_read_ == 0) {
-            outputs_.push_back(output_metrics(files_, readers.back().index, readers.back().heads.size(), heads, pool_));
+        matched.push_back(std::move(*found));
+        candidates.erase(found);
+    }
+    return matched;
+}
+
+Metrics AttentionReader::read(const state::Kv &kv, size_t n_prefix, const std::vector<LayerQueries> &queries) {
+    const size_t n_layers = geometry_.layers.size();
+    // Only the queries tell which of the model's layers these are, so the weights could not be read any sooner.
+    if (output_metrics_.empty()) {
+        for (size_t layer = 0; layer < n_layers; ++layer) {
+            output_metrics_.push_back(read_output_metrics(model_files_, queries[layer].model_layer,
+                                                          queries[layer].heads.size(), geometry_.layers[layer], pool_));
         }
     }
-    queries = std::move(readers);
-    Metrics metrics(geometry_.layers.size());
-    pool_.each(metrics.size(), [&](size_t layer) { metrics[layer] = read_layer(kv, n_prefix, layer, queries[layer]); });
-    ++n_read_;
+    Metrics metrics(n_layers);
+    pool_.each(n_layers, [&](size_t layer) { metrics[layer] = read_layer(kv, n_prefix, layer, queries[layer]); });
+    ++n_texts_read_;
     return metrics;
 }
 
-uint32_t AttentionReader::count_sinks() const {
-    // An exact token costs as much as 20 coded ones, and pays when it has the effect of about this many.
-    constexpr double kSinkEffect = 30;
-    uint32_t count = 1;
-    for (uint32_t j = 1; j < kSinkTokens; ++j) {
-        const double sum = std::accumulate(early_.begin(), early_.end(), 0.0,
-                                           [&](double s, const auto &layer) { return s + layer[j]; });
-        count = sum > kSinkEffect * static_cast<double>(early_.size() * n_read_) ? j + 1 : count;
+std::vector<Matrix> AttentionReader::read_layer(const state::Kv &kv, size_t n_prefix, size_t layer,
+                                                const LayerQueries &queries) {
+    const codec::Slice slice = geometry_.whole(layer);
+    Matrix cache(round_up(kv.n_tokens, kColumnMultiple), slice.width());
+    codec::read_values(kv, slice, 0, kv.n_tokens, cache.rows());
+
+    std::vector<Matrix> metrics = zero_metrics(slice);
+    // What the metrics would be if each head attended to typical tokens, for each unit of squared attention weight.
+    std::vector<Matrix> metrics_if_active = zero_metrics(slice);
+    double mean_squared_weight = 0;
+    std::vector<double> effect_by_key(n_prefix);
+
+    const size_t n_query_heads = queries.heads.size();
+    const float scale = queries.score_scale;
+    for (size_t head = 0; head < n_query_heads; ++head) {
+        // A group of query heads shares one K head and one V head. With MLA, the keys serve as the values too.
+        const size_t key_part = head * slice.n_heads / n_query_heads;
+        const size_t value_part = slice.head_v != 0 ? slice.n_heads + key_part : key_part;
+        const Matrix keys = cache.column_range(slice.part_offset(key_part), slice.part_size(key_part));
+        const Matrix values = cache.column_range(slice.part_offset(value_part), slice.part_size(value_part));
+        const Matrix &head_queries = queries.heads[head];
+        const Matrix &output_metric = output_metrics_[layer][head];
+
+        const Matrix weights = attention_weights(head_queries, keys, scale, n_prefix, window_);
+        const HeadActivity activity = measure_head(weights, values, output_metric, scale, effect_by_key);
+        const float per_query = 1 / static_cast<float>(head_queries.n_rows);
+        const float effect_per_query = static_cast<float>(activity.total_effect) * per_query;
+
+        // The pairs that mattered in a small sample are all close together, and would overfit it. So pairs at random
+        // distances count as much again.
+        const Matrix random_moment = query_moment_at_random(head_queries, n_prefix, slice);
+        const Matrix effect_moment =
+            query_moment_by_effect(head_queries, activity.effects, activity.total_effect, slice);
+        metrics[key_part].add(random_moment, effect_per_query);
+        metrics[key_part].add(effect_moment, effect_per_query);
+        metrics[value_part].add(output_metric, static_cast<float>(activity.total_squared_weight) * per_query);
+
+        metrics_if_active[key_part].add(random_moment, activity.value_variance * scale * scale);
+        metrics_if_active[value_part].add(output_metric);
+        mean_squared_weight += activity.total_squared_weight * per_query / static_cast<double>(n_query_heads);
     }
-    return count;
+
+    for (size_t part = 0; part < metrics.size(); ++part) {
+        metrics[part].add(metrics_if_active[part], static_cast<float>(kMinActivity * mean_squared_weight));
+    }
+    record_sink_effects(layer, effect_by_key);
+    return metrics;
+}
+
+Matrix AttentionReader::query_moment_at_random(const Matrix &queries, size_t n_prefix,
+                                               const codec::Heads &heads) const {
+    std::mt19937 random(n_texts_read_);
+    Matrix rotated(kSampledPairs, queries.n_columns);
+    for (size_t pair = 0; pair < kSampledPairs; ++pair) {
+        size_t distance_limit = pair % kDistantPairPeriod == 0 ? kMaxDistance : n_prefix;
+        if (has_window()) {
+            distance_limit = std::min(distance_limit, window_);
+        }
+        const size_t distance = random() % distance_limit;
+        const size_t query = pair % queries.n_rows;
+
+        // This moves the query from its own position to `distance`, where it faces a key at position 0.
+        std::copy_n(queries[query], queries.n_columns, rotated[pair]);
+        rope_.undo(heads, n_prefix + query, rotated[pair]);
+        inverse_rope_.undo(heads, distance, rotated[pair]);
+    }
+    return second_moment(rotated);
+}
+
+Matrix AttentionReader::query_moment_by_effect(const Matrix &queries, const Matrix &effects, double total_effect,
+                                               const codec::Heads &heads) const {
+    // This is systematic sampling: pair i is where the cumulative effect passes (i + 1/2) / kSampledPairs of the total.
+    Matrix rotated(kSampledPairs, queries.n_columns);
+    size_t pair = 0;
+    double cumulative_effect = 0;
+    for (size_t query = 0; query < effects.n_rows; ++query) {
+        for (size_t key = 0; key < effects.n_columns; ++key) {
+            cumulative_effect += effects[query][key];
+            while (pair < kSampledPairs &&
+                   cumulative_effect * kSampledPairs > total_effect * (static_cast<double>(pair) + 0.5)) {
+                std::copy_n(queries[query], queries.n_columns, rotated[pair]);
+                rope_.undo(heads, key, rotated[pair]);
+                ++pair;
+            }
+        }
+    }
+    return second_moment(rotated);
+}
+
+void AttentionReader::record_sink_effects(size_t layer, const std::vector<double> &effect_by_key) {
+    constexpr double kMinTotal = 1e-30; // A layer with no effect must not divide by zero.
+    const double total = std::accumulate(effect_by_key.begin() + kSinkTokens, effect_by_key.end(), kMinTotal);
+    const double mean_effect = total / static_cast<double>(effect_by_key.size());
+    for (size_t key = 0; key < kSinkTokens; ++key) {
+        sink_effects_[layer][key] += effect_by_key[key] / mean_effect;
+    }
+}
+
+uint32_t AttentionReader::count_sinks() const {
+    // An exact token takes the bytes of 20 coded ones, and pays for them when it has the effect of about this many.
+    constexpr double kMinSinkEffect = 30;
+    const double threshold = kMinSinkEffect * static_cast<double>(sink_effects_.size() * n_texts_read_);
+
+    uint32_t n_sinks = 1; // The first token is always a sink.
+    for (uint32_t key = 1; key < kSinkTokens; ++key) {
+        double effect = 0;
+        for (const auto &layer_effects : sink_effects_) {
+            effect += layer_effects[key];
+        }
+        if (effect > threshold) {
+            n_sinks = key + 1;
+        }
+    }
+    return n_sinks;
 }
 
 } // namespace kvseq::calibrate

@@ -1,309 +1,274 @@
 #include "calibrate/calibrate.h"
 
-#include "base/log.h"
 #include "base/text.h"
+#include "calibrate/adoption.h"
+#include "calibrate/cache_geometries.h"
 #include "calibrate/corpus.h"
 #include "calibrate/fit.h"
+#include "calibrate/plan.h"
 #include "calibrate/resources.h"
+#include "calibrate/sensitivity.h"
 #include "calibrate/steps.h"
 #include "llama/device.h"
 #include "llama/forward.h"
-#include "llama/probe.h"
-#include "model/geometry.h"
 #include "model/identity.h"
 #include "model/model_files.h"
-#include "model/profile_file.h"
 #include "model/profiles.h"
+
+#include <algorithm>
 
 namespace kvseq::calibrate {
 namespace {
 
-constexpr size_t kDefaultTokens = 16384, kLongestPrefix = 2048, kShortestPrefix = 256;
-constexpr size_t kMostHeld = 5, kHeldToAdopt = 3;
-constexpr size_t kMostStreams = 32;
-constexpr size_t kWidestDraft = 512;
-constexpr uint64_t kSamplingBytes = 1'600'000'000;
-
-// The profile to adopt: the one named or, for a first calibration with nothing to fit on, one of the same model.
-ProfilePointer find_relative(const Settings &settings, const ModelFacts &facts, const codec::Geometry &geometry,
-                             const Digest &key) {
-    if (!settings.store.profile.empty()) {
-        ProfilePointer named = read_profile(settings.store.profile);
-        if (!named->geometry.resembles(geometry) || !named->draft.layers.empty()) {
-            fail(KVSEQ_ERR_PROFILE, "profile ", settings.store.profile.string(), " is for ", named->model_name,
-                 ", which has another shape or RoPE");
-        }
-        return named;
-    }
-    Profiles profiles(settings.store, GgmlDevice::open(settings.compute));
-    if (!settings.calibration.texts.empty() || settings.calibration.n_tokens || !settings.draft_model.empty() ||
-        profiles.current({key})) {
-        return nullptr;
-    }
-    for (const Path &path : profiles.files()) {
-        try {
-            ProfilePointer other = read_profile(path);
-            if (other->model_name == facts.name && other->geometry.resembles(geometry) && other->draft.layers.empty()) {
-                note("adopting ", path.filename().string(),
-                     ", made for another form of this model; calibrate again for a fit of its own");
-                return other;
-            }
-        } catch (const Error &error) {
-            warn(error.what());
-        }
-    }
-    return nullptr;
-}
-
-Tokens read_own_text(const Settings &settings, const LlamaModel &model) {
-    Tokens all;
-    for (const Path &path : settings.calibration.texts) {
-        const Tokens tokens = model.tokenizer().tokenize_part(read_text(path));
+// Returns the tokens of all the files, one after another.
+Tokens read_user_text(const std::vector<Path> &paths, const LlamaTokenizer &tokenizer) {
+    Tokens text;
+    for (const Path &path : paths) {
+        const Tokens tokens = tokenizer.tokenize_part(read_text(path));
         if (tokens.empty()) {
             fail(KVSEQ_ERR_FORMAT, path.string(), " is empty");
         }
-        all.insert(all.end(), tokens.begin(), tokens.end());
+        text.insert(text.end(), tokens.begin(), tokens.end());
     }
-    return all;
+    return text;
 }
 
-codec::Geometry probe_geometry(const LlamaModel &model, const llama_context_params &params) {
-    const ModelFacts facts = model.facts();
-    const auto layout = probe_context(LlamaContext(model, params).get(), facts).format.attention;
-    codec::Geometry geometry = layout ? geometry_of(facts, layout->shape) : codec::Geometry();
-    if (!layout || !geometry.fits({layout->shape, 0, {}, layout->v_element, {}})) {
-        fail(KVSEQ_ERR_MODEL, "cannot calibrate ", facts.name,
-             ": its state has no attention cache that the codec can read, so kvseq keeps it losslessly");
-    }
-    return geometry;
-}
+// The model to calibrate, loaded and probed.
+struct LoadedModels {
+    const LlamaModel model;
+    std::optional<LlamaModel> draft_model;
+    CacheGeometries caches;
 
-// No layers, unless the model has a sliding window that the codec can read, and no other state beside it.
-codec::Geometry probe_window(const LlamaModel &model, const llama_context_params &params) {
-    const ModelFacts facts = model.facts();
-    const auto layout = probe_context(LlamaContext(model, params).get(), facts).format.window;
-    const codec::Geometry geometry = layout ? window_geometry_of(facts)(layout->shape) : codec::Geometry();
-    const bool is_plain = layout && !libllama().llama_model_is_hybrid(model.get()) &&
-                          geometry.fits({layout->shape, 0, {}, layout->v_element, {}});
-    return is_plain ? geometry : codec::Geometry();
-}
+    size_t n_prefix = 0;                     // the tokens of each document that are prefilled
+    llama_context_params measuring_params{}; // Fidelity is measured with the user's own settings.
+    llama_context_params fitting_params{};
+
+    Digest linear_key; // of the profile for the linear predictor
+    Digest draft_key;  // of the profile for the draft predictor, if there is a draft model
+
+    explicit LoadedModels(const Settings &settings) : model(settings.model, settings.compute) {
+        const uint32_t n_ctx = settings.model.context.n_ctx;
+        n_prefix = choose_prefix_length(n_ctx != 0 ? n_ctx : model.trained_context());
+        measuring_params = model.params_for_identity(n_prefix + kTailTokens);
+        const Identity identity = Identity::of(settings, model.facts());
+        linear_key = identity.profile_key();
+
+        // With a quantized cache, llama.cpp would rotate the queries that the sensitivity is computed from.
+        fitting_params = measuring_params;
+        fitting_params.type_k = GGML_TYPE_F16;
+        fitting_params.type_v = GGML_TYPE_F16;
+        caches.full = probe_full_geometry(model, fitting_params);
+        // A window's maps are fitted on every position, so its cache must keep the cells that it has passed.
+        fitting_params.swa_full = true;
+        caches.window = probe_window_geometry(model, fitting_params);
+
+        if (settings.draft_model.empty()) {
+            return;
+        }
+        if (!settings.store.profile.empty()) {
+            fail(KVSEQ_ERR_ARGUMENT, "a profile for a draft model cannot be adopted: leave out --profile");
+        }
+        draft_model.emplace(settings.for_draft_model().model, settings.compute);
+        require_same_vocabulary(model, *draft_model);
+        caches.draft_kv = probe_draft_geometry(*draft_model, n_prefix);
+        const Digest draft_weights = FileDigests(settings.store.open()).of(settings.draft_model);
+        draft_key = identity.profile_key(draft_weights);
+    }
+};
+
+enum class DocumentUse : uint8_t { held_out, fitted };
 
 class Calibration {
   public:
     Calibration(const Settings &settings, Progress &progress)
-        : settings_(settings), progress_(progress), model_(settings.model, settings.compute),
-          facts_(ModelFacts::read(settings.model)), pool_(settings.compute.n_threads) {
-        const size_t tail = kTailTokens,
-                     context = settings.model.context.n_ctx ? settings.model.context.n_ctx : model_.trained_context();
-        if (context < kShortestPrefix + tail) {
-            fail(KVSEQ_ERR_ARGUMENT, "calibrating needs a context of at least ", kShortestPrefix + tail,
-                 " tokens, not ", context);
-        }
-        n_prefix_ = std::min(kLongestPrefix, context - tail);
-        checking_ = fitting_ = model_.params_for_identity(n_prefix_ + tail);
-        fitting_.type_k = fitting_.type_v = GGML_TYPE_F16; // so that the queries are not rotated
-        const Identity identity = Identity::of(settings, facts_);
-        key_ = identity.profile_key();
-        geometry_ = probe_geometry(model_, fitting_);
-        fitting_.swa_full = true;
-        window_ = libllama().llama_model_n_swa(model_.get()) ? probe_window(model_, fitting_) : window_;
-        token_bytes_ = 2 * (geometry_.n_values() + window_.n_values());
-        if (!settings.draft_model.empty()) {
-            if (!settings.store.profile.empty()) {
-                fail(KVSEQ_ERR_ARGUMENT, "a profile for a draft model cannot be adopted: leave out --profile");
-            }
-            require_same_vocabulary(model_, draft_.emplace(settings.for_draft_model().model, settings.compute));
-            draft_geometry_ = probe_geometry(*draft_, draft_->context_params(n_prefix_));
-            while (draft_geometry_.widest() > kWidestDraft &&
-                   draft_geometry_.n_slices < draft_geometry_.layers[0].n_heads) {
-                ++draft_geometry_.n_slices;
-            }
-            draft_key_ = identity.profile_key(FileDigests(settings.store.open()).of(settings.draft_model));
-        }
-    }
+        : progress_(progress), loaded_(settings), facts_(loaded_.model.facts()), pool_(settings.compute.n_threads),
+          adopted_(find_profile_to_adopt(settings, facts_, loaded_.caches.full, loaded_.linear_key)),
+          user_text_(read_user_text(settings.calibration.texts, loaded_.model.tokenizer())),
+          plan_(loaded_.model, loaded_.caches, loaded_.n_prefix, settings.calibration, adopted_ != nullptr),
+          profiles_(settings.store, GgmlDevice::open(settings.compute)),
+          workspace_(profiles_.folder(), job_digest(settings.compute)) {}
 
     Json run() {
-        const ProfilePointer relative = find_relative(settings_, facts_, geometry_, key_);
-        const Tokens own = read_own_text(settings_, model_);
-        const CorpusPlan plan = plan_corpus(relative != nullptr);
+        require_resources();
+        progress_.plan(plan_.total_cost());
 
-        Profiles profiles(settings_.store, GgmlDevice::open(settings_.compute));
-        const std::string job =
-            join(KVSEQ_VERSION, key_.hex(), digest(own).hex(), " ", plan.n_held, " ", plan.n_fit, " ", n_prefix_, " ",
-                 checking_.flash_attn_type, " ", settings_.compute.n_gpu_layers.value_or(-1));
-        const Workspace workspace(profiles.folder(), digest(job));
-        const uint64_t disk = (plan.n_documents() * n_prefix_ * token_bytes_ + 2 * profile_bytes()) * (draft_ ? 2 : 1);
-        require_free(memory_needed(plan), disk - std::min(disk, workspace.bytes()), workspace.folder());
+        progress_.begin("writing sample text", plan_.writing_cost());
+        const std::vector<Tokens> texts =
+            write_corpus(loaded_.model, plan_.corpus(), user_text_, workspace_, progress_);
+        progress_.begin("reading it", plan_.prefill_cost());
+        held_out_ = prefill_documents(texts, DocumentUse::held_out);
+        fitted_ = prefill_documents(texts, DocumentUse::fitted);
 
-        const double writing = kSamplingCost * static_cast<double>(plan.n_documents() * plan.n_tokens);
-        const auto reading = static_cast<double>(plan.n_documents() * n_prefix_);
-        double fitting = fit_cost(geometry_, {}, plan) + fit_cost(window_, {}, plan);
-        double checking = steps_cost(plan.n_held, n_prefix_);
-        if (draft_) {
-            fitting += fit_cost(geometry_, draft_geometry_, plan);
-            checking *= 2;
+        Json report;
+        if (loaded_.draft_model) {
+            report = make_draft_profile();
+            forget_draft_kv();
+            report["linear"] = make_linear_profile();
+        } else {
+            report = make_linear_profile();
         }
-        progress_.plan(writing + reading + fitting + checking);
-
-        progress_.begin("writing sample text", writing);
-        const std::vector<Tokens> texts = write_corpus(model_, plan, own, workspace, progress_);
-        progress_.begin("reading it", reading);
-        std::vector<Document> held = prefill_all(texts, 0, plan.n_held, false, workspace);
-        std::vector<Document> fit = prefill_all(texts, plan.n_held, texts.size(), true, workspace);
-        const double thoroughness = relative ? 1 : static_cast<double>(plan.n_fit * n_prefix_) / kDefaultTokens;
-
-        Json drafted;
-        if (draft_) {
-            codec::detect_pairing(draft_geometry_, fit[0].draft->kv, 0, n_prefix_, pool_);
-            drafted = install(fit_maps(geometry_, draft_geometry_, 0, fit, workspace), draft_key_, thoroughness, held);
-            for (std::vector<Document> *documents : {&held, &fit}) {
-                for (Document &document : *documents) {
-                    document.draft.reset();
-                }
-            }
-        }
-        Json report = install(relative ? *relative : fit_linear(fit, workspace), key_, thoroughness, held);
-        report["adopted"] = relative != nullptr;
-        workspace.discard();
-        if (draft_) {
-            drafted["adopted"] = false;
-            drafted["linear"] = report;
-            return drafted;
-        }
+        workspace_.discard();
         return report;
     }
 
   private:
-    CorpusPlan plan_corpus(bool adopting) const {
-        CorpusPlan plan;
-        plan.n_tokens = n_prefix_ + kNextTokens;
-        const size_t asked =
-            count_of(settings_.calibration.n_tokens ? settings_.calibration.n_tokens : kDefaultTokens, n_prefix_);
-        plan.n_fit = adopting ? 0 : asked;
-        plan.n_held = std::min(count_of(3 * asked, 5), adopting ? kHeldToAdopt : kMostHeld);
-        plan.n_streams = std::clamp<uint64_t>(kSamplingBytes / (token_bytes_ * round_up(plan.n_tokens / 4 + 2, 256)), 1,
-                                              kMostStreams);
-        return plan;
+    // Returns a digest of all that the workspace's files depend on, so that only the same calibration resumes from
+    // them.
+    Digest job_digest(const ComputeOptions &compute) const {
+        const CorpusPlan &corpus = plan_.corpus();
+        return digest(join(KVSEQ_VERSION, loaded_.linear_key.hex(), digest(user_text_).hex(), " ", corpus.n_held_out,
+                           " ", corpus.n_fitted, " ", loaded_.n_prefix, " ", loaded_.measuring_params.flash_attn_type,
+                           " ", compute.n_gpu_layers.value_or(-1)));
     }
 
-    // In these three, `draft` has no layers for the linear predictor.
-    ProfileDims design_for(const codec::Geometry &cache, const codec::Geometry &draft = {}) const {
-        const double share = 2 * static_cast<double>(cache.n_values()) / static_cast<double>(token_bytes_);
-        return ProfileDims::for_model(cache, libllama().llama_model_n_params(model_.get()), draft.widest(),
-                                      draft.layers.empty() ? share : 1);
+    void require_resources() const {
+        require_free_memory(plan_.memory_bytes());
+        const uint64_t needed = plan_.disk_bytes();
+        const uint64_t already_written = std::min(needed, workspace_.bytes());
+        require_free_disk(needed - already_written, workspace_.folder());
     }
 
-    double token_cost(const codec::Geometry &cache, const codec::Geometry &draft) const {
-        return fitting_cost(design_for(cache, draft), cache, libllama().llama_model_n_params(model_.get()));
-    }
+    // Returns those of the corpus's texts that have that use, with their states in the workspace.
+    std::vector<Document> prefill_documents(const std::vector<Tokens> &texts, DocumentUse use) {
+        const bool is_fitted = use == DocumentUse::fitted;
+        const size_t first = is_fitted ? plan_.corpus().n_held_out : 0;
+        const size_t last = is_fitted ? texts.size() : plan_.corpus().n_held_out;
+        const bool keeps_every_cell = is_fitted && loaded_.caches.has_window();
+        const LlamaContext context(loaded_.model, is_fitted ? loaded_.fitting_params : loaded_.measuring_params);
 
-    double fit_cost(const codec::Geometry &cache, const codec::Geometry &draft, const CorpusPlan &plan) const {
-        if (cache.layers.empty()) {
-            return 0;
-        }
-        return (kWeighingCost + token_cost(cache, draft) * static_cast<double>(n_prefix_)) *
-               static_cast<double>(plan.n_fit);
-    }
-
-    uint64_t profile_bytes() const {
-        return design_for(geometry_).profile_bytes(geometry_) + design_for(window_).profile_bytes(window_);
-    }
-
-    // Beyond the model: the largest of the phases.
-    uint64_t memory_needed(const CorpusPlan &plan) const {
-        const ProfileDims dims = design_for(geometry_);
-        const uint64_t state = n_prefix_ * token_bytes_,
-                       vocabulary = libllama().llama_vocab_n_tokens(model_.vocabulary());
-        const uint64_t logits = sizeof(float) * vocabulary * kTailTokens;
-        const uint64_t sampling = plan.n_streams * token_bytes_ * round_up(plan.n_tokens / 4 + 2, 256);
-        const uint64_t summary = geometry_.widest() / dims.n_slices + dims.memory;
-        const uint64_t fitting = plan.n_fit * n_prefix_ * summary * sizeof(float) * 16;
-        return std::max({sampling, fitting, 4 * state + (plan.n_held + 2) * logits}) + profile_bytes();
-    }
-
-    std::vector<Document> prefill_all(const std::vector<Tokens> &texts, size_t first, size_t last, bool to_fit,
-                                      const Workspace &workspace) {
-        const LlamaContext runner(model_, to_fit ? fitting_ : checking_);
-        const bool every_cell = to_fit && !window_.layers.empty();
         std::vector<Document> documents;
         for (size_t i = first; i < last; ++i) {
-            const std::string name = join(every_cell ? "cells-" : "state-", i, "-", digest(texts[i]).hex());
-            if (workspace.has(name)) {
-                progress_.skip(static_cast<double>(n_prefix_));
+            const std::string name = join(keeps_every_cell ? "cells-" : "state-", i, "-", digest(texts[i]).hex());
+            if (workspace_.has(name)) {
+                progress_.skip(static_cast<double>(loaded_.n_prefix));
             } else {
-                prefill(runner, texts[i], n_prefix_, progress_);
-                workspace.put(name, (every_cell ? copy_every_cell(runner.get()) : copy_state(runner.get(), 0)).view());
+                prefill(context, texts[i], loaded_.n_prefix, progress_);
+                const Buffer<uint8_t> state =
+                    keeps_every_cell ? copy_every_cell(context.get()) : copy_state(context.get(), 0);
+                workspace_.put(name, state.view());
             }
-            Document &document = documents.emplace_back(Document{texts[i], workspace.open(name)});
+
+            Document &document = documents.emplace_back();
+            document.tokens = texts[i];
+            document.state = workspace_.open(name);
             document.kv = kv_of(document.state->view(), facts_.has_values);
-            if (draft_) {
-                const std::string drafted = name + "-" + draft_key_.hex();
-                if (!workspace.has(drafted)) {
-                    workspace.put(drafted, compute_kv(*draft_, first_of(texts[i], n_prefix_)).bytes.view());
-                }
-                document.draft_state = workspace.open(drafted);
-                document.draft = {codec::SideInformation::Kind::draft,
-                                  kv_of(document.draft_state->view(), draft_geometry_.layers[0].head_v != 0)};
+            if (loaded_.draft_model) {
+                add_draft_kv(document, *loaded_.draft_model, join(name, "-", loaded_.draft_key.hex()));
             }
         }
         return documents;
     }
 
-    // `window` is as AttentionReader takes it.
-    codec::Profile fit_maps(codec::Geometry geometry, const codec::Geometry &draft, size_t window,
-                            const std::vector<Document> &documents, const Workspace &workspace) {
-        progress_.begin("weighing heads", kWeighingCost * static_cast<double>(documents.size()));
-        codec::detect_pairing(geometry, documents[0].kv, documents[0].kv.begin, n_prefix_, pool_);
-        const Bytes weighed = workspace.get(window ? "window-sensitivity" : "sensitivity", [&] {
-            AttentionReader reader(settings_.model.path, geometry, window, pool_);
-            return measure_sensitivity(model_, fitting_, reader, token_bytes_ / 2, documents, progress_).write();
-        });
-        const double cost = token_cost(geometry, draft);
-        progress_.begin("fitting", cost * static_cast<double>(documents.size() * n_prefix_));
-        return fit_profile(geometry, draft, design_for(geometry, draft), Sensitivity::read(weighed, geometry),
-                           documents, cost, pool_, progress_);
+    // Gives the document the draft model's KV for its prefix, which the workspace keeps under `name`.
+    void add_draft_kv(Document &document, const LlamaModel &draft_model, const std::string &name) const {
+        if (!workspace_.has(name)) {
+            const state::Built computed = compute_kv(draft_model, first_of(document.tokens, loaded_.n_prefix));
+            workspace_.put(name, computed.bytes.view());
+        }
+        document.draft_state = workspace_.open(name);
+        const bool has_values = loaded_.caches.draft_kv.layers[0].head_v != 0;
+        document.draft = {codec::SideInformation::Kind::draft, kv_of(document.draft_state->view(), has_values)};
     }
 
-    // It leaves the documents pointing at their windows, if there are any.
-    codec::Profile fit_linear(std::vector<Document> &documents, const Workspace &workspace) {
-        codec::Profile profile = fit_maps(geometry_, {}, 0, documents, workspace);
-        if (!window_.layers.empty()) {
-            for (Document &document : documents) {
+    void forget_draft_kv() {
+        for (Document &document : held_out_) {
+            document.draft.reset();
+        }
+        for (Document &document : fitted_) {
+            document.draft.reset();
+        }
+    }
+
+    // These two install a profile, and return its report.
+
+    Json make_draft_profile() {
+        Json report = measure_and_install(fit_maps(FitKind::with_draft), loaded_.draft_key);
+        report["adopted"] = false;
+        return report;
+    }
+
+    Json make_linear_profile() {
+        Json report = measure_and_install(adopted_ ? *adopted_ : fit_linear_maps(), loaded_.linear_key);
+        report["adopted"] = adopted_ != nullptr;
+        return report;
+    }
+
+    // This must be the last fit, because it leaves the documents' `kv` pointing at their windows.
+    codec::Profile fit_linear_maps() {
+        codec::Profile profile = fit_maps(FitKind::full);
+        if (loaded_.caches.has_window()) {
+            for (Document &document : fitted_) {
                 document.kv = window_of(document.state->view(), facts_.has_values).value();
             }
-            profile.window = std::make_shared<const codec::Profile>(
-                fit_maps(window_, {}, libllama().llama_model_n_swa(model_.get()), documents, workspace));
+            profile.window = std::make_shared<const codec::Profile>(fit_maps(FitKind::window));
         }
         return profile;
     }
 
-    // Sets the steps on the `held` documents, and reports them.
-    Json install(codec::Profile maps, const Digest &key, double thoroughness, const std::vector<Document> &held) {
+    // Fits maps to the cache that the fitted documents' `kv` point at.
+    codec::Profile fit_maps(FitKind kind) {
+        const Document &sample = fitted_[0];
+        codec::Geometry geometry = kind == FitKind::window ? loaded_.caches.window : loaded_.caches.full;
+        codec::detect_pairing(geometry, sample.kv, sample.kv.begin, loaded_.n_prefix, pool_);
+        codec::Geometry draft_geometry;
+        if (kind == FitKind::with_draft) {
+            draft_geometry = loaded_.caches.draft_kv;
+            codec::detect_pairing(draft_geometry, sample.draft.value().kv, 0, loaded_.n_prefix, pool_);
+        }
+
+        progress_.begin("weighing heads", plan_.sensitivity_cost());
+        const Sensitivity sensitivity = recall_or_measure_sensitivity(kind, geometry);
+
+        const double token_cost = plan_.fitting_cost_per_token(kind);
+        progress_.begin("fitting", token_cost * static_cast<double>(fitted_.size() * loaded_.n_prefix));
+        return fit_profile(geometry, draft_geometry, plan_.dims(kind), sensitivity, fitted_, token_cost, pool_,
+                           progress_);
+    }
+
+    // The full cache's sensitivity does not depend on the predictor, so its two fits share one measurement.
+    Sensitivity recall_or_measure_sensitivity(FitKind kind, const codec::Geometry &geometry) {
+        const LlamaModel &model = loaded_.model;
+        const bool is_window = kind == FitKind::window;
+        const Bytes bytes = workspace_.get(is_window ? "window-sensitivity" : "sensitivity", [&] {
+            const size_t window = is_window ? libllama().llama_model_n_swa(model.get()) : 0;
+            AttentionReader reader(model.options().path, geometry, window, pool_);
+            const size_t n_values = loaded_.caches.values_per_token();
+            return measure_sensitivity(model, loaded_.fitting_params, reader, n_values, fitted_, progress_).write();
+        });
+        return Sensitivity::read(bytes, geometry);
+    }
+
+    // Completes a profile with steps that are chosen on the held-out documents, installs it, and returns its report.
+    Json measure_and_install(codec::Profile maps, const Digest &key) {
         const auto profile = std::make_shared<codec::Profile>(std::move(maps));
         profile->key = key;
         profile->model_name = facts_.name;
-        progress_.begin("measuring fidelity", steps_cost(held.size(), n_prefix_));
+
+        progress_.begin("measuring fidelity", steps_cost(held_out_.size(), loaded_.n_prefix));
+        // The context is a temporary, so that its memory is free again before the profile's file is built.
         const Json results =
-            set_steps(profile, thoroughness, LlamaContext(model_, checking_), facts_, held, pool_, progress_);
-        const Path path = Profiles(settings_.store, GgmlDevice::open(settings_.compute)).install(*profile);
+            set_steps(profile, plan_.fitted_share(), LlamaContext(loaded_.model, loaded_.measuring_params), facts_,
+                      held_out_, pool_, progress_);
+
+        const Path path = profiles_.install(*profile);
         return {{"results", results},
-                {"measured_tokens", n_prefix_},
-                {"measured_texts", held.size()},
+                {"measured_tokens", loaded_.n_prefix},
+                {"measured_texts", held_out_.size()},
                 {"profile", path.string()},
                 {"profile_bytes", size_of(path)}};
     }
 
-    const Settings &settings_;
     Progress &progress_;
-    const LlamaModel model_;
-    const ModelFacts facts_;
-    std::optional<LlamaModel> draft_;
-    codec::Geometry geometry_, draft_geometry_, window_;
+    const LoadedModels loaded_;
+    const ModelFacts &facts_;
     Pool pool_;
-    size_t n_prefix_ = 0;
-    uint64_t token_bytes_ = 0;
-    llama_context_params checking_{}, fitting_{};
-    Digest key_, draft_key_; // of the profile for the linear predictor, and of the one for the draft predictor
+    const ProfilePointer adopted_; // null if the maps are to be fitted
+    const Tokens user_text_;
+    const Plan plan_;
+    const Profiles profiles_;
+    const Workspace workspace_;
+    std::vector<Document> held_out_;
+    std::vector<Document> fitted_;
 };
 
 } // namespace
@@ -312,8 +277,10 @@ Json calibrate(const Settings &settings, Progress progress) {
     try {
         return Calibration(settings, progress).run();
     } catch (const Error &error) {
-        fail(error.status(), error.what(),
-             error.status() == KVSEQ_ERR_CANCELLED ? "; the same command resumes from here" : "");
+        if (error.status() == KVSEQ_ERR_CANCELLED) {
+            fail(KVSEQ_ERR_CANCELLED, error.what(), "; the same command resumes from here");
+        }
+        throw;
     }
 }
 

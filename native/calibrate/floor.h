@@ -1,4 +1,5 @@
-// The paper's floor: the KV is a function of the tokens, and they hold only the model's surprisal.
+// The floor on a cache's size. The KV is a function of the tokens, so it holds no more information than they do, and
+// that is their surprisal under the model. See docs/paper.md.
 #pragma once
 
 #include "calibrate/progress.h"
@@ -6,16 +7,17 @@
 
 namespace kvseq::calibrate {
 
-// Both in bits for each token but the first, which no model predicts.
+// Both are in bits for each token but the first, which no model predicts.
 struct Floor {
-    double surprisal = 0, coded = 0;
+    double surprisal = 0;
+    double coded = 0; // what an entropy coder really takes
 };
 
-// What measuring it costs for each token, beside prefilling one.
+// What measure_floor() costs for each token.
 constexpr double kFloorCost = 8;
 
-// Codes the tokens with rANS under the model's own probabilities, and decodes them again. The stream depends
-// on this machine's arithmetic, so it is never kept.
-Floor measure_floor(const LlamaContext &runner, const Tokens &tokens, Progress &progress);
+// Codes the tokens with rANS under the model's own probabilities, and decodes them again. The stream depends on this
+// machine's arithmetic, so it is never kept. Throws KVSEQ_ERR_LLAMA if the back end is not deterministic.
+Floor measure_floor(const LlamaContext &context, const Tokens &tokens, Progress &progress);
 
 } // namespace kvseq::calibrate

@@ -1,19 +1,37 @@
 #include "calibrate/matrix.h"
 
+#include "base/bytes.h"
+
 #include <algorithm>
 
 namespace kvseq::calibrate {
 namespace {
 
-constexpr size_t kStrip = 96; // output rows for one task
+// One task computes this many rows of a product. gram() starts a task's columns at its first row.
+constexpr size_t kRowsPerTask = 96;
+static_assert(kRowsPerTask % kColumnMultiple == 0);
 
-void each_strip(size_t n_rows, Pool *pool, const std::function<void(size_t, size_t)> &task) {
-    const auto strip = [&](size_t i) { task(i * kStrip, std::min(kStrip, n_rows - i * kStrip)); };
+// Calls task(first_row, count) for consecutive blocks that cover all the rows. `pool` may be null.
+void for_each_row_block(size_t n_rows, Pool *pool, const std::function<void(size_t, size_t)> &task) {
+    const size_t n_blocks = count_of(n_rows, kRowsPerTask);
+    const auto run_block = [&](size_t block) {
+        const size_t first_row = block * kRowsPerTask;
+        task(first_row, std::min(kRowsPerTask, n_rows - first_row));
+    };
     if (pool) {
-        pool->each(count_of(n_rows, kStrip), strip);
+        pool->each(n_blocks, run_block);
+        return;
     }
-    for (size_t i = 0; !pool && i < count_of(n_rows, kStrip); ++i) {
-        strip(i);
+    for (size_t block = 0; block < n_blocks; ++block) {
+        run_block(block);
+    }
+}
+
+void mirror_upper_triangle(Matrix &square) {
+    for (size_t i = 0; i < square.n_rows; ++i) {
+        for (size_t j = 0; j < i; ++j) {
+            square[i][j] = square[j][i];
+        }
     }
 }
 
@@ -55,26 +73,34 @@ Matrix Matrix::transposed() const {
     return flipped;
 }
 
+Matrix Matrix::column_range(size_t first, size_t count) const {
+    Matrix range(n_rows, count);
+    for (size_t row = 0; row < n_rows; ++row) {
+        std::copy_n((*this)[row] + first, count, range[row]);
+    }
+    return range;
+}
+
 Matrix product(const Matrix &a, const Matrix &b, Pool *pool) {
     Matrix c(a.n_rows, b.n_columns);
-    each_strip(c.n_rows, pool, [&](size_t row, size_t count) {
-        kernels::multiply_floats(a.rows().at(row), false, b.rows(), c.rows().at(row), count, c.n_columns, b.n_rows);
+    for_each_row_block(c.n_rows, pool, [&](size_t first_row, size_t count) {
+        kernels::multiply_floats(a.rows().at(first_row), /*transposed=*/false, b.rows(), c.rows().at(first_row), count,
+                                 c.n_columns, b.n_rows);
     });
     return c;
 }
 
 Matrix gram(const Matrix &a, const Matrix &b, Pool *pool) {
-    const bool symmetric = &a == &b;
+    // A matrix's product with itself is symmetric, so only the upper triangle of that is computed.
+    const bool is_symmetric = &a == &b;
     Matrix c(a.n_columns, b.n_columns);
-    each_strip(c.n_rows, pool, [&](size_t row, size_t count) {
-        const size_t first = symmetric ? row : 0;
-        kernels::multiply_floats(a.rows().at(0, row), true, b.rows().at(0, first), c.rows().at(row, first), count,
-                                 c.n_columns - first, b.n_rows);
+    for_each_row_block(c.n_rows, pool, [&](size_t first_row, size_t count) {
+        const size_t first_column = is_symmetric ? first_row : 0;
+        kernels::multiply_floats(a.rows().at(0, first_row), /*transposed=*/true, b.rows().at(0, first_column),
+                                 c.rows().at(first_row, first_column), count, c.n_columns - first_column, b.n_rows);
     });
-    for (size_t i = 0; symmetric && i < c.n_rows; ++i) {
-        for (size_t j = 0; j < i; ++j) {
-            c[i][j] = c[j][i];
-        }
+    if (is_symmetric) {
+        mirror_upper_triangle(c);
     }
     return c;
 }

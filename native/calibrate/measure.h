@@ -1,3 +1,4 @@
+// `kvseq measure`: what each level costs and loses, on the user's own model and texts.
 #pragma once
 
 #include "base/json.h"
@@ -6,7 +7,8 @@
 
 namespace kvseq::calibrate {
 
-// Bits, fidelity and restore time for each level on the settings' texts, beside llama.cpp's quantized caches.
+// Returns a report of each level's size, fidelity and restore time, beside those of llama.cpp's quantized caches.
+// Throws KVSEQ_ERR_ARGUMENT if the settings have no text, or one that is too short.
 Json measure(const Settings &settings, Progress progress);
 
 } // namespace kvseq::calibrate

@@ -1,3 +1,4 @@
+// Reports how far a long job has come, and lets the caller cancel it.
 #pragma once
 
 #include "base/error.h"
@@ -6,24 +7,26 @@
 
 namespace kvseq::calibrate {
 
-// Counts work in units of one prefilled token, and is where a long job learns that it must stop.
+// Work is counted in units of the time that prefilling one token takes, as is every "cost" in this folder.
 class Progress {
   public:
+    // `callback` may be null.
     Progress(kvseq_progress_fn callback = nullptr, void *user = nullptr) : callback_(callback), user_(user) {}
 
+    // Sets the cost of the whole job.
     void plan(double units) { total_ = units; }
 
-    // A phase may turn out longer than planned; the fraction then waits at its end.
+    // Starts a phase of that cost. If the phase turns out longer, the reported fraction waits at the phase's end.
     void begin(const char *phase, double units) {
         phase_ = phase;
         done_ = phase_end_;
         phase_end_ += units;
     }
 
-    // Work that an earlier run did.
+    // Counts work that need not be done, as when an interrupted job has done it already.
     void skip(double units) { done_ = std::min(done_ + units, phase_end_); }
 
-    // Throws KVSEQ_ERR_CANCELLED.
+    // Counts work and reports it. Throws KVSEQ_ERR_CANCELLED if the callback asks to stop.
     void advance(double units) {
         skip(units);
         if (callback_ && !callback_(phase_, std::min(done_ / total_, 1.0), user_)) {
@@ -35,7 +38,9 @@ class Progress {
     kvseq_progress_fn callback_;
     void *user_;
     const char *phase_ = "";
-    double total_ = 1, done_ = 0, phase_end_ = 0;
+    double total_ = 1;
+    double done_ = 0;
+    double phase_end_ = 0;
 };
 
 } // namespace kvseq::calibrate

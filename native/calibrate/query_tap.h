@@ -1,31 +1,30 @@
-// Listens in on llama.cpp's graph for what attention is given.
+// Captures attention's queries from llama.cpp's compute graph, through its evaluation callback.
 #pragma once
 
-#include "calibrate/matrix.h"
+#include "calibrate/attention.h"
 #include "llama/model.h"
 
 namespace kvseq::calibrate {
 
-// Collects the queries of a context made with params_for().
 class QueryTap {
   public:
+    // Returns `params` with this object as their callback. The tap must outlive a context that is made with them.
     llama_context_params params_for(llama_context_params params);
 
-    // Evaluates tokens[first, last), and returns what each layer's attention was given.
-    struct Layer {
-        std::vector<Matrix> heads; // tokens by channels
-        float scale = 0;           // of the scores
-        float spread = 0;          // the typical squared distance of the residual stream from its mean
-        size_t index = 0;          // among the model's layers
-        Bytes first_key;           // the first head in the cache's first cell, which tells whose keys it reads
-    };
-    std::vector<Layer> evaluate(const LlamaContext &runner, const Tokens &tokens, size_t first);
+    // Evaluates the tokens from `first` on in such a context, and returns what each attention layer was given.
+    std::vector<LayerQueries> evaluate(const LlamaContext &context, const Tokens &tokens, size_t first);
 
   private:
-    static bool observe(ggml_tensor *node, bool ask, void *self);
+    // A ggml_backend_sched_eval_callback. ggml first asks whether a node is wanted, and calls again once it is
+    // computed.
+    static bool on_node(ggml_tensor *node, bool is_asking, void *self);
 
-    bool listening_ = false;
-    std::vector<Layer> layers_;
+    bool is_awaited_residual(const ggml_tensor *node) const;
+    void record_attention(const ggml_tensor *queries, const ggml_tensor *keys, float score_scale);
+    void record_residual(const ggml_tensor *node);
+
+    bool is_recording_ = false;
+    std::vector<LayerQueries> layers_;
 };
 
 } // namespace kvseq::calibrate

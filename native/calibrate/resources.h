@@ -1,10 +1,14 @@
+// Checks, before a calibration starts, that the machine has room for it.
 #pragma once
 
 #include "base/files.h"
 
 namespace kvseq::calibrate {
 
-// Throws KVSEQ_ERR_MEMORY or KVSEQ_ERR_IO unless this much is free, in memory and in `folder`.
-void require_free(uint64_t memory, uint64_t disk, const Path &folder);
+// Throws KVSEQ_ERR_MEMORY unless that much memory is free.
+void require_free_memory(uint64_t bytes);
+
+// Throws KVSEQ_ERR_IO unless that much is free on the workspace's disk.
+void require_free_disk(uint64_t bytes, const Path &workspace_folder);
 
 } // namespace kvseq::calibrate

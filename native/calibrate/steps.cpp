@@ -1,181 +1,212 @@
 #include "calibrate/steps.h"
 
 #include "base/log.h"
+#include "calibrate/kl_curve.h"
+#include "calibrate/report.h"
 #include "options/cache_types.h"
 
+#include <algorithm>
 #include <cmath>
+#include <map>
 
 namespace kvseq::calibrate {
 namespace {
 
-// Some models bear quantized caches badly, so a level also stays within this of the noise floor.
-constexpr double kMostHighKl = 0.005, kMostCompactKl = 0.015;
-// Of the KL allowed above the floor, a level aims for this much. The rest is for the measurement's own noise,
-// which weighs more at `high`, and for prefixes that are cut where no likely end was refined.
-constexpr std::array kMargins{0.6, 0.8};
-constexpr double kFirstGuess = 1.3, kFinestStep = 0.05, kCoarsestStep = 20;
-constexpr size_t kLadder = 3, kMostRetries = 3;
+// Some models bear quantized caches badly, so each level must also stay within this much KL of the floor.
+constexpr double kMaxHighExcess = 0.005;
+constexpr double kMaxCompactExcess = 0.015;
 
-using Measure = double Score::*;
+// Each level aims for this share of the KL that it is allowed above the floor. The remainder is a reserve for the
+// measurement's own noise, which matters more at `high`, and for prefixes that are cut at a position where the encoder
+// expected no end, and so did not refine the last tokens.
+constexpr double kHighAim = 0.6;
+constexpr double kCompactAim = 0.8;
 
-struct Point {
-    double step;
-    Score score;
+constexpr double kFirstStep = 1.3;
+constexpr double kMinStep = 0.05;
+constexpr double kMaxStep = 20;
+
+// A step that loses too much is reduced by at least these factors. The first miss is often noise.
+constexpr double kFirstBackOff = 0.96;
+constexpr double kLaterBackOff = 0.8;
+constexpr size_t kMaxAttempts = 4;
+
+// The tail of each document is evaluated after the original state and each baseline. Then it is usually evaluated after
+// five round trips through the codec: the first step, and for each level an estimate and a check.
+constexpr size_t kUncodedEvaluations = 1 + kBaselines.size();
+constexpr size_t kCodedEvaluations = 5;
+constexpr double kRoundTripCost = 0.12; // for each token of the prefix
+
+// What a level's step has to achieve.
+struct LevelTarget {
+    Level level = Level::high;
+    double max_kl = 0;
+    double max_kl_quote = 0;
+    double aim = 0; // as kHighAim
+
+    bool is_met_by(const Score &score) const { return score.kl <= max_kl && score.kl_quote <= max_kl_quote; }
 };
 
-// KL - floor = gain * step ^ power. One measurement is noisy, so all of them are fitted at once.
-struct Curve {
-    double gain = 0, power = 0;
+LevelTarget target_from_baseline(Level level, const Score &baseline, const Score &floor, double max_excess) {
+    LevelTarget target;
+    target.level = level;
+    target.max_kl = std::min(baseline.kl, floor.kl + max_excess);
+    target.max_kl_quote = std::min(baseline.kl_quote, floor.kl_quote + max_excess);
+    return target;
+}
 
-    Curve(const std::vector<Point> &points, const Score &floor, Measure measure) {
-        constexpr double kUsualPower = 2.2, kUsualWeight = 0.3;
-        double weights = 0, x = 0, y = 0, xx = 0, xy = 0;
-        for (const Point &point : points) {
-            // Near the floor, the difference is mostly noise.
-            const double excess = std::max(point.score.*measure - floor.*measure, 0.02 * floor.*measure + 1e-7);
-            const double weight = std::pow(excess / (excess + floor.*measure), 2), u = std::log(point.step),
-                         v = std::log(excess);
-            weights += weight;
-            x += weight * u;
-            y += weight * v;
-            xx += weight * u * u;
-            xy += weight * u * v;
-        }
-        power = std::clamp((xy - x * y / weights + kUsualWeight * kUsualPower) / (xx - x * x / weights + kUsualWeight),
-                           1.0, 3.0);
-        gain = std::exp((y - power * x) / weights);
-    }
+// Returns the targets of `high` and `compact`, in that order.
+std::array<LevelTarget, 2> level_targets(const std::map<ggml_type, Score> &baselines, double fitted_share) {
+    const Score &floor = baselines.at(GGML_TYPE_Q8_0);
+    const Score &q5 = baselines.at(GGML_TYPE_Q5_0);
+    const Score &q4 = baselines.at(GGML_TYPE_Q4_0);
+    LevelTarget high = target_from_baseline(Level::high, q5, floor, kMaxHighExcess);
+    LevelTarget compact = target_from_baseline(Level::compact, q4, floor, kMaxCompactExcess);
 
-    double step_for(double excess) const {
-        return std::min(std::pow(std::max(excess, 0.0) / gain, 1 / power), kCoarsestStep);
-    }
-};
+    // q4_0's step is twice q5_0's, so it should cost four times the KL. If it costs more, one text has had bad luck.
+    const double q5_excess = std::max(q5.kl - floor.kl, floor.kl / 2);
+    compact.max_kl = std::min(compact.max_kl, floor.kl + 4 * q5_excess);
 
-class Search {
+    // Less text shows less of what the heads can do, so a profile that was fitted on less keeps more in reserve.
+    constexpr double kCautionExponent = 0.25;
+    const double caution = std::pow(std::min(fitted_share, 1.0), kCautionExponent);
+    high.aim = kHighAim * caution;
+    compact.aim = kCompactAim * caution;
+    return {high, compact};
+}
+
+// The held-out documents, each with its trial. Every score is a mean over all of them.
+class HeldOutTrials {
   public:
-    Search(std::shared_ptr<const codec::Profile> profile, const LlamaContext &runner, const ModelFacts &facts,
-           const std::vector<Document> &documents, Pool &pool, Progress &progress)
-        : profile_(std::move(profile)), documents_(documents), progress_(progress) {
+    HeldOutTrials(const LlamaContext &context, const ModelFacts &facts, const std::vector<Document> &documents,
+                  Pool &pool, Progress &progress)
+        : documents_(documents), progress_(progress) {
         trials_.reserve(documents.size());
         for (const Document &document : documents) {
-            trials_.emplace_back(runner, document.state->view(), facts, document.tokens, pool);
+            trials_.emplace_back(context, document.state->view(), facts, document.tokens, pool);
             document.state->release();
             progress.advance(kTailCost * kTailTokens);
         }
     }
 
-    Score mean(const std::function<Score(const Trial &, const Document &)> &score) const {
-        Score total;
-        for (size_t i = 0; i < trials_.size(); ++i) {
-            const Score one = score(trials_[i], documents_[i]);
-            total.add(one, 1 / static_cast<double>(trials_.size()));
-            documents_[i].state->release();
-            progress_.advance(steps_cost(1, trials_[i].tokens().size()) / (kLadder + 6));
-        }
-        if (!std::isfinite(total.kl)) {
-            fail(KVSEQ_ERR_MODEL, "cannot calibrate this model: its logits are not finite");
-        }
-        return total;
+    Score score_requantized(ggml_type type) const {
+        return mean_score([&](const Trial &trial, const Document &) { return trial.score_requantized(type); });
     }
 
-    Score measure(double step, Level level = Level::high) {
-        const auto score = [&](const Trial &trial, const Document &document) {
-            return trial.score_coded(
-                {level, profile_, static_cast<float>(step), {}, nullptr, document.draft ? &*document.draft : nullptr});
-        };
-        points.push_back({step, mean(score)});
-        return points.back().score;
+    Score score_coded(codec::EncodeParams params) const {
+        return mean_score([&](const Trial &trial, const Document &document) {
+            params.side_information = document.draft ? &*document.draft : nullptr;
+            return trial.score_coded(params);
+        });
     }
-
-    // The step at which both measures should come to `margin` of what is allowed.
-    double aim(const Score &floor, const Score &allowed, double margin) const {
-        const auto step_by = [&](Measure measure) {
-            return Curve(points, floor, measure).step_for(margin * (allowed.*measure - floor.*measure));
-        };
-        return std::min(step_by(&Score::kl), step_by(&Score::kl_quote));
-    }
-
-    std::vector<Point> points;
 
   private:
-    std::shared_ptr<const codec::Profile> profile_;
+    Score mean_score(const std::function<Score(const Trial &, const Document &)> &score_one) const {
+        Score mean;
+        for (size_t i = 0; i < trials_.size(); ++i) {
+            mean.add(score_one(trials_[i], documents_[i]), 1 / static_cast<double>(trials_.size()));
+            documents_[i].state->release();
+            const double document_cost = steps_cost(1, trials_[i].tokens().size());
+            progress_.advance(document_cost / (kUncodedEvaluations + kCodedEvaluations));
+        }
+        if (!std::isfinite(mean.kl)) {
+            fail(KVSEQ_ERR_MODEL, "cannot calibrate this model: its logits are not finite");
+        }
+        return mean;
+    }
+
     const std::vector<Document> &documents_;
     Progress &progress_;
     std::vector<Trial> trials_;
 };
 
-Score capped(Score baseline, const Score &floor, double most) {
-    baseline.kl = std::min(baseline.kl, floor.kl + most);
-    baseline.kl_quote = std::min(baseline.kl_quote, floor.kl_quote + most);
-    return baseline;
-}
+// Tries steps, and estimates from all its measurements so far which step to try next.
+class StepSearch {
+  public:
+    StepSearch(std::shared_ptr<const codec::Profile> profile, const HeldOutTrials &trials, const Score &floor)
+        : profile_(std::move(profile)), trials_(trials), floor_(floor) {}
+
+    Score measure(double step, Level level) {
+        codec::EncodeParams params;
+        params.level = level;
+        params.profile = profile_;
+        params.step = static_cast<float>(step);
+        const Score score = trials_.score_coded(params);
+        tail_samples_.push_back({step, score.kl});
+        quote_samples_.push_back({step, score.kl_quote});
+        return score;
+    }
+
+    KlCurve tail_curve() const { return KlCurve::fit(tail_samples_, floor_.kl); }
+
+    // Returns the largest step at which neither KL should go beyond what the target aims for.
+    double estimate_step(const LevelTarget &target) const {
+        const KlCurve quote_curve = KlCurve::fit(quote_samples_, floor_.kl_quote);
+        const double for_tail = tail_curve().step_for_excess(target.aim * (target.max_kl - floor_.kl));
+        const double for_quote = quote_curve.step_for_excess(target.aim * (target.max_kl_quote - floor_.kl_quote));
+        return std::min({for_tail, for_quote, kMaxStep});
+    }
+
+    // Returns a step that was measured to meet the target, and appends its row to `rows`. Returns 0 if none was found.
+    float find_step(const LevelTarget &target, Json &rows) {
+        double step = estimate_step(target);
+        for (size_t attempt = 0; attempt < kMaxAttempts && step >= kMinStep; ++attempt) {
+            const Score score = measure(step, target.level);
+            if (target.is_met_by(score)) {
+                rows.push_back(report_row(name_of(target.level), score));
+                return static_cast<float>(step);
+            }
+            const double back_off = attempt == 0 ? kFirstBackOff : kLaterBackOff;
+            step = std::min(estimate_step(target), step * back_off);
+        }
+        warn("no step keeps the promise of ", name_of(target.level),
+             " with these settings, so it will store losslessly");
+        return 0;
+    }
+
+  private:
+    const std::shared_ptr<const codec::Profile> profile_;
+    const HeldOutTrials &trials_;
+    const Score floor_;
+    std::vector<KlSample> tail_samples_;
+    std::vector<KlSample> quote_samples_;
+};
 
 } // namespace
 
 double steps_cost(size_t n_documents, size_t n_prefix) {
-    const double trial = kTailCost * kTailTokens, coding = 0.12 * static_cast<double>(n_prefix);
-    return static_cast<double>(n_documents) * (4 * trial + (kLadder + 2) * (trial + coding));
+    const double evaluation = kTailCost * kTailTokens;
+    const double round_trip = kRoundTripCost * static_cast<double>(n_prefix);
+    const double per_document = kUncodedEvaluations * evaluation + kCodedEvaluations * (evaluation + round_trip);
+    return static_cast<double>(n_documents) * per_document;
 }
 
-Json describe(const std::string &name, const Score &score) {
-    return {{"level", name},
-            {"bits_per_value", score.bits},
-            {"bits_per_token", std::round(10 * score.token_bits) / 10},
-            {"kl", score.kl},
-            {"kl_quote", score.kl_quote},
-            {"top1", score.top1},
-            {"restore_seconds", score.restore_seconds > 0 ? Json(score.restore_seconds) : Json()}};
-}
-
-Json set_steps(const std::shared_ptr<codec::Profile> &profile, double thoroughness, const LlamaContext &runner,
+Json set_steps(const std::shared_ptr<codec::Profile> &profile, double fitted_share, const LlamaContext &context,
                const ModelFacts &facts, const std::vector<Document> &documents, Pool &pool, Progress &progress) {
-    Search search(profile, runner, facts, documents, pool, progress);
-    Json results = Json::array();
-    std::vector<Score> baselines;
+    const HeldOutTrials trials(context, facts, documents, pool, progress);
+    Json rows = Json::array();
+    std::map<ggml_type, Score> baselines;
     for (const ggml_type type : kBaselines) {
-        baselines.push_back(
-            search.mean([&](const Trial &trial, const Document &) { return trial.score_requantized(type); }));
-        results.push_back(describe(cache_type_name(type), baselines.back()));
+        baselines[type] = trials.score_requantized(type);
+        rows.push_back(report_row(cache_type_name(type), baselines[type]));
     }
-    const Score &floor = baselines[0];
-    // q4_0's step is twice q5_0's. Where it costs over four times the KL, one text has had bad luck.
-    const double most_compact = 4 * std::max(baselines[1].kl - floor.kl, floor.kl / 2);
-    std::array<Score, 2> allowed{capped(baselines[1], floor, kMostHighKl), capped(baselines[2], floor, kMostCompactKl)};
-    allowed[1].kl = std::min(allowed[1].kl, floor.kl + most_compact);
+    const auto [high, compact] = level_targets(baselines, fitted_share);
 
-    search.measure(kFirstGuess);
-    const auto aim = [&](Level level) {
-        // Less text shows less of what the heads can do, so more is left in reserve.
-        const double margin = kMargins[level == Level::compact] * std::pow(std::min(thoroughness, 1.0), 0.25);
-        return search.aim(floor, allowed[level == Level::compact], margin);
-    };
-    for (const Level level : {Level::high, Level::compact}) {
-        search.measure(std::max(aim(level), kFinestStep), level);
+    // Three measurements outline the curve before any step is chosen: a fixed step, and then one near each level.
+    StepSearch search(profile, trials, /*floor=*/baselines.at(GGML_TYPE_Q8_0));
+    search.measure(kFirstStep, Level::high);
+    for (const LevelTarget &target : {high, compact}) {
+        search.measure(std::max(search.estimate_step(target), kMinStep), target.level);
     }
 
     codec::Fidelity &fidelity = profile->fidelity;
-    for (const Level level : {Level::high, Level::compact}) {
-        const Score &limit = allowed[level == Level::compact];
-        float &chosen = level == Level::high ? fidelity.high_step : fidelity.compact_step;
-        chosen = 0;
-        double step = aim(level);
-        for (size_t tries = 0; chosen == 0 && tries <= kMostRetries && step >= kFinestStep; ++tries) {
-            const Score score = search.measure(step, level);
-            if (score.kl <= limit.kl && score.kl_quote <= limit.kl_quote) {
-                chosen = static_cast<float>(step);
-                results.push_back(describe(name_of(level), score));
-            }
-            step = std::min(aim(level), step * (tries ? 0.8 : 0.96));
-        }
-        if (chosen == 0) {
-            warn("no step keeps the promise of ", name_of(level), " with these settings, so it will store losslessly");
-        }
-    }
-    const Curve curve(search.points, floor, &Score::kl);
-    fidelity.floor = static_cast<float>(std::max(floor.kl, 0.0));
+    fidelity.high_step = search.find_step(high, rows);
+    fidelity.compact_step = search.find_step(compact, rows);
+    const KlCurve curve = search.tail_curve();
+    fidelity.floor = static_cast<float>(std::max(curve.floor, 0.0));
     fidelity.gain = static_cast<float>(curve.gain);
     fidelity.power = static_cast<float>(curve.power);
-    return results;
+    return rows;
 }
 
 } // namespace kvseq::calibrate

@@ -1,4 +1,5 @@
-// Sets each level's step by measuring KL against the model's own quantized caches.
+// Chooses each lossy level's quantizer step, by measuring KL divergence beside llama.cpp's own quantized caches.
+// `high` may lose no more than a q5_0 cache, and `compact` no more than a q4_0 one. A q8_0 cache gives the noise floor.
 #pragma once
 
 #include "base/json.h"
@@ -6,17 +7,13 @@
 
 namespace kvseq::calibrate {
 
-// In units of prefilled tokens.
+// Returns what set_steps() usually costs.
 double steps_cost(size_t n_documents, size_t n_prefix);
 
-// Sets the profile's fidelity from documents that it was not fitted on, and returns what was measured.
-// `thoroughness` is the text that it was fitted on, as a share of the default.
-Json set_steps(const std::shared_ptr<codec::Profile> &profile, double thoroughness, const LlamaContext &runner,
+// Sets the profile's `fidelity` from documents that it was not fitted on, and returns a report's row for each baseline
+// and each level. A level that no step satisfies gets a warning, a step of 0 and no row.
+// `fitted_share` is the amount of text that the profile was fitted on, as a share of the default amount.
+Json set_steps(const std::shared_ptr<codec::Profile> &profile, double fitted_share, const LlamaContext &context,
                const ModelFacts &facts, const std::vector<Document> &documents, Pool &pool, Progress &progress);
-
-// A row of a report.
-Json describe(const std::string &name, const Score &score);
-
-constexpr std::array<ggml_type, 3> kBaselines{GGML_TYPE_Q8_0, GGML_TYPE_Q5_0, GGML_TYPE_Q4_0};
 
 } // namespace kvseq::calibrate

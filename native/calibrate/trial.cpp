@@ -1,179 +1,204 @@
 #include "calibrate/trial.h"
 
+#include "base/clock.h"
+#include "calibrate/softmax.h"
 #include "codec/common/values.h"
 #include "codec/container.h"
 #include "model/geometry.h"
 #include "model/ggml_types.h"
 
-#include <cmath>
+#include <algorithm>
 
 namespace kvseq::calibrate {
 namespace {
 
-double log_sum_exp(const float *logits, size_t count) {
-    const float top = *std::max_element(logits, logits + count);
-    double sum = 0;
-    for (size_t i = 0; i < count; ++i) {
-        sum += std::exp(logits[i] - top);
+// Returns the block size of the Hadamard rotation to apply before a tensor is quantized, as llama.cpp would for a
+// quantized cache. It is 0 if the tensor is rotated already, or its rows are no whole number of blocks.
+size_t rotation_block(const state::Shape &shape, size_t tensor) {
+    constexpr size_t kBlock = 64;
+    const bool is_key = tensor < shape.n_layers();
+    const uint32_t present_block = is_key ? shape.hadamard_k : shape.hadamard_v;
+    if (present_block != 0 || values_per_row(shape.tensors[tensor]) % kBlock != 0) {
+        return 0;
     }
-    return top + std::log(sum);
+    return kBlock;
 }
 
-// The sum of -p log q, where q is the softmax of `logits`.
-double cross_entropy(const float *p, const float *logits, size_t count) {
-    const double shift = log_sum_exp(logits, count);
-    double sum = 0;
-    for (size_t i = 0; i < count; ++i) {
-        sum += p[i] > 0 ? p[i] * (shift - logits[i]) : 0;
-    }
-    return sum;
-}
-
-void requantize(const state::Kv &kv, size_t tensor, ggml_type type) {
-    const state::Converter &converter = kvseq::converter();
+// Rounds a tensor's values to those that `type` can hold. The tensor keeps its own type.
+void requantize_tensor(const state::Kv &kv, size_t tensor, ggml_type type) {
     const state::TensorShape &shape = kv.shape.tensors[tensor];
     const size_t width = values_per_row(shape);
-    const bool rotated = (tensor < kv.shape.n_layers() ? kv.shape.hadamard_k : kv.shape.hadamard_v) != 0;
-    const size_t block = rotated || width % 64 ? 0 : 64;
-    if (converter.bytes_for(type, width) == 0) {
+    const size_t block = rotation_block(kv.shape, tensor);
+    Bytes quantized(converter().bytes_for(type, width));
+    if (quantized.empty()) {
         fail(KVSEQ_ERR_MODEL, "this model's cache is ", width, " channels wide, which llama.cpp cannot quantize");
     }
-    Bytes row(shape.row_bytes), rounded(converter.bytes_for(type, width));
+
+    Bytes row(shape.row_bytes);
     std::vector<float> values(width);
-    for (size_t t = kv.begin; t < kv.end(); ++t) {
-        kv.read(kv.all_of(tensor), t, 1, row.data(), 0);
-        converter.to_floats(shape.type, row.data(), values.data(), width);
+    for (size_t position = kv.begin; position < kv.end(); ++position) {
+        kv.read(kv.all_of(tensor), position, /*count=*/1, row.data(), /*stride=*/0);
+        converter().to_floats(shape.type, row.data(), values.data(), width);
         codec::hadamard(values.data(), width, block);
-        converter.from_floats(type, values.data(), rounded.data(), width);
-        converter.to_floats(type, rounded.data(), values.data(), width);
+        converter().from_floats(type, values.data(), quantized.data(), width);
+
+        converter().to_floats(type, quantized.data(), values.data(), width);
         codec::hadamard(values.data(), width, block);
-        converter.from_floats(shape.type, values.data(), row.data(), width);
-        kv.write(kv.all_of(tensor), t, 1, row.data(), 0);
+        converter().from_floats(shape.type, values.data(), row.data(), width);
+        kv.write(kv.all_of(tensor), position, /*count=*/1, row.data(), /*stride=*/0);
     }
 }
 
-} // namespace
-
-void Score::add(const Score &other, double share) {
-    for (double Score::*field :
-         {&Score::kl, &Score::kl_quote, &Score::top1, &Score::bits, &Score::token_bits, &Score::restore_seconds}) {
-        this->*field += share * other.*field;
-    }
+void requantize(const state::Kv &kv, bool has_values, ggml_type type, Pool &pool) {
+    const size_t n_tensors = has_values ? kv.shape.tensors.size() : kv.shape.n_layers();
+    pool.each(n_tensors, [&](size_t tensor) { requantize_tensor(kv, tensor, type); });
 }
 
-Tokens with_tail(const Tokens &text, size_t n_prefix) {
-    Tokens tokens(text.data(), text.data() + n_prefix + kNextTokens);
-    const int32_t *quoted = text.data() + n_prefix * 3 / 10;
-    tokens.insert(tokens.end(), quoted, quoted + kQuoteTokens);
-    return tokens;
+// Returns the bits that each value takes in one of the baselines' types, with its share of the block's scale.
+double bits_per_value(ggml_type type) {
+    constexpr size_t kBlockValues = 32;
+    return 8 * static_cast<double>(converter().bytes_for(type, kBlockValues)) / kBlockValues;
 }
 
-void prefill(const LlamaContext &runner, const Tokens &text, size_t n_prefix, Progress &progress) {
-    runner.clear();
-    for (size_t at = 0; at < n_prefix; at += LlamaContext::kBatch) {
-        const size_t last = std::min<size_t>(at + LlamaContext::kBatch, n_prefix);
-        runner.evaluate(text, at, last, last);
-        progress.advance(static_cast<double>(last - at));
-    }
-}
-
-state::Kv kv_of(View state, bool has_values) {
+// As state::parse(), but the result always has a `kv`, which can convert from any cache type.
+state::Parsed parse_readable(View state, bool has_values) {
     state::Parsed parsed = state::parse(state, has_values);
     if (!parsed.kv) {
         fail(KVSEQ_ERR_MODEL,
              "this model's state has no attention cache that kvseq can read, so it is kept losslessly and whole");
     }
     add_converter(*parsed.kv);
-    return *parsed.kv;
+    return parsed;
 }
+
+} // namespace
+
+void Score::add(const Score &other, double share) {
+    kl += share * other.kl;
+    kl_quote += share * other.kl_quote;
+    top1 += share * other.top1;
+    bits += share * other.bits;
+    token_bits += share * other.token_bits;
+    restore_seconds += share * other.restore_seconds;
+}
+
+Tokens with_tail(const Tokens &text, size_t n_prefix) {
+    Tokens tokens = first_of(text, n_prefix + kNextTokens);
+    // The quotation starts 30% of the way into the prefix: past the sinks, and far from the recent tokens.
+    const int32_t *quotation = text.data() + n_prefix * 3 / 10;
+    tokens.insert(tokens.end(), quotation, quotation + kQuoteTokens);
+    return tokens;
+}
+
+void prefill(const LlamaContext &context, const Tokens &text, size_t n_prefix, Progress &progress) {
+    context.clear();
+    for (size_t first = 0; first < n_prefix; first += LlamaContext::kBatch) {
+        const size_t last = std::min<size_t>(first + LlamaContext::kBatch, n_prefix);
+        context.evaluate(text, first, last, /*logits_from=*/last);
+        progress.advance(static_cast<double>(last - first));
+    }
+}
+
+void restore_state(const LlamaContext &context, View state) {
+    if (!set_state(context.get(), 0, state)) {
+        fail(KVSEQ_ERR_LLAMA, "llama.cpp refused a state", take_logged_error());
+    }
+}
+
+state::Kv kv_of(View state, bool has_values) { return parse_readable(state, has_values).kv.value(); }
 
 std::optional<state::Kv> window_of(View state, bool has_values) {
-    state::Parsed parsed = state::parse(state, has_values);
-    parsed.kv = kv_of(state, has_values);
-    return state::parse_window(state, parsed).kv;
+    return state::parse_window(state, parse_readable(state, has_values)).kv;
 }
 
-Trial::Trial(const LlamaContext &runner, View state, const ModelFacts &facts, const Tokens &text, Pool &pool)
-    : runner_(runner), pool_(pool), state_(state), facts_(facts), n_prefix_(kv_of(state, facts.has_values).n_tokens),
-      n_vocabulary_(vocabulary_size(runner.get())), tokens_(with_tail(text, n_prefix_)),
+Trial::Trial(const LlamaContext &context, View state, const ModelFacts &facts, const Tokens &text, Pool &pool)
+    : context_(context), pool_(pool), state_(state), facts_(facts), n_prefix_(kv_of(state, facts.has_values).n_tokens),
+      n_vocabulary_(vocabulary_size(context.get())), tokens_(with_tail(text, n_prefix_)),
       probabilities_(kTailTokens * n_vocabulary_), entropies_(kTailTokens) {
-    const std::vector<const float *> logits = logits_after(state, nullptr);
-    pool.each(logits.size(), [&](size_t t) {
-        const auto shift = static_cast<float>(log_sum_exp(logits[t], n_vocabulary_));
-        float *p = &probabilities_[t * n_vocabulary_];
-        std::transform(logits[t], logits[t] + n_vocabulary_, p, [&](float logit) { return std::exp(logit - shift); });
-        entropies_[t] = cross_entropy(p, logits[t], n_vocabulary_);
+    restore_state(context, state);
+    const std::vector<const float *> logits = evaluate_tail();
+    pool.each(kTailTokens, [&](size_t token) {
+        float *probabilities = &probabilities_[token * n_vocabulary_];
+        softmax(logits[token], n_vocabulary_, probabilities);
+        entropies_[token] = cross_entropy(probabilities, logits[token], n_vocabulary_);
     });
 }
 
-std::vector<const float *> Trial::logits_after(View state, double *load_seconds) const {
-    const Stopwatch loading;
-    if (!set_state(runner_.get(), 0, state)) {
-        fail(KVSEQ_ERR_LLAMA, "llama.cpp refused a state", take_logged_error());
+std::vector<const float *> Trial::evaluate_tail() const {
+    context_.evaluate(tokens_, n_prefix_, tokens_.size(), /*logits_from=*/n_prefix_);
+    std::vector<const float *> logits(kTailTokens);
+    for (size_t token = 0; token < kTailTokens; ++token) {
+        logits[token] = libllama().llama_get_logits_ith(context_.get(), static_cast<int32_t>(token));
     }
-    if (load_seconds) {
-        *load_seconds = loading.seconds();
-    }
-    runner_.evaluate(tokens_, n_prefix_, tokens_.size(), n_prefix_);
-    std::vector<const float *> rows(tokens_.size() - n_prefix_);
-    for (size_t t = 0; t < rows.size(); ++t) {
-        rows[t] = libllama().llama_get_logits_ith(runner_.get(), static_cast<int32_t>(t));
-    }
-    return rows;
+    return logits;
 }
 
 Score Trial::score(View changed) const {
-    Score total;
-    const std::vector<const float *> logits = logits_after(changed, &total.restore_seconds);
-    std::vector<Score> scores(logits.size());
-    pool_.each(logits.size(), [&](size_t t) {
-        const float *p = &probabilities_[t * n_vocabulary_], *q = logits[t];
-        scores[t].kl = cross_entropy(p, q, n_vocabulary_) - entropies_[t];
-        scores[t].top1 = std::max_element(p, p + n_vocabulary_) - p == std::max_element(q, q + n_vocabulary_) - q;
+    Score mean;
+    const Stopwatch loading;
+    restore_state(context_, changed);
+    mean.restore_seconds = loading.seconds();
+
+    const std::vector<const float *> logits = evaluate_tail();
+    std::vector<Score> by_token(kTailTokens);
+    pool_.each(kTailTokens, [&](size_t token) {
+        const float *original = &probabilities_[token * n_vocabulary_];
+        by_token[token].kl = cross_entropy(original, logits[token], n_vocabulary_) - entropies_[token];
+        if (argmax(original, n_vocabulary_) == argmax(logits[token], n_vocabulary_)) {
+            by_token[token].top1 = 1;
+        }
     });
-    for (size_t t = 0; t < scores.size(); ++t) {
-        total.add(scores[t], 1.0 / static_cast<double>(scores.size()));
-        total.kl_quote += t < kNextTokens ? 0 : scores[t].kl / kQuoteTokens;
+
+    for (const Score &token_score : by_token) {
+        mean.add(token_score, 1.0 / kTailTokens);
     }
-    return total;
+    for (size_t token = kNextTokens; token < kTailTokens; ++token) {
+        mean.kl_quote += by_token[token].kl / kQuoteTokens;
+    }
+    return mean;
 }
 
 Score Trial::score_requantized(ggml_type type) const {
-    const Buffer<uint8_t> copy(state_.size);
-    std::copy_n(state_.data, state_.size, copy.data());
-    const state::Kv kv = kv_of(copy.view(), facts_.has_values);
-    for (const auto &cache : {std::optional(kv), window_of(copy.view(), facts_.has_values)}) {
-        pool_.each(cache ? cache->shape.n_layers() * (facts_.has_values ? 2 : 1) : 0,
-                   [&](size_t tensor) { requantize(*cache, tensor, type); });
+    const Buffer<uint8_t> rounded(state_.size);
+    std::copy_n(state_.data, state_.size, rounded.data());
+    const state::Kv kv = kv_of(rounded.view(), facts_.has_values);
+    requantize(kv, facts_.has_values, type, pool_);
+    if (const auto window = window_of(rounded.view(), facts_.has_values)) {
+        requantize(*window, facts_.has_values, type, pool_);
     }
-    Score result = score(copy.view());
-    result.bits = static_cast<double>(converter().bytes_for(type, 32)) / 4;
+
+    Score result = score(rounded.view());
+    result.bits = bits_per_value(type);
     result.token_bits = result.bits * static_cast<double>(values_per_token(kv.shape));
-    result.restore_seconds = 0; // the rounding is real, but the state is still f16
+    // The state still has its original type, so its loading time says nothing of a quantized cache's.
+    result.restore_seconds = 0;
     return result;
 }
 
-Buffer<uint8_t> Trial::round_trip(codec::EncodeParams encode_params, Score &score) const {
-    encode_params.window_geometry = window_geometry_of(facts_);
-    state::Parsed parsed = state::parse(state_, facts_.has_values);
-    parsed.kv = kv_of(state_, facts_.has_values);
-    const Bytes packed = codec::pack(state_, parsed, {}, encode_params, pool_);
+Score Trial::score_coded(const codec::EncodeParams &params) const {
+    Score coding;
+    const Buffer<uint8_t> decoded = round_trip(params, coding);
+    Score result = score(decoded.view());
+    result.add(coding, /*share=*/1);
+    return result;
+}
+
+Buffer<uint8_t> Trial::round_trip(codec::EncodeParams params, Score &score) const {
+    params.window_geometry = window_geometry_of(facts_);
+    const state::Parsed parsed = parse_readable(state_, facts_.has_values);
+    const Bytes packed = codec::pack(state_, parsed, {}, params, pool_);
+
+    const codec::ProfileSource profiles = [&](const Digest &) { return params.profile; };
     const Stopwatch decoding;
     const codec::Container container = codec::Container::read(packed);
-    Buffer<uint8_t> restored = codec::unpack(
-        container, [&](const Digest &) { return encode_params.profile; }, &converter(), pool_,
-        encode_params.side_information);
+    Buffer<uint8_t> decoded = codec::unpack(container, profiles, &converter(), pool_, params.side_information);
     score.restore_seconds = decoding.seconds();
-    score.token_bits = 8 * static_cast<double>(packed.size() - container.rest.size) / static_cast<double>(n_prefix_);
-    score.bits = score.token_bits / static_cast<double>(values_per_token(parsed.layout.shape));
-    return restored;
-}
 
-Score Trial::score_coded(const codec::EncodeParams &encode_params) const {
-    Score size;
-    Score result = score(round_trip(encode_params, size).view());
-    result.add(size, 1);
-    return result;
+    // A checkpoint does not grow with the prefix, so the sizes leave it out.
+    const size_t attention_bytes = packed.size() - container.rest.size;
+    score.token_bits = 8 * static_cast<double>(attention_bytes) / static_cast<double>(n_prefix_);
+    score.bits = score.token_bits / static_cast<double>(values_per_token(parsed.layout.shape));
+    return decoded;
 }
 
 } // namespace kvseq::calibrate

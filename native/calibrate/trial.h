@@ -1,63 +1,86 @@
-// Fidelity, measured: how far the next-token distributions after a changed state are from those after
-// the original. The continuation is the text's next tokens and then a quotation from deep inside the
-// prefix, which only an intact cache can predict.
+// Measures fidelity: how far the next-token distributions after a changed state are from those after the original.
+//
+// The state holds a prefix of a text, and the distributions are compared over a "tail" that follows it. The tail is the
+// text's next tokens, and then a quotation from deep inside the prefix, which only an intact cache can predict.
 #pragma once
 
 #include "calibrate/progress.h"
 #include "codec/codec.h"
 #include "llama/model.h"
 
+#include <array>
+
 namespace kvseq::calibrate {
 
-constexpr size_t kNextTokens = 160, kQuoteTokens = 96, kTailTokens = kNextTokens + kQuoteTokens;
-// What a token with logits, late in a context, costs beside one of prefill.
+constexpr size_t kNextTokens = 160;
+constexpr size_t kQuoteTokens = 96;
+constexpr size_t kTailTokens = kNextTokens + kQuoteTokens;
+// What a token of the tail costs. It is late in the context and has logits, so it takes longer than one of the prefix.
 constexpr double kTailCost = 1.4;
 
-struct Score {
-    double kl = 0, kl_quote = 0, top1 = 0, bits = 0, token_bits = 0, restore_seconds = 0;
+// The quantized caches of llama.cpp with which the levels are compared.
+constexpr std::array<ggml_type, 3> kBaselines{GGML_TYPE_Q8_0, GGML_TYPE_Q5_0, GGML_TYPE_Q4_0};
 
+// What a way of keeping a state loses, and what it costs.
+struct Score {
+    double kl = 0;              // the mean KL divergence over the tail, in nats
+    double kl_quote = 0;        // the mean over the quotation alone
+    double top1 = 0;            // the share of the tail at which the likeliest token is unchanged
+    double bits = 0;            // for each cached value
+    double token_bits = 0;      // for each token
+    double restore_seconds = 0; // 0 if no restore was timed
+
+    // Adds `share` times each of the other's members.
     void add(const Score &other, double share);
 };
 
-// The prefix of `text`, then its next tokens, then the quotation.
+// Returns the first `n_prefix` tokens of `text`, followed by the tail. `text` must have kNextTokens more.
 Tokens with_tail(const Tokens &text, size_t n_prefix);
 
-// Evaluates the first `n_prefix` tokens in an emptied context.
-void prefill(const LlamaContext &runner, const Tokens &text, size_t n_prefix, Progress &progress);
+// Empties the context, and evaluates the first `n_prefix` tokens of `text`.
+void prefill(const LlamaContext &context, const Tokens &text, size_t n_prefix, Progress &progress);
 
-// Throws KVSEQ_ERR_MODEL unless the state has a neutral form. The result points into `state`.
+// Replaces the context's sequence. Throws KVSEQ_ERR_LLAMA if llama.cpp refuses the state.
+void restore_state(const LlamaContext &context, View state);
+
+// These return a state's full attention cache, and its sliding window if it has one. The results point into `state`.
+// Both throw KVSEQ_ERR_MODEL unless the state starts with an attention cache that kvseq can read.
 state::Kv kv_of(View state, bool has_values);
-
-// Its sliding window, if it has one.
 std::optional<state::Kv> window_of(View state, bool has_values);
 
+// The next-token distributions after one original state, against which changed states are scored.
 class Trial {
   public:
-    // `state` holds the prefix of `text`, and must outlive the trial.
-    Trial(const LlamaContext &runner, View state, const ModelFacts &facts, const Tokens &text, Pool &pool);
+    // `state` holds a prefix of `text`, and must outlive the trial. Trials may share a context: each use overwrites it.
+    Trial(const LlamaContext &context, View state, const ModelFacts &facts, const Tokens &text, Pool &pool);
 
+    // The prefix and the tail.
     const Tokens &tokens() const { return tokens_; }
     Tokens prefix() const { return first_of(tokens_, n_prefix_); }
-    // The state as it comes back from the codec, and in `score` its size and decoding time.
-    Buffer<uint8_t> round_trip(codec::EncodeParams encode_params, Score &score) const;
 
-    // After rounding as llama.cpp's quantized caches do.
-    Score score_requantized(ggml_type type) const;
-    // After a round trip through the codec. The restore time covers decoding and loading into llama.cpp.
-    Score score_coded(const codec::EncodeParams &encode_params) const;
-
-    // After any other change.
+    // Scores any state of the same prefix. The sizes are left at 0, and the time is that of loading into llama.cpp.
     Score score(View changed) const;
+    // Scores the state after rounding it as a llama.cpp cache of that type would.
+    Score score_requantized(ggml_type type) const;
+    // Scores the state after a round trip through the codec. The time covers decoding and loading into llama.cpp.
+    Score score_coded(const codec::EncodeParams &params) const;
+
+    // Returns the state as it comes back from the codec, and sets the sizes and the decoding time in `score`.
+    Buffer<uint8_t> round_trip(codec::EncodeParams params, Score &score) const;
 
   private:
-    std::vector<const float *> logits_after(View state, double *load_seconds) const;
+    // Evaluates the tail after the prefix that the context holds, and returns each token's logits. They are valid until
+    // the context is next used.
+    std::vector<const float *> evaluate_tail() const;
 
-    const LlamaContext &runner_;
+    const LlamaContext &context_;
     Pool &pool_;
     View state_;
     ModelFacts facts_;
-    size_t n_prefix_, n_vocabulary_;
+    size_t n_prefix_;
+    size_t n_vocabulary_;
     Tokens tokens_;
+    // The original's distribution after each token of the tail, and its entropy.
     Buffer<float> probabilities_;
     std::vector<double> entropies_;
 };

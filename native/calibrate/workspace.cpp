@@ -1,5 +1,7 @@
 #include "calibrate/workspace.h"
 
+#include "base/error.h"
+
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -7,82 +9,101 @@
 namespace kvseq::calibrate {
 namespace {
 
-constexpr const char *kSuffix = ".work";
+constexpr const char *kWorkExtension = ".work";
 
-// Locks the folder itself, so that it holds nothing but profiles when no calibration is under way.
-std::unique_ptr<FileLock> lock_folder(const Path &profiles) {
-    return std::make_unique<FileLock>(profiles, [] { return false; });
+// Throws KVSEQ_ERR_BUSY at once if the lock is held. The folder itself is locked, so that no lock file is left in it.
+std::unique_ptr<FileLock> lock_profiles(const Path &profiles) {
+    const auto never_wait = [] { return false; };
+    return std::make_unique<FileLock>(profiles, never_wait);
 }
 
+// Removes only what a calibration writes, so a folder that holds anything else stays.
 void remove_workspace(const Path &folder) {
     for (const Path &path : list_folder(folder)) {
-        if (Path(unfinished_name(path).value_or(path.string())).extension() == kSuffix) {
+        const Path final_name = unfinished_name(path).value_or(path.string());
+        if (final_name.extension() == kWorkExtension) {
             real_files().remove(path);
         }
     }
     rmdir(folder.c_str());
 }
 
-void remove_all_but(const Path &profiles, const Path &spared) {
+std::vector<Path> list_workspaces(const Path &profiles) {
+    std::vector<Path> folders;
     for (const Path &path : list_folder(profiles)) {
-        if (path != spared && path.extension() == kSuffix && Digest::parse(path.stem().string())) {
-            remove_workspace(path);
+        if (path.extension() == kWorkExtension && Digest::parse(path.stem().string())) {
+            folders.push_back(path);
         }
     }
+    return folders;
 }
 
 } // namespace
 
-Mapping::Mapping(const Path &path) : size_(size_of(path)) {
-    const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC);
-    data_ = mmap(nullptr, size_, PROT_READ, MAP_PRIVATE, descriptor, 0);
-    close(descriptor);
-    if (data_ == MAP_FAILED || size_ < sizeof(Digest)) {
+Mapping::Mapping(const Path &path) : file_size_(size_of(path)) {
+    if (file_size_ < sizeof(Digest)) {
         fail(KVSEQ_ERR_IO, "cannot read ", path.string());
     }
-    size_ -= sizeof(Digest);
+    // If the file cannot be opened, then mmap() fails too.
+    const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC);
+    data_ = mmap(nullptr, file_size_, PROT_READ, MAP_PRIVATE, descriptor, 0);
+    close(descriptor);
+    if (data_ == MAP_FAILED) {
+        fail(KVSEQ_ERR_IO, "cannot read ", path.string());
+    }
 }
 
-Mapping::~Mapping() { munmap(data_, size_ + sizeof(Digest)); }
+Mapping::~Mapping() { munmap(data_, file_size_); }
 
-void Mapping::release() const { madvise(data_, size_, MADV_DONTNEED); }
+bool Mapping::is_intact() const {
+    const View content = view();
+    return digest(content) == load<Digest>(content.data + content.size);
+}
 
-Workspace::Workspace(const Path &profiles, const Digest &job) : folder_(profiles / (job.hex() + kSuffix)) {
+void Mapping::release() const { madvise(data_, file_size_, MADV_DONTNEED); }
+
+Workspace::Workspace(const Path &profiles, const Digest &job) : folder_(profiles / (job.hex() + kWorkExtension)) {
+    // The parent may be the store's folder, which must be private too.
     real_files().make_folder(profiles.parent_path());
     real_files().make_folder(profiles);
     try {
-        lock_ = lock_folder(profiles);
+        lock_ = lock_profiles(profiles);
     } catch (const Error &error) {
-        fail(error.status(), error.status() == KVSEQ_ERR_BUSY ? "another calibration is running: " : "", error.what());
+        if (error.status() == KVSEQ_ERR_BUSY) {
+            fail(KVSEQ_ERR_BUSY, "another calibration is running: ", error.what());
+        }
+        throw;
     }
-    remove_all_but(profiles, folder_);
+
+    for (const Path &folder : list_workspaces(profiles)) {
+        if (folder != folder_) {
+            remove_workspace(folder);
+        }
+    }
     real_files().make_folder(folder_);
 }
 
 uint64_t Workspace::bytes() const {
-    uint64_t sum = 0;
+    uint64_t total = 0;
     for (const Path &path : list_folder(folder_)) {
-        sum += size_of(path);
+        total += size_of(path);
     }
-    return sum;
+    return total;
 }
 
 bool Workspace::has(const std::string &name) const {
-    if (size_of(folder_ / (name + kSuffix)) <= sizeof(Digest)) {
-        return false;
-    }
-    const auto mapping = open(name);
-    const View content = mapping->view();
-    return digest(content) == load<Digest>(content.data + content.size);
+    return size_of(path_of(name)) > sizeof(Digest) && open(name)->is_intact();
 }
 
 void Workspace::put(const std::string &name, View content) const {
-    const Digest sum = digest(content);
-    real_files().replace(folder_ / (name + kSuffix), {content, {&sum, sizeof sum}}, false);
+    // No sync is needed, since the digest shows what a power cut has damaged.
+    const Digest checksum = digest(content);
+    const View checksum_bytes{&checksum, sizeof checksum};
+    real_files().replace(path_of(name), {content, checksum_bytes}, /*durable=*/false);
 }
 
 std::unique_ptr<Mapping> Workspace::open(const std::string &name) const {
-    return std::make_unique<Mapping>(folder_ / (name + kSuffix));
+    return std::make_unique<Mapping>(path_of(name));
 }
 
 Bytes Workspace::get(const std::string &name, const std::function<Bytes()> &make) const {
@@ -94,11 +115,16 @@ Bytes Workspace::get(const std::string &name, const std::function<Bytes()> &make
 
 void Workspace::discard() const { remove_workspace(folder_); }
 
+Path Workspace::path_of(const std::string &name) const { return folder_ / (name + kWorkExtension); }
+
 void discard_workspaces(const Path &profiles) {
+    if (!is_present(profiles)) {
+        return;
+    }
     try {
-        if (is_present(profiles)) {
-            const auto lock = lock_folder(profiles);
-            remove_all_but(profiles, {});
+        const std::unique_ptr<FileLock> lock = lock_profiles(profiles);
+        for (const Path &folder : list_workspaces(profiles)) {
+            remove_workspace(folder);
         }
     } catch (const Error &error) {
         if (error.status() != KVSEQ_ERR_BUSY) {

@@ -1,54 +1,68 @@
-// A calibration's intermediate results, on disk: they are too large for memory, and let it resume.
+// A calibration's intermediate results. They are kept on disk because they are too large for memory, and so that an
+// interrupted calibration can resume.
+//
+// A workspace is a folder JOB.work among the profiles. Each result is a file NAME.work in it, which holds the content
+// and then the content's digest.
 #pragma once
 
 #include "base/digest.h"
 #include "base/files.h"
 
 #include <functional>
+#include <memory>
+#include <string>
 
 namespace kvseq::calibrate {
 
-// A file's bytes, paged in as they are read.
+// A workspace's file, mapped into memory and paged in as it is read.
 class Mapping {
   public:
+    // Throws KVSEQ_ERR_IO.
     explicit Mapping(const Path &path);
     ~Mapping();
     Mapping(const Mapping &) = delete;
     Mapping &operator=(const Mapping &) = delete;
 
-    View view() const { return {data_, size_}; }
-    // Gives back the pages read so far.
+    // Returns the content, without the digest.
+    View view() const { return {data_, file_size_ - sizeof(Digest)}; }
+    // Returns whether the content matches the digest.
+    bool is_intact() const;
+    // Gives the pages that have been read back to the system. The view stays valid.
     void release() const;
 
   private:
-    void *data_;
-    size_t size_;
+    void *data_ = nullptr;
+    size_t file_size_;
 };
 
 class Workspace {
   public:
-    // `job` stands for all that the results depend on. Other jobs' leftovers are removed.
-    // Throws KVSEQ_ERR_BUSY while another calibration uses this folder.
+    // Opens or creates the workspace of `job`, a digest of all that the results depend on, and removes those of other
+    // jobs. Throws KVSEQ_ERR_BUSY while another calibration uses this folder of profiles.
     Workspace(const Path &profiles, const Digest &job);
 
     const Path &folder() const { return folder_; }
+    // Returns the size of all its files.
     uint64_t bytes() const;
 
-    // False too if what is kept under that name is damaged.
+    // Returns whether a result of that name is kept, and is intact.
     bool has(const std::string &name) const;
     void put(const std::string &name, View content) const;
     std::unique_ptr<Mapping> open(const std::string &name) const;
-    // What is kept under that name, made first if there is nothing.
+    // Returns the result of that name. If there is none, this first keeps what `make` returns.
     Bytes get(const std::string &name, const std::function<Bytes()> &make) const;
 
+    // Removes the workspace from the disk.
     void discard() const;
 
   private:
+    Path path_of(const std::string &name) const;
+
     Path folder_;
     std::unique_ptr<FileLock> lock_;
 };
 
-// Workspaces may hold the user's text, so a purge removes them too. Leaves a running calibration's.
+// Removes all workspaces, unless a calibration is running. A purge calls this, since they may hold the user's text.
 void discard_workspaces(const Path &profiles);
 
 } // namespace kvseq::calibrate
