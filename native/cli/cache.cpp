@@ -1,117 +1,126 @@
+// `kvseq cache ACTION`: checks the command line, and leaves the work to kvseq_manage().
+#include "base/files.h"
 #include "base/log.h"
 #include "base/text.h"
+#include "cli/c_api.h"
+#include "cli/cache_reports.h"
+#include "cli/commands.h"
 #include "cli/report.h"
-#include "llama/binding.h"
 
-#include <iostream>
+#include <filesystem>
 
 namespace kvseq::cli {
 namespace {
 
-void print_list(const Json &report) {
-    const Json &entries = report.at("entries"), &conversations = report.at("conversations");
-    if (entries.empty()) {
-        std::cout << "no prompts are stored\n";
-    } else {
-        print_table(entries);
+// What an action applies to.
+enum class ActionScope : uint8_t {
+    whole_cache,
+    entry,  // One stored entry, named by its id or by a model and a prompt.
+    prompt, // A model and a prompt, which need not be stored.
+};
+
+struct CacheAction {
+    const char *name;
+    ActionScope scope;
+    ReportPrinter print;
+};
+
+constexpr CacheAction kCacheActions[] = {
+    {"stats", ActionScope::whole_cache, print_fields},
+    {"list", ActionScope::whole_cache, print_list_report},
+    {"verify", ActionScope::whole_cache, print_verify_report},
+    {"purge", ActionScope::whole_cache, print_fields},
+    {"why", ActionScope::prompt, print_why_report},
+    {"pull", ActionScope::prompt, print_fields},
+    {"pin", ActionScope::entry, print_fields},
+    {"unpin", ActionScope::entry, print_fields},
+    {"remove", ActionScope::entry, print_fields},
+    {"push", ActionScope::entry, print_fields},
+};
+
+const CacheAction &find_cache_action(const Arguments &arguments) {
+    if (arguments.positionals().empty() || arguments.positionals().front().empty()) {
+        throw UsageError("missing the action");
     }
-    if (!conversations.empty()) {
-        std::cout << "\nconversations:\n";
-        print_table(conversations);
+    const std::string &name = arguments.positionals().front();
+    for (const CacheAction &action : kCacheActions) {
+        if (name == action.name) {
+            return action;
+        }
+    }
+    throw UsageError("unknown action '" + name + "'");
+}
+
+void require_shared_store_for(const Arguments &arguments, const std::string &action) {
+    if (action == "push" || action == "pull") {
+        arguments.require("shared");
     }
 }
 
-void print_why(const Json &report) {
-    const auto field = [](const Json &object, const char *key) { return format_field(key, object.at(key)); };
-    const std::string reason = report.at("reason");
-    std::cout << field(report, "stored_tokens") << " of " << field(report, "prompt_tokens") << " tokens are stored.\n";
-    if (reason == "empty") {
-        std::cout << "Nothing is stored for this model with these settings.\n";
-    } else if (reason == "identity") {
-        std::cout << field(report, "other_tokens") << " are stored under another identity:\n";
-        print_table(report.at("differences"));
-    } else if (reason == "level") {
-        std::cout << field(report, "other_tokens") << " are stored at " << field(report, "stored_level")
-                  << ", which cannot serve a better level.\n";
-    } else if (reason == "no_rewind") {
-        std::cout << field(report, "other_tokens")
-                  << " match a stored prompt, but this model's state cannot be cut there.\n";
+// These three check the command line for one way of saying what the action applies to, and return the report.
+
+Json manage_whole_cache(const Arguments &arguments, const std::string &action) {
+    arguments.require_positionals(1, "the action");
+    // A purge that ignored -m would remove far more than was meant.
+    const bool is_partial_purge = action == "purge" && (arguments.has("model") || arguments.has("namespace"));
+    if (arguments.has_prompt() || is_partial_purge) {
+        throw UsageError("`cache " + action + "` covers the whole cache");
     }
-    if (report.contains("probability")) {
-        std::cout << "The shared prefix has probability " << field(report, "probability")
-                  << " in the trie: " << field(report, "prefix_bits") << " bits.\n";
-    }
-    if (report.contains("fork")) {
-        const Json &fork = report.at("fork");
-        const bool ends = fork.at("stored").get<std::string>().empty();
-        std::cout << (ends ? "The nearest stored prompt ends" : "It leaves the nearest stored prompt") << " at token "
-                  << field(fork, "token") << ", on line " << field(fork, "line") << ":\n"
-                  << "  stored: " << field(fork, "before") << field(fork, "stored") << '\n'
-                  << "  prompt: " << field(fork, "before") << field(fork, "prompt") << '\n';
-    }
-    if (report.contains("cause")) {
-        std::cout << "The cause is " << field(report, "cause") << ". -f turns CRLF into LF, and -bf keeps it.\n";
-    }
+    ReportBuffer report;
+    check(kvseq_manage(&arguments.options(), action.c_str(), /*id=*/nullptr, /*prompt=*/nullptr, 0, report.out()));
+    return report.parse();
 }
 
-// Or `why` would report a hit for a file that misses when a client sends it.
-void note_line_ends(const Path &file) {
-    std::error_code unknown;
-    if (std::filesystem::is_regular_file(file, unknown) && read_prompt_bytes(file).find("\r\n") != std::string::npos) {
+Json manage_by_id(const Arguments &arguments, const std::string &action) {
+    arguments.require_positionals(2, "an entry's id, or a model and a prompt");
+    require_shared_store_for(arguments, action);
+    const std::string &id = arguments.positionals()[1];
+    ReportBuffer report;
+    check(kvseq_manage(&arguments.options(), action.c_str(), id.c_str(), /*prompt=*/nullptr, 0, report.out()));
+    return report.parse();
+}
+
+Json manage_by_prompt(const Arguments &arguments, const std::string &action) {
+    arguments.require_positionals(1, "the action");
+    arguments.require("model");
+    require_shared_store_for(arguments, action);
+    const std::string text = arguments.prompt();
+    ReportBuffer report;
+    check(kvseq_manage(&arguments.options(), action.c_str(), /*id=*/nullptr, text.data(), text.size(), report.out()));
+    return report.parse();
+}
+
+// Without this note, `why` could report a hit for a file that misses when a client sends its bytes.
+void note_crlf_line_ends(const Path &file) {
+    std::error_code ignored;
+    if (!std::filesystem::is_regular_file(file, ignored)) {
+        return; // A pipe cannot be read twice.
+    }
+    if (read_prompt_bytes(file).find("\r\n") != std::string::npos) {
         note(file.string(), " has CRLF line ends, which -f turns into LF; -bf takes it as a client would send it");
     }
 }
 
-void print_verdict(const Json &report) {
-    for (const Json &repair : report.at("repairs")) {
-        std::cout << format_field("", repair) << '\n';
-    }
-    for (const Json &skipped : report.at("skipped")) {
-        std::cout << format_field("", skipped) << '\n';
-    }
-    std::cout << report.at("records") << " records checked, " << report.at("repairs").size() << " repairs\n";
-}
-
 } // namespace
 
-int cache(const Arguments &arguments) {
-    static const std::map<std::string, void (*)(const Json &)> printers{
-        {"stats", print_fields}, {"list", print_list},    {"why", print_why},       {"verify", print_verdict},
-        {"pin", print_fields},   {"unpin", print_fields}, {"remove", print_fields}, {"purge", print_fields},
-        {"push", print_fields},  {"pull", print_fields}};
-    const std::string action = arguments.words.empty() ? "" : arguments.words[0];
-    if (!printers.count(action)) {
-        throw UsageError(action.empty() ? "missing the action" : "unknown action '" + action + "'");
-    }
-    const bool names_entry = action == "pin" || action == "unpin" || action == "remove" || action == "push";
-    const bool needs_prompt = action == "why" || action == "pull";
-    const bool by_prompt = needs_prompt || arguments.has_prompt();
-    const bool by_id = names_entry && !by_prompt;
-    arguments.require_words(1 + by_id, "an entry's id, or a model and a prompt");
-    // A purge that ignored -m would remove far more than was meant.
-    if (!names_entry && !needs_prompt &&
-        (by_prompt || (action == "purge" && (arguments.has("model") || arguments.has("namespace"))))) {
-        throw UsageError("`cache " + action + "` covers the whole cache");
-    }
-    if (by_prompt) {
-        arguments.require("model");
-    }
-    if (action == "push" || action == "pull") {
-        arguments.require("shared");
-    }
-    const std::string prompt = by_prompt ? arguments.prompt() : "";
-    if (by_prompt || action == "list" || action == "verify") {
-        capture_llama_log();
-    }
+int cache_command(const Arguments &arguments) {
+    const CacheAction &action = find_cache_action(arguments);
+    const std::string name = action.name;
 
-    Result result;
-    check(kvseq_manage(&arguments.options, action.c_str(), by_id ? arguments.words[1].c_str() : nullptr,
-                       by_prompt ? prompt.data() : nullptr, prompt.size(), result.out()));
-    print_report(arguments, result.report(), printers.at(action));
-    if (action == "why" && arguments.has("file")) {
-        note_line_ends(arguments.value("file"));
+    Json report;
+    if (action.scope == ActionScope::whole_cache) {
+        report = manage_whole_cache(arguments, name);
+    } else if (action.scope == ActionScope::entry && !arguments.has_prompt()) {
+        report = manage_by_id(arguments, name);
+    } else {
+        report = manage_by_prompt(arguments, name);
     }
-    return 0;
+    print_report(arguments, report, action.print);
+
+    if (name == "why" && arguments.has("file")) {
+        note_crlf_line_ends(arguments.value("file"));
+    }
+    return kExitSuccess;
 }
 
 } // namespace kvseq::cli

@@ -1,52 +1,65 @@
+// `kvseq calibrate` and `kvseq measure`: two long jobs that show their progress, and print reports of the same form.
+#include "cli/c_api.h"
+#include "cli/commands.h"
+#include "cli/interrupt.h"
+#include "cli/progress_line.h"
 #include "cli/report.h"
-#include "llama/binding.h"
 
 #include <iostream>
 
 namespace kvseq::cli {
 namespace {
 
-void print_results(const Json &report) {
-    Json fields = report;
-    fields.erase("results");
-    fields.erase("linear");
+// kvseq_calibrate() or kvseq_measure().
+using CalibrationJob = decltype(&kvseq_calibrate);
+
+Json run_with_progress(CalibrationJob job, const kvseq_options &options) {
+    catch_interrupts();
+    ProgressLine progress;
+    ReportBuffer report;
+    check(job(&options, ProgressLine::callback, &progress, report.out()));
+    return report.parse();
+}
+
+// Prints the table of results for one predictor, and then the report's other fields.
+void print_predictor_results(const Json &report) {
     print_table(report.at("results"));
     std::cout << '\n';
-    print_fields(fields);
+    Json other_fields = report;
+    other_fields.erase("results");
+    other_fields.erase("linear");
+    print_fields(other_fields);
 }
 
-void print_calibration(const Json &report) {
+// Calibrating with a draft model fits two predictors. The report is then the draft predictor's, and holds the default
+// predictor's under "linear".
+void print_calibration_report(const Json &report) {
     if (report.contains("linear")) {
         std::cout << "The default predictor:\n";
-        print_results(report.at("linear"));
+        print_predictor_results(report.at("linear"));
         std::cout << "\nWith --predictor draft:\n";
     }
-    print_results(report);
+    print_predictor_results(report);
 }
 
-int report_on(const Arguments &arguments, const kvseq_options &options, decltype(&kvseq_calibrate) function) {
+int run_calibration_job(CalibrationJob job, const Arguments &arguments, const kvseq_options &options) {
     arguments.require("model");
-    arguments.require_words(0, "");
-    capture_llama_log();
-    catch_interrupts();
-    Result result;
-    {
-        ProgressLine progress;
-        check(function(&options, ProgressLine::update, &progress, result.out()));
-    }
-    print_report(arguments, result.report(), print_calibration);
-    return 0;
+    arguments.require_no_positionals();
+    print_report(arguments, run_with_progress(job, options), print_calibration_report);
+    return kExitSuccess;
 }
 
 } // namespace
 
-int calibrate(const Arguments &arguments) { return report_on(arguments, arguments.options, kvseq_calibrate); }
+int calibrate_command(const Arguments &arguments) {
+    return run_calibration_job(kvseq_calibrate, arguments, arguments.options());
+}
 
-int measure(const Arguments &arguments) {
+int measure_command(const Arguments &arguments) {
     arguments.require("file");
-    kvseq_options options = arguments.options;
+    kvseq_options options = arguments.options();
     check(kvseq_options_set(&options, "text", arguments.value("file").c_str()));
-    return report_on(arguments, options, kvseq_measure);
+    return run_calibration_job(kvseq_measure, arguments, options);
 }
 
 } // namespace kvseq::cli

@@ -1,118 +1,191 @@
+// `kvseq chat`: reads messages from standard input, and prints the model's replies.
+#include "base/json.h"
 #include "base/log.h"
 #include "base/text.h"
 #include "cli/chat_template.h"
-#include "cli/conversations.h"
+#include "cli/commands.h"
+#include "cli/conversation.h"
 #include "cli/generator.h"
+#include "cli/interrupt.h"
+#include "options/parse.h"
 
 #include <csignal>
 #include <iostream>
+#include <optional>
 #include <unistd.h>
 
 namespace kvseq::cli {
 namespace {
 
-constexpr const char *kUnnamed = "last";
+// A chat with no --name starts afresh, but is saved under this name, so that it can still be resumed.
+constexpr const char *kDefaultConversationName = "last";
 
-// The next line that is not empty. One that ends in a backslash goes on.
-std::optional<std::string> read_message(bool interactive) {
-    std::string message, line;
-    while (!interrupted()) {
-        if (interactive) {
-            std::cerr << (message.empty() ? "> " : ". ");
-        }
-        if (!std::getline(std::cin, line)) {
-            return message.empty() || interrupted() ? std::nullopt : std::optional(message);
-        }
-        try {
-            line = clean_text(line + "\n", "the message");
-        } catch (const Error &error) {
-            warn(error.what());
-            continue;
-        }
-        line.pop_back();
-        if (!line.empty() && line.back() == '\\') {
-            line.back() = '\n';
-            message += line;
-        } else if (message += line; !message.empty()) {
-            return message;
-        }
-    }
-    return std::nullopt;
-}
+// ---- Flags ----
 
-// The template's variables. -rea takes llama.cpp's spellings, and overrides an enable_thinking in the JSON.
-Json template_kwargs(const Arguments &arguments) {
-    constexpr int kDeepest = 64; // copying and rendering a value recurse
+Json parse_template_kwargs(const std::string &text) {
+    constexpr int kMaxDepth = 64; // Copying and rendering a value recurse, and could overflow the stack.
     const auto limit_depth = [](int depth, Json::parse_event_t, const Json &) {
-        if (depth > kDeepest) {
+        if (depth > kMaxDepth) {
             throw UsageError("--chat-template-kwargs is nested too deeply");
         }
         return true;
     };
-    Json kwargs = Json::parse(arguments.value("chat-template-kwargs", "{}"), limit_depth, false);
+    Json kwargs = Json::parse(text, limit_depth, /*allow_exceptions=*/false);
     if (!kwargs.is_object()) {
         throw UsageError(R"(--chat-template-kwargs takes a JSON object, such as '{"reasoning_effort": "low"}')");
     }
     if (kwargs.contains("enable_thinking") && !kwargs["enable_thinking"].is_boolean()) {
         throw UsageError("enable_thinking in --chat-template-kwargs takes true or false, without quotes");
     }
-    const std::string reasoning = arguments.value("reasoning", "auto");
-    if (reasoning == "on" || reasoning == "enabled" || reasoning == "true" || reasoning == "1") {
-        kwargs["enable_thinking"] = true;
-    } else if (reasoning == "off" || reasoning == "disabled" || reasoning == "false" || reasoning == "0") {
-        kwargs["enable_thinking"] = false;
-    } else if (reasoning != "auto" && reasoning != "-1") {
-        throw UsageError(join("--reasoning takes on, off or auto, not '", reasoning, "'"));
+    return kwargs;
+}
+
+// Reads --reasoning, which also takes three further spellings of llama.cpp's. Returns nothing for "auto".
+std::optional<bool> parse_reasoning(std::string text) {
+    if (text == "enabled") {
+        text = "on";
+    } else if (text == "disabled") {
+        text = "off";
+    } else if (text == "-1") {
+        text = "auto";
+    }
+    try {
+        return parse_switch("--reasoning", text);
+    } catch (const Error &) {
+        throw UsageError(join("--reasoning takes on, off or auto, not '", text, "'"));
+    }
+}
+
+// Returns the variables for the chat template. --reasoning overrides an enable_thinking in --chat-template-kwargs.
+Json template_kwargs(const Arguments &arguments) {
+    Json kwargs = parse_template_kwargs(arguments.value("chat-template-kwargs", "{}"));
+    const std::optional<bool> reasoning = parse_reasoning(arguments.value("reasoning", "auto"));
+    if (reasoning.has_value()) {
+        kwargs["enable_thinking"] = *reasoning;
     }
     return kwargs;
 }
 
+// ---- Input ----
+
+// Normalizes a line of input. Warns and returns nothing if the line is not valid text.
+std::optional<std::string> clean_line(const std::string &line) {
+    try {
+        // The line gets its LF back for the call, so that the CR of a CRLF is removed.
+        std::string cleaned = clean_text(line + "\n", "the message");
+        cleaned.pop_back();
+        return cleaned;
+    } catch (const Error &error) {
+        warn(error.what());
+        return std::nullopt;
+    }
+}
+
+// Reads the next message that is not empty. A line that ends in a backslash is continued by the next line. Returns
+// nothing at the end of the input, or after an interrupt.
+std::optional<std::string> read_message(bool is_interactive) {
+    std::string message;
+    while (!is_interrupted()) {
+        if (is_interactive) {
+            std::cerr << (message.empty() ? "> " : ". ");
+        }
+        std::string raw_line;
+        if (!std::getline(std::cin, raw_line)) {
+            if (message.empty() || is_interrupted()) {
+                return std::nullopt;
+            }
+            return message;
+        }
+        const std::optional<std::string> line = clean_line(raw_line);
+        if (!line) {
+            continue;
+        }
+        message += *line;
+        const bool is_continued = !line->empty() && line->back() == '\\';
+        if (is_continued) {
+            message.back() = '\n';
+        } else if (!message.empty()) {
+            return message;
+        }
+    }
+    return std::nullopt;
+}
+
+// ---- The conversation ----
+
+class Chat {
+  public:
+    // Loads the model, and resumes or starts the conversation.
+    Chat(const Arguments &arguments, const Json &kwargs, const ReplyOptions &reply)
+        : name_(arguments.value("name", kDefaultConversationName)), reply_(reply), generator_(arguments),
+          template_(generator_.model(), kwargs), conversation_(arguments.options(), name_) {
+        if (arguments.has("name")) {
+            messages_ = conversation_.load();
+        }
+        const bool has_system_prompt = arguments.has("system-prompt");
+        if (!messages_.empty()) {
+            note("resuming '", name_, "' after ", messages_.size(), " messages",
+                 has_system_prompt ? ", with the system prompt it had" : "");
+        } else if (has_system_prompt) {
+            messages_.push_back(make_message("system", arguments.value("system-prompt")));
+        }
+    }
+
+    const std::string &name() const { return name_; }
+
+    // Prints the model's reply to a message, and saves both.
+    void answer(const std::string &message) {
+        // This refuses a message that is far too long, before the template spends time on it.
+        generator_.tokenize(message);
+
+        messages_.push_back(make_message("user", message));
+        const Tokens prompt = template_.prompt(messages_);
+        generator_.reserve(prompt.size(), reply_); // A message that does not fit must fail before it is saved.
+
+        // An empty reply is saved first, so that the roles still alternate after a crash.
+        messages_.push_back(make_message("assistant", ""));
+        conversation_.save(messages_);
+
+        const Completion completion = generator_.complete(prompt, reply_);
+        std::cout << '\n' << std::flush;
+        // A reply may stop within a character. dump() makes it valid UTF-8.
+        messages_.back()["content"] = Json::parse(dump(completion.text));
+        conversation_.save(messages_);
+        note(completion.n_cached, " of ", prompt.size(), " tokens reused");
+    }
+
+  private:
+    const std::string name_;
+    const ReplyOptions reply_;
+    Generator generator_;
+    const ChatTemplate template_;
+    const Conversation conversation_;
+    Json messages_ = Json::array();
+};
+
 } // namespace
 
-int chat(const Arguments &arguments) {
+int chat_command(const Arguments &arguments) {
     arguments.require("model");
-    arguments.require_words(0, "");
-    const int64_t most = arguments.integer("predict", -1, -1, INT32_MAX);
-    const bool interactive = isatty(STDIN_FILENO);
-    const std::string name = arguments.value("name", kUnnamed);
-    const Json kwargs = template_kwargs(arguments);
+    arguments.require_no_positionals();
+    ReplyOptions reply;
+    reply.max_tokens = max_reply_tokens(arguments);
+    reply.prints_text = true;
 
-    Generator generator(arguments);
-    const ChatTemplate chat_template(generator.model(), kwargs);
-    const Conversation conversation(arguments.options, name);
-    Json messages = arguments.has("name") ? conversation.load() : Json::array();
-    if (!messages.empty()) {
-        note("resuming '", name, "' after ", messages.size(), " messages",
-             arguments.has("system-prompt") ? ", with the system prompt it had" : "");
-    } else if (arguments.has("system-prompt")) {
-        messages.push_back({{"role", "system"}, {"content", arguments.value("system-prompt")}});
-    }
-    if (interactive) {
-        note("Ctrl-C stops a reply, and at the prompt leaves; --name ", name, " resumes");
+    Chat chat(arguments, template_kwargs(arguments), reply);
+    const bool is_interactive = isatty(STDIN_FILENO) != 0;
+    if (is_interactive) {
+        note("Ctrl-C stops a reply, and at the prompt leaves; --name ", chat.name(), " resumes");
     }
 
     catch_interrupts();
-    while (const auto message = read_message(interactive)) {
-        generator.tokenize(*message); // refuses one that is far too long, before the template sees it
-        // The reply's place is kept from the start, so that roles still alternate after a crash.
-        Json asked = messages;
-        asked.push_back({{"role", "user"}, {"content", *message}});
-        const Tokens prompt = chat_template.prompt(asked);
-        generator.reserve(prompt.size(), most);
-        messages = asked;
-        messages.push_back({{"role", "assistant"}, {"content", ""}});
-        conversation.save(messages);
-
-        const Generator::Outcome outcome = generator.complete(prompt, most, true);
-        std::cout << '\n' << std::flush;
-        messages.back()["content"] = Json::parse(dump(outcome.text)); // a reply may stop within a character
-        conversation.save(messages);
-        note(outcome.cached, " of ", prompt.size(), " tokens reused");
-        if (interactive && interrupted() == SIGINT) {
-            catch_interrupts();
+    while (const std::optional<std::string> message = read_message(is_interactive)) {
+        chat.answer(*message);
+        if (is_interactive && interrupt_signal() == SIGINT) {
+            catch_interrupts(); // Ctrl-C stopped only the reply.
         }
     }
-    return interrupted() && !interactive ? kInterrupted : 0;
+    return is_interrupted() && !is_interactive ? kExitInterrupted : kExitSuccess;
 }
 
 } // namespace kvseq::cli

@@ -1,45 +1,39 @@
-// One function for each command, and what they share.
+// The commands: what each is called, which flags it takes, and the function that carries it out.
 #pragma once
 
-#include "base/json.h"
 #include "cli/arguments.h"
+#include "cli/flags.h"
+
+#include <string>
+#include <vector>
 
 namespace kvseq::cli {
 
-int run(const Arguments &arguments);
-int warm(const Arguments &arguments);
-int chat(const Arguments &arguments);
-int compress(const Arguments &arguments);
-int decompress(const Arguments &arguments);
-int inspect(const Arguments &arguments);
-int calibrate(const Arguments &arguments);
-int measure(const Arguments &arguments);
-int cache(const Arguments &arguments);
+constexpr int kExitSuccess = 0;
+constexpr int kExitFailure = 1;
+constexpr int kExitUsage = 2;
+constexpr int kExitInterrupted = 130; // what a shell reports for a process that SIGINT ended
 
-constexpr int kInterrupted = 130;
-
-// Throws the failure of a call to kvseq.h.
-void check(kvseq_status status);
-
-// Receives a result from kvseq.h.
-class Result {
-  public:
-    Result() = default;
-    ~Result() { kvseq_buffer_free(buffer_); }
-    Result(const Result &) = delete;
-    Result &operator=(const Result &) = delete;
-
-    kvseq_buffer **out() { return &buffer_; }
-    View view() const { return {kvseq_buffer_data(buffer_), kvseq_buffer_size(buffer_)}; }
-    Json report() const { return Json::parse(view().text()); }
-
-  private:
-    kvseq_buffer *buffer_ = nullptr;
+struct Command {
+    std::string name;
+    std::string usage; // what follows the name in the help's first line
+    std::string summary;
+    FlagSet flags;
+    int (*execute)(const Arguments &);
 };
 
-// From here on, the first SIGINT or SIGTERM only sets a flag, so that work can be kept. A second one kills.
-void catch_interrupts();
-// The signal that came, or 0.
-int interrupted();
+// Returns the commands in the order in which the help lists them.
+const std::vector<Command> &all_commands();
+
+// Each of these returns the exit status, or throws UsageError or Error.
+int run_command(const Arguments &arguments);
+int chat_command(const Arguments &arguments);
+int warm_command(const Arguments &arguments);
+int calibrate_command(const Arguments &arguments);
+int measure_command(const Arguments &arguments);
+int compress_command(const Arguments &arguments);
+int decompress_command(const Arguments &arguments);
+int inspect_command(const Arguments &arguments);
+int cache_command(const Arguments &arguments);
 
 } // namespace kvseq::cli

@@ -1,61 +1,80 @@
-// compress, decompress and inspect: a file in, and a file or a report out.
+// `kvseq compress`, `decompress` and `inspect`: each reads one file, and writes a file or a report.
+//
+// These call statefile/ directly. Unlike a caller of kvseq.h, the command owns its input, so it can let the codec
+// release the pages that it has finished with.
+#include "base/error.h"
+#include "base/files.h"
+#include "base/pages.h"
 #include "cli/commands.h"
+#include "cli/interrupt.h"
 #include "cli/report.h"
-#include "llama/binding.h"
 #include "statefile/statefile.h"
+
+#include <filesystem>
+#include <new>
 
 namespace kvseq::cli {
 namespace {
 
-// Returns what `call` makes of the input's bytes, and names the file if they are at fault.
-template <class Call> auto with_input(const Arguments &arguments, const Call &call) {
-    arguments.require_words(1, "the input file");
-    const std::string &name = arguments.words[0];
+// Reads the input file, and returns process(bytes). An error that the bytes caused gets the file's name.
+template <class Process> auto process_input(const Arguments &arguments, const Process &process) {
+    arguments.require_positionals(1, "the input file");
+    const std::string &name = arguments.positionals().front();
     const Buffer<uint8_t> input = InputFile(name == "-" ? "/dev/stdin" : name).read_all();
     try {
-        return call(input.view());
+        return process(input.view());
     } catch (const Error &error) {
-        fail(error.status(), error.status() == KVSEQ_ERR_FORMAT ? name + ": " : "", error.what());
+        if (error.status() == KVSEQ_ERR_FORMAT) {
+            fail(KVSEQ_ERR_FORMAT, name, ": ", error.what());
+        }
+        throw;
     } catch (const std::bad_alloc &) {
         fail(KVSEQ_ERR_MEMORY, "out of memory");
     }
 }
 
-// Unlike a caller of kvseq.h, the command owns its input, so `function` may free the pages that it has read.
-template <class Function> auto convert(const Arguments &arguments, const Function &function) {
-    arguments.require("model");
-    arguments.require("output");
-    capture_llama_log();
-    return with_input(arguments, [&](View input) { return function(arguments.options, input, release_pages); });
-}
-
-// A state can be made again from its .kvsq file, so only the .kvsq is worth the wait for a `durable` write.
+// Writes the file that -o names. If `durable`, it waits until the content is on the disk.
 void write_output(const Arguments &arguments, View content, bool durable) {
-    const Path target = arguments.value("output") == "-" ? "/dev/stdout" : arguments.value("output");
-    std::error_code absent;
-    catch_interrupts(); // so that no unfinished file is left
-    if (is_present(target) && !std::filesystem::is_regular_file(target, absent)) {
-        real_files().write(target, {content}); // a pipe or a device cannot be replaced
+    const std::string name = arguments.value("output");
+    const Path path = name == "-" ? "/dev/stdout" : name;
+    catch_interrupts(); // The write then finishes, and leaves no temporary file behind.
+
+    std::error_code ignored;
+    if (!is_present(path)) {
+        real_files().replace(path, {content}, durable);
+    } else if (std::filesystem::is_regular_file(path, ignored)) {
+        // If the path is a symbolic link, its target is replaced and the link stays.
+        real_files().replace(std::filesystem::canonical(path), {content}, durable);
     } else {
-        real_files().replace(is_present(target) ? std::filesystem::canonical(target) : target, {content}, durable);
+        // A pipe or a device cannot be replaced.
+        real_files().write(path, {content});
     }
 }
 
 } // namespace
 
-int compress(const Arguments &arguments) {
-    write_output(arguments, convert(arguments, kvseq::compress), true);
-    return 0;
+int compress_command(const Arguments &arguments) {
+    arguments.require("model");
+    arguments.require("output");
+    const Bytes packed =
+        process_input(arguments, [&](View input) { return compress(arguments.options(), input, release_pages); });
+    write_output(arguments, packed, /*durable=*/true);
+    return kExitSuccess;
 }
 
-int decompress(const Arguments &arguments) {
-    write_output(arguments, convert(arguments, kvseq::decompress).view(), false);
-    return 0;
+int decompress_command(const Arguments &arguments) {
+    arguments.require("model");
+    arguments.require("output");
+    const Buffer<uint8_t> state =
+        process_input(arguments, [&](View input) { return decompress(arguments.options(), input, release_pages); });
+    // The state can be made again from its .kvsq file, so it is not worth waiting for the disk.
+    write_output(arguments, state.view(), /*durable=*/false);
+    return kExitSuccess;
 }
 
-int inspect(const Arguments &arguments) {
-    print_report(arguments, with_input(arguments, kvseq::inspect), print_fields);
-    return 0;
+int inspect_command(const Arguments &arguments) {
+    print_report(arguments, process_input(arguments, inspect), print_fields);
+    return kExitSuccess;
 }
 
 } // namespace kvseq::cli

@@ -1,31 +1,96 @@
 #include "cli/report.h"
 
-#include "base/log.h"
+#include "base/error.h"
+#include "base/utf8.h"
 #include "options/parse.h"
 
+#include <algorithm>
+#include <ctime>
 #include <iomanip>
 #include <iostream>
-#include <unistd.h>
+#include <vector>
 
 namespace kvseq::cli {
 namespace {
 
-std::string label(std::string key) {
+constexpr size_t kColumnGap = 2;
+
+std::string label_for(std::string key) {
     std::replace(key.begin(), key.end(), '_', ' ');
     return key;
 }
 
-std::string padded(const std::string &text, size_t width) {
-    return text + std::string(width - std::min(width, text.size()) + 2, ' ');
+// Pads text that is at most `width` long, up to the start of the next column.
+std::string pad_to_next_column(std::string text, size_t width) {
+    text.resize(width + kColumnGap, ' ');
+    return text;
+}
+
+// Pads all lines of a table alike, so that another column can be appended.
+void start_next_column(std::vector<std::string> &lines) {
+    size_t width = 0;
+    for (const std::string &line : lines) {
+        width = std::max(width, line.size());
+    }
+    if (width == 0) {
+        return; // This is the first column.
+    }
+    for (std::string &line : lines) {
+        line = pad_to_next_column(line, width);
+    }
+}
+
+std::string format_local_time(std::time_t time) {
+    std::tm local{};
+    if (!localtime_r(&time, &local)) {
+        return "-";
+    }
+    return join(std::put_time(&local, "%Y-%m-%d %H:%M"));
+}
+
+int decimals_for(const std::string &key) {
+    if (key.find("kl") != std::string::npos) {
+        return 4;
+    }
+    if (key == "visits" || key == "speedup" || key == "bits_per_token") {
+        return 1;
+    }
+    return 3;
 }
 
 } // namespace
 
-void print_report(const Arguments &arguments, const Json &report, void (*print)(const Json &)) {
+void print_report(const Arguments &arguments, const Json &report, ReportPrinter print) {
     if (arguments.has("json")) {
         std::cout << dump(report) << '\n';
     } else {
         print(report);
+    }
+}
+
+void print_fields(const Json &object) {
+    size_t key_width = 0;
+    for (const auto &field : object.items()) {
+        key_width = std::max(key_width, field.key().size());
+    }
+    for (const auto &field : object.items()) {
+        const std::string label = pad_to_next_column(label_for(field.key()), key_width);
+        std::cout << label << format_field(field.key(), field.value()) << '\n';
+    }
+}
+
+void print_table(const Json &rows) {
+    std::vector<std::string> lines(1 + rows.size()); // The first line is the heading.
+    for (const auto &column : rows.at(0).items()) {
+        const std::string &key = column.key();
+        start_next_column(lines);
+        lines[0] += label_for(key);
+        for (size_t row = 0; row < rows.size(); ++row) {
+            lines[1 + row] += format_field(key, rows[row].value(key, Json()));
+        }
+    }
+    for (const std::string &line : lines) {
+        std::cout << line << '\n';
     }
 }
 
@@ -40,70 +105,15 @@ std::string format_field(const std::string &key, const Json &value) {
         return format_size(value.get<double>());
     }
     if (key == "last_used") {
-        const auto seconds = value.get<time_t>();
-        std::tm local{};
-        return localtime_r(&seconds, &local) ? join(std::put_time(&local, "%Y-%m-%d %H:%M")) : "-";
+        return format_local_time(value.get<std::time_t>());
     }
     if (value.is_number_float()) {
-        const bool fine = key.find("kl") != std::string::npos,
-                   coarse = key == "visits" || key == "speedup" || key == "bits_per_token";
-        return join(std::fixed, std::setprecision(fine ? 4 : coarse ? 1 : 3), value.get<double>());
+        return join(std::fixed, std::setprecision(decimals_for(key)), value.get<double>());
     }
-    return printable(value.is_string() ? value.get<std::string>() : dump(value));
-}
-
-void print_fields(const Json &object) {
-    size_t width = 0;
-    for (const auto &field : object.items()) {
-        width = std::max(width, field.key().size());
+    if (value.is_string()) {
+        return printable(value.get<std::string>());
     }
-    for (const auto &field : object.items()) {
-        std::cout << padded(label(field.key()), width) << format_field(field.key(), field.value()) << '\n';
-    }
-}
-
-void print_table(const Json &rows) {
-    std::vector<std::string> lines(rows.size() + 1);
-    for (const auto &column : rows.at(0).items()) {
-        size_t width = 0;
-        for (const std::string &line : lines) {
-            width = std::max(width, line.size());
-        }
-        for (size_t i = 0; i < lines.size(); ++i) {
-            lines[i] = (width ? padded(lines[i], width) : "") +
-                       (i ? format_field(column.key(), rows[i - 1].value(column.key(), Json())) : label(column.key()));
-        }
-    }
-    for (const std::string &line : lines) {
-        std::cout << line << '\n';
-    }
-}
-
-ProgressLine::~ProgressLine() {
-    if (isatty(STDERR_FILENO) && !phase_.empty()) {
-        std::cerr << '\n';
-    }
-}
-
-int ProgressLine::update(const char *phase, double fraction, void *self) {
-    ProgressLine &line = *static_cast<ProgressLine *>(self);
-    const bool terminal = isatty(STDERR_FILENO);
-    const double now = line.clock_.seconds();
-    if (line.first_fraction_ < 0) { // a resumed job starts part of the way
-        line.first_fraction_ = fraction;
-        line.first_seconds_ = now;
-    }
-    if (line.phase_ != phase || now - line.shown_at_ >= (terminal ? 0.5 : 15)) {
-        line.phase_ = phase;
-        line.shown_at_ = now;
-        std::string text = join(std::setw(3), static_cast<int>(100 * fraction), "% ", phase);
-        if (const double done = fraction - line.first_fraction_; done > 0.005) {
-            const auto left = static_cast<long>((now - line.first_seconds_) * (1 - fraction) / done);
-            text += join(", about ", left / 60, " min ", left % 60, " s left");
-        }
-        std::cerr << (terminal ? "\r\x1b[K" + text : text + "\n");
-    }
-    return !interrupted();
+    return printable(dump(value));
 }
 
 } // namespace kvseq::cli

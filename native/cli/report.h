@@ -1,32 +1,26 @@
-// Reports for people. All text in them goes through printable(), since much of it was stored by others.
+// Prints the JSON reports of kvseq.h for people to read. All text in a report goes through printable(), since other
+// users may have stored it.
 #pragma once
 
-#include "base/threads.h"
-#include "cli/commands.h"
+#include "base/json.h"
+#include "cli/arguments.h"
+
+#include <string>
 
 namespace kvseq::cli {
 
-// As JSON if --json was given, and otherwise by `print`.
-void print_report(const Arguments &arguments, const Json &report, void (*print)(const Json &));
+using ReportPrinter = void (*)(const Json &report);
 
-// One line for each field.
+// Prints the report as one line of JSON if --json was given, and otherwise with `print`.
+void print_report(const Arguments &arguments, const Json &report, ReportPrinter print);
+
+// Prints one line for each field of an object.
 void print_fields(const Json &object);
-// One line for each object of an array, under their keys.
+
+// Prints an array of objects as a table. The array must not be empty: its first object's keys are the columns.
 void print_table(const Json &rows);
 
-// A value as its key suggests: sizes in units, times as dates.
+// Formats a value as its key suggests: for example, bytes with a unit, and a time as a date.
 std::string format_field(const std::string &key, const Json &value);
-
-// A kvseq_progress_fn that shows the time left on stderr, and stops at an interrupt.
-class ProgressLine {
-  public:
-    ~ProgressLine();
-    static int update(const char *phase, double fraction, void *self);
-
-  private:
-    Stopwatch clock_;
-    double first_fraction_ = -1, first_seconds_ = 0, shown_at_ = 0;
-    std::string phase_;
-};
 
 } // namespace kvseq::cli

@@ -1,32 +1,39 @@
+// `kvseq run`: completes one prompt.
+#include "base/json.h"
+#include "cli/commands.h"
 #include "cli/generator.h"
+#include "cli/interrupt.h"
 
 #include <iostream>
 
 namespace kvseq::cli {
 
-int run(const Arguments &arguments) {
+int run_command(const Arguments &arguments) {
     arguments.require("model");
-    arguments.require_words(0, "");
-    const int64_t most = arguments.integer("predict", -1, -1, INT32_MAX);
+    arguments.require_no_positionals();
+    const bool prints_json = arguments.has("json");
+    ReplyOptions reply;
+    reply.max_tokens = max_reply_tokens(arguments);
+    reply.prints_text = !prints_json;
     const std::string text = arguments.prompt();
-    const bool json = arguments.has("json");
 
     Generator generator(arguments);
     const Tokens prompt = generator.tokenize(text);
     catch_interrupts();
-    const Generator::Outcome outcome = generator.complete(prompt, most, !json);
-    if (json) {
-        std::cout << dump({{"text", outcome.text},
+    const Completion completion = generator.complete(prompt, reply);
+
+    if (prints_json) {
+        std::cout << dump({{"text", completion.text},
                            {"prompt_tokens", prompt.size()},
-                           {"cached_tokens", outcome.cached},
-                           {"evaluated_tokens", outcome.evaluated},
-                           {"generated_tokens", outcome.generated},
-                           {"drafted_tokens", outcome.drafted},
-                           {"accepted_tokens", outcome.accepted},
-                           {"first_token_seconds", outcome.first_token_seconds}});
+                           {"cached_tokens", completion.n_cached},
+                           {"evaluated_tokens", completion.n_evaluated},
+                           {"generated_tokens", completion.n_generated},
+                           {"drafted_tokens", completion.n_drafted},
+                           {"accepted_tokens", completion.n_accepted},
+                           {"first_token_seconds", completion.first_token_seconds}});
     }
     std::cout << '\n' << std::flush;
-    return interrupted() ? kInterrupted : 0;
+    return is_interrupted() ? kExitInterrupted : kExitSuccess;
 }
 
 } // namespace kvseq::cli

@@ -1,35 +1,36 @@
-// Guesses at the next few tokens, from the trie and from a draft model. The engine verifies them.
+// Speculative decoding: proposes the next few tokens, from the cache's trie of stored text or from a draft model. The
+// Generator verifies them.
 #pragma once
 
 #include "cli/arguments.h"
+#include "cli/draft_model.h"
 #include "llama/model.h"
+
+#include <optional>
 
 namespace kvseq::cli {
 
+// Wherever a method takes a cache, the cache may be null.
 class Speculation {
   public:
-    static constexpr size_t kMostTokens = 48;
-
-    // Loads the draft model, if there is one.
+    // Reads --spec-type and -md, and loads the draft model if it is to be used.
     Speculation(const Arguments &arguments, const LlamaModel &target);
 
-    bool is_on() const { return uses_trie_ || model_; }
-    // Makes the draft's context, and has the cache, which may be null, keep it in step.
-    void attach(kvseq_cache *cache, uint32_t n_ctx);
-    // Brings the draft to the first `count` tokens, or notes that the cache has.
-    void follow(const Tokens &tokens, size_t count);
-    void assume(const Tokens &tokens, size_t count) { held_ = first_of(tokens, count); }
-    Tokens guess(kvseq_cache *cache, const Tokens &tokens, size_t most);
+    // Returns the length of the longest draft, which is 0 if speculation is off.
+    size_t max_draft_tokens() const;
+    // Returns up to `max_tokens` tokens that are likely to follow `tokens`. The trie is asked before the draft model.
+    Tokens draft(kvseq_cache *cache, const Tokens &tokens, size_t max_tokens);
+
+    // DraftModel describes these three. They do nothing if there is no draft model.
+    void create_context(kvseq_cache *cache, uint32_t n_ctx);
+    void catch_up(const Tokens &tokens, size_t n_tokens);
+    void note_restored(const Tokens &tokens);
 
   private:
-    void evaluate(const Tokens &tokens, size_t count, bool wants_logits);
+    bool is_on() const { return uses_trie_ || draft_model_.has_value(); }
 
     bool uses_trie_ = false;
-    kvseq_options options_;
-    std::optional<LlamaModel> model_;
-    std::optional<LlamaContext> runner_;
-    int32_t n_vocabulary_ = 0; // that both models have
-    Tokens held_;
+    std::optional<DraftModel> draft_model_;
 };
 
 } // namespace kvseq::cli

@@ -1,42 +1,68 @@
+// `kvseq warm`: stores a prompt ahead of its first use, and generates nothing.
+#include "cli/c_api.h"
+#include "cli/commands.h"
 #include "cli/generator.h"
+#include "cli/interrupt.h"
+#include "cli/report.h"
 
 #include <iostream>
 
 namespace kvseq::cli {
+namespace {
 
-int warm(const Arguments &given) {
-    Arguments arguments = given;
-    const bool publishes = arguments.has("shared");
-    arguments.options.store.is_self_contained = publishes || arguments.has("no-deltas");
-    arguments.options.store.is_warming = true;
+Arguments with_warming_options(Arguments arguments) {
+    StoreOptions &store = arguments.options().store;
+    store.is_warming = true;
+    store.is_self_contained = arguments.has("shared") || arguments.has("no-deltas");
+    return arguments;
+}
+
+void publish_prompt(const kvseq_options &options, const std::string &text) {
+    ReportBuffer unused_report;
+    check(kvseq_manage(&options, "push", /*id=*/nullptr, text.data(), text.size(), unused_report.out()));
+}
+
+void print_warm_report(const Json &report) {
+    std::cout << report.at("prompt_tokens") << " tokens stored";
+    if (report.at("pinned").get<bool>()) {
+        std::cout << " and pinned";
+    }
+    if (report.at("published").get<bool>()) {
+        std::cout << " and published";
+    }
+    std::cout << "; " << report.at("cached_tokens") << " were already\n";
+}
+
+} // namespace
+
+int warm_command(const Arguments &arguments) {
     arguments.require("model");
-    arguments.require_words(0, "");
+    arguments.require_no_positionals();
     const std::string text = arguments.prompt();
+    const bool pins = arguments.has("pin");
+    const bool publishes = arguments.has("shared");
 
-    Generator generator(arguments);
+    const Arguments warming = with_warming_options(arguments);
+    Generator generator(warming);
     const Tokens prompt = generator.tokenize(text);
     catch_interrupts();
-    const size_t cached = generator.complete(prompt, 0, false).cached;
-    if (interrupted()) {
-        return kInterrupted;
+    ReplyOptions no_reply;
+    no_reply.max_tokens = 0;
+    const Completion completion = generator.complete(prompt, no_reply);
+    if (is_interrupted()) {
+        return kExitInterrupted;
     }
-    const bool pinned = arguments.has("pin");
-    generator.confirm_stored(prompt, pinned);
+
+    generator.confirm_stored(prompt, pins);
     if (publishes) {
-        Result report;
-        check(kvseq_manage(&arguments.options, "push", nullptr, text.data(), text.size(), report.out()));
+        publish_prompt(warming.options(), text);
     }
-    if (arguments.has("json")) {
-        std::cout << dump({{"prompt_tokens", prompt.size()},
-                           {"cached_tokens", cached},
-                           {"pinned", pinned},
-                           {"published", publishes}})
-                  << '\n';
-    } else {
-        std::cout << prompt.size() << " tokens stored" << (pinned ? " and pinned" : "")
-                  << (publishes ? " and published" : "") << "; " << cached << " were already\n";
-    }
-    return 0;
+    const Json report = {{"prompt_tokens", prompt.size()},
+                         {"cached_tokens", completion.n_cached},
+                         {"pinned", pins},
+                         {"published", publishes}};
+    print_report(arguments, report, print_warm_report);
+    return kExitSuccess;
 }
 
 } // namespace kvseq::cli
