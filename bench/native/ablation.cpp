@@ -33,7 +33,7 @@ std::vector<Document> prefill_documents(const LlamaModel &model, const LlamaCont
         const std::string name = digest(document.tokens).hex();
         workspace.put(name, copy_state(context.get(), 0).view());
         document.state = workspace.open(name);
-        document.kv = calibrate::kv_of(document.state->view(), model.facts().has_values);
+        document.kv = calibrate::parse_attention_kv(document.state->view(), model.facts().has_values);
     }
     return documents;
 }

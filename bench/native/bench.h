@@ -1,6 +1,7 @@
 // The benchmarks that need kvseq's internals. Each returns a JSON array of rows, which `kvseq-bench` prints.
 #pragma once
 
+#include "base/clock.h"
 #include "base/json.h"
 #include "base/threads.h"
 #include "codec/common/geometry.h"

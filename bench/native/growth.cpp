@@ -1,4 +1,5 @@
 // The codec's time and memory on a synthetic state with an 8B model's shape.
+#include "base/clock.h"
 #include "bench.h"
 #include "fixtures/native/synthetic.h"
 
@@ -26,7 +27,7 @@ state::Built repeat_state(const test::Synthetic &sample, uint32_t n_tokens) {
     const uint32_t period = sample.layout.n_tokens;
     state::Layout layout = sample.layout;
     layout.n_tokens = n_tokens;
-    put(&layout.head.lead[kTokenCountOffset], n_tokens);
+    put(&layout.head.before_tokens[kTokenCountOffset], n_tokens);
     layout.head.tokens.resize(n_tokens);
     for (uint32_t position = period; position < n_tokens; ++position) {
         layout.head.tokens[position] = sample.tokens()[position % period];

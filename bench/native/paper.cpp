@@ -1,4 +1,5 @@
 // Tests the claims of the paper that docs/paper.md discusses, on the start of one text.
+#include "base/clock.h"
 #include "bench.h"
 #include "calibrate/floor.h"
 #include "calibrate/matrix.h"
@@ -23,7 +24,7 @@ constexpr size_t kPaperPrefix = 1024;
 
 Json curve_row(const std::string &method, const calibrate::Score &score) {
     return {{"method", method},
-            {"bits per token", score.token_bits},
+            {"bits per token", score.bits_per_token},
             {"KL", score.kl},
             {"restore s", score.restore_seconds}};
 }
@@ -35,8 +36,8 @@ calibrate::Score score_replay(const LlamaContext &context, const Tokens &text) {
     calibrate::prefill(context, text, kPaperPrefix, silent);
     calibrate::Score score;
     score.restore_seconds = prefilling.seconds();
-    const Bytes coded = entropy::encode_tokens(first_of(text, kPaperPrefix));
-    score.token_bits = 8.0 * static_cast<double>(coded.size()) / kPaperPrefix;
+    const Bytes coded = entropy::encode_tokens(prefix_of(text, kPaperPrefix));
+    score.bits_per_token = 8.0 * static_cast<double>(coded.size()) / kPaperPrefix;
     return score;
 }
 
@@ -176,10 +177,10 @@ Json residual_rows(const std::vector<Energies> &by_position, const std::vector<d
 Json position_rows(const LlamaModel &model, const Tokens &text, const codec::EncodeParams &params, Pool &pool) {
     constexpr uint32_t kBinTokens = 6 * codec::kChunkTokens;
     constexpr uint32_t kMaxBins = 5;
-    const Tokens tokens = first_of(text, std::min(kMaxBins * kBinTokens, model.trained_context()));
+    const Tokens tokens = prefix_of(text, std::min(kMaxBins * kBinTokens, model.trained_context()));
     const state::Built prefilled = compute_kv(model, tokens);
 
-    std::vector<double> bytes(count_of(tokens.size(), kBinTokens));
+    std::vector<double> bytes(ceil_div(tokens.size(), kBinTokens));
     for (uint32_t begin = 0; begin < tokens.size(); begin += codec::kSegmentTokens) {
         for (const codec::EncodedChunk &chunk :
              codec::encode(prefilled.kv, tokens, {}, begin, tokens.size(), params, pool)) {
@@ -207,16 +208,17 @@ Json paper(const Settings &settings, const Path &text_path) {
 
     Json curve = Json::array({curve_row("replay", score_replay(context, text))});
     const Buffer<uint8_t> state = copy_state(context.get(), 0);
-    const state::Kv kv = calibrate::kv_of(state.view(), facts.has_values);
+    const state::Kv kv = calibrate::parse_attention_kv(state.view(), facts.has_values);
     const codec::Geometry geometry = geometry_of(facts, kv.shape);
     const calibrate::Trial trial(context, state.view(), facts, text, pool);
     add_predictor_rows(curve, settings, model, geometry, trial);
 
     for (const int bits : {3, 4}) {
         const Bytes quantized = state.view().copy();
-        const double token_bits = turboquant(geometry, calibrate::kv_of(quantized, facts.has_values), bits, pool);
+        const double bits_per_token =
+            turboquant(geometry, calibrate::parse_attention_kv(quantized, facts.has_values), bits, pool);
         calibrate::Score alone = trial.score(quantized);
-        alone.token_bits = token_bits;
+        alone.bits_per_token = bits_per_token;
         curve.push_back(curve_row(join("TurboQuant ", bits), alone));
 
         // The codec is given the quantized state, but its result is scored against the original.
@@ -228,7 +230,7 @@ Json paper(const Settings &settings, const Path &text_path) {
     }
 
     calibrate::Progress silent;
-    const calibrate::Floor floor = calibrate::measure_floor(context, trial.prefix(), silent);
+    const calibrate::EntropyFloor floor = calibrate::measure_floor(context, trial.prefix(), silent);
     const Json floor_row{{"surprisal", floor.surprisal}, {"coded", floor.coded}, {"raw", 8 * kv.shape.token_bytes()}};
 
     constexpr size_t kTopK = 4;

@@ -2,6 +2,7 @@
 //
 // A rule is turned off in a scenario where it should matter. Every step is then scaled until the size is what it was
 // with the rule, so that the two KLs compare like with like.
+#include "base/clock.h"
 #include "bench.h"
 #include "calibrate/trial.h"
 #include "inputs.h"
@@ -34,7 +35,7 @@ struct PrefilledText {
     Buffer<uint8_t> state;
     state::Kv kv; // points into `state`
 
-    Tokens prefix() const { return first_of(text, kv.n_tokens); }
+    Tokens prefix() const { return prefix_of(text, kv.n_tokens); }
 };
 
 // A state to save, and a trial of all or the start of it, once that is restored.
@@ -79,7 +80,7 @@ class Laboratory {
         auto result = std::make_shared<PrefilledText>();
         result->text = text;
         result->state = copy_state(context_.get(), 0);
-        result->kv = calibrate::kv_of(result->state.view(), facts_.has_values);
+        result->kv = calibrate::parse_attention_kv(result->state.view(), facts_.has_values);
         return result;
     }
 
@@ -139,7 +140,7 @@ class Laboratory {
     calibrate::Score restore_and_score(const Sample &sample, const std::vector<EncodedChunk> &chunks,
                                        const EncodeParams &params) {
         const Bytes state = sample.restored->state.view().copy();
-        const state::Kv kv = calibrate::kv_of(state, facts_.has_values);
+        const state::Kv kv = calibrate::parse_attention_kv(state, facts_.has_values);
         std::vector<codec::ChunkView> path;
         for (const EncodedChunk &chunk : chunks) {
             if (chunk.begin < kv.n_tokens) {

@@ -29,7 +29,7 @@ ResidualStreams residual_streams_of(View file) {
         for (const View section_bytes : payload.sections) {
             const codec::Section section = codec::Section::read(section_bytes, chunk.count);
             entropy::ResidualStream stream(section.residuals, {chunk.count, section.width});
-            if (stream.n_live > 0) {
+            if (stream.n_coded_groups > 0) {
                 streams.push_back(std::move(stream));
             }
         }
@@ -37,9 +37,9 @@ ResidualStreams residual_streams_of(View file) {
     return streams;
 }
 
-size_t symbol_count(const entropy::ResidualStream &stream) { return stream.contexts.size() * rans::kGroup; }
+size_t symbol_count(const entropy::ResidualStream &stream) { return stream.contexts.size() * rans::kGroupSize; }
 
-using Histogram = std::array<double, rans::kSymbols>;
+using Histogram = std::array<double, rans::kAlphabetSize>;
 
 double entropy_bits(const Histogram &histogram) {
     const double total = std::accumulate(histogram.begin(), histogram.end(), 0.0);
@@ -64,7 +64,7 @@ double percent_over_entropy(const ResidualStreams &streams) {
         coded_bits += 8 * static_cast<double>(stream.stream.size);
         ideal_bits += 8 * static_cast<double>(raw_bytes);
         for (size_t i = 0; i < symbols.size(); ++i) {
-            const uint8_t context = stream.contexts[i / rans::kGroup];
+            const uint8_t context = stream.contexts[i / rans::kGroupSize];
             ++histogram_of_context[context][symbols[i]];
         }
     }

@@ -118,11 +118,11 @@ double turboquant(const codec::Geometry &geometry, const state::Kv &kv, int bits
     });
 
     constexpr size_t kNormBits = 16; // Each head's K and V keep their norm as an f16.
-    double token_bits = 0;
+    double bits_per_token = 0;
     for (const codec::Heads &layer : geometry.layers) {
-        token_bits += static_cast<double>(bits * layer.width() + kNormBits * layer.n_parts());
+        bits_per_token += static_cast<double>(bits * layer.width() + kNormBits * layer.n_parts());
     }
-    return token_bits;
+    return bits_per_token;
 }
 
 Json turboquant(const Path &model, const Path &from, const Path &to, int bits) {
@@ -130,9 +130,9 @@ Json turboquant(const Path &model, const Path &from, const Path &to, int bits) {
     const Buffer<uint8_t> state = InputFile(from).read_all();
     const state::Kv kv = calibrate::kv_of(state.view(), facts.has_values);
     Pool pool(0);
-    const double token_bits = turboquant(geometry_of(facts, kv.shape), kv, bits, pool);
+    const double bits_per_token = turboquant(geometry_of(facts, kv.shape), kv, bits, pool);
     real_files().write(to, {state.view()});
-    const Json row = {{"bytes", token_bits * kv.n_tokens / 8}};
+    const Json row = {{"bytes", bits_per_token * kv.n_tokens / 8}};
     return Json::array({row});
 }
 

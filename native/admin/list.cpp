@@ -78,7 +78,7 @@ Json preview(const store::Store &store, const store::Entry &entry, const Tokeniz
 Json describe_entry(const store::Store &store, const store::Entry &entry, const ListedModels::Model &model,
                     const store::Probabilities &probabilities) {
     std::vector<store::Link> chunks = entry.path;
-    if (entry.last.kind == store::Kind::snapshot) {
+    if (entry.last.kind == store::Kind::checkpoint) {
         chunks.pop_back();
     }
     const double probability = probabilities.of(entry.root, chunks);

@@ -9,6 +9,7 @@
 #include "remote/fetch.h"
 #include "remote/publish.h"
 #include "store/inventory.h"
+#include "store/removal.h"
 
 namespace kvseq {
 namespace {
@@ -89,7 +90,7 @@ class EntryActions {
         }
         std::vector<Digest> ids;
         for (const store::Match &path : paths_of_prompt()) {
-            const std::optional<store::Row> checkpoint = store_.snapshot(path, {settings_.cache.level});
+            const std::optional<store::Row> checkpoint = store_.last_checkpoint(path, {settings_.cache.level});
             ids.push_back(checkpoint ? checkpoint->id : path.path.back().id);
         }
         return ids;

@@ -3,6 +3,8 @@
 #include "base/log.h"
 #include "cache/record_check.h"
 #include "store/inventory.h"
+#include "store/removal.h"
+#include "store/verify.h"
 
 namespace kvseq {
 namespace {
@@ -25,14 +27,14 @@ void verify_profile(const store::Store &store, const Path &path, store::Findings
                                     " records that needed it; run `kvseq calibrate` again"));
 }
 
-store::Verdict verify_profiles_and_records(const StoreOptions &options) {
+store::VerifyReport verify_profiles_and_records(const StoreOptions &options) {
     const store::Store store = options.open();
     Profiles profiles(options);
     store::Findings of_profiles;
     for (const Path &path : profiles.files()) {
         verify_profile(store, path, of_profiles);
     }
-    store::Verdict verdict = store::verify(store, record_check(profiles));
+    store::VerifyReport verdict = store::verify(store, record_check(profiles));
     verdict.repairs.insert(verdict.repairs.begin(), of_profiles.repairs.begin(), of_profiles.repairs.end());
     verdict.skipped.insert(verdict.skipped.begin(), of_profiles.skipped.begin(), of_profiles.skipped.end());
     return verdict;
@@ -41,7 +43,7 @@ store::Verdict verify_profiles_and_records(const StoreOptions &options) {
 } // namespace
 
 Json verify_store(const StoreOptions &options) {
-    store::Verdict verdict;
+    store::VerifyReport verdict;
     try {
         verdict = verify_profiles_and_records(options);
     } catch (const Error &error) {

@@ -27,7 +27,7 @@ RootMatch match_under(const store::Store &store, const StoredRoot &root, const T
     RootMatch match{root, store.match(root.id, tokens, {Level::replay})};
     if (!root.needs_checkpoints) {
         match.n_restorable = store.match(root.id, tokens, {level}).length();
-    } else if (const std::optional<store::Row> checkpoint = store.snapshot(match.at_any_level, {level})) {
+    } else if (const std::optional<store::Row> checkpoint = store.last_checkpoint(match.at_any_level, {level})) {
         match.n_restorable = checkpoint->begin;
     }
     return match;

@@ -2,6 +2,7 @@
 #include "api/boundary.h"
 
 #include "base/log.h"
+#include "base/utf8.h"
 
 #include <array>
 #include <filesystem>

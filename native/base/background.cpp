@@ -1,5 +1,7 @@
 #include "base/background.h"
 
+#include "base/clock.h"
+
 #include <thread>
 
 namespace kvseq {

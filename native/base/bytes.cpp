@@ -21,9 +21,9 @@ void write_tokens(Writer &out, const Tokens &tokens) {
 Tokens read_tokens(Reader &in) {
     const uint64_t count = in.varint(UINT32_MAX);
     const int width = static_cast<int>(in.varint(32));
-    require_sound(width > 0, "a token list has a width of 0 bits");
+    require_valid(width > 0, "a token list has a width of 0 bits");
 
-    BitReader packed(in.take(count_of(count * width, 8)));
+    BitReader packed(in.take(ceil_div(count * width, 8)));
     Tokens tokens(count);
     for (int32_t &token : tokens) {
         token = static_cast<int32_t>(packed.bits(width));

@@ -49,15 +49,15 @@ inline size_t common_prefix(const Tokens &a, const Tokens &b) {
 }
 
 // Returns the first `count` tokens, or all of them if there are fewer.
-inline Tokens first_of(const Tokens &tokens, size_t count) {
+inline Tokens prefix_of(const Tokens &tokens, size_t count) {
     return {tokens.data(), tokens.data() + std::min(count, tokens.size())};
 }
 
 // Divides `n` by `unit`, rounding up.
-constexpr size_t count_of(size_t n, size_t unit) { return (n + unit - 1) / unit; }
+constexpr size_t ceil_div(size_t n, size_t unit) { return (n + unit - 1) / unit; }
 
 // Returns the smallest multiple of `unit` that is at least `n`.
-constexpr size_t round_up(size_t n, size_t unit) { return count_of(n, unit) * unit; }
+constexpr size_t round_up(size_t n, size_t unit) { return ceil_div(n, unit) * unit; }
 
 // Returns how many bits `n` needs, as C++20's std::bit_width does.
 constexpr int bit_width(uint64_t n) { return n == 0 ? 0 : 64 - __builtin_clzll(n); }
@@ -114,12 +114,12 @@ class Reader {
     uint64_t varint(uint64_t max_value = UINT64_MAX) {
         uint64_t value = 0;
         for (int shift = 0;; shift += kVarintBitsPerByte) {
-            require_sound(shift < 64, "a number has too many bytes");
+            require_valid(shift < 64, "a number has too many bytes");
             const auto byte = get<uint8_t>();
             const uint64_t low_bits = byte % kVarintContinues;
             value |= low_bits << shift;
             if (byte < kVarintContinues) {
-                require_sound(value <= max_value, "a number is out of range");
+                require_valid(value <= max_value, "a number is out of range");
                 return value;
             }
         }
@@ -189,7 +189,7 @@ class BitWriter {
 
     // Pads the last byte with zeros, and returns the stream. The writer cannot be used afterwards.
     Bytes finish() {
-        const size_t size = out_.bytes.size() + count_of(n_pending_, 8);
+        const size_t size = out_.bytes.size() + ceil_div(n_pending_, 8);
         bits(0, 32 - n_pending_); // This flushes a whole word, whose unused bytes are then dropped.
         out_.bytes.resize(size);
         return std::move(out_.bytes);
@@ -236,13 +236,13 @@ class BitReader {
     uint32_t golomb(int order) {
         const int n_zeros = 64 - bit_width(peek());
         const int width = n_zeros + order + 1;
-        require_sound(width <= kMaxGolombWidth, "a Golomb code is too long");
+        require_valid(width <= kMaxGolombWidth, "a Golomb code is too long");
         skip(n_zeros);
         return bits(width) - (1U << order);
     }
 
     // Throws KVSEQ_ERR_FORMAT unless the bits that were read end in the input's last byte.
-    void finish() const { require_sound(count_of(bit_offset_, 8) == view_.size, "a bit stream has the wrong length"); }
+    void finish() const { require_valid(ceil_div(bit_offset_, 8) == view_.size, "a bit stream has the wrong length"); }
 
   private:
     static constexpr int kMaxGolombWidth = 24; // in bits, after the leading zeros

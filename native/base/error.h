@@ -62,7 +62,7 @@ inline void require_supported(const char *what, uint64_t number, uint64_t newest
 
 // Throws Fault::damaged unless `condition` holds. Decoders call this on whatever every encoder's output satisfies.
 // `problem` says what is wrong with the data if it does not.
-inline void require_sound(bool condition, const char *problem) {
+inline void require_valid(bool condition, const char *problem) {
     if (!condition) {
         fail(KVSEQ_ERR_FORMAT, "damaged data: ", problem);
     }

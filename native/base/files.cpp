@@ -168,7 +168,7 @@ Files &real_files() {
     return files;
 }
 
-std::optional<std::string> unfinished_name(const Path &path) {
+std::optional<std::string> final_name_of(const Path &path) {
     const std::string name = path.filename().string();
     const size_t marker_at = name.rfind(kTemporaryMarker);
     if (marker_at == std::string::npos) {

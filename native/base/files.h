@@ -52,7 +52,7 @@ class Files {
 Files &real_files();
 
 // If `path` is a temporary file that Files::replace() left behind, returns the name that it was meant to get.
-std::optional<std::string> unfinished_name(const Path &path);
+std::optional<std::string> final_name_of(const Path &path);
 
 // Returns the entries of a folder, or none if the folder does not exist.
 std::vector<Path> list_folder(const Path &folder);

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "base/error.h"
-#include "base/utf8.h"
 
 #include <string>
 

@@ -1,8 +1,6 @@
 // Running one job on several threads, and stopping it early.
 #pragma once
 
-#include "base/clock.h"
-
 #include <atomic>
 #include <condition_variable>
 #include <exception>

@@ -83,14 +83,14 @@ state::Built ChunkDecoder::decode_draft_kv(const codec::Profile &profile,
     while (n_left > 0) {
         const DraftedChunk &last_chunk = chunks[n_left - 1];
         const store::Match path = resources_.store.path_through(last_chunk.base);
-        require_sound(holds_base_of(path, last_chunk), "a chunk lacks its draft");
+        require_valid(holds_base_of(path, last_chunk), "a chunk lacks its draft");
         while (n_left > 0 && holds_base_of(path, chunks[n_left - 1])) {
             --n_left;
         }
         const Range range{chunks[n_left].range.first, last_chunk.range.last};
 
         const LoadedChunks loaded = load_chunks(resources_.store, path, range);
-        require_sound(loaded.end() == range.last, "a chunk lacks its draft");
+        require_valid(loaded.end() == range.last, "a chunk lacks its draft");
         const state::Built part = state::build(layout.for_range(0, {}, loaded.start_of(range.first), range.last));
         decode_into(part.kv, loaded);
         draft_kv.kv.copy_from(part.kv, range.first, range.last);

@@ -100,7 +100,7 @@ bool check_chunks(CacheResources &resources, const store::Match &path, Range ran
             needed.push_back(link.id);
         }
     }
-    const store::Check check = record_check(resources.profiles);
+    const store::PayloadCheck check = record_check(resources.profiles);
     for (const Digest &id : needed) {
         if (!resources.store.read(id, check)) {
             return false;

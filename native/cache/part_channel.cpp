@@ -1,5 +1,7 @@
 #include "cache/part_channel.h"
 
+#include "base/clock.h"
+
 #include <utility>
 
 namespace kvseq {

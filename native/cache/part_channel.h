@@ -1,6 +1,7 @@
 // Carries decoded state from a restore's decoding thread to the host's thread, one part at a time.
 #pragma once
 
+#include "base/clock.h"
 #include "base/threads.h"
 #include "engine/engine.h"
 

@@ -74,14 +74,14 @@ store::Match PrefixCache::match(const Digest &root_id, const Tokens &tokens, Lev
     bool met_unreadable_profile = false;
     while (true) {
         store::Match found = store().match(root_id, tokens, filter, recent_paths_.start_for(root_id, worst, tokens));
-        const size_t n_excluded_before = filter.lacking_profiles.size();
+        const size_t n_excluded_before = filter.missing_profiles.size();
         for (const Digest &profile : profiles_along(found)) {
             if (const std::optional<Fault> fault = profile_fault(profile)) {
-                filter.lacking_profiles.insert(profile);
+                filter.missing_profiles.insert(profile);
                 met_unreadable_profile = met_unreadable_profile || fault == Fault::unreadable;
             }
         }
-        if (filter.lacking_profiles.size() == n_excluded_before) {
+        if (filter.missing_profiles.size() == n_excluded_before) {
             found.met_unreadable = found.met_unreadable || met_unreadable_profile;
             recent_paths_.remember(root_id, worst, tokens, found);
             return found;
@@ -93,10 +93,10 @@ std::optional<store::Row> PrefixCache::last_checkpoint(const store::Match &path)
     // Memory comes first: a checkpoint that is written to the store in between is then seen twice, and not missed.
     const std::optional<store::Row> deferred = resources_->deferred_checkpoints.last_on(path);
     store::Filter filter{checkpoint_level()};
-    std::optional<store::Row> stored = store().snapshot(path, filter);
+    std::optional<store::Row> stored = store().last_checkpoint(path, filter);
     while (stored && profile_fault(stored->profile)) {
-        filter.lacking_profiles.insert(stored->profile);
-        stored = store().snapshot(path, filter);
+        filter.missing_profiles.insert(stored->profile);
+        stored = store().last_checkpoint(path, filter);
     }
     if (deferred && (!stored || deferred->begin > stored->begin)) {
         return deferred;
@@ -104,7 +104,7 @@ std::optional<store::Row> PrefixCache::last_checkpoint(const store::Match &path)
     return stored;
 }
 
-std::optional<store::Record> PrefixCache::read_checkpoint(const Digest &id, const store::Check &check) const {
+std::optional<store::Record> PrefixCache::read_checkpoint(const Digest &id, const store::PayloadCheck &check) const {
     if (const auto deferred = resources_->deferred_checkpoints.find(id)) {
         return *deferred;
     }
@@ -120,9 +120,9 @@ std::optional<Fault> PrefixCache::profile_fault(const Digest &profile) const {
         return std::nullopt;
     }
     if (error->is_loss()) {
-        store().complain(join("entries are not used: their profile ", profile.hex(), " is missing or damaged"));
+        store().warn_once(join("entries are not used: their profile ", profile.hex(), " is missing or damaged"));
     } else {
-        store().complain(join("entries are not used: ", error->what()));
+        store().warn_once(join("entries are not used: ", error->what()));
     }
     return error->fault();
 }

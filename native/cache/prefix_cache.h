@@ -47,7 +47,7 @@ class PrefixCache {
     // The last usable checkpoint along a path, whether it is stored or deferred.
     std::optional<store::Row> last_checkpoint(const store::Match &path) const;
     // Returns nothing if it cannot be read.
-    std::optional<store::Record> read_checkpoint(const Digest &id, const store::Check &check = {}) const;
+    std::optional<store::Record> read_checkpoint(const Digest &id, const store::PayloadCheck &check = {}) const;
 
   private:
     // Why the entries that need a profile cannot be used, if they cannot. This also warns of it.

@@ -8,7 +8,7 @@ namespace {
 void check_payload(const store::Record &record, Profiles &profiles) {
     const store::Header &header = record.header;
     const auto own_profile = [&](const Digest &id) {
-        require_sound(id == header.profile, "a payload names another profile than its header");
+        require_valid(id == header.profile, "a payload names another profile than its header");
         try {
             return profiles.by_id(id);
         } catch (const Error &error) {
@@ -17,7 +17,7 @@ void check_payload(const store::Record &record, Profiles &profiles) {
     };
     if (header.kind == store::Kind::root || header.kind == store::Kind::conversation) {
         json_payload(record);
-    } else if (header.kind == store::Kind::snapshot) {
+    } else if (header.kind == store::Kind::checkpoint) {
         codec::verify_checkpoint(record.payload, own_profile);
     } else if (header.kind == store::Kind::chunk && header.level != Level::replay) {
         const auto n_tokens = static_cast<uint32_t>(header.tokens.size());
@@ -30,11 +30,11 @@ void check_payload(const store::Record &record, Profiles &profiles) {
 
 Json json_payload(const store::Record &record) {
     Json parsed = Json::parse(record.payload, /*cb=*/nullptr, /*allow_exceptions=*/false);
-    require_sound(parsed.is_object(), "a record holds no JSON object");
+    require_valid(parsed.is_object(), "a record holds no JSON object");
     return parsed;
 }
 
-store::Check record_check(Profiles &profiles) {
+store::PayloadCheck record_check(Profiles &profiles) {
     return [&profiles](const store::Record &record) { check_payload(record, profiles); };
 }
 

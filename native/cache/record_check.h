@@ -11,6 +11,6 @@ Json json_payload(const store::Record &record);
 
 // A check that decodes a payload, as far as that needs no model and no other record. If the record's profile cannot
 // be loaded, the record counts as unreadable, and so is never removed. The result borrows `profiles`.
-store::Check record_check(Profiles &profiles);
+store::PayloadCheck record_check(Profiles &profiles);
 
 } // namespace kvseq

@@ -24,7 +24,7 @@ void RecordWriter::append_all(const NextRecords &next) {
         if (!root) {
             throw store_.refuse(keys_from(0));
         }
-        store::Offer offer;
+        store::RecordChain offer;
         offer.records = next(*root);
         if (offer.records.empty()) {
             return;
@@ -36,14 +36,14 @@ void RecordWriter::append_all(const NextRecords &next) {
         }
         offer.earlier_bytes = bytes_written_;
         // If `next` did not go on from the other writer's record, this process cannot use it, and needs its own.
-        offer.has_rivals = first.edge() == contested_edge;
+        offer.allows_duplicate = first.edge() == contested_edge;
 
         switch (store_.append(offer)) {
         case store::Store::Outcome::stored:
             for (const store::Record &record : offer.records) {
                 bytes_written_ += record.payload.size();
             }
-            if (last.kind == store::Kind::snapshot || last.end() == save_.tokens.size()) {
+            if (last.kind == store::Kind::checkpoint || last.end() == save_.tokens.size()) {
                 return;
             }
             break;
@@ -74,7 +74,7 @@ void RecordWriter::place(store::Record &record, const Digest &parent, uint32_t b
     record.header.begin = begin;
     record.header.tokens.assign(save_.tokens.begin() + begin, save_.tokens.begin() + end);
     record.name();
-    record.header.id = store_.unused_name(record.header.id); // a newer kvseq's record may have that name
+    record.header.id = store_.unused_id(record.header.id); // a newer kvseq's record may have that name
 }
 
 Digest RecordWriter::key_at(size_t n_tokens) const {

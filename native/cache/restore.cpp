@@ -1,5 +1,6 @@
 #include "cache/restore.h"
 
+#include "base/clock.h"
 #include "base/log.h"
 
 namespace kvseq {
@@ -15,7 +16,7 @@ auto decoder_for(std::function<void(PartChannel &)> decode, std::shared_ptr<Part
             decode(*channel);
         } catch (const std::exception &error) {
             if (!channel->cancelled()) {
-                store.complain(join("not restored: ", error.what()));
+                store.warn_once(join("not restored: ", error.what()));
             }
         }
         channel->close();
@@ -45,7 +46,7 @@ Restore::State Restore::step(const Deadline &deadline) {
                 decoder_has_ended_ = true;
                 return finish();
             case PartChannel::Event::timed_out:
-                store_.complain(join("not restored: ", reads_.abandon(decoder_).what()));
+                store_.warn_once(join("not restored: ", reads_.abandon(decoder_).what()));
                 return finish();
             }
         }

@@ -2,6 +2,7 @@
 // writes each part to the engine between its own batches.
 #pragma once
 
+#include "base/clock.h"
 #include "cache/part_channel.h"
 #include "cache/store_reads.h"
 #include "store/store.h"

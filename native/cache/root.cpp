@@ -77,7 +77,7 @@ Root::Search Root::search_under_lock(const store::Store &store, store::Transacti
 
 std::optional<Digest> Root::add(const store::Store &store, store::Transaction &change) const {
     store::Record record = record_;
-    record.header.id = store.unused_name(record.header.id);
+    record.header.id = store.unused_id(record.header.id);
     const Digest key = store::prefix_key(name_, {}, 0);
     if (!store::admit(change, record, key, {}, /*earlier_bytes=*/0)) {
         return std::nullopt;

@@ -14,7 +14,7 @@ size_t settled_length(const Save &save) {
     if (save.last_user_end > 0) {
         return save.last_user_end;
     }
-    const std::vector<size_t> ends = save.message_ends.positions_in(first_of(save.tokens, save.n_prompt));
+    const std::vector<size_t> ends = save.message_ends.positions_in(prefix_of(save.tokens, save.n_prompt));
     return ends.empty() ? save.n_prompt : ends.back();
 }
 
@@ -55,7 +55,7 @@ void defer(const RecordWriter &writer, const Digest &root, const store::Match &p
 RecordWriter::Records checkpoint_record(const RecordWriter &writer, const Digest &root, const Checkpoint &checkpoint,
                                         Pool &pool) {
     const uint32_t position = checkpoint.position;
-    const store::Match path = writer.stored_path(root, first_of(writer.save().tokens, position));
+    const store::Match path = writer.stored_path(root, prefix_of(writer.save().tokens, position));
     const std::optional<store::Row> previous = writer.cache().last_checkpoint(path);
     if (path.length() < position || (previous && previous->begin == position)) {
         return {};
@@ -63,7 +63,7 @@ RecordWriter::Records checkpoint_record(const RecordWriter &writer, const Digest
 
     store::Record record;
     record.payload = encode_checkpoint(writer, checkpoint.state.view(), previous, pool);
-    record.header.kind = store::Kind::snapshot;
+    record.header.kind = store::Kind::checkpoint;
     record.header.level = writer.cache().checkpoint_level();
     record.header.profile = codec::profile_of_checkpoint(record.payload);
     record.header.raw_bytes = checkpoint.state.size();
@@ -85,7 +85,7 @@ void thin_older_checkpoints(const RecordWriter &writer, uint32_t first_new_posit
     if (!root) {
         return;
     }
-    store::Turns turns;
+    store::MessageBoundaries turns;
     // Answers before this save's first new token were dealt with when they were replaced.
     turns.answer = std::max(save.first_message_end(), first_new_position);
     turns.last_user_end = save.last_user_end;

@@ -1,7 +1,7 @@
 #include "cache/save_chunks.h"
 
 #include "cache/decode.h"
-#include "codec/lossy_v1/reference_rows.h"
+#include "codec/common/alignment.h"
 #include "model/ggml_types.h"
 #include "store/branches.h"
 #include "store/inventory.h"
@@ -168,12 +168,12 @@ class ChunkSaver {
             const codec::Alignment alignment =
                 codec::align(save_.tokens, batch.first, batch.last, store::tokens_of(store, other.path));
             const bool is_coded_alike = other.path.back().profile == profile && other.path.back().level == params.level;
-            if (is_coded_alike && alignment.n_twins > best.n_twins) {
+            if (is_coded_alike && alignment.n_aligned > best.n_twins) {
                 best = alignment;
                 best_path = other;
             }
         }
-        if (best.n_twins == 0) {
+        if (best.n_aligned == 0) {
             return {};
         }
         best_path.cut(best.base_end);
@@ -186,7 +186,7 @@ class ChunkSaver {
         const PrefixCache &draft_cache = *save_.draft_cache;
         store::Match path;
         if (const std::optional<Digest> root = draft_cache.root().find(writer_.store())) {
-            path = draft_cache.match(*root, first_of(save_.tokens, batch.last), draft_cache.chunk_level());
+            path = draft_cache.match(*root, prefix_of(save_.tokens, batch.last), draft_cache.chunk_level());
         }
         const std::vector<Digest> keys = cache_.identity().profile_keys(draft_cache.identity().weights);
         codec::EncodeParams with_draft = params;

@@ -1,5 +1,6 @@
 #include "cache/save_queue.h"
 
+#include "base/clock.h"
 #include "base/log.h"
 
 #include <utility>

@@ -3,6 +3,7 @@
 
 #include "base/background.h"
 #include "base/bytes.h"
+#include "base/clock.h"
 
 #include <list>
 

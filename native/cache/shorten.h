@@ -6,7 +6,7 @@
 
 namespace kvseq {
 
-// The payload of a chunk's first `n_tokens` alone: a store::Shorten.
+// The payload of a chunk's first `n_tokens` alone: a store::ShortenPayload.
 inline Bytes shorten_chunk(const store::Record &record, uint32_t n_tokens) {
     if (record.payload.empty()) {
         return {}; // a `replay` chunk

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/background.h"
+#include "base/clock.h"
 #include "base/error.h"
 
 namespace kvseq {

@@ -85,7 +85,7 @@ struct PrefixDecoder {
         } catch (const Error &error) {
             // The check removes a damaged record. One that passes it and still fails here must not be found again.
             if (error.status() == KVSEQ_ERR_FORMAT && cache->store().read(id, record_check(profiles))) {
-                cache->store().set_aside(id);
+                cache->store().exclude_record(id);
             }
             throw;
         }
@@ -101,7 +101,7 @@ struct PrefixDecoder {
             // ones would never be stored in their place.
             if (error.status() == KVSEQ_ERR_FORMAT &&
                 check_chunks(cache->resources(), hit.match, {first, loaded.end()})) {
-                cache->store().set_aside(loaded.records.back().header.id);
+                cache->store().exclude_record(loaded.records.back().header.id);
             }
             throw;
         }

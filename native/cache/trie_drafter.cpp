@@ -85,7 +85,7 @@ TrieDrafter::Votes TrieDrafter::count_stored(const PrefixCache &cache) {
         count(votes, tokens, first, weight);
     };
     if (const std::optional<Digest> root = cache.root().find(cache.store())) {
-        store::each_passage(cache.store(), *root, kMaxCountedTokens, count_chunk);
+        store::for_each_hot_chunk(cache.store(), *root, kMaxCountedTokens, count_chunk);
     }
     return votes;
 }

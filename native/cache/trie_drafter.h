@@ -2,6 +2,7 @@
 // that one's most visited continuation. Otherwise it drafts what followed the last few tokens anywhere.
 #pragma once
 
+#include "base/clock.h"
 #include "cache/prefix_cache.h"
 
 #include <future>

@@ -45,7 +45,7 @@ std::vector<float> row_dots(const Matrix &a, const Matrix &b) {
 
 // Returns the mean of x * transpose(x) over the rows x.
 Matrix second_moment(const Matrix &rows) {
-    Matrix moment = gram(rows, rows);
+    Matrix moment = transposed_product(rows, rows);
     moment.scale(1 / static_cast<float>(rows.n_rows));
     return moment;
 }

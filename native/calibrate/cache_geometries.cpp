@@ -17,7 +17,7 @@ StateFormat probe_format(const LlamaModel &model, const llama_context_params &pa
 bool codec_can_read(const codec::Geometry &geometry, const state::Layout &layout) {
     state::Kv empty_kv;
     empty_kv.shape = layout.shape;
-    empty_kv.v_element = layout.v_element;
+    empty_kv.v_element_bytes = layout.v_element_bytes;
     return geometry.fits(empty_kv);
 }
 

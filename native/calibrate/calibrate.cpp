@@ -95,7 +95,7 @@ class Calibration {
         progress_.begin("writing sample text", plan_.writing_cost());
         const std::vector<Tokens> texts =
             write_corpus(loaded_.model, plan_.corpus(), user_text_, workspace_, progress_);
-        progress_.begin("reading it", plan_.prefill_cost());
+        progress_.begin("prefilling it", plan_.prefill_cost());
         held_out_ = prefill_documents(texts, DocumentUse::held_out);
         fitted_ = prefill_documents(texts, DocumentUse::fitted);
 
@@ -151,7 +151,7 @@ class Calibration {
             Document &document = documents.emplace_back();
             document.tokens = texts[i];
             document.state = workspace_.open(name);
-            document.kv = kv_of(document.state->view(), facts_.has_values);
+            document.kv = parse_attention_kv(document.state->view(), facts_.has_values);
             if (loaded_.draft_model) {
                 add_draft_kv(document, *loaded_.draft_model, join(name, "-", loaded_.draft_key.hex()));
             }
@@ -162,12 +162,13 @@ class Calibration {
     // Gives the document the draft model's KV for its prefix, which the workspace keeps under `name`.
     void add_draft_kv(Document &document, const LlamaModel &draft_model, const std::string &name) const {
         if (!workspace_.has(name)) {
-            const state::Built computed = compute_kv(draft_model, first_of(document.tokens, loaded_.n_prefix));
+            const state::Built computed = compute_kv(draft_model, prefix_of(document.tokens, loaded_.n_prefix));
             workspace_.put(name, computed.bytes.view());
         }
         document.draft_state = workspace_.open(name);
         const bool has_values = loaded_.caches.draft_kv.layers[0].head_v != 0;
-        document.draft = {codec::SideInformation::Kind::draft, kv_of(document.draft_state->view(), has_values)};
+        document.draft = {codec::SideInformation::Kind::draft,
+                          parse_attention_kv(document.draft_state->view(), has_values)};
     }
 
     void forget_draft_kv() {
@@ -198,7 +199,7 @@ class Calibration {
         codec::Profile profile = fit_maps(FitKind::full);
         if (loaded_.caches.has_window()) {
             for (Document &document : fitted_) {
-                document.kv = window_of(document.state->view(), facts_.has_values).value();
+                document.kv = parse_window_kv(document.state->view(), facts_.has_values).value();
             }
             profile.window = std::make_shared<const codec::Profile>(fit_maps(FitKind::window));
         }
@@ -216,7 +217,7 @@ class Calibration {
             codec::detect_pairing(draft_geometry, sample.draft.value().kv, 0, loaded_.n_prefix, pool_);
         }
 
-        progress_.begin("weighing heads", plan_.sensitivity_cost());
+        progress_.begin("measuring sensitivity", plan_.sensitivity_cost());
         const Sensitivity sensitivity = recall_or_measure_sensitivity(kind, geometry);
 
         const double token_cost = plan_.fitting_cost_per_token(kind);

@@ -174,7 +174,7 @@ std::vector<size_t> documents_for_user_text(const CorpusPlan &plan) {
             order.push_back(next_fitted++);
         }
     }
-    const size_t two_thirds = count_of(2 * order.size(), 3);
+    const size_t two_thirds = ceil_div(2 * order.size(), 3);
     order.resize(two_thirds);
     return order;
 }
@@ -185,7 +185,7 @@ class CorpusWriter {
     // Starts each passage with an opening of its document's genre.
     CorpusWriter(const LlamaModel &model, const CorpusPlan &plan)
         : model_(model), plan_(plan), bos_(bos_tokens(model)),
-          passage_length_(count_of(plan.n_tokens, kPassagesPerDocument)),
+          passage_length_(ceil_div(plan.n_tokens, kPassagesPerDocument)),
           passages_(plan.n_documents() * kPassagesPerDocument) {
         for (size_t index = 0; index < passages_.size(); ++index) {
             const size_t document = index / kPassagesPerDocument;
@@ -234,8 +234,8 @@ class CorpusWriter {
 
         while (!unwritten.empty()) {
             // The groups are of equal size, since a small last one would take nearly as long as a full one.
-            const size_t n_groups = count_of(unwritten.size(), plan_.n_streams);
-            const auto group_end = unwritten.begin() + static_cast<ptrdiff_t>(count_of(unwritten.size(), n_groups));
+            const size_t n_groups = ceil_div(unwritten.size(), plan_.n_streams);
+            const auto group_end = unwritten.begin() + static_cast<ptrdiff_t>(ceil_div(unwritten.size(), n_groups));
             const std::vector<Passage *> group(unwritten.begin(), group_end);
             unwritten.erase(unwritten.begin(), group_end);
 
@@ -271,7 +271,7 @@ class CorpusWriter {
     // other.
     bool complete_without_sampling(Passage &passage, const Workspace &workspace) const {
         if (workspace.has(passage.file_name())) {
-            const std::unique_ptr<Mapping> file = workspace.open(passage.file_name());
+            const std::unique_ptr<MappedFile> file = workspace.open(passage.file_name());
             passage.tokens = Reader(file->view()).array<int32_t>(length_with_bos());
             return true;
         }

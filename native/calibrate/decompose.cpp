@@ -44,7 +44,7 @@ Matrix principal_axes(const Matrix &a) {
 
 Matrix solve(const Matrix &a, const Matrix &b) { return from_eigen(factorize(to_eigen(a)).solve(to_eigen(b))); }
 
-Matrix unit_basis(const Matrix &metric) {
+Matrix whitening_basis(const Matrix &metric) {
     // The condition says that S * transpose(S) is the metric's inverse, so S is the Cholesky factor of that.
     const Eigen::MatrixXd a = to_eigen(metric);
     const Eigen::MatrixXd inverse = factorize(a).solve(Eigen::MatrixXd::Identity(a.rows(), a.cols()));
@@ -56,7 +56,7 @@ Matrix best_predictors(const Matrix &inputs, const Matrix &cross, size_t count, 
     // targets. The last step expresses those vectors in the original inputs.
     const Cholesky factor = factorize(to_eigen(inputs));
     const Matrix whitened_cross = from_eigen(factor.matrixL().solve(to_eigen(cross))).transposed();
-    const Matrix axes = principal_axes(gram(whitened_cross, whitened_cross, &pool));
+    const Matrix axes = principal_axes(transposed_product(whitened_cross, whitened_cross, &pool));
     const Eigen::MatrixXd leading_axes = to_eigen(axes).leftCols(static_cast<Eigen::Index>(count));
     return from_eigen(factor.matrixU().solve(leading_axes));
 }

@@ -317,7 +317,8 @@ void StageFitter::fit_basis(size_t stage) {
     QuantizedWeights basis;
     for (size_t part = 0; part < slice.n_parts(); ++part) {
         const size_t start = basis.packed.size();
-        basis.append_i8(basis_of(metrics_[slice.layer][slice.head_of(part, layer_heads)]).transposed());
+        basis.append_i8(
+            regularized_whitening_basis(metrics_[slice.layer][slice.head_of(part, layer_heads)]).transposed());
 
         // The encoder inverts the basis, so rounding must leave no zero on its diagonal.
         const size_t size = slice.part_size(part);
@@ -374,8 +375,8 @@ Matrix StageFitter::fit_mix(size_t stage, const Matrix &summaries, QuantizedWeig
     }
 
     const Matrix novel_inputs = less_matched_rows(inputs);
-    const Matrix weights = solve(with_ridge(gram(novel_inputs, novel_inputs, &pool_), n_rows()),
-                                 gram(novel_inputs, less_matched_rows(targets), &pool_));
+    const Matrix weights = solve(with_ridge(transposed_product(novel_inputs, novel_inputs, &pool_), n_rows()),
+                                 transposed_product(novel_inputs, less_matched_rows(targets), &pool_));
     if (summaries.n_columns > 0) {
         mix.append_i7(rows_between(weights, 0, summaries.n_columns));
     }
@@ -398,7 +399,7 @@ Matrix StageFitter::fit_axes(size_t stage, const Matrix &unpredicted) {
     Matrix axes(width, width);
     if (dims_.rotate) {
         const Matrix novel = less_matched_rows(unpredicted);
-        axes = principal_axes(gram(novel, novel, &pool_));
+        axes = principal_axes(transposed_product(novel, novel, &pool_));
     } else {
         axes.add_to_diagonal(1);
     }
@@ -419,8 +420,9 @@ Matrix StageFitter::fit_axes(size_t stage, const Matrix &unpredicted) {
 // stages to come, which makes the pair a reduced-order Kalman filter over depth.
 Matrix StageFitter::fit_memory(size_t stage, const Matrix &summaries, const Matrix &reconstructed) {
     // Take out of the summaries what the reconstruction tells of them.
-    const Matrix reconstructed_gram = gram(reconstructed, reconstructed, &pool_);
-    const Matrix explained = solve(with_ridge(reconstructed_gram, n_rows()), gram(reconstructed, summaries, &pool_));
+    const Matrix reconstructed_gram = transposed_product(reconstructed, reconstructed, &pool_);
+    const Matrix explained =
+        solve(with_ridge(reconstructed_gram, n_rows()), transposed_product(reconstructed, summaries, &pool_));
     Matrix unexplained = summaries;
     unexplained.add(product(reconstructed, explained, &pool_), -1);
 
@@ -430,18 +432,18 @@ Matrix StageFitter::fit_memory(size_t stage, const Matrix &summaries, const Matr
     Matrix cross_products(0, summaries.n_columns);
     for (const size_t later_stage : later_stages) {
         if (later_stage < profile_.stages.size()) {
-            const Matrix part = gram(targets_of(later_stage), unexplained, &pool_);
+            const Matrix part = transposed_product(targets_of(later_stage), unexplained, &pool_);
             cross_products.values.insert(cross_products.values.end(), part.values.begin(), part.values.end());
             cross_products.n_rows += part.n_rows;
         }
     }
-    Matrix weights = best_predictors(with_ridge(gram(unexplained, unexplained, &pool_), n_rows()),
+    Matrix weights = best_predictors(with_ridge(transposed_product(unexplained, unexplained, &pool_), n_rows()),
                                      cross_products.transposed(), std::min(dims_.memory, summaries.n_columns), pool_);
 
     // A summary's whole row is rounded with one unit, so each value of the memory is made as large as the others.
     constexpr float kMinEnergy = 1e-12F;
     const Matrix memory = product(summaries, weights, &pool_);
-    const Matrix memory_gram = gram(memory, memory, &pool_);
+    const Matrix memory_gram = transposed_product(memory, memory, &pool_);
     const float wanted_norm = std::sqrt(reconstructed_gram.mean_diagonal());
     for (size_t input = 0; input < weights.n_rows; ++input) {
         for (size_t output = 0; output < weights.n_columns; ++output) {

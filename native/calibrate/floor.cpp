@@ -81,9 +81,9 @@ void require_decodable(const LlamaContext &context, View stream, const Tokens &t
 
 } // namespace
 
-Floor measure_floor(const LlamaContext &context, const Tokens &tokens, Progress &progress) {
+EntropyFloor measure_floor(const LlamaContext &context, const Tokens &tokens, Progress &progress) {
     const auto n_predicted = static_cast<double>(tokens.size() - 1);
-    Floor floor;
+    EntropyFloor floor;
     std::vector<rans::Share> symbols;
     NextTokenTable table(context);
     for (size_t position = 1; position < tokens.size(); ++position) {

@@ -8,7 +8,7 @@
 namespace kvseq::calibrate {
 
 // Both are in bits for each token but the first, which no model predicts.
-struct Floor {
+struct EntropyFloor {
     double surprisal = 0;
     double coded = 0; // what an entropy coder really takes
 };
@@ -18,6 +18,6 @@ constexpr double kFloorCost = 8;
 
 // Codes the tokens with rANS under the model's own probabilities, and decodes them again. The stream depends on this
 // machine's arithmetic, so it is never kept. Throws KVSEQ_ERR_LLAMA if the back end is not deterministic.
-Floor measure_floor(const LlamaContext &context, const Tokens &tokens, Progress &progress);
+EntropyFloor measure_floor(const LlamaContext &context, const Tokens &tokens, Progress &progress);
 
 } // namespace kvseq::calibrate

@@ -13,7 +13,7 @@ static_assert(kRowsPerTask % kColumnMultiple == 0);
 
 // Calls task(first_row, count) for consecutive blocks that cover all the rows. `pool` may be null.
 void for_each_row_block(size_t n_rows, Pool *pool, const std::function<void(size_t, size_t)> &task) {
-    const size_t n_blocks = count_of(n_rows, kRowsPerTask);
+    const size_t n_blocks = ceil_div(n_rows, kRowsPerTask);
     const auto run_block = [&](size_t block) {
         const size_t first_row = block * kRowsPerTask;
         task(first_row, std::min(kRowsPerTask, n_rows - first_row));
@@ -90,7 +90,7 @@ Matrix product(const Matrix &a, const Matrix &b, Pool *pool) {
     return c;
 }
 
-Matrix gram(const Matrix &a, const Matrix &b, Pool *pool) {
+Matrix transposed_product(const Matrix &a, const Matrix &b, Pool *pool) {
     // A matrix's product with itself is symmetric, so only the upper triangle of that is computed.
     const bool is_symmetric = &a == &b;
     Matrix c(a.n_columns, b.n_columns);

@@ -38,7 +38,7 @@ struct Matrix {
 
 // These return a * b and transpose(a) * b. Without a pool they run on the calling thread.
 Matrix product(const Matrix &a, const Matrix &b, Pool *pool = nullptr);
-Matrix gram(const Matrix &a, const Matrix &b, Pool *pool = nullptr);
+Matrix transposed_product(const Matrix &a, const Matrix &b, Pool *pool = nullptr);
 
 // Returns the eigenvectors of a symmetric matrix as columns, the one with the largest eigenvalue first.
 Matrix principal_axes(const Matrix &a);
@@ -50,7 +50,7 @@ Matrix solve(const Matrix &a, const Matrix &b);
 
 // Returns the lower-triangular S for which transpose(S) * metric * S is the identity. In the basis of S's columns,
 // the metric is plain squared error.
-Matrix unit_basis(const Matrix &metric);
+Matrix whitening_basis(const Matrix &metric);
 
 // Reduced-rank regression of targets Y on inputs X, given `inputs` = transpose(X) * X and `cross` = transpose(X) * Y.
 // Returns, as columns, the `count` linear combinations of the inputs from which the targets are best predicted.

@@ -94,8 +94,8 @@ Score score_replay(const Tokens &prefix, size_t n_values, double prefill_seconds
     const size_t coded_bytes = entropy::encode_tokens(prefix).size();
     Score score;
     score.top1 = 1;
-    score.token_bits = 8 * static_cast<double>(coded_bytes) / static_cast<double>(prefix.size());
-    score.bits = score.token_bits / static_cast<double>(n_values);
+    score.bits_per_token = 8 * static_cast<double>(coded_bytes) / static_cast<double>(prefix.size());
+    score.bits = score.bits_per_token / static_cast<double>(n_values);
     score.restore_seconds = prefill_seconds;
     return score;
 }
@@ -115,7 +115,7 @@ MeanScores score_excerpts(const Excerpts &excerpts, const std::vector<Method> &m
         const Stopwatch prefilling;
         prefill(context, excerpt, excerpts.n_prefix, progress);
         const double prefill_seconds = prefilling.seconds();
-        means.replay.add(score_replay(first_of(excerpt, excerpts.n_prefix), n_values, prefill_seconds), share);
+        means.replay.add(score_replay(prefix_of(excerpt, excerpts.n_prefix), n_values, prefill_seconds), share);
 
         const Buffer<uint8_t> state = copy_state(context.get(), 0);
         const Trial trial(context, state.view(), facts, excerpt, pool);
@@ -159,7 +159,7 @@ Json measure(const Settings &settings, Progress progress) {
     const LlamaModel model(settings.model, settings.compute);
     const ModelFacts &facts = model.facts();
     const Excerpts excerpts = cut_excerpts(settings.calibration, model);
-    const Tokens floor_tokens = first_of(excerpts.tokens[0], std::min(excerpts.n_prefix, kMaxFloorTokens));
+    const Tokens floor_tokens = prefix_of(excerpts.tokens[0], std::min(excerpts.n_prefix, kMaxFloorTokens));
 
     const LlamaContext context(model, model.params_for_identity(excerpts.n_prefix + kTailTokens));
     const std::optional<state::Layout> layout = probe_context(context.get(), facts).format.attention;
@@ -174,7 +174,7 @@ Json measure(const Settings &settings, Progress progress) {
     Pool pool(settings.compute.n_threads);
     const MeanScores means =
         score_excerpts(excerpts, methods.all, context, facts, values_per_token(layout->shape), pool, progress);
-    const Floor floor = measure_floor(context, floor_tokens, progress);
+    const EntropyFloor floor = measure_floor(context, floor_tokens, progress);
 
     return {{"results", result_rows(methods.all, means)},
             {"measured_tokens", excerpts.n_prefix},

@@ -63,7 +63,7 @@ std::vector<Matrix> read_output_metrics(const std::vector<GgufFile> &files, size
         if (is_mla) {
             head_projection = product(head_projection, key_to_value_map(up_projection, head, value_size, cached_size));
         }
-        metrics[head] = gram(head_projection, head_projection);
+        metrics[head] = transposed_product(head_projection, head_projection);
     });
     return metrics;
 }

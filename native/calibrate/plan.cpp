@@ -35,10 +35,10 @@ Plan::Plan(const LlamaModel &model, CacheGeometries caches, size_t n_prefix, con
     : caches_(std::move(caches)), n_weights_(libllama().llama_model_n_params(model.get())),
       n_vocabulary_(libllama().llama_vocab_n_tokens(model.vocabulary())), n_prefix_(n_prefix) {
     const size_t n_tokens = options.n_tokens != 0 ? options.n_tokens : kDefaultFittedTokens;
-    const size_t n_documents = count_of(n_tokens, n_prefix);
+    const size_t n_documents = ceil_div(n_tokens, n_prefix);
     corpus_.n_fitted = is_adopting ? 0 : n_documents;
     // Three more documents are held out for every five that were asked for.
-    corpus_.n_held_out = std::min(count_of(3 * n_documents, 5), is_adopting ? kMaxHeldOutWhenAdopting : kMaxHeldOut);
+    corpus_.n_held_out = std::min(ceil_div(3 * n_documents, 5), is_adopting ? kMaxHeldOutWhenAdopting : kMaxHeldOut);
     corpus_.n_tokens = n_prefix + kNextTokens;
     corpus_.n_streams = std::clamp<uint64_t>(kMaxSamplingBytes / stream_bytes(), 1, kMaxStreams);
 }

@@ -13,7 +13,7 @@ inline Json report_row(const std::string &name, const Score &score) {
     const Json restore_seconds = score.restore_seconds > 0 ? Json(score.restore_seconds) : Json();
     return {{"level", name},
             {"bits_per_value", score.bits},
-            {"bits_per_token", std::round(10 * score.token_bits) / 10},
+            {"bits_per_token", std::round(10 * score.bits_per_token) / 10},
             {"kl", score.kl},
             {"kl_quote", score.kl_quote},
             {"top1", score.top1},

@@ -38,8 +38,8 @@ Observation observe(const Document &document, const LlamaContext &context, Query
 
     const bool has_values = document.kv.shape.has_values();
     const Buffer<uint8_t> state = reader.has_window() ? copy_every_cell(context.get()) : copy_state(context.get(), 0);
-    const state::Kv kv =
-        reader.has_window() ? window_of(state.view(), has_values).value() : kv_of(state.view(), has_values);
+    const state::Kv kv = reader.has_window() ? parse_window_kv(state.view(), has_values).value()
+                                             : parse_attention_kv(state.view(), has_values);
     if (kv.begin != 0) {
         fail(KVSEQ_ERR_MODEL, "cannot calibrate this model: llama.cpp drops the cells behind its window");
     }
@@ -84,12 +84,12 @@ Sensitivity measure_sensitivity(const LlamaModel &model, const llama_context_par
     return {std::move(total.metrics), reader.count_sinks()};
 }
 
-Matrix basis_of(Matrix metric) {
+Matrix regularized_whitening_basis(Matrix metric) {
     // The ridge limits the error along directions that the sample happened not to use.
     constexpr float kRelativeRidge = 0.02F;
     constexpr float kMinRidge = 1e-20F; // for a metric of zeros
     metric.add_to_diagonal(kRelativeRidge * metric.mean_diagonal() + kMinRidge);
-    return unit_basis(metric);
+    return whitening_basis(metric);
 }
 
 Bytes Sensitivity::write() const {

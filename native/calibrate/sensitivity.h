@@ -16,10 +16,10 @@ namespace kvseq::calibrate {
 // A text, and the state that prefilling its prefix gave.
 struct Document {
     Tokens tokens; // the prefix, and at least kNextTokens more
-    std::unique_ptr<Mapping> state;
+    std::unique_ptr<MappedFile> state;
     state::Kv kv; // points into `state`
     // The draft model's state for the same prefix and its KV, if the profile is to predict from a draft model.
-    std::unique_ptr<Mapping> draft_state;
+    std::unique_ptr<MappedFile> draft_state;
     std::optional<codec::SideInformation> draft;
 };
 
@@ -42,6 +42,6 @@ Sensitivity measure_sensitivity(const LlamaModel &model, const llama_context_par
                                 size_t n_values, const std::vector<Document> &documents, Progress &progress);
 
 // Returns the lower-triangular basis in which a metric, once it is regularized, is the identity.
-Matrix basis_of(Matrix metric);
+Matrix regularized_whitening_basis(Matrix metric);
 
 } // namespace kvseq::calibrate

@@ -78,12 +78,12 @@ void Score::add(const Score &other, double share) {
     kl_quote += share * other.kl_quote;
     top1 += share * other.top1;
     bits += share * other.bits;
-    token_bits += share * other.token_bits;
+    bits_per_token += share * other.bits_per_token;
     restore_seconds += share * other.restore_seconds;
 }
 
 Tokens with_tail(const Tokens &text, size_t n_prefix) {
-    Tokens tokens = first_of(text, n_prefix + kNextTokens);
+    Tokens tokens = prefix_of(text, n_prefix + kNextTokens);
     // The quotation starts 30% of the way into the prefix: past the sinks, and far from the recent tokens.
     const int32_t *quotation = text.data() + n_prefix * 3 / 10;
     tokens.insert(tokens.end(), quotation, quotation + kQuoteTokens);
@@ -105,16 +105,16 @@ void restore_state(const LlamaContext &context, View state) {
     }
 }
 
-state::Kv kv_of(View state, bool has_values) { return parse_readable(state, has_values).kv.value(); }
+state::Kv parse_attention_kv(View state, bool has_values) { return parse_readable(state, has_values).kv.value(); }
 
-std::optional<state::Kv> window_of(View state, bool has_values) {
+std::optional<state::Kv> parse_window_kv(View state, bool has_values) {
     return state::parse_window(state, parse_readable(state, has_values)).kv;
 }
 
 Trial::Trial(const LlamaContext &context, View state, const ModelFacts &facts, const Tokens &text, Pool &pool)
-    : context_(context), pool_(pool), state_(state), facts_(facts), n_prefix_(kv_of(state, facts.has_values).n_tokens),
-      n_vocabulary_(vocabulary_size(context.get())), tokens_(with_tail(text, n_prefix_)),
-      probabilities_(kTailTokens * n_vocabulary_), entropies_(kTailTokens) {
+    : context_(context), pool_(pool), state_(state), facts_(facts),
+      n_prefix_(parse_attention_kv(state, facts.has_values).n_tokens), n_vocabulary_(vocabulary_size(context.get())),
+      tokens_(with_tail(text, n_prefix_)), probabilities_(kTailTokens * n_vocabulary_), entropies_(kTailTokens) {
     restore_state(context, state);
     const std::vector<const float *> logits = evaluate_tail();
     pool.each(kTailTokens, [&](size_t token) {
@@ -161,15 +161,15 @@ Score Trial::score(View changed) const {
 Score Trial::score_requantized(ggml_type type) const {
     const Buffer<uint8_t> rounded(state_.size);
     std::copy_n(state_.data, state_.size, rounded.data());
-    const state::Kv kv = kv_of(rounded.view(), facts_.has_values);
+    const state::Kv kv = parse_attention_kv(rounded.view(), facts_.has_values);
     requantize(kv, facts_.has_values, type, pool_);
-    if (const auto window = window_of(rounded.view(), facts_.has_values)) {
+    if (const auto window = parse_window_kv(rounded.view(), facts_.has_values)) {
         requantize(*window, facts_.has_values, type, pool_);
     }
 
     Score result = score(rounded.view());
     result.bits = bits_per_value(type);
-    result.token_bits = result.bits * static_cast<double>(values_per_token(kv.shape));
+    result.bits_per_token = result.bits * static_cast<double>(values_per_token(kv.shape));
     // The state still has its original type, so its loading time says nothing of a quantized cache's.
     result.restore_seconds = 0;
     return result;
@@ -195,9 +195,9 @@ Buffer<uint8_t> Trial::round_trip(codec::EncodeParams params, Score &score) cons
     score.restore_seconds = decoding.seconds();
 
     // A checkpoint does not grow with the prefix, so the sizes leave it out.
-    const size_t attention_bytes = packed.size() - container.rest.size;
-    score.token_bits = 8 * static_cast<double>(attention_bytes) / static_cast<double>(n_prefix_);
-    score.bits = score.token_bits / static_cast<double>(values_per_token(parsed.layout.shape));
+    const size_t attention_bytes = packed.size() - container.checkpoint.size;
+    score.bits_per_token = 8 * static_cast<double>(attention_bytes) / static_cast<double>(n_prefix_);
+    score.bits = score.bits_per_token / static_cast<double>(values_per_token(parsed.layout.shape));
     return decoded;
 }
 

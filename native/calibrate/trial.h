@@ -27,7 +27,7 @@ struct Score {
     double kl_quote = 0;        // the mean over the quotation alone
     double top1 = 0;            // the share of the tail at which the likeliest token is unchanged
     double bits = 0;            // for each cached value
-    double token_bits = 0;      // for each token
+    double bits_per_token = 0;  // for each token
     double restore_seconds = 0; // 0 if no restore was timed
 
     // Adds `share` times each of the other's members.
@@ -45,8 +45,8 @@ void restore_state(const LlamaContext &context, View state);
 
 // These return a state's full attention cache, and its sliding window if it has one. The results point into `state`.
 // Both throw KVSEQ_ERR_MODEL unless the state starts with an attention cache that kvseq can read.
-state::Kv kv_of(View state, bool has_values);
-std::optional<state::Kv> window_of(View state, bool has_values);
+state::Kv parse_attention_kv(View state, bool has_values);
+std::optional<state::Kv> parse_window_kv(View state, bool has_values);
 
 // The next-token distributions after one original state, against which changed states are scored.
 class Trial {
@@ -56,7 +56,7 @@ class Trial {
 
     // The prefix and the tail.
     const Tokens &tokens() const { return tokens_; }
-    Tokens prefix() const { return first_of(tokens_, n_prefix_); }
+    Tokens prefix() const { return prefix_of(tokens_, n_prefix_); }
 
     // Scores any state of the same prefix. The sizes are left at 0, and the time is that of loading into llama.cpp.
     Score score(View changed) const;

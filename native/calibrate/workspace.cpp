@@ -20,7 +20,7 @@ std::unique_ptr<FileLock> lock_profiles(const Path &profiles) {
 // Removes only what a calibration writes, so a folder that holds anything else stays.
 void remove_workspace(const Path &folder) {
     for (const Path &path : list_folder(folder)) {
-        const Path final_name = unfinished_name(path).value_or(path.string());
+        const Path final_name = final_name_of(path).value_or(path.string());
         if (final_name.extension() == kWorkExtension) {
             real_files().remove(path);
         }
@@ -40,7 +40,7 @@ std::vector<Path> list_workspaces(const Path &profiles) {
 
 } // namespace
 
-Mapping::Mapping(const Path &path) : file_size_(size_of(path)) {
+MappedFile::MappedFile(const Path &path) : file_size_(size_of(path)) {
     if (file_size_ < sizeof(Digest)) {
         fail(KVSEQ_ERR_IO, "cannot read ", path.string());
     }
@@ -53,14 +53,14 @@ Mapping::Mapping(const Path &path) : file_size_(size_of(path)) {
     }
 }
 
-Mapping::~Mapping() { munmap(data_, file_size_); }
+MappedFile::~MappedFile() { munmap(data_, file_size_); }
 
-bool Mapping::is_intact() const {
+bool MappedFile::is_intact() const {
     const View content = view();
     return digest(content) == load<Digest>(content.data + content.size);
 }
 
-void Mapping::release() const { madvise(data_, file_size_, MADV_DONTNEED); }
+void MappedFile::release() const { madvise(data_, file_size_, MADV_DONTNEED); }
 
 Workspace::Workspace(const Path &profiles, const Digest &job) : folder_(profiles / (job.hex() + kWorkExtension)) {
     // The parent may be the store's folder, which must be private too.
@@ -102,8 +102,8 @@ void Workspace::put(const std::string &name, View content) const {
     real_files().replace(path_of(name), {content, checksum_bytes}, /*durable=*/false);
 }
 
-std::unique_ptr<Mapping> Workspace::open(const std::string &name) const {
-    return std::make_unique<Mapping>(path_of(name));
+std::unique_ptr<MappedFile> Workspace::open(const std::string &name) const {
+    return std::make_unique<MappedFile>(path_of(name));
 }
 
 Bytes Workspace::get(const std::string &name, const std::function<Bytes()> &make) const {

@@ -15,13 +15,13 @@
 namespace kvseq::calibrate {
 
 // A workspace's file, mapped into memory and paged in as it is read.
-class Mapping {
+class MappedFile {
   public:
     // Throws KVSEQ_ERR_IO.
-    explicit Mapping(const Path &path);
-    ~Mapping();
-    Mapping(const Mapping &) = delete;
-    Mapping &operator=(const Mapping &) = delete;
+    explicit MappedFile(const Path &path);
+    ~MappedFile();
+    MappedFile(const MappedFile &) = delete;
+    MappedFile &operator=(const MappedFile &) = delete;
 
     // Returns the content, without the digest.
     View view() const { return {data_, file_size_ - sizeof(Digest)}; }
@@ -48,7 +48,7 @@ class Workspace {
     // Returns whether a result of that name is kept, and is intact.
     bool has(const std::string &name) const;
     void put(const std::string &name, View content) const;
-    std::unique_ptr<Mapping> open(const std::string &name) const;
+    std::unique_ptr<MappedFile> open(const std::string &name) const;
     // Returns the result of that name. If there is none, this first keeps what `make` returns.
     Bytes get(const std::string &name, const std::function<Bytes()> &make) const;
 

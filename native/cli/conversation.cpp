@@ -22,7 +22,7 @@ Digest conversation_id(const std::string &name_space, const std::string &name) {
 Conversation::Conversation(const Settings &settings, std::string name)
     : store_(settings.store.open()), name_(std::move(name)), id_(conversation_id(settings.cache.name_space, name_)) {
     // Every reply waits for a save, so a save must not wait long for another process's lock.
-    store_.lock().hurry();
+    store_.lock().use_short_timeout();
 }
 
 Json Conversation::load() const {
@@ -45,10 +45,10 @@ void Conversation::save(const Json &messages) const {
     record.payload = View(payload).copy();
     try {
         if (!store_.replace(record)) {
-            store_.complain("the conversation does not fit in the cache, and is not kept");
+            store_.warn_once("the conversation does not fit in the cache, and is not kept");
         }
     } catch (const Error &error) {
-        store_.complain(join("the conversation is not kept: ", error.what()));
+        store_.warn_once(join("the conversation is not kept: ", error.what()));
     }
 }
 

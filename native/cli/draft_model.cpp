@@ -56,7 +56,7 @@ void DraftModel::evaluate(const Tokens &tokens, size_t n_tokens, size_t logits_f
     while (held_.size() < n_tokens) {
         const size_t batch_end = std::min(n_tokens, held_.size() + LlamaContext::kBatch);
         context_->evaluate(tokens, held_.size(), batch_end, logits_from);
-        held_ = first_of(tokens, batch_end);
+        held_ = prefix_of(tokens, batch_end);
     }
 }
 

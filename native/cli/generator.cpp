@@ -184,7 +184,7 @@ size_t Generator::advance_cache(const Tokens &prompt) {
     constexpr double kWaitUntilDone = -1;
     kvseq_step step{};
     check(kvseq_advance(cache_.get(), kSequenceId, held_.size(), kWaitUntilDone, &step));
-    held_ = first_of(prompt, step.n_ready);
+    held_ = prefix_of(prompt, step.n_ready);
     speculation_.note_restored(held_);
     return step.stop;
 }

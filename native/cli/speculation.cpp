@@ -42,7 +42,7 @@ void check_flags_against(const DraftSources &sources, const Arguments &arguments
     }
     const Predictor predictor = arguments.options().cache.predictor;
     if (predictor == Predictor::topk || (predictor == Predictor::draft && !sources.draft_model)) {
-        throw UsageError("a cache takes --predictor linear, or draft with -md");
+        throw UsageError("this command takes --predictor linear, or draft with -md");
     }
     if (sources.draft_model) {
         arguments.require("model-draft");

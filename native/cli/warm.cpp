@@ -30,7 +30,7 @@ void print_warm_report(const Json &report) {
     if (report.at("published").get<bool>()) {
         std::cout << " and published";
     }
-    std::cout << "; " << report.at("cached_tokens") << " were already\n";
+    std::cout << "; " << report.at("cached_tokens") << " were already stored\n";
 }
 
 } // namespace

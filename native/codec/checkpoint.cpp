@@ -46,7 +46,7 @@ ParsedCheckpoint parse_checkpoint(View coded) {
         ChunkView &chunk = checkpoint.window_chunks.emplace_back();
         chunk.begin = position;
         chunk.count = in.varint(std::min(kWindowChunkTokens, end - position));
-        require_sound(chunk.count > 0, "an empty chunk of a sliding window");
+        require_valid(chunk.count > 0, "an empty chunk of a sliding window");
         chunk.used = chunk.count;
         chunk.payload = in.block();
         position += chunk.count;
@@ -57,9 +57,9 @@ ParsedCheckpoint parse_checkpoint(View coded) {
 Buffer<uint8_t> decode_opaque(View coded, Pool &pool, const std::atomic<bool> *stop) {
     // The blocks are found before the memory is taken, so that a damaged size fails early.
     Reader in(coded);
-    const size_t size = in.varint(state::kMostStateBytes);
+    const size_t size = in.varint(state::kMaxStateBytes);
     std::vector<View> blocks;
-    while (blocks.size() < count_of(size, kOpaqueBlockBytes)) {
+    while (blocks.size() < ceil_div(size, kOpaqueBlockBytes)) {
         blocks.push_back(in.block());
     }
     Buffer<uint8_t> data(size);
@@ -75,7 +75,7 @@ Buffer<uint8_t> decode_opaque(View coded, Pool &pool, const std::atomic<bool> *s
 ProfileSource window_profiles(const ProfileSource &profiles) {
     return [&profiles](const Digest &id) {
         const std::shared_ptr<const Profile> profile = profiles(id);
-        require_sound(profile->window != nullptr, "a profile has no maps for a window");
+        require_valid(profile->window != nullptr, "a profile has no maps for a window");
         // This pointer keeps the whole profile alive.
         return std::shared_ptr<const Profile>(profile, profile->window.get());
     };
@@ -144,7 +144,7 @@ namespace {
 
 Bytes encode_opaque(View data, Pool &pool) {
     constexpr size_t kPeriod = sizeof(float); // Recurrent state is f32, and this period suits f16 as well.
-    std::vector<Bytes> blocks(count_of(data.size, kOpaqueBlockBytes));
+    std::vector<Bytes> blocks(ceil_div(data.size, kOpaqueBlockBytes));
     pool.each(blocks.size(), [&](size_t block) {
         const View bytes(data.data + block * kOpaqueBlockBytes, opaque_block_bytes(data.size, block));
         blocks[block] = encode_bytes(bytes, kPeriod);
@@ -207,7 +207,7 @@ std::vector<EncodedChunk> encode_window_chunks(const state::Kv &window, const To
     }
     params.ends = {first, window.end()};
     const uint32_t aligned_first = first / kWindowChunkTokens * kWindowChunkTokens;
-    std::vector<EncodedChunk> chunks(count_of(window.end() - aligned_first, kWindowChunkTokens));
+    std::vector<EncodedChunk> chunks(ceil_div(window.end() - aligned_first, kWindowChunkTokens));
     pool.each(chunks.size(), [&](size_t i) {
         const auto aligned_begin = static_cast<uint32_t>(aligned_first + i * kWindowChunkTokens);
         const uint32_t begin = std::max(aligned_begin, first);

@@ -62,7 +62,7 @@ void decode(const std::vector<ChunkView> &chunks, const Tokens &tokens, const st
         const uint64_t end = uint64_t{chunk.begin} + chunk.used;
         const bool is_context = end <= out.begin;
         const bool is_output = chunk.begin >= out.begin && end <= out.end();
-        require_sound(is_context || is_output, "a chunk lies outside the positions of its state");
+        require_valid(is_context || is_output, "a chunk lies outside the positions of its state");
     }
 
     const DecodeJob job{tokens, out, profiles, pool, side_information, stop};

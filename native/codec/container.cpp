@@ -80,7 +80,7 @@ void read_attention_fields(Reader &in, Container &container) {
     if (!is_replay) {
         container.chunks = read_chunk_blocks(in, layout.n_tokens);
     }
-    require_sound(in.left() == 0 && layout.n_tokens * layout.shape.token_bytes() <= container.raw_bytes,
+    require_valid(in.left() == 0 && layout.n_tokens * layout.shape.token_bytes() <= container.raw_bytes,
                   "a .kvsq file's sizes disagree");
 }
 
@@ -99,8 +99,8 @@ Container Container::read(View file) {
     container.level = static_cast<Level>(in.varint(static_cast<uint64_t>(Level::kl)));
     const auto form = static_cast<state::Form>(in.varint(static_cast<uint64_t>(state::Form::context_file)));
     container.weights = in.get<Digest>();
-    container.raw_bytes = in.varint(state::kMostStateBytes);
-    container.rest = in.block();
+    container.raw_bytes = in.varint(state::kMaxStateBytes);
+    container.checkpoint = in.block();
     if (in.left() > 0) {
         read_attention_fields(in, container);
     }
@@ -110,9 +110,9 @@ Container Container::read(View file) {
 
 Buffer<uint8_t> unpack(const Container &container, const ProfileSource &profiles, const state::Converter *converter,
                        Pool &pool, const SideInformation *side_information, const ReleaseInput &release) {
-    Buffer<uint8_t> checkpoint = decode_checkpoint(container.rest, container.tokens, profiles, converter, pool);
+    Buffer<uint8_t> checkpoint = decode_checkpoint(container.checkpoint, container.tokens, profiles, converter, pool);
     if (container.is_opaque()) {
-        require_sound(checkpoint.size() == container.raw_bytes, "a .kvsq file's sizes disagree");
+        require_valid(checkpoint.size() == container.raw_bytes, "a .kvsq file's sizes disagree");
         return checkpoint;
     }
 
@@ -125,7 +125,7 @@ Buffer<uint8_t> unpack(const Container &container, const ProfileSource &profiles
     } else {
         decode(container.chunks, container.tokens, built.kv, profiles, pool, side_information);
     }
-    require_sound(built.bytes.size() == container.raw_bytes, "a .kvsq file's sizes disagree");
+    require_valid(built.bytes.size() == container.raw_bytes, "a .kvsq file's sizes disagree");
     return std::move(built.bytes);
 }
 

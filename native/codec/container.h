@@ -19,7 +19,7 @@ struct Container {
     // The tokens that prediction matches on: the state's own, or stand-ins for them.
     Tokens tokens;
     // A coded checkpoint: of the whole state if it is opaque, and otherwise of its trailer.
-    View rest;
+    View checkpoint;
     // Empty, unless decoding takes a forward pass of a model. It is then what the caller must know to run that.
     View forward;
 

@@ -10,7 +10,7 @@ struct Prompt {
 
     size_t size() const { return tokens.size(); }
     bool empty() const { return tokens.empty(); }
-    Tokens prefix(size_t n_tokens) const { return first_of(tokens, n_tokens); }
+    Tokens prefix(size_t n_tokens) const { return prefix_of(tokens, n_tokens); }
 
     // A host marks the positions of an image or of audio with negative tokens.
     bool has_media() const {

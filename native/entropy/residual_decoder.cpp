@@ -9,11 +9,11 @@
 namespace kvseq::entropy {
 namespace {
 
-using rans::kGroup;
+using rans::kGroupSize;
 
 // A group's values as one vector, and the same bits as four wide words.
-using GroupVector = uint16_t __attribute__((vector_size(kGroup * sizeof(uint16_t))));
-using GroupWords = uint64_t __attribute__((vector_size(kGroup * sizeof(uint16_t))));
+using GroupVector = uint16_t __attribute__((vector_size(kGroupSize * sizeof(uint16_t))));
+using GroupWords = uint64_t __attribute__((vector_size(kGroupSize * sizeof(uint16_t))));
 
 std::vector<uint32_t> read_column_order(BitReader &header, size_t n_columns) {
     std::vector<uint32_t> group_of_column(n_columns);
@@ -28,7 +28,7 @@ ScaleClasses read_classes(BitReader &header, size_t n_groups, size_t n_rows, int
     int previous = kInitialClass;
     for (int &scale_class : classes.group_classes) {
         scale_class = previous + unzigzag(header.golomb(kClassDeltaOrder));
-        require_sound(scale_class >= 0 && scale_class < kClasses, "a scale class is out of range");
+        require_valid(scale_class >= 0 && scale_class < kClasses, "a scale class is out of range");
         previous = scale_class;
     }
     for (int &offset : classes.row_offsets) {
@@ -39,7 +39,7 @@ ScaleClasses read_classes(BitReader &header, size_t n_groups, size_t n_rows, int
 
 // Gives the signed high part of each value, in a group that has escapes.
 void resolve_escapes(const int16_t *symbols, BitReader &escapes, int16_t *high_parts) {
-    for (size_t i = 0; i < kGroup; ++i) {
+    for (size_t i = 0; i < kGroupSize; ++i) {
         int high = symbols[i] - kZeroSymbol;
         if (symbols[i] == kEscapeSymbol) {
             const int magnitude = kMinEscapedMagnitude + static_cast<int>(escapes.golomb(kEscapeOrder));
@@ -92,20 +92,20 @@ void store_row(const std::vector<int16_t> &coded_row, const std::vector<uint32_t
 
 ResidualStream::ResidualStream(View coded, Extent extent) {
     Reader in(coded);
-    n_live = in.varint(extent.columns / kGroup);
-    if (n_live == 0) {
+    n_coded_groups = in.varint(extent.columns / kGroupSize);
+    if (n_coded_groups == 0) {
         return;
     }
     const auto flags = in.get<uint8_t>();
     const int offset_order = flags >> kOffsetOrderShift;
-    require_sound(offset_order <= kMaxOffsetOrder, "unknown residual flags");
+    require_valid(offset_order <= kMaxOffsetOrder, "unknown residual flags");
     tables = tables_for(flags & kTailMask);
 
     BitReader header(in.block());
     if ((flags & kSortedFlag) != 0) {
         order = read_column_order(header, extent.columns);
     }
-    const ScaleClasses classes = read_classes(header, n_live, extent.rows, offset_order);
+    const ScaleClasses classes = read_classes(header, n_coded_groups, extent.rows, offset_order);
     header.finish();
     contexts = contexts_of(classes);
     stream = in.rest();
@@ -113,7 +113,7 @@ ResidualStream::ResidualStream(View coded, Extent extent) {
 
 size_t decode_residuals(View coded, Extent extent, int16_t *values) {
     const ResidualStream parsed(coded, extent);
-    const size_t n_coded_columns = parsed.n_live * kGroup;
+    const size_t n_coded_columns = parsed.n_coded_groups * kGroupSize;
     if (n_coded_columns == 0) {
         std::fill_n(values, extent.rows * extent.columns, 0);
         return 0;
@@ -132,7 +132,7 @@ size_t decode_residuals(View coded, Extent extent, int16_t *values) {
         const uint8_t *context = parsed.contexts.data();
         for (size_t row = 0; row < extent.rows; ++row) {
             const int16_t *row_symbols = symbols + row * n_coded_columns;
-            for (size_t column = 0; column < n_coded_columns; column += kGroup) {
+            for (size_t column = 0; column < n_coded_columns; column += kGroupSize) {
                 join_group(row_symbols + column, shift_of(*context), planes, escapes, &coded_row[column]);
                 ++context;
             }

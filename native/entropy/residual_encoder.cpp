@@ -13,7 +13,7 @@
 namespace kvseq::entropy {
 namespace {
 
-using rans::kGroup;
+using rans::kGroupSize;
 
 // Gives the group that each column goes to, when the columns are ranked by falling scale.
 std::vector<uint32_t> group_columns_by_scale(const int16_t *values, Extent extent) {
@@ -30,7 +30,7 @@ std::vector<uint32_t> group_columns_by_scale(const int16_t *values, Extent exten
 
     std::vector<uint32_t> group_of_column(extent.columns);
     for (size_t rank = 0; rank < ranked.size(); ++rank) {
-        group_of_column[ranked[rank]] = rank / kGroup;
+        group_of_column[ranked[rank]] = rank / kGroupSize;
     }
     return group_of_column;
 }
@@ -75,7 +75,7 @@ void write_classes(BitWriter &header, const ScaleClasses &classes, int offset_or
 
 // Turns each of a group's symbols that lies outside the alphabet into an escape.
 void write_escapes(int16_t *symbols, BitWriter &escapes) {
-    for (size_t i = 0; i < kGroup; ++i) {
+    for (size_t i = 0; i < kGroupSize; ++i) {
         const int high = symbols[i] - kZeroSymbol;
         if (std::abs(high) >= kMinEscapedMagnitude) {
             escapes.golomb(std::abs(high) - kMinEscapedMagnitude, kEscapeOrder);
@@ -87,22 +87,22 @@ void write_escapes(int16_t *symbols, BitWriter &escapes) {
 
 // Splits a group's values into symbols, `shift` bit planes and escapes, and moves `planes` past those it wrote.
 void split_group(const int16_t *values, int shift, int16_t *symbols, uint16_t *&planes, BitWriter &escapes) {
-    std::array<int16_t, kGroup> biased{};
+    std::array<int16_t, kGroupSize> biased{};
     uint16_t max_symbol = 0; // A negative symbol counts as a huge one, so one test finds escapes of both signs.
 #pragma GCC unroll 1
-    for (size_t i = 0; i < kGroup; ++i) {
+    for (size_t i = 0; i < kGroupSize; ++i) {
         biased[i] = static_cast<int16_t>(values[i] + rounding_bias(shift));
         symbols[i] = static_cast<int16_t>((biased[i] >> shift) + kZeroSymbol);
         max_symbol = std::max(max_symbol, static_cast<uint16_t>(symbols[i]));
     }
 
     // A multiplication by 2^i stands for a shift by i, which AVX2 lacks for 16-bit lanes.
-    static constexpr std::array<uint16_t, kGroup> kLaneBit{1,   2,   4,    8,    16,   32,   64,    128,
-                                                           256, 512, 1024, 2048, 4096, 8192, 16384, 32768};
+    static constexpr std::array<uint16_t, kGroupSize> kLaneBit{1,   2,   4,    8,    16,   32,   64,    128,
+                                                               256, 512, 1024, 2048, 4096, 8192, 16384, 32768};
     for (int bit = 0; bit < shift; ++bit) {
         uint16_t plane = 0;
 #pragma GCC unroll 1
-        for (size_t i = 0; i < kGroup; ++i) {
+        for (size_t i = 0; i < kGroupSize; ++i) {
             plane |= static_cast<uint16_t>(((biased[i] >> bit) & 1) * kLaneBit[i]);
         }
         *planes++ = plane;
@@ -120,7 +120,7 @@ struct SplitValues {
 
 // Splits the first `n_groups` groups of each row.
 SplitValues split_values(const int16_t *values, Extent extent, size_t n_groups, const Bytes &contexts) {
-    std::vector<int16_t> symbols(contexts.size() * kGroup);
+    std::vector<int16_t> symbols(contexts.size() * kGroupSize);
     std::vector<uint16_t> planes(count_planes(contexts));
     BitWriter escapes;
     vectorized([&] {
@@ -128,8 +128,8 @@ SplitValues split_values(const int16_t *values, Extent extent, size_t n_groups, 
         size_t index = 0;
         for (size_t row = 0; row < extent.rows; ++row) {
             for (size_t group = 0; group < n_groups; ++group) {
-                split_group(values + row * extent.columns + group * kGroup, shift_of(contexts[index]),
-                            &symbols[index * kGroup], next_plane, escapes);
+                split_group(values + row * extent.columns + group * kGroupSize, shift_of(contexts[index]),
+                            &symbols[index * kGroupSize], next_plane, escapes);
                 ++index;
             }
         }

@@ -26,13 +26,13 @@ size_t count_planes(const Bytes &contexts) {
 }
 
 std::vector<uint32_t> column_order(const std::vector<uint32_t> &group_of_column) {
-    const size_t n_groups = group_of_column.size() / rans::kGroup;
+    const size_t n_groups = group_of_column.size() / rans::kGroupSize;
     std::vector<uint32_t> order(group_of_column.size());
     std::vector<uint32_t> n_filled(n_groups);
     for (size_t column = 0; column < group_of_column.size(); ++column) {
         const uint32_t group = group_of_column[column];
-        require_sound(group < n_groups && n_filled[group] < rans::kGroup, "columns are sorted into too few groups");
-        order[group * rans::kGroup + n_filled[group]] = column;
+        require_valid(group < n_groups && n_filled[group] < rans::kGroupSize, "columns are sorted into too few groups");
+        order[group * rans::kGroupSize + n_filled[group]] = column;
         ++n_filled[group];
     }
     return order;

@@ -37,10 +37,10 @@ Bytes contexts_of(const ScaleClasses &classes);
 size_t count_planes(const Bytes &contexts);
 
 // How many bits name the group that a sorted column goes to.
-inline int group_index_bits(size_t n_columns) { return bit_width(n_columns / rans::kGroup - 1); }
+inline int group_index_bits(size_t n_columns) { return bit_width(n_columns / rans::kGroupSize - 1); }
 
 // Gives the column that each coded column stands for. Within a group, the columns keep their own order.
-// Throws KVSEQ_ERR_FORMAT unless each group gets exactly rans::kGroup columns.
+// Throws KVSEQ_ERR_FORMAT unless each group gets exactly rans::kGroupSize columns.
 std::vector<uint32_t> column_order(const std::vector<uint32_t> &group_of_column);
 
 } // namespace kvseq::entropy

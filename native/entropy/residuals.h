@@ -13,9 +13,9 @@
 namespace kvseq::entropy {
 
 // The largest magnitude that may be coded.
-constexpr int kLargestResidual = 16383;
+constexpr int kMaxResidual = 16383;
 
-// The size of a matrix. Its rows are contiguous, and `columns` is a multiple of rans::kGroup.
+// The size of a matrix. Its rows are contiguous, and `columns` is a multiple of rans::kGroupSize.
 struct Extent {
     size_t rows = 0;
     size_t columns = 0;
@@ -25,14 +25,14 @@ struct Extent {
 // differ in scale.
 Bytes encode_residuals(const int16_t *values, Extent extent, bool sort_columns = false);
 
-// Fills all of `values`, and returns a multiple of rans::kGroup from which on every column is zero.
+// Fills all of `values`, and returns a multiple of rans::kGroupSize from which on every column is zero.
 // Any bytes are safe to pass; damage may throw KVSEQ_ERR_FORMAT.
 size_t decode_residuals(View coded, Extent extent, int16_t *values);
 
 // A coded matrix whose header has been read, but whose rANS stream has not.
 struct ResidualStream {
     // How many groups of columns are coded. The later groups are zero. If this is 0, the other members are empty.
-    size_t n_live = 0;
+    size_t n_coded_groups = 0;
     // The column that each coded column stands for. It is empty if the columns were not sorted.
     std::vector<uint32_t> order;
     // The tables, and the index of one for each coded group of each row.

@@ -10,7 +10,7 @@
 namespace kvseq::entropy {
 namespace {
 
-using rans::kGroup;
+using rans::kGroupSize;
 
 // The offsets that are tried for a row: from 8 octaves below its columns' scale to nearly 4 above. The code indexes
 // them from zero, as offset - kMinOffset.
@@ -37,8 +37,8 @@ double mean_magnitude(int scale_class) {
     constexpr double kGuaranteedSlot = 0.99;
     const rans::Table &table = tables_for(kAssumedTail)[scale_class];
     double mean = 0;
-    for (int symbol = 0; symbol < static_cast<int>(rans::kSymbols); ++symbol) {
-        mean += std::abs(symbol - kZeroSymbol) * (table.frequency(symbol) - kGuaranteedSlot) / rans::kTotal;
+    for (int symbol = 0; symbol < static_cast<int>(rans::kAlphabetSize); ++symbol) {
+        mean += std::abs(symbol - kZeroSymbol) * (table.frequency(symbol) - kGuaranteedSlot) / rans::kTotalSlots;
     }
     return mean;
 }
@@ -50,20 +50,20 @@ struct Costs {
     std::array<float, kClasses + kOffsets> base_bits{};
     std::array<float, kClasses + kOffsets> bits_per_unit{};
     // The bits of a symbol, less a constant, by tail, class and symbol.
-    std::array<std::array<std::array<float, rans::kSymbols>, kClasses>, kTails> symbol_bits{};
+    std::array<std::array<std::array<float, rans::kAlphabetSize>, kClasses>, kTails> symbol_bits{};
 
     Costs() {
         for (int i = 0; i < kClasses + kOffsets; ++i) {
             // The distribution is P(v) = (1 - ratio) / (1 + ratio) * ratio^|v|.
             const double mean = mean_magnitude(std::clamp(i + kMinOffset, 0, kClasses - 1));
             const double ratio = (std::sqrt(1 + mean * mean) - 1) / mean;
-            base_bits[i] = static_cast<float>(kGroup * std::log2((1 + ratio) / (1 - ratio)));
+            base_bits[i] = static_cast<float>(kGroupSize * std::log2((1 + ratio) / (1 - ratio)));
             bits_per_unit[i] = static_cast<float>(-std::log2(ratio));
         }
         for (size_t tail = 0; tail < kTails; ++tail) {
             for (int scale_class = 0; scale_class < kClasses; ++scale_class) {
                 const rans::Table &table = tables_for(tail)[scale_class];
-                for (size_t symbol = 0; symbol < rans::kSymbols; ++symbol) {
+                for (size_t symbol = 0; symbol < rans::kAlphabetSize; ++symbol) {
                     symbol_bits[tail][scale_class][symbol] = static_cast<float>(-std::log2(table.frequency(symbol)));
                 }
             }
@@ -89,8 +89,8 @@ size_t sum_magnitudes(const int16_t *values, size_t n_rows, size_t n_groups, std
             const size_t index = row * n_groups + group;
             int sum = 0;
 #pragma GCC unroll 1 // Left as a loop, this becomes one vector operation.
-            for (size_t i = 0; i < kGroup; ++i) {
-                sum += std::abs(values[index * kGroup + i]);
+            for (size_t i = 0; i < kGroupSize; ++i) {
+                sum += std::abs(values[index * kGroupSize + i]);
             }
             sums[index] = static_cast<float>(sum);
             n_coded_groups = std::max(n_coded_groups, sum != 0 ? group + 1 : 0);
@@ -157,7 +157,7 @@ void fit_row_offsets(const Costs &costs, const std::vector<float> &sums, size_t 
 
 ScaleClasses fit_classes(const int16_t *values, Extent extent) {
     const Costs &costs = shared_costs();
-    const size_t n_groups = extent.columns / kGroup;
+    const size_t n_groups = extent.columns / kGroupSize;
     std::vector<float> sums(extent.rows * n_groups);
     ScaleClasses classes;
     classes.row_offsets.resize(extent.rows);
@@ -177,10 +177,10 @@ size_t fit_tail(const std::vector<int16_t> &symbols, const Bytes &contexts) {
     constexpr size_t kSampleStride = 7;
     const size_t stride = contexts.size() > kMaxGroupsUnsampled ? kSampleStride : 1;
 
-    std::array<std::array<uint32_t, rans::kSymbols>, kClasses> counts{};
+    std::array<std::array<uint32_t, rans::kAlphabetSize>, kClasses> counts{};
     for (size_t group = 0; group < contexts.size(); group += stride) {
-        for (size_t i = 0; i < kGroup; ++i) {
-            ++counts[contexts[group]][symbols[group * kGroup + i]];
+        for (size_t i = 0; i < kGroupSize; ++i) {
+            ++counts[contexts[group]][symbols[group * kGroupSize + i]];
         }
     }
 
@@ -188,7 +188,7 @@ size_t fit_tail(const std::vector<int16_t> &symbols, const Bytes &contexts) {
     std::array<float, kTails> bits{};
     for (size_t tail = 0; tail < kTails; ++tail) {
         for (size_t scale_class = 0; scale_class < kClasses; ++scale_class) {
-            for (size_t symbol = 0; symbol < rans::kSymbols; ++symbol) {
+            for (size_t symbol = 0; symbol < rans::kAlphabetSize; ++symbol) {
                 bits[tail] +=
                     static_cast<float>(counts[scale_class][symbol]) * costs.symbol_bits[tail][scale_class][symbol];
             }

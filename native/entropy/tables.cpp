@@ -53,7 +53,7 @@ rans::Table make_table(const StudentT &distribution, int scale_class) {
     const double scale = magnitude / distribution.mean_magnitude;
     const auto edge = [&](int symbol) { return lower_edge(symbol, shift_of(scale_class)) / scale; };
 
-    std::array<double, rans::kSymbols> weights{};
+    std::array<double, rans::kAlphabetSize> weights{};
     for (int symbol = 0; symbol < kEscapeSymbol; ++symbol) {
         weights[symbol] = mass_between(distribution, edge(symbol), edge(symbol + 1));
     }

@@ -25,8 +25,8 @@ using Weights = std::vector<uint32_t>;
 
 uint32_t total_of(const Weights &weights) { return std::accumulate(weights.begin(), weights.end(), uint32_t{0}); }
 
-rans::Share share_of(const Weights &weights, size_t index) {
-    rans::Share share;
+rans::SlotRange share_of(const Weights &weights, size_t index) {
+    rans::SlotRange share;
     share.start = std::accumulate(weights.data(), weights.data() + index, uint32_t{0});
     share.count = weights[index];
     share.total = total_of(weights);
@@ -189,7 +189,7 @@ class TokenTrie {
 } // namespace
 
 Bytes encode_tokens(const Tokens &tokens) {
-    std::vector<rans::Share> symbols;
+    std::vector<rans::SlotRange> symbols;
     const auto write_choice = [&](const Weights &weights, size_t index) {
         symbols.push_back(share_of(weights, index));
         return index;
@@ -199,7 +199,7 @@ Bytes encode_tokens(const Tokens &tokens) {
     BitWriter overflow;
     for (size_t position = 0; position < tokens.size(); ++position) {
         const int32_t token = tokens[position];
-        require_sound(token >= 0 && token < kTokenLimit, "a token is out of range");
+        require_valid(token >= 0 && token < kTokenLimit, "a token is out of range");
         const bool is_known = trie.code(tokens, position, token, write_choice).has_value();
         if (!is_known) {
             overflow.golomb(token, kOverflowOrder);
@@ -235,7 +235,7 @@ Tokens decode_tokens(View coded, size_t max_tokens) {
     while (tokens.size() < count) {
         const std::optional<int32_t> known = trie.code(tokens, tokens.size(), std::nullopt, read_choice);
         const int32_t token = known ? *known : static_cast<int32_t>(overflow.golomb(kOverflowOrder));
-        require_sound(token < kTokenLimit, "a token is out of range");
+        require_valid(token < kTokenLimit, "a token is out of range");
         tokens.push_back(token);
         trie.learn(token);
     }

@@ -81,7 +81,7 @@ std::optional<std::vector<float>> checked_sums(Device &device, const std::vector
         vectorized([&] { is_exact = passes_freivalds_check(weights, in, depth, sums); });
     }
     if (!is_exact) {
-        device.give_up("its sums are not exact");
+        device.disable("its sums are not exact");
         return std::nullopt;
     }
     return sums;

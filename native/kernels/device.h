@@ -24,7 +24,7 @@ class Device {
     virtual bool multiply(const std::vector<uint16_t> &f16_weights, const std::vector<float> &in, size_t depth,
                           std::vector<float> &out) = 0;
     // Makes the device unusable from now on.
-    virtual void give_up(const std::string &why) = 0;
+    virtual void disable(const std::string &why) = 0;
 };
 
 // These do what multiply() and multiply_i7() do, on the weights' device. They return false, having written nothing, if

@@ -92,7 +92,7 @@ Buffer<uint8_t> copy_every_cell(llama_context *context) {
     in.take(architecture_name_size);
     const View body = in.rest();
 
-    const Bytes head = state::Head::sequence_buffer(0).bridge;
+    const Bytes head = state::Head::sequence_buffer(0).after_tokens;
     Buffer<uint8_t> state(head.size() + body.size);
     std::copy(head.begin(), head.end(), state.data());
     std::copy_n(body.data, body.size, state.data() + head.size());

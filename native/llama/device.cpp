@@ -63,14 +63,14 @@ bool GgmlDevice::multiply(const std::vector<uint16_t> &half_weights, const std::
     ggml_cgraph *graph = llama.ggml_new_graph_custom(context.get(), kMaxNodes, /*grads=*/false);
     llama.ggml_build_forward_expand(graph, sums);
     if (!back_end_ || !llama.ggml_gallocr_alloc_graph(allocator_.get(), graph)) {
-        give_up("it cannot be opened, or has no room");
+        disable("it cannot be opened, or has no room");
         return false;
     }
 
     llama.ggml_backend_tensor_set(weights, half_weights.data(), 0, View(half_weights).size);
     llama.ggml_backend_tensor_set(rows, in.data(), 0, View(in).size);
     if (llama.ggml_backend_graph_compute(back_end_.get(), graph) != GGML_STATUS_SUCCESS) {
-        give_up("a product failed");
+        disable("a product failed");
         return false;
     }
     llama.ggml_backend_tensor_get(sums, out.data(), 0, View(out).size);
@@ -78,7 +78,7 @@ bool GgmlDevice::multiply(const std::vector<uint16_t> &half_weights, const std::
     return true;
 }
 
-void GgmlDevice::give_up(const std::string &why) {
+void GgmlDevice::disable(const std::string &why) {
     const bool was_usable = is_usable_.exchange(false);
     if (was_usable) {
         note("the codec moves from ", name(), " to the CPU, with the same results: ", why);

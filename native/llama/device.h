@@ -24,7 +24,7 @@ class GgmlDevice final : public kernels::Device {
     bool is_usable() const override { return is_usable_; }
     bool multiply(const std::vector<uint16_t> &half_weights, const std::vector<float> &in, size_t depth,
                   std::vector<float> &out) override;
-    void give_up(const std::string &why) override;
+    void disable(const std::string &why) override;
 
   private:
     ggml_backend_dev_t device_;

@@ -1,6 +1,7 @@
 // Fingerprints are stored, so the probe's tokens and the places that it samples cannot change.
 #include "llama/probe.h"
 
+#include "base/clock.h"
 #include "base/digest.h"
 #include "base/threads.h"
 #include "kernels/gemm.h"
@@ -88,7 +89,7 @@ ProbeStates copy_probe_states(llama_context *context, SeqId sequence) {
 }
 
 void require_known_head(const Buffer<uint8_t> &state, SeqId sequence) {
-    const Bytes head = state::Head::sequence_buffer(sequence).bridge;
+    const Bytes head = state::Head::sequence_buffer(sequence).after_tokens;
     if (state.size() < head.size() || !std::equal(head.begin(), head.end(), state.data())) {
         fail(KVSEQ_ERR_LLAMA, "this llama.cpp saves its state in a format that kvseq was not built for");
     }
@@ -163,7 +164,7 @@ ProbeResult probe_context(llama_context *context, const ModelFacts &facts, SeqId
     const bool expects_checkpoint = (has_window || has_recurrent_state(model)) && !reads_target;
     if (!is_known_layout(whole, states, expects_checkpoint)) {
         // The whole state is then the checkpoint, and fits only a context that lays it out in the same way.
-        format.fingerprint["shape"] = join(states.whole.size(), " bytes, ", whole.layout.v_element);
+        format.fingerprint["shape"] = join(states.whole.size(), " bytes, ", whole.layout.v_element_bytes);
         return result;
     }
 

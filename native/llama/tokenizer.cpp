@@ -1,6 +1,7 @@
 #include "llama/tokenizer.h"
 
 #include "base/log.h"
+#include "base/utf8.h"
 
 namespace kvseq {
 namespace {

@@ -34,7 +34,7 @@ View tensor_bytes(const GgufFile &gguf, View file, const std::string &name) {
     if (!tensor) {
         return {};
     }
-    require_sound(tensor->offset % sizeof(float) == 0, "a tensor is misaligned");
+    require_valid(tensor->offset % sizeof(float) == 0, "a tensor is misaligned");
     Reader in(file);
     in.take(tensor->offset);
     return in.take(tensor->bytes);
@@ -50,7 +50,7 @@ void read_stages(const GgufFile &gguf, View file, const char *prefix, kernels::D
         for (size_t part = 0; part < StageModel::n_parts; ++part) {
             model.parts[part] = tensor_bytes(gguf, file, tensor_name(prefix, stage, part));
         }
-        require_sound(model.parts[StageModel::mean].size != 0, "a profile lacks a stage");
+        require_valid(model.parts[StageModel::mean].size != 0, "a profile lacks a stage");
     }
     profile.check();
 }
@@ -129,7 +129,7 @@ codec::Profile parse_profile(View file, kernels::Device *device) {
     }
     const GgufFile gguf(file, "it", KVSEQ_ERR_FORMAT);
     const double version = gguf.number("kvseq.version");
-    require_sound(version >= 1 && version <= UINT32_MAX, "a profile has no version");
+    require_valid(version >= 1 && version <= UINT32_MAX, "a profile has no version");
     require_supported("profile version", static_cast<uint64_t>(version), kProfileVersion);
 
     codec::Profile profile;
@@ -139,7 +139,7 @@ codec::Profile parse_profile(View file, kernels::Device *device) {
     profile.geometry = read_geometry(gguf, "kvseq.geometry");
     profile.draft = read_geometry(gguf, "kvseq.draft_geometry");
     const double n_sinks = gguf.number("kvseq.exact_tokens");
-    require_sound(n_sinks >= 0 && n_sinks < 1e6 && !profile.geometry.layers.empty(), "a profile lacks its shape");
+    require_valid(n_sinks >= 0 && n_sinks < 1e6 && !profile.geometry.layers.empty(), "a profile lacks its shape");
     profile.n_sinks = static_cast<uint32_t>(n_sinks);
     profile.fidelity = Reader(gguf.array("kvseq.fidelity", GGUF_TYPE_FLOAT32, sizeof(float))).get<codec::Fidelity>();
     read_stages(gguf, file, "", device, profile);

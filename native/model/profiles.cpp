@@ -170,7 +170,7 @@ Path Profiles::install(const codec::Profile &profile) const { return write(write
 
 void Profiles::import(View file, const Digest &id) const {
     const codec::Profile profile = parse_profile(file);
-    require_sound(profile.id == id, "a profile does not have the id that its name gives");
+    require_valid(profile.id == id, "a profile does not have the id that its name gives");
     const Path path = write(file, profile.key);
     // The newest file is the current one, so this is dated before any that the user has made.
     constexpr std::chrono::hours kTwentyYears(24 * 365 * 20);

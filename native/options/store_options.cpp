@@ -10,7 +10,7 @@ uint64_t parse_max_size(const std::string &text) {
     constexpr uint64_t kOneEntryKiB = 100;
     const uint64_t bytes = parse_size(text);
     if (bytes < kEmptyStoreKiB * 1024) {
-        fail(KVSEQ_ERR_ARGUMENT, "a cap of '", text, "' is less than the store's index alone; the least that works is ",
+        fail(KVSEQ_ERR_ARGUMENT, "a cap of '", text, "' is less than the store's index takes by itself; give at least ",
              kOneEntryKiB, " KiB");
     }
     return bytes;

@@ -31,10 +31,10 @@ void download_profile_if_lacking(Transfer &transfer, Profiles &profiles, const D
 
 store::Record download_record(Transfer &transfer, const store::Manifest::Item &item, const Digest &root_id) {
     const Bytes object = get_required(transfer, store::record_name(item.content));
-    require_sound(digest(object) == item.content, "a shared record is not what its name says");
+    require_valid(digest(object) == item.content, "a shared record is not what its name says");
     store::Record record = store::parse_record(object, item.id);
     store::Header &header = record.header;
-    require_sound(header.kind == item.kind && header.begin == item.begin && header.end() == item.end && !header.base,
+    require_valid(header.kind == item.kind && header.begin == item.begin && header.end() == item.end && !header.base,
                   "a shared record is not what its manifest says");
     if (header.begin == 0) {
         header.parent = root_id; // each store has its own
@@ -73,9 +73,9 @@ void download(Transfer &transfer, CacheResources &resources, const Root &root, c
     uint64_t earlier_bytes = 0;
     for (size_t first = 0; first < lacking.size(); first += Transfer::kMaxParallel) {
         const size_t count = std::min(Transfer::kMaxParallel, lacking.size() - first);
-        store::Offer offer;
+        store::RecordChain offer;
         offer.earlier_bytes = earlier_bytes;
-        offer.has_rivals = true; // later shared records are predicted from these very ones
+        offer.allows_duplicate = true; // later shared records are predicted from these very ones
         offer.records.resize(count);
         offer.keys.resize(count);
         Transfer::in_parallel(count, [&](size_t i) {

@@ -6,6 +6,7 @@
 #include "remote/transfer.h"
 #include "store/inventory.h"
 #include "store/manifest.h"
+#include "store/removal.h"
 
 #include <set>
 
@@ -35,7 +36,7 @@ Json describe_root_of(const store::Store &store, const store::Match &path) {
 // The level that the path restores at, or `replay` if it cannot be restored.
 Level level_of(const store::Store &store, const store::Match &path, bool needs_checkpoint, Level worst) {
     const Level of_chunks = path.path.back().level;
-    const std::optional<store::Row> checkpoint = store.snapshot(path, {worst});
+    const std::optional<store::Row> checkpoint = store.last_checkpoint(path, {worst});
     if (!checkpoint) {
         return needs_checkpoint ? Level::replay : of_chunks;
     }
@@ -58,7 +59,7 @@ ManifestItems list_items(const store::Store &store, const store::Match &path, Le
     store.query([&](store::Index &index) {
         for (const store::Link &link : path.path) {
             for (const store::Row &row : index.children(link.id)) {
-                if (row.kind == store::Kind::snapshot && row.begin <= link.end && row.level <= level) {
+                if (row.kind == store::Kind::checkpoint && row.begin <= link.end && row.level <= level) {
                     items.push_back({row.id, /*content=*/{}, row.profile, row.kind, row.begin, row.begin});
                 }
             }

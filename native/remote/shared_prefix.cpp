@@ -7,7 +7,7 @@ namespace {
 
 using ManifestItem = store::Manifest::Item;
 
-bool is_checkpoint(const ManifestItem &item) { return item.kind == store::Kind::snapshot; }
+bool is_checkpoint(const ManifestItem &item) { return item.kind == store::Kind::checkpoint; }
 
 // Null if there is none.
 const ManifestItem *last_checkpoint_up_to(const store::Manifest &manifest, size_t position) {
@@ -24,7 +24,7 @@ const ManifestItem *last_checkpoint_up_to(const store::Manifest &manifest, size_
 SharedPrefix prefix_in(const store::Manifest &manifest, uint32_t mark, const SharedPrefixQuery &query) {
     SharedPrefix prefix;
     prefix.fingerprint = Json::parse(manifest.probe, /*cb=*/nullptr, /*allow_exceptions=*/false);
-    require_sound(prefix.fingerprint.is_object(), "a manifest has no probe");
+    require_valid(prefix.fingerprint.is_object(), "a manifest has no probe");
     const Tokens after_mark(query.prompt.begin() + mark, query.prompt.end());
     prefix.length = mark + common_prefix(manifest.tail, after_mark);
 

@@ -1,6 +1,7 @@
 // One exchange with the shared store, under one timeout. Every method throws KVSEQ_ERR_IO once that has passed.
 #pragma once
 
+#include "base/clock.h"
 #include "base/threads.h"
 #include "options/store_options.h"
 

@@ -1,5 +1,6 @@
 #include "session/lookup.h"
 
+#include "base/clock.h"
 #include "remote/fetch.h"
 
 namespace kvseq {
@@ -15,7 +16,7 @@ CacheHit look_up(const Lookup::Query &query) {
     if (query.dependent_draft_cache) {
         n_usable = query.dependent_draft_cache->lookup(query.tokens).length();
     }
-    return query.cache->lookup(first_of(query.tokens, n_usable));
+    return query.cache->lookup(prefix_of(query.tokens, n_usable));
 }
 
 } // namespace
@@ -62,7 +63,7 @@ CacheHit Lookup::take_read() {
     try {
         return read_->get();
     } catch (const std::exception &error) {
-        store().complain(join("not restored: ", error.what()));
+        store().warn_once(join("not restored: ", error.what()));
         return {};
     }
 }
@@ -92,7 +93,7 @@ bool Lookup::wait_for_fetch(const Deadline &deadline) {
         return false;
     }
     services_.fetches.abandon(*fetch_);
-    store().complain("not fetched: the shared store did not answer in time");
+    store().warn_once("not fetched: the shared store did not answer in time");
     return true;
 }
 

@@ -3,6 +3,7 @@
 // would take. A failure is a warning and a miss.
 #pragma once
 
+#include "base/clock.h"
 #include "session/services.h"
 
 namespace kvseq {

@@ -1,5 +1,7 @@
 #include "session/queue_save.h"
 
+#include "base/clock.h"
+
 namespace kvseq {
 namespace {
 
@@ -46,7 +48,7 @@ void queue_save(Save save, const CachedSequence &sequence, SessionServices &serv
     }
     const size_t n_new = n_tokens - std::max(stored.length(), n_pending);
     if (!services.saves.wait_for_room(bytes, std::min(room_seconds(n_new), deadline.left()))) {
-        cache->store().complain("not stored: earlier saves are still being written");
+        cache->store().warn_once("not stored: earlier saves are still being written");
         return;
     }
 

@@ -1,6 +1,7 @@
 // The host's side of a save: copies what is not yet stored out of a sequence, and queues it for cache/save.h.
 #pragma once
 
+#include "base/clock.h"
 #include "session/cached_sequence.h"
 
 namespace kvseq {

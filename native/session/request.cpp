@@ -1,5 +1,6 @@
 #include "session/request.h"
 
+#include "base/clock.h"
 #include "cache/stored_prefix.h"
 #include "session/checkpoint_plan.h"
 #include "session/queue_save.h"
@@ -44,7 +45,7 @@ kvseq_step Request::advance(size_t n_held, double seconds) {
         try {
             phase_ = run_phase(deadline);
         } catch (const std::exception &error) {
-            target_.cache->store().complain(join("not restored: ", error.what()));
+            target_.cache->store().warn_once(join("not restored: ", error.what()));
             recover_from_failure();
         }
         const bool is_unfinished = phase_ == before && phase_ != Phase::prefill;
@@ -362,7 +363,7 @@ void Request::save(const Tokens &tokens) {
     if (restore_) {
         return;
     }
-    const Tokens exact = first_of(tokens, n_before_edit_);
+    const Tokens exact = prefix_of(tokens, n_before_edit_);
     const Deadline unlimited(-1);
     // The draft model goes first, since the target's KV may be predicted from it.
     if (draft_) {
@@ -374,7 +375,7 @@ void Request::save(const Tokens &tokens) {
 void Request::save_sequence(CachedSequence &sequence, const Tokens &tokens, const Deadline &deadline) {
     Save save;
     if (sequence.engine.starts_at_zero(sequence.id)) {
-        save.tokens = first_of(tokens, sequence.length());
+        save.tokens = prefix_of(tokens, sequence.length());
     }
     save.n_prompt = common_prefix(prompt_.tokens, save.tokens);
     save.message_ends = services_.message_ends;

@@ -1,6 +1,7 @@
 // One prompt on its way into a sequence: the policy behind kvseq_advance() and kvseq_save().
 #pragma once
 
+#include "base/clock.h"
 #include "cache/edit.h"
 #include "session/cached_sequence.h"
 #include "session/lookup.h"

@@ -1,7 +1,9 @@
 #include "session/session.h"
 
+#include "base/clock.h"
 #include "base/log.h"
 #include "store/inventory.h"
+#include "store/removal.h"
 
 namespace kvseq {
 namespace {
@@ -72,7 +74,7 @@ void Session::open_store() {
 
 Session::~Session() {
     slots_.clear();
-    resources_->store.lock().hurry();
+    resources_->store.lock().use_short_timeout();
     try {
         flush(kNoTimeout);
     } catch (const std::exception &error) {
@@ -192,7 +194,7 @@ void Session::flush(double seconds) {
     queue_access_log();
     if (has_saved_since_flush_) {
         has_saved_since_flush_ = false;
-        queue_deferred_checkpoints(store::kLeastCheckpointGap);
+        queue_deferred_checkpoints(store::kMinCheckpointGap);
     }
     services_.saves.flush(deadline);
 }

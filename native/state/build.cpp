@@ -41,7 +41,8 @@ size_t count_saved_tensors(const Shape &shape) { return shape.has_values() ? sha
 
 size_t state_bytes(const Layout &layout) {
     const Head &head = layout.head;
-    const size_t head_bytes = head.lead.size() + sizeof(int32_t) * head.tokens.size() + head.bridge.size();
+    const size_t head_bytes =
+        head.before_tokens.size() + sizeof(int32_t) * head.tokens.size() + head.after_tokens.size();
     const size_t count_bytes = sizeof(uint32_t) * (1 + size_t{layout.n_streams}); // of streams, and of each one's cells
     const size_t cell_bytes = layout.n_tokens * bytes_per_cell(layout);
     const size_t header_bytes = kCacheHeaderBytes + kTensorHeaderBytes * count_saved_tensors(layout.shape);
@@ -75,7 +76,7 @@ void write_cells(Cursor &out, const Layout &layout) {
 // Writes the headers, leaves room for each tensor's content, and returns where each one's starts.
 std::vector<uint8_t *> write_tensors(Cursor &out, const Layout &layout) {
     const Shape &shape = layout.shape;
-    const bool is_v_transposed = layout.v_element != 0;
+    const bool is_v_transposed = layout.v_element_bytes != 0;
     out.put<uint32_t>(is_v_transposed ? 1 : 0);
     out.put(static_cast<uint32_t>(shape.n_layers()));
     out.put(shape.hadamard_k);
@@ -86,8 +87,8 @@ std::vector<uint8_t *> write_tensors(Cursor &out, const Layout &layout) {
         const TensorShape &tensor = shape.tensors[i];
         out.put(tensor.type);
         if (is_v_transposed && i >= shape.n_layers()) {
-            out.put(layout.v_element);
-            out.put(tensor.row_bytes / layout.v_element);
+            out.put(layout.v_element_bytes);
+            out.put(tensor.row_bytes / layout.v_element_bytes);
         } else {
             out.put(uint64_t{tensor.row_bytes});
         }
@@ -102,9 +103,9 @@ Built build(const Layout &layout) {
     Built built;
     built.bytes = Buffer<uint8_t>(state_bytes(layout));
     Cursor out(built.bytes.data());
-    out.raw(layout.head.lead);
+    out.raw(layout.head.before_tokens);
     out.raw(layout.head.tokens);
-    out.raw(layout.head.bridge);
+    out.raw(layout.head.after_tokens);
 
     out.put(layout.n_streams);
     skip_empty_streams(out, layout.stream);

@@ -78,7 +78,7 @@ void transfer_rows(const Kv &kv, Columns columns, size_t first_index, size_t cou
 template <class Direction>
 void transfer_transposed(const Kv &kv, Columns columns, size_t first_index, size_t count,
                          typename Direction::RowByte *rows, size_t stride) {
-    const size_t element_bytes = kv.v_element;
+    const size_t element_bytes = kv.v_element_bytes;
     const size_t n_channels = columns.size / element_bytes;
     const size_t channel_bytes = kv.n_tokens * element_bytes;
     uint8_t *channels = kv.data[columns.tensor] + columns.offset / element_bytes * channel_bytes;
@@ -107,7 +107,7 @@ void transfer(const Kv &kv, Columns columns, size_t first, size_t count, typenam
         return;
     }
     const bool is_v = columns.tensor >= kv.shape.n_layers();
-    if (is_v && kv.v_element != 0) {
+    if (is_v && kv.v_element_bytes != 0) {
         transfer_transposed<Direction>(kv, columns, first - kv.begin, count, rows, stride);
     } else {
         transfer_rows<Direction>(kv, columns, first - kv.begin, count, rows, stride);

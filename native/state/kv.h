@@ -12,8 +12,8 @@ constexpr int32_t kTypeF16 = 1;
 constexpr int32_t kTypeBf16 = 30;
 
 // The format's limits. They lie far beyond any model, and bound what damaged input can make a reader allocate.
-constexpr uint32_t kMostLayers = 1024;
-constexpr uint32_t kMostRowBytes = 1 << 18;
+constexpr uint32_t kMaxLayers = 1024;
+constexpr uint32_t kMaxRowBytes = 1 << 18;
 
 // One layer's K or V.
 struct TensorShape {
@@ -73,7 +73,7 @@ struct Kv {
     std::vector<uint8_t *> data;
     // Without flash attention llama.cpp stores V transposed, each channel across all cells. This is then the bytes of
     // one element, and otherwise 0.
-    uint32_t v_element = 0;
+    uint32_t v_element_bytes = 0;
     // The cell that holds each position, from `begin` on. It is empty if the cells are in position order.
     std::vector<uint32_t> cells;
     const Converter *converter = nullptr;

@@ -43,12 +43,12 @@ Head Head::sequence_buffer(int32_t sequence) {
     out.put(sequence);
     Head head;
     head.form = Form::sequence_buffer;
-    head.bridge = std::move(out.bytes);
+    head.after_tokens = std::move(out.bytes);
     return head;
 }
 
 bool has_valid_v_elements(const Layout &layout) {
-    const uint32_t element_bytes = layout.v_element;
+    const uint32_t element_bytes = layout.v_element_bytes;
     if (element_bytes == 0) {
         return true;
     }
@@ -67,7 +67,7 @@ Kv make_kv(const Layout &layout, std::vector<uint8_t *> data) {
     kv.shape = layout.shape;
     kv.begin = layout.begin;
     kv.n_tokens = layout.n_tokens;
-    kv.v_element = layout.v_element;
+    kv.v_element_bytes = layout.v_element_bytes;
     kv.cells = layout.cells;
     kv.data = std::move(data);
     kv.data.resize(layout.shape.tensors.size()); // An MLA cache has no bytes for its empty Vs.
@@ -90,13 +90,13 @@ Layout Layout::for_range(int32_t id, const Tokens &tokens, size_t first, size_t 
 }
 
 void Layout::write(Writer &out) const {
-    out.block(head.lead);
-    out.block(head.bridge);
+    out.block(head.before_tokens);
+    out.block(head.after_tokens);
     out.varint(n_streams);
     out.varint(stream);
     out.varint(static_cast<uint32_t>(sequence));
     out.varint(n_tokens);
-    out.varint(v_element);
+    out.varint(v_element_bytes);
     shape.write(out);
     write_tokens(out, Tokens(cells.begin(), cells.end()));
     out.put(extras);
@@ -105,21 +105,21 @@ void Layout::write(Writer &out) const {
 
 Layout Layout::read(Reader &in) {
     Layout layout;
-    layout.head.lead = in.block().copy();
-    layout.head.bridge = in.block().copy();
+    layout.head.before_tokens = in.block().copy();
+    layout.head.after_tokens = in.block().copy();
     layout.n_streams = in.varint(kMaxSequences);
     layout.stream = in.varint(kMaxSequences);
     layout.sequence = static_cast<int32_t>(in.varint(UINT32_MAX));
     layout.n_tokens = in.varint(kMaxTokens);
-    layout.v_element = in.varint(sizeof(float));
+    layout.v_element_bytes = in.varint(sizeof(float));
     layout.shape = Shape::read(in);
     const Tokens stored_cells = read_tokens(in);
     layout.cells.assign(stored_cells.begin(), stored_cells.end());
     layout.extras = static_cast<Extras>(in.varint(static_cast<uint64_t>(Extras::position_and_token)));
     layout.cell_tokens = read_tokens(in);
 
-    require_sound(is_consistent(layout), "an impossible state layout");
-    require_sound(layout.n_tokens * layout.shape.token_bytes() <= kMostStateBytes, "a state of over a terabyte");
+    require_valid(is_consistent(layout), "an impossible state layout");
+    require_valid(layout.n_tokens * layout.shape.token_bytes() <= kMaxStateBytes, "a state of over a terabyte");
     return layout;
 }
 

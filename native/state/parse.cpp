@@ -86,8 +86,8 @@ Head parse_head(Reader &in, View bytes) {
         skip_architecture(in);
     }
     const size_t tokens_end = tokens_offset + sizeof(int32_t) * head.tokens.size();
-    head.lead.assign(bytes.data, bytes.data + tokens_offset);
-    head.bridge.assign(bytes.data + tokens_end, bytes.data + in.offset());
+    head.before_tokens.assign(bytes.data, bytes.data + tokens_offset);
+    head.after_tokens.assign(bytes.data + tokens_end, bytes.data + in.offset());
     return head;
 }
 
@@ -212,8 +212,8 @@ bool place_cells(const SavedCells &cells, Layout &layout) {
 uint64_t read_transposed_row_bytes(Reader &in, uint32_t layer, Layout &layout) {
     const auto element_bytes = in.get<uint32_t>();
     expect(element_bytes == sizeof(uint16_t) || element_bytes == sizeof(float), "an impossible element size");
-    expect(layer == 0 || element_bytes == layout.v_element, "an impossible element size");
-    layout.v_element = element_bytes;
+    expect(layer == 0 || element_bytes == layout.v_element_bytes, "an impossible element size");
+    layout.v_element_bytes = element_bytes;
     const auto n_channels = in.get<uint32_t>();
     return uint64_t{element_bytes} * n_channels;
 }
@@ -222,13 +222,13 @@ uint64_t read_transposed_row_bytes(Reader &in, uint32_t layer, Layout &layout) {
 std::vector<uint8_t *> parse_tensors(Reader &in, Layout &layout, BodyVariant variant) {
     const auto transposed_flag = in.get<uint32_t>();
     const auto n_layers = in.get<uint32_t>();
-    expect(transposed_flag <= 1 && n_layers > 0 && n_layers <= kMostLayers, "an impossible cache header");
+    expect(transposed_flag <= 1 && n_layers > 0 && n_layers <= kMaxLayers, "an impossible cache header");
     layout.shape = {};
     layout.shape.hadamard_k = in.get<uint32_t>();
     layout.shape.hadamard_v = in.get<uint32_t>();
     const bool is_v_transposed = transposed_flag == 1;
     // An MLA cache has no V to give an element size, but build() must still be able to write its flag.
-    layout.v_element = is_v_transposed ? sizeof(uint16_t) : 0;
+    layout.v_element_bytes = is_v_transposed ? sizeof(uint16_t) : 0;
 
     std::vector<uint8_t *> data;
     const uint32_t n_saved_tensors = variant.has_values ? 2 * n_layers : n_layers;
@@ -237,7 +237,7 @@ std::vector<uint8_t *> parse_tensors(Reader &in, Layout &layout, BodyVariant var
         const bool is_transposed = is_v_transposed && i >= n_layers;
         const uint64_t row_bytes =
             is_transposed ? read_transposed_row_bytes(in, i - n_layers, layout) : in.get<uint64_t>();
-        expect(type >= 0 && type < kTypeLimit && row_bytes > 0 && row_bytes <= kMostRowBytes,
+        expect(type >= 0 && type < kTypeLimit && row_bytes > 0 && row_bytes <= kMaxRowBytes,
                "an impossible tensor header");
         layout.shape.tensors.push_back({type, static_cast<uint32_t>(row_bytes)});
         // One type of view serves for reading and writing. The caller knows whether its bytes may be written.
@@ -285,7 +285,7 @@ void parse_body_as(BodyVariant variant, Reader in, Parsed &parsed) {
     }
 
     layout.trailer = in.rest().copy();
-    parsed.goes_on = starts_with_memory(layout.trailer);
+    parsed.has_more_memory = starts_with_memory(layout.trailer);
     parsed.kv = make_kv(layout, std::move(data));
 }
 
@@ -294,13 +294,13 @@ void try_parse_body_as(BodyVariant variant, const Reader &in, Parsed &parsed) {
     try {
         parse_body_as(variant, in, parsed);
     } catch (const Truncated &) {
-        parsed.obstacle = "it ends early";
-        parsed.cut_short = true;
+        parsed.problem = "it ends early";
+        parsed.is_truncated = true;
     } catch (const NotACache &problem) {
-        parsed.obstacle = problem.what();
-        parsed.damaged = true;
+        parsed.problem = problem.what();
+        parsed.is_damaged = true;
     } catch (const NoNeutralForm &problem) {
-        parsed.obstacle = problem.what();
+        parsed.problem = problem.what();
     }
 }
 
@@ -322,7 +322,7 @@ Parsed parse_body(const Reader &in, bool has_values) {
     if (with_extras.kv) {
         return with_extras;
     }
-    // The layout keeps what either attempt learned, because a context's fingerprint includes its `v_element`.
+    // The layout keeps what either attempt learned, because a context's fingerprint includes its `v_element_bytes`.
     without_extras.layout = std::move(with_extras.layout);
     return without_extras;
 }
@@ -346,7 +346,7 @@ Parsed parse(View bytes, bool has_values) {
 }
 
 Parsed parse_window(View bytes, const Parsed &whole) {
-    if (!whole.kv || !whole.goes_on) {
+    if (!whole.kv || !whole.has_more_memory) {
         return {};
     }
     const size_t trailer_bytes = whole.layout.trailer.size();

@@ -46,16 +46,16 @@ Shape Shape::read(Reader &in) {
     Shape shape;
     shape.hadamard_k = in.varint(UINT32_MAX);
     shape.hadamard_v = in.varint(UINT32_MAX);
-    const size_t layer_count = in.varint(kMostLayers);
-    require_sound(layer_count > 0, "a state with no layers");
+    const size_t layer_count = in.varint(kMaxLayers);
+    require_valid(layer_count > 0, "a state with no layers");
 
     const size_t n_tensors = 2 * layer_count;
     while (shape.tensors.size() < n_tensors) {
         const size_t n_alike = in.varint(n_tensors - shape.tensors.size());
         TensorShape tensor;
         tensor.type = static_cast<int32_t>(in.varint(INT32_MAX));
-        tensor.row_bytes = in.varint(kMostRowBytes);
-        require_sound(n_alike > 0, "an empty run of tensors");
+        tensor.row_bytes = in.varint(kMaxRowBytes);
+        require_valid(n_alike > 0, "an empty run of tensors");
         shape.tensors.insert(shape.tensors.end(), n_alike, tensor);
     }
 
@@ -63,7 +63,7 @@ Shape Shape::read(Reader &in) {
     for (size_t layer = 0; layer < layer_count; ++layer) {
         const bool has_k = shape.tensors[layer].row_bytes > 0;
         const bool has_v = shape.tensors[layer_count + layer].row_bytes > 0;
-        require_sound(has_k && has_v == shape.has_values(), "an empty tensor");
+        require_valid(has_k && has_v == shape.has_values(), "an empty tensor");
     }
     return shape;
 }

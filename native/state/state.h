@@ -24,19 +24,19 @@ enum class Form : uint8_t {
 
 const char *name_of(Form form);
 
-// What comes before the body: the bytes of `lead`, then the tokens, then the bytes of `bridge`. A buffer has no tokens,
-// and all of its head is in `bridge`.
+// What comes before the body: the bytes of `before_tokens`, then the tokens, then the bytes of `after_tokens`. A buffer
+// has no tokens, and all of its head is in `after_tokens`.
 struct Head {
     Form form = Form::sequence_buffer;
-    Bytes lead;
-    Bytes bridge;
+    Bytes before_tokens;
+    Bytes after_tokens;
     Tokens tokens;
 
     static Head sequence_buffer(int32_t sequence);
 };
 
 // The format's limit on the size of a state.
-constexpr uint64_t kMostStateBytes = uint64_t{1} << 40;
+constexpr uint64_t kMaxStateBytes = uint64_t{1} << 40;
 // A sequence buffer's head is a magic number and the sequence's id.
 constexpr size_t kBufferHeadBytes = 8;
 
@@ -65,7 +65,7 @@ struct Layout {
     Shape shape;
     uint32_t begin = 0;
     uint32_t n_tokens = 0;
-    uint32_t v_element = 0;
+    uint32_t v_element_bytes = 0;
     std::vector<uint32_t> cells;
     Extras extras = Extras::none;
     Tokens cell_tokens; // by position, if there are extras
@@ -87,12 +87,12 @@ struct Parsed {
     std::optional<Kv> kv;
 
     // Without `kv`, these say why: in words, whether the body is no attention cache at all, and whether it ends early.
-    std::string obstacle;
-    bool damaged = false;
-    bool cut_short = false;
+    std::string problem;
+    bool is_damaged = false;
+    bool is_truncated = false;
 
     // With `kv`, this says whether another memory follows: a sliding window, or recurrent state.
-    bool goes_on = false;
+    bool has_more_memory = false;
 };
 
 // Throws KVSEQ_ERR_FORMAT unless `bytes` begin as a state does. The result points into `bytes`.

@@ -21,7 +21,7 @@ Tokens required_tokens(const state::Layout &layout) {
         fail(KVSEQ_ERR_FORMAT, "a ", state::name_of(layout.head.form),
              " lacks its tokens, which `replay` and the draft and topk predictors need: save the state to a file");
     }
-    return first_of(layout.head.tokens, layout.n_tokens);
+    return prefix_of(layout.head.tokens, layout.n_tokens);
 }
 
 Digest draft_model_digest(const Settings &settings) {
@@ -30,7 +30,7 @@ Digest draft_model_digest(const Settings &settings) {
 
 state::Kv attention_in(View state, const state::Shape &shape) {
     std::optional<state::Kv> kv = state::parse(state, shape.has_values()).kv;
-    require_sound(kv && kv->shape == shape, "a state's head does not fit its body");
+    require_valid(kv && kv->shape == shape, "a state's head does not fit its body");
     add_converter(*kv);
     return *kv;
 }
@@ -70,7 +70,7 @@ std::optional<Buffer<uint8_t>> unpack_with_predictor(const Settings &settings, c
     }
     const bool is_complete =
         forward.predictor == Predictor::draft ? forward.draft_weights != Digest() : forward.top_k > 0;
-    require_sound(is_complete, "an impossible predictor");
+    require_valid(is_complete, "an impossible predictor");
 
     const state::Shape &shape = container.layout.shape;
     const Prediction prediction = run_predictor(settings, forward, required_tokens(container.layout));
@@ -150,7 +150,7 @@ Bytes pack_with_predictor(const Settings &settings, const StateToPack &input, co
 
 Buffer<uint8_t> unpack_with_forward_pass(const Settings &given, const codec::Container &container, Profiles &profiles,
                                          Pool &pool) {
-    require_sound(!container.is_opaque(), "a forward pass for an opaque state");
+    require_valid(!container.is_opaque(), "a forward pass for an opaque state");
     const Settings settings = with_cache_types_of(container.layout.shape, given);
     const ModelFacts facts = ModelFacts::read(settings.model);
     const ForwardInfo forward = ForwardInfo::read(container.forward);

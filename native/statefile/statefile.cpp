@@ -19,15 +19,15 @@ void check_plain_transformer_state(const state::Parsed &parsed, const ModelFacts
              values_per_row(shape.tensors[0]), " key channels, and ", facts.name, " has ", facts.n_layers, " of ",
              facts.n_kv_heads * facts.head_k);
     }
-    if (parsed.cut_short) {
+    if (parsed.is_truncated) {
         fail(KVSEQ_ERR_FORMAT, "the state is truncated");
     }
     const char *const unusable = "the state is damaged, or of another architecture: ";
-    if (parsed.goes_on) {
+    if (parsed.has_more_memory) {
         fail(KVSEQ_ERR_FORMAT, unusable, "unknown bytes after the attention cache");
     }
-    if (parsed.damaged) {
-        fail(KVSEQ_ERR_FORMAT, unusable, parsed.obstacle);
+    if (parsed.is_damaged) {
+        fail(KVSEQ_ERR_FORMAT, unusable, parsed.problem);
     }
 }
 
@@ -55,7 +55,7 @@ Json describe_attention(const codec::Container &container, size_t n_bytes) {
             {"layers", layout.shape.n_layers()},
             {"cache_type_k", cache_type_name(layout.shape.tensors.front().type)},
             {"cache_type_v", cache_type_name(layout.shape.tensors.back().type)},
-            {"v_transposed", layout.v_element != 0},
+            {"v_transposed", layout.v_element_bytes != 0},
             {"chunks", container.chunks.size()},
             {"predictor", predictor_name(forward.predictor)},
             {"profile", profile ? Json(profile.hex()) : Json()},

@@ -38,7 +38,8 @@ Digest prefix_key(const Digest &identity, const Tokens &tokens, size_t count) {
     return digest(View(parts.data(), sizeof parts));
 }
 
-bool admit(Transaction &change, const Record &record, const Digest &key, const Spared &spared, uint64_t earlier_bytes) {
+bool admit(Transaction &change, const Record &record, const Digest &key, const ProtectedIds &spared,
+           uint64_t earlier_bytes) {
     const double heat = demand_for(change, key);
     if (change.config().is_disk_full(change.index())) {
         return false;

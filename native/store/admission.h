@@ -24,7 +24,8 @@ Digest prefix_key(const Digest &identity, const Tokens &tokens, size_t count);
 // end, and `earlier_bytes` is how much of the same prompt was stored just before.
 //
 // With Config::is_warming, a prompt may displace records of any heat, until it has taken half the store.
-bool admit(Transaction &change, const Record &record, const Digest &key, const Spared &spared, uint64_t earlier_bytes);
+bool admit(Transaction &change, const Record &record, const Digest &key, const ProtectedIds &spared,
+           uint64_t earlier_bytes);
 
 // Counts one more refusal of each of these prefixes, which raises its chance the next time.
 void count_refusals(Transaction &change, const std::vector<Digest> &keys);

@@ -217,7 +217,7 @@ std::vector<Match> neighbours(const Store &store, const Digest &root, const Matc
     return found;
 }
 
-void each_passage(const Store &store, const Digest &root, size_t max_tokens, const Passage &callback) {
+void for_each_hot_chunk(const Store &store, const Digest &root, size_t max_tokens, const ChunkCallback &callback) {
     Row top;
     top.id = root;
     RowsByParent subtree;

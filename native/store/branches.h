@@ -50,11 +50,11 @@ std::vector<Match> neighbours(const Store &store, const Digest &root, const Matc
 
 // A function that receives one chunk's tokens. `tokens` holds the whole prompt up to the chunk's end, and the chunk's
 // own start at `begin`. `visits` is the chunk's decayed count of visits.
-using Passage = std::function<void(const Tokens &tokens, size_t begin, double visits)>;
+using ChunkCallback = std::function<void(const Tokens &tokens, size_t begin, double visits)>;
 
 // Selects the most visited chunks under `root`, until they hold `max_tokens`. Then it calls `callback` for the root,
 // with no tokens, and for each of those chunks, after its parent. This gives the text from which draft tokens are
 // guessed.
-void each_passage(const Store &store, const Digest &root, size_t max_tokens, const Passage &callback);
+void for_each_hot_chunk(const Store &store, const Digest &root, size_t max_tokens, const ChunkCallback &callback);
 
 } // namespace kvseq::store

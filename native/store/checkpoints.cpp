@@ -41,13 +41,13 @@ bool comes_earlier_on_path(const Row &a, const Row &b) {
     if (a.begin != b.begin) {
         return a.begin < b.begin;
     }
-    return a.kind == Kind::snapshot && b.kind != Kind::snapshot;
+    return a.kind == Kind::checkpoint && b.kind != Kind::checkpoint;
 }
 
 // One run of thin_checkpoints().
 class CheckpointThinner {
   public:
-    CheckpointThinner(Transaction &change, const Match &match, const Turns &turns)
+    CheckpointThinner(Transaction &change, const Match &match, const MessageBoundaries &turns)
         : change_(change), match_(match), turns_(turns) {}
 
     void run() {
@@ -77,7 +77,7 @@ class CheckpointThinner {
                 visit_branch(Branch{link.id, link.end});
                 return;
             }
-            if (child.kind == Kind::snapshot) {
+            if (child.kind == Kind::checkpoint) {
                 kept_.push_back(PathCheckpoint{child});
             } else if (child.id != next_on_path) {
                 visit_branch(Branch{child.id, child.begin});
@@ -115,7 +115,7 @@ class CheckpointThinner {
 
             bool has_child_chunk = false;
             for (const Row &child : change_.index().children(part.chunk, part.begin + 1)) {
-                if (child.kind == Kind::snapshot) {
+                if (child.kind == Kind::checkpoint) {
                     survey.checkpoints.push_back(child);
                 } else {
                     pending.push_back(Branch{child.id, child.begin});
@@ -190,13 +190,13 @@ class CheckpointThinner {
 
     Transaction &change_;
     const Match &match_;
-    const Turns &turns_;
+    const MessageBoundaries &turns_;
     std::vector<PathCheckpoint> kept_; // the checkpoints on the path, in order of position
 };
 
 } // namespace
 
-void thin_checkpoints(const Store &store, const Match &match, const Turns &turns) {
+void thin_checkpoints(const Store &store, const Match &match, const MessageBoundaries &turns) {
     store.change([&](Transaction &change) { CheckpointThinner(change, match, turns).run(); });
 }
 

@@ -32,7 +32,7 @@ inline bool is_needed_by_next_turn(uint32_t position, size_t n_later, uint32_t l
 }
 
 // Says where the messages along a path lie.
-struct Turns {
+struct MessageBoundaries {
     // A branch that leaves the path at this position or later may be an answer that the path has replaced. It is taken
     // to be one if no message ends in it before its last token.
     uint32_t answer = 0;
@@ -51,6 +51,6 @@ struct Turns {
 // Among the others, it first erases the one that leaves the smallest gap for its distance from the path's end.
 //
 // It also erases the unpinned checkpoints in any answer that the path has replaced.
-void thin_checkpoints(const Store &store, const Match &match, const Turns &turns);
+void thin_checkpoints(const Store &store, const Match &match, const MessageBoundaries &turns);
 
 } // namespace kvseq::store

@@ -76,7 +76,7 @@ bool store_if_far_enough(const Store &store, const Checkpoint &checkpoint, const
     if (gap < min_gap) {
         return false;
     }
-    Offer offer;
+    RecordChain offer;
     offer.records.push_back(*checkpoint.record);
     offer.keys.push_back(checkpoint.key);
     return store.append(offer) == Store::Outcome::stored;
@@ -111,7 +111,7 @@ bool may_defer(const Store &store, const Match &path, const Record &checkpoint) 
         return false;
     }
     const uint32_t gap = path.length() - stored.last_position;
-    return gap < std::max(kLeastCheckpointGap, path.length() / kMaxLossDivisor);
+    return gap < std::max(kMinCheckpointGap, path.length() / kMaxLossDivisor);
 }
 
 void DeferredCheckpoints::add(const Store &store, Conversation conversation) {
@@ -123,7 +123,7 @@ void DeferredCheckpoints::add(const Store &store, Conversation conversation) {
     }
     while (holds_too_much()) {
         Conversation oldest = pop_oldest();
-        write_conversation(store, oldest, kLeastCheckpointGap);
+        write_conversation(store, oldest, kMinCheckpointGap);
     }
 }
 
@@ -213,7 +213,7 @@ void DeferredCheckpoints::write_conversation(const Store &store, Conversation &c
 
     if (last_written_path.length() > 0) {
         // Without `ends_message`, thinning looks for no replaced answers. Each turn's own save has dealt with those.
-        Turns turns;
+        MessageBoundaries turns;
         turns.last_user_end = conversation.last_user_end;
         thin_checkpoints(store, last_written_path, turns);
     }

@@ -22,7 +22,7 @@
 namespace kvseq::store {
 
 // A checkpoint that lies fewer tokens than this after a stored one saves too little prefill to be worth a write.
-constexpr uint32_t kLeastCheckpointGap = 128;
+constexpr uint32_t kMinCheckpointGap = 128;
 
 // Returns whether a new checkpoint at the end of `path` may wait in memory. It may if storing it would exceed the
 // conversation's budget, and if a stored one is so near that a crash would lose only a small part of the conversation.
@@ -42,7 +42,7 @@ class DeferredCheckpoints {
         Tokens tokens;
         // The conversation's next turn will start with this many of the tokens. It may replace the others.
         size_t n_settled = 0;
-        // This is as in Turns.
+        // This is as in MessageBoundaries.
         uint32_t last_user_end = 0;
         // These are in order of position.
         std::vector<Checkpoint> checkpoints;

@@ -194,7 +194,7 @@ std::vector<Row> Index::deltas_of(const Digest &base) { return select("WHERE bas
 
 std::vector<Row> Index::checkpoints(const Digest &parent, uint32_t max_position, Level worst) {
     return select("WHERE parent = ? AND kind = ? AND first <= ? AND level <= ? ORDER BY first DESC, level", parent,
-                  Kind::snapshot, max_position, worst);
+                  Kind::checkpoint, max_position, worst);
 }
 
 std::vector<Row> Index::of_kind(Kind kind) {
@@ -212,7 +212,7 @@ std::vector<Row> Index::orphans() {
         none);
 }
 
-std::optional<Row> Index::eviction_victim(const Spared &spared, double max_heat) {
+std::optional<Row> Index::eviction_victim(const ProtectedIds &spared, double max_heat) {
     return first_row(select("INDEXED BY by_worth WHERE children = 0 AND pinned = 0 AND id NOT IN (?, ?) AND heat <= ? "
                             "ORDER BY worth LIMIT 1",
                             spared[0], spared[1], max_heat));

@@ -37,12 +37,12 @@ struct Row {
     static Row from(const Header &header);
 
     // Returns whether the record hangs from a root, directly or not.
-    bool is_in_trie() const { return kind == Kind::chunk || kind == Kind::snapshot; }
+    bool is_in_trie() const { return kind == Kind::chunk || kind == Kind::checkpoint; }
 };
 
 // The ids of the records that eviction must leave, because a record that is about to be written needs them: its parent
 // and its base. Either may be zero.
-using Spared = std::array<Digest, 2>;
+using ProtectedIds = std::array<Digest, 2>;
 
 // A file is counted as taking whole blocks of this size, which is the usual one.
 constexpr uint64_t kBlockBytes = 4096;
@@ -88,7 +88,7 @@ class Index {
     std::vector<Row> orphans();
     // Returns the record that is least worth keeping, among those that no other record needs. It is never one that is
     // pinned, is in `spared`, or is hotter than `max_heat`.
-    std::optional<Row> eviction_victim(const Spared &spared, double max_heat);
+    std::optional<Row> eviction_victim(const ProtectedIds &spared, double max_heat);
 
     // Returns the size of all the records, each rounded up to whole blocks.
     uint64_t record_bytes();

@@ -62,7 +62,7 @@ class TrieCopy {
     // A checkpoint that has more tokens stored after it is a part of that longer entry, and not an entry of its own.
     bool is_checkpoint_within_entry(const Row &row) const {
         const Row *parent = find(row.parent);
-        if (row.kind != Kind::snapshot || !parent) {
+        if (row.kind != Kind::checkpoint || !parent) {
             return false;
         }
         return row.begin < parent->end || continued_by_chunk_.count(parent->id) > 0;

@@ -5,9 +5,7 @@
 #include "base/digest.h"
 #include "store/index.h"
 #include "store/match.h"
-#include "store/removal.h"
 #include "store/store.h"
-#include "store/verify.h"
 
 #include <cstdint>
 #include <map>

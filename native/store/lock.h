@@ -30,7 +30,7 @@ class WriterLock {
     std::unique_ptr<FileLock> take(const Config &config, double timeout_seconds);
 
     // Limits every wait to the short timeout from now on, including the waits that are under way.
-    void hurry() { has_short_timeout_ = true; }
+    void use_short_timeout() { has_short_timeout_ = true; }
 
     // Returns whether the lock was last found held, by a holder that has outlasted the short timeout.
     bool is_stuck();

@@ -37,21 +37,21 @@ Manifest::Item read_item(Reader &in) {
     item.end = static_cast<uint32_t>(in.varint(INT32_MAX));
 
     const bool is_valid_chunk = item.kind == Kind::chunk && item.begin < item.end;
-    const bool is_valid_checkpoint = item.kind == Kind::snapshot && item.begin == item.end;
-    require_sound(is_valid_chunk || is_valid_checkpoint, "a manifest names an impossible record");
+    const bool is_valid_checkpoint = item.kind == Kind::checkpoint && item.begin == item.end;
+    require_valid(is_valid_chunk || is_valid_checkpoint, "a manifest names an impossible record");
     return item;
 }
 
 // Checks a manifest's magic, version and checksum, and returns the bytes after them.
 View checked_manifest_body(View bytes) {
     Reader in(bytes);
-    require_sound(in.get<uint32_t>() == kManifestMagic, "not a kvseq manifest");
+    require_valid(in.get<uint32_t>() == kManifestMagic, "not a kvseq manifest");
     const auto version = in.get<uint32_t>();
-    require_sound(version > 0, "a manifest has version 0");
+    require_valid(version > 0, "a manifest has version 0");
     require_supported("manifest version", version, kManifestVersion);
     const auto body_checksum = in.get<uint64_t>();
     const View body = in.rest();
-    require_sound(checksum(body) == body_checksum, "a manifest fails its checksum");
+    require_valid(checksum(body) == body_checksum, "a manifest fails its checksum");
     return body;
 }
 

@@ -41,15 +41,15 @@ struct MemoryFile {
 template <class File> Bytes read_header_bytes(const File &file) {
     const Bytes preamble = file.read(0, kPreambleBytes);
     Reader in(preamble);
-    require_sound(in.get<uint32_t>() == kRecordMagic, "not a kvseq record");
+    require_valid(in.get<uint32_t>() == kRecordMagic, "not a kvseq record");
     const auto version = in.get<uint32_t>();
-    require_sound(version > 0, "a record has version 0");
+    require_valid(version > 0, "a record has version 0");
     require_supported("record version", version, kRecordVersion);
 
     const auto header_size = in.get<uint32_t>();
     const auto header_checksum = in.get<uint64_t>();
     Bytes header_bytes = file.read(kPreambleBytes, header_size);
-    require_sound(checksum(header_bytes) == header_checksum, "a record's header fails its checksum");
+    require_valid(checksum(header_bytes) == header_checksum, "a record's header fails its checksum");
     return header_bytes;
 }
 
@@ -77,20 +77,20 @@ template <class File> Frame read_frame(const File &file, const std::string &expe
     frame.header = parse_header(in);
     frame.payload_offset = kPreambleBytes + header_bytes.size();
     const uint64_t payload_size = in.varint();
-    require_sound(payload_size == file.size() - frame.payload_offset, "a record has the wrong length");
+    require_valid(payload_size == file.size() - frame.payload_offset, "a record has the wrong length");
     frame.payload_checksum = in.get<uint64_t>();
 
-    require_sound(frame.header.id.hex() == expected_id, "a record's id differs from its file's name");
+    require_valid(frame.header.id.hex() == expected_id, "a record's id differs from its file's name");
     const bool is_chunk = frame.header.kind == Kind::chunk;
     const bool has_tokens = !frame.header.tokens.empty();
-    require_sound(has_tokens == is_chunk, "a record's tokens do not fit its kind");
+    require_valid(has_tokens == is_chunk, "a record's tokens do not fit its kind");
     return frame;
 }
 
 template <class File> Record read_whole_record(const File &file, const std::string &expected_id) {
     Frame frame = read_frame(file, expected_id);
     Bytes payload = file.read(frame.payload_offset, file.size() - frame.payload_offset);
-    require_sound(checksum(payload) == frame.payload_checksum, "a record fails its checksum");
+    require_valid(checksum(payload) == frame.payload_checksum, "a record fails its checksum");
     return {std::move(frame.header), std::move(payload)};
 }
 
@@ -156,7 +156,7 @@ Bytes Record::framing() const {
 
 Header read_header(const Path &path) { return read_frame(InputFile(path), path.stem()).header; }
 
-Record read_record(const Path &path, const Check &check) {
+Record read_record(const Path &path, const PayloadCheck &check) {
     Record record = read_whole_record(InputFile(path), path.stem());
     if (check) {
         check(record);

@@ -16,7 +16,7 @@ namespace kvseq::store {
 enum class Kind : uint8_t {
     root = 0,         // The top of one trie. It describes the identity whose KV the trie holds.
     chunk = 1,        // An edge of a trie: some tokens, and their KV.
-    snapshot = 2,     // A checkpoint: the state that cannot be cut by position, as it was after `begin` tokens.
+    checkpoint = 2,   // A checkpoint: the state that cannot be cut by position, as it was after `begin` tokens.
     model = 3,        // The digest of a model's files, so that they need not be read again.
     conversation = 4, // A named chat. It is never evicted.
 };
@@ -78,14 +78,14 @@ Digest family_of(Digest root);
 
 // A function that throws if a record's payload does not decode. The layer that knows what payloads hold supplies it.
 // Wherever one is taken, it may be empty.
-using Check = std::function<void(const Record &)>;
+using PayloadCheck = std::function<void(const Record &)>;
 
 // These three throw an Error whose fault() says why the record cannot be used.
 
 // Reads and checks only the header of a record's file.
 Header read_header(const Path &path);
 // Reads and checks a record's whole file, and then calls `check`.
-Record read_record(const Path &path, const Check &check = nullptr);
+Record read_record(const Path &path, const PayloadCheck &check = nullptr);
 // Parses and checks the bytes of a file that should hold record `id`.
 Record parse_record(View file, const Digest &id);
 

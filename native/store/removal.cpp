@@ -22,7 +22,7 @@ uint32_t needed_end(Index &index, const Row &row) {
 
 // Rewrites a stored chunk so that it ends at `new_end`, and unpins it. Returns how many records were erased or
 // shortened.
-size_t shorten_stored_chunk(Transaction &change, const Row &chunk, uint32_t new_end, const Shorten &shorten) {
+size_t shorten_stored_chunk(Transaction &change, const Row &chunk, uint32_t new_end, const ShortenPayload &shorten) {
     size_t n_erased = 0;
     for (const Row &delta : change.index().deltas_of(chunk.id)) {
         n_erased += change.erase(delta.id);
@@ -58,7 +58,7 @@ void pin(const Store &store, const Digest &id, bool pinned) {
     });
 }
 
-void cut(Record &record, uint32_t count, const Shorten &shorten) {
+void cut(Record &record, uint32_t count, const ShortenPayload &shorten) {
     Header &header = record.header;
     if (count >= header.tokens.size()) {
         return;
@@ -69,7 +69,7 @@ void cut(Record &record, uint32_t count, const Shorten &shorten) {
     header.tokens.resize(count);
 }
 
-size_t remove(const Store &store, const Digest &id, uint32_t from, const Shorten &shorten) {
+size_t remove(const Store &store, const Digest &id, uint32_t from, const ShortenPayload &shorten) {
     size_t n_changed = 0;
     store.change([&](Transaction &change) {
         Index &index = change.index();

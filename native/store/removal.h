@@ -17,15 +17,15 @@ void pin(const Store &store, const Digest &id, bool pinned);
 
 // A function that returns the payload for only the first `count` tokens of a chunk. It must decode to the same values
 // as those tokens did before, because the chunk keeps its id.
-using Shorten = std::function<Bytes(const Record &record, uint32_t count)>;
+using ShortenPayload = std::function<Bytes(const Record &record, uint32_t count)>;
 
 // Cuts a chunk in memory down to its first `count` tokens, if it has more.
-void cut(Record &record, uint32_t count, const Shorten &shorten);
+void cut(Record &record, uint32_t count, const ShortenPayload &shorten);
 
 // Removes an entry. First this erases all that hangs from record `id` at position `from` or later. Then it works back
 // towards the root, and removes every token that no other entry uses. Deltas whose base loses tokens go too, since they
 // hold nearly the same text. Returns how many records were erased or shortened.
-size_t remove(const Store &store, const Digest &id, uint32_t from, const Shorten &shorten);
+size_t remove(const Store &store, const Digest &id, uint32_t from, const ShortenPayload &shorten);
 
 // Removes the records that were coded with a profile, and all that need them. Returns how many records that was.
 size_t remove_with_profile(const Store &store, const Digest &profile);

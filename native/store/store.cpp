@@ -33,7 +33,7 @@ void require_readable(const Path &path) {
 }
 
 // Returns the base of the deltas in a chain, or zero if it has none.
-Digest base_of(const Offer &offer) {
+Digest base_of(const RecordChain &offer) {
     Digest base;
     for (const Record &record : offer.records) {
         if (record.header.base) {
@@ -44,14 +44,14 @@ Digest base_of(const Offer &offer) {
 }
 
 // Returns whether the trie has changed, since the chain was made, in a way that makes it useless or redundant.
-bool is_stale(Transaction &change, const Offer &offer) {
+bool is_stale(Transaction &change, const RecordChain &offer) {
     Index &index = change.index();
     const Header &first = offer.records.at(0).header;
     const std::optional<Row> parent = index.find(first.parent);
     const std::vector<Row> on_same_edge = index.on_edge(first.edge());
 
     const auto serves_instead = [&](const Row &other) { return can_serve(other, first.level, change.config()); };
-    if (!offer.has_rivals && std::any_of(on_same_edge.begin(), on_same_edge.end(), serves_instead)) {
+    if (!offer.allows_duplicate && std::any_of(on_same_edge.begin(), on_same_edge.end(), serves_instead)) {
         return true;
     }
     const bool parent_reaches_fork = parent && parent->end >= first.begin;
@@ -97,10 +97,10 @@ Match Store::match(const Digest &root, const Tokens &tokens, const Filter &filte
     });
 
     for (const std::string &message : search.warnings()) {
-        complain(message);
+        warn_once(message);
     }
     for (const Digest &id : search.suspects()) {
-        remove_if_damaged(id, Check());
+        remove_if_damaged(id, PayloadCheck());
     }
     return found;
 }
@@ -121,10 +121,10 @@ bool Store::can_resume(Index &index, const Match &start, const Filter &filter) c
 
 bool Store::is_excluded(const Digest &id, const Digest &profile, const Filter &filter) const {
     const std::scoped_lock guard(shared_->mutex);
-    return shared_->excluded_ids.count(id) > 0 || filter.lacking_profiles.count(profile) > 0;
+    return shared_->excluded_ids.count(id) > 0 || filter.missing_profiles.count(profile) > 0;
 }
 
-std::optional<Row> Store::snapshot(const Match &match, const Filter &filter) const {
+std::optional<Row> Store::last_checkpoint(const Match &match, const Filter &filter) const {
     std::optional<Row> found;
     query([&](Index &index) {
         for (auto link = match.path.rbegin(); link != match.path.rend(); ++link) {
@@ -163,7 +163,7 @@ double Store::number(const std::string &name) const {
 
 // --- Reading ---
 
-std::optional<Record> Store::load(const Digest &id, const Check &check) const {
+std::optional<Record> Store::load(const Digest &id, const PayloadCheck &check) const {
     try {
         return read_record(config_.record(id), check);
     } catch (const Error &error) {
@@ -175,26 +175,26 @@ std::optional<Record> Store::load(const Digest &id, const Check &check) const {
     return std::nullopt;
 }
 
-std::optional<Record> Store::read(const Digest &id, const Check &check) const {
+std::optional<Record> Store::read(const Digest &id, const PayloadCheck &check) const {
     try {
         return load(id, check);
     } catch (const Error &error) {
-        complain(skipped_record_message(id, error));
+        warn_once(skipped_record_message(id, error));
         // An unreadable record may be readable the next time, but an unsupported one will stay unsupported.
         if (error.fault() == Fault::unsupported) {
-            set_aside(id);
+            exclude_record(id);
         }
         return std::nullopt;
     }
 }
 
-void Store::set_aside(const Digest &id) const {
+void Store::exclude_record(const Digest &id) const {
     const std::scoped_lock guard(shared_->mutex);
     shared_->excluded_ids.insert(id);
 }
 
 // Runs Transaction::remove_if_damaged() for a reader. If the store cannot be changed, the record is excluded instead.
-void Store::remove_if_damaged(const Digest &id, const Check &check) const {
+void Store::remove_if_damaged(const Digest &id, const PayloadCheck &check) const {
     try {
         // A record that was merely evicted has no row either, and is not worth taking the lock for.
         bool has_row = false;
@@ -204,14 +204,14 @@ void Store::remove_if_damaged(const Digest &id, const Check &check) const {
             warn_of(change_quietly(repair, Reconcile::if_needed, WriterLock::kShortTimeoutSeconds));
         }
     } catch (const Error &error) {
-        complain(join("cannot repair record ", id.hex(), ": ", error.what()));
-        set_aside(id);
+        warn_once(join("cannot repair record ", id.hex(), ": ", error.what()));
+        exclude_record(id);
     }
 }
 
 // --- Writing ---
 
-Digest Store::unused_name(Digest id) const {
+Digest Store::unused_id(Digest id) const {
     while (is_present(config_.record(id))) {
         require_readable(config_.record(id));
         // Only the second half changes, so that a root stays in its family.
@@ -221,7 +221,7 @@ Digest Store::unused_name(Digest id) const {
     return id;
 }
 
-Store::Outcome Store::append(const Offer &offer) const {
+Store::Outcome Store::append(const RecordChain &offer) const {
     Outcome outcome = Outcome::stored;
     change([&](Transaction &change) {
         if (is_stale(change, offer)) {
@@ -234,12 +234,12 @@ Store::Outcome Store::append(const Offer &offer) const {
 }
 
 // Stores the records in order. Returns false at the first that is not admitted.
-bool Store::admit_chain(Transaction &change, const Offer &offer) const {
+bool Store::admit_chain(Transaction &change, const RecordChain &offer) const {
     const Digest base = base_of(offer);
     uint64_t stored_bytes = offer.earlier_bytes;
     for (size_t i = 0; i < offer.records.size(); ++i) {
         const Record &record = offer.records[i];
-        const Spared needed{record.header.parent, base};
+        const ProtectedIds needed{record.header.parent, base};
         if (!admit(change, record, offer.keys.at(i), needed, stored_bytes)) {
             return false;
         }
@@ -266,7 +266,7 @@ Error Store::refuse(const std::vector<Digest> &keys) const {
 bool Store::replace(const Record &record) const {
     bool fits = false;
     change([&](Transaction &change) {
-        const Spared old_version{record.header.id};
+        const ProtectedIds old_version{record.header.id};
         fits = change.make_room(record.file_size(), old_version, /*max_heat=*/HUGE_VAL);
         if (fits) {
             change.put(record, config_.heat());
@@ -289,7 +289,7 @@ void Store::record(const std::vector<Visit> &visits) const {
         }
         // This process may have a lower cap than the last writer had, and it must hold even if nothing is saved.
         if (config_.max_bytes > 0) {
-            change.make_room(/*bytes=*/0, Spared(), /*max_heat=*/HUGE_VAL);
+            change.make_room(/*bytes=*/0, ProtectedIds(), /*max_heat=*/HUGE_VAL);
         }
     });
 }
@@ -320,7 +320,7 @@ Findings Store::change_quietly(const Transaction::Body &body, Reconcile when, do
 
 // --- Warnings ---
 
-void Store::complain(const std::string &message) const {
+void Store::warn_once(const std::string &message) const {
     if (remember_warning(message)) {
         warn(message);
     }
@@ -341,7 +341,7 @@ void Store::warn_of(const Findings &findings) const {
     }
     // A repair happens once, but a skipped file is met again and again.
     if (!findings.skipped.empty()) {
-        complain(summarize(findings.skipped));
+        warn_once(summarize(findings.skipped));
     }
 }
 

@@ -35,7 +35,7 @@ struct Filter {
     // Records of a worse level than this are ignored.
     Level worst;
     // So are the records that need one of these profiles.
-    std::set<Digest> lacking_profiles;
+    std::set<Digest> missing_profiles;
 };
 
 // What one request did, for the visit counts and the statistics.
@@ -49,7 +49,7 @@ struct Visit {
 };
 
 // A chain of records to append to a trie.
-struct Offer {
+struct RecordChain {
     // Each record is the child of the one before it. There must be at least one, and all the deltas among them must
     // have the same base.
     std::vector<Record> records;
@@ -58,7 +58,7 @@ struct Offer {
     // How much of the same prompt was stored just before these records.
     uint64_t earlier_bytes = 0;
     // If true, the chain is stored even if the trie already has an edge there that could serve in its place.
-    bool has_rivals = false;
+    bool allows_duplicate = false;
 };
 
 // A handle on a store. It holds no open file and no lock between calls, so threads and processes can share a store
@@ -84,7 +84,7 @@ class Store {
     // its end, and does not read its chunks again.
     Match match(const Digest &root, const Tokens &tokens, const Filter &filter, const Match &start = {}) const;
     // Returns the last usable checkpoint along a path.
-    std::optional<Row> snapshot(const Match &match, const Filter &filter) const;
+    std::optional<Row> last_checkpoint(const Match &match, const Filter &filter) const;
     // Returns the path from the root to position `end` of chunk `id`. It is empty if any part of it has gone.
     Match path_to(const Digest &id, uint32_t end) const;
     // Returns the path from the root to the end of chunk `id`. It is empty if any part of it has gone.
@@ -96,17 +96,17 @@ class Store {
 
     // Reads a record. If it is missing or damaged, or `check` finds it so, this removes it with all that need it and
     // returns nothing. Throws if it is unreadable or unsupported.
-    std::optional<Record> load(const Digest &id, const Check &check = {}) const;
+    std::optional<Record> load(const Digest &id, const PayloadCheck &check = {}) const;
     // Reads a record as load() does. But if it is unreadable or unsupported, this warns and returns nothing.
-    std::optional<Record> read(const Digest &id, const Check &check = {}) const;
+    std::optional<Record> read(const Digest &id, const PayloadCheck &check = {}) const;
     // Excludes a record from the lookups of this handle and its copies, and leaves it on disk.
-    void set_aside(const Digest &id) const;
+    void exclude_record(const Digest &id) const;
 
     // --- Writing ---
 
     // Returns `id` if no file has that name, and otherwise a free id that is derived from it. Throws if a file of that
     // name cannot be read, because it may hold the very record that is about to be written.
-    Digest unused_name(Digest id) const;
+    Digest unused_id(Digest id) const;
 
     enum class Outcome : uint8_t {
         stored,
@@ -114,7 +114,7 @@ class Store {
         full,  // A record was not admitted. Those before it were stored.
     };
     // Stores the records in order, for as long as admit() accepts them.
-    Outcome append(const Offer &offer) const;
+    Outcome append(const RecordChain &offer) const;
     // Call this after Outcome::full, with the keys of what was not stored. It counts their refusal, and returns the
     // error that explains it to the user.
     Error refuse(const std::vector<Digest> &keys) const;
@@ -134,7 +134,7 @@ class Store {
     Findings change_quietly(const Transaction::Body &body, Reconcile when, double lock_timeout_seconds) const;
 
     // Gives a warning, unless this handle or a copy has recently given the same one.
-    void complain(const std::string &message) const;
+    void warn_once(const std::string &message) const;
 
   private:
     struct Shared {
@@ -147,8 +147,8 @@ class Store {
 
     bool is_excluded(const Digest &id, const Digest &profile, const Filter &filter) const;
     bool can_resume(Index &index, const Match &start, const Filter &filter) const;
-    bool admit_chain(Transaction &change, const Offer &offer) const;
-    void remove_if_damaged(const Digest &id, const Check &check) const;
+    bool admit_chain(Transaction &change, const RecordChain &offer) const;
+    void remove_if_damaged(const Digest &id, const PayloadCheck &check) const;
     bool remember_warning(const std::string &message) const;
     void warn_of(const Findings &findings) const;
 

@@ -114,7 +114,7 @@ void Transaction::reconcile() {
 std::set<Digest> Transaction::scan_folder(std::map<Digest, Row> &unmatched_rows) {
     std::set<Digest> pin_files;
     for (const Path &path : list_folder(config_.folder())) {
-        const std::optional<std::string> intended_name = unfinished_name(path);
+        const std::optional<std::string> intended_name = final_name_of(path);
         const Path name = intended_name ? Path(*intended_name) : path;
         const std::optional<Digest> id = Digest::parse(name.stem().string());
         if (!id) {
@@ -225,7 +225,7 @@ void Transaction::handle_fault(const Digest &id, const Error &error) {
         join("removed record ", id.hex(), " and the ", n_dependents, " that needed it: ", error.what()));
 }
 
-bool Transaction::make_room(uint64_t bytes, const Spared &spared, double max_heat) {
+bool Transaction::make_room(uint64_t bytes, const ProtectedIds &spared, double max_heat) {
     const uint64_t needed = bytes == 0 ? 0 : round_up(bytes, kBlockBytes) + kMaxOverheadBytes;
     if (needed > capacity_) {
         return false;
@@ -271,7 +271,7 @@ size_t Transaction::erase(const Digest &id) {
     return n_erased;
 }
 
-void Transaction::remove_if_damaged(const Digest &id, const Check &check) {
+void Transaction::remove_if_damaged(const Digest &id, const PayloadCheck &check) {
     if (!index_->find(id)) {
         return; // The record was evicted after the caller saw it.
     }

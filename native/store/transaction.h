@@ -55,7 +55,7 @@ class Transaction {
 
     // Evicts leaves until a record of `bytes` fits under the cap, and returns whether it does. It never evicts a record
     // that is in `spared` or is hotter than `max_heat`.
-    bool make_room(uint64_t bytes, const Spared &spared, double max_heat);
+    bool make_room(uint64_t bytes, const ProtectedIds &spared, double max_heat);
 
     // Writes a record's file and its row. A new record starts with `heat`, and one that replaces another keeps that
     // one's visits and pin. This throws rather than replace a file that is unreadable or unsupported.
@@ -66,7 +66,7 @@ class Transaction {
 
     // Deals with a record in which a reader found a fault. It reads the record again, now under the lock. If the file
     // is damaged or gone, it erases the record and all that need it. If the file is intact, it corrects the row.
-    void remove_if_damaged(const Digest &id, const Check &check = {});
+    void remove_if_damaged(const Digest &id, const PayloadCheck &check = {});
 
     // Creates or removes the record's pin file, and updates its row.
     void set_pinned(Row row, bool pinned);

@@ -15,7 +15,7 @@ namespace {
 
 // Returns the records that are missing or damaged, or that disagree with their rows. Those that are unreadable or
 // unsupported are added to `findings`.
-std::vector<Digest> find_suspects(const Config &config, const std::vector<Row> &rows, const Check &check,
+std::vector<Digest> find_suspects(const Config &config, const std::vector<Row> &rows, const PayloadCheck &check,
                                   Findings &findings) {
     std::vector<Digest> suspects;
     for (const Row &row : rows) {
@@ -47,8 +47,8 @@ void remove_duplicates(std::vector<std::string> &messages) {
 
 } // namespace
 
-Verdict verify(const Store &store, const Check &check) {
-    Verdict report;
+VerifyReport verify(const Store &store, const PayloadCheck &check) {
+    VerifyReport report;
     if (is_missing(store.config().folder())) {
         return report;
     }

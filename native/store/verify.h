@@ -10,13 +10,13 @@
 namespace kvseq::store {
 
 // What verify() repaired and skipped.
-struct Verdict : Findings {
+struct VerifyReport : Findings {
     // How many records the store had before the repairs.
     size_t n_records = 0;
 };
 
 // Reads every record in full and calls `check` on it, removes those that are damaged, and reconciles the index with the
 // files. Records that are unreadable or unsupported are reported, and left as they are.
-Verdict verify(const Store &store, const Check &check);
+VerifyReport verify(const Store &store, const PayloadCheck &check);
 
 } // namespace kvseq::store

@@ -111,7 +111,7 @@ def test_the_cap_holds_and_a_pin_survives_it(any_model, text, store, monkeypatch
     model = any_model
     pinned = text(100)
     warmed = kvseq("warm", "-m", model, "-p", pinned, "--pin")
-    assert warmed.stdout == "100 tokens stored and pinned; 0 were already\n"
+    assert warmed.stdout == "100 tokens stored and pinned; 0 were already stored\n"
     entry_bytes = record_files(store)[-1].stat().st_size
     cap = 100_000 + 3 * entry_bytes  # the index, its room to grow, and a few entries
     monkeypatch.setenv("KVSEQ_MAX_SIZE", str(cap))
@@ -217,7 +217,7 @@ def test_what_is_no_size(spelled):
 
 def test_a_cap_below_the_index_is_refused_with_the_least_that_works(small, store):
     warm = "warm", "-m", small(), "-p", "Hi", "--level", "replay"
-    advice = "the least that works is 100 KiB"
+    advice = "give at least 100 KiB"
     assert advice in refusal(*warm, "--max-size", "30k", status=USAGE_ERROR)
     assert advice in refusal(*warm, status=USAGE_ERROR, env={"KVSEQ_MAX_SIZE": "30k"})
     with pytest.raises(pykvseq.ArgumentError, match="100 KiB"):

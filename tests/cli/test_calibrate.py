@@ -131,7 +131,7 @@ def test_it_resumes_after_ctrl_c_and_strands_nothing(profile, model, text, tmp_p
     (tmp_path / "own.txt").write_text(text(700, 2000))
     words = ["calibrate", "-m", model, "-c", 512, "--tokens", 512, "--text", tmp_path / "own.txt"]
     with start(*words, stderr=subprocess.PIPE, text=True) as process:
-        progress = next(line for line in process.stderr if "weighing" in line)
+        progress = next(line for line in process.stderr if "measuring sensitivity" in line)
         assert "left" in progress
         assert "another calibration is running" in refusal(*words)
         process.send_signal(signal.SIGINT)

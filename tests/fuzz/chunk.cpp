@@ -70,7 +70,7 @@ void consume_record(Bytes bytes) {
     const size_t header_checksum_offset = in.offset();
     in.take(kChecksumBytes);
     const View header = in.take(header_size);
-    require_sound(header_size >= kChecksumBytes, "no room for a checksum");
+    require_valid(header_size >= kChecksumBytes, "no room for a checksum");
     const size_t payload_checksum_offset = in.offset() - kChecksumBytes;
     put(&bytes[payload_checksum_offset], checksum(in.rest()));
     put(&bytes[header_checksum_offset], checksum(header));

@@ -25,7 +25,7 @@ std::vector<Bytes> seeds() {
 void consume(View given) {
     Bytes input = given.copy();
     constexpr size_t kIdBytes = 32;
-    require_sound(input.size() > kIdBytes, "no room for an id");
+    require_valid(input.size() > kIdBytes, "no room for an id");
     put(&input[input.size() - kIdBytes], std::array{digest({input.data(), input.size() - kIdBytes}), Digest()});
     codec::EncodeParams encode_params{Level::high, std::make_shared<const codec::Profile>(parse_profile(input))};
     encode_params.step = encode_params.profile->fidelity.high_step;

@@ -24,7 +24,7 @@ struct InputHeader {
     Kind kind() const { return static_cast<Kind>(kind_code % kKinds); }
     entropy::Extent extent() const {
         constexpr size_t kMaxGroups = 8;
-        return {size_t{1} + extra_rows, (1 + extra_groups % kMaxGroups) * rans::kGroup};
+        return {size_t{1} + extra_rows, (1 + extra_groups % kMaxGroups) * rans::kGroupSize};
     }
     size_t n_values() const { return extent().rows * extent().columns; }
 };
@@ -109,7 +109,7 @@ void consume(View input) {
     for (const Isa isa : all_isas()) {
         CHECK(isa == Isa::scalar || try_decode_on(isa, header, coded) == expected);
     }
-    require_sound(expected.has_value(), "refused");
+    require_valid(expected.has_value(), "refused");
 }
 
 } // namespace kvseq::test

@@ -84,7 +84,7 @@ void add_reference_rows(Alignment &alignment, const Tokens &tokens, const ChunkR
     for (size_t position = chunk.begin; position < chunk.used_end(); ++position) {
         if (has_reference_row(tokens, position, base, shift)) {
             const size_t base_position = position + shift;
-            ++alignment.n_twins;
+            ++alignment.n_aligned;
             alignment.base_begin = std::min<uint32_t>(alignment.base_begin, segment_of(base_position));
             alignment.base_end = std::max<uint32_t>(alignment.base_end, base_position + 1);
         }

@@ -15,7 +15,7 @@ struct Alignment {
     // rows to be worth a delta has no shift.
     std::vector<std::optional<int32_t>> shifts;
     // How many positions have a reference row, in the chunks that have a shift.
-    size_t n_twins = 0;
+    size_t n_aligned = 0;
     // Positions [base_begin, base_end) of the base must be decoded to get those rows.
     uint32_t base_begin = 0;
     uint32_t base_end = 0;

@@ -52,7 +52,7 @@ Chain::Chain(std::vector<ChunkView> consecutive) : chunks(std::move(consecutive)
         const bool uses_own_rows = chunk.used > 0 && chunk.used <= chunk.count;
         const bool crosses_boundary = chunk.begin % kChunkTokens + uint64_t{chunk.count} > kChunkTokens;
         const bool follows_previous = i == 0 || chunk.begin == chunks[i - 1].used_end();
-        require_sound(uses_own_rows && !crosses_boundary && follows_previous, "chunks do not follow one another");
+        require_valid(uses_own_rows && !crosses_boundary && follows_previous, "chunks do not follow one another");
         payloads.push_back(Payload::read(chunk.payload));
     }
 }
@@ -91,6 +91,6 @@ std::vector<View> Chain::sections_at(size_t stage, size_t n_stages) const {
     return sections;
 }
 
-void require_chunk_shape(bool fits) { require_sound(fits, "a chunk was coded for a cache of another shape"); }
+void require_chunk_shape(bool fits) { require_valid(fits, "a chunk was coded for a cache of another shape"); }
 
 } // namespace kvseq::codec

@@ -60,8 +60,8 @@ bool layer_fits(const Heads &heads, const state::Kv &kv, size_t layer) {
     if (!fits_hadamard(heads.head_k, kv.shape.hadamard_k) || !fits_hadamard(heads.head_v, kv.shape.hadamard_v)) {
         return false;
     }
-    const bool is_v_transposed = kv.v_element != 0;
-    return !is_v_transposed || head_bytes(kv, v, heads.head_v) == size_t{heads.head_v} * kv.v_element;
+    const bool is_v_transposed = kv.v_element_bytes != 0;
+    return !is_v_transposed || head_bytes(kv, v, heads.head_v) == size_t{heads.head_v} * kv.v_element_bytes;
 }
 
 // How many consecutive layers, from `first` on, have the same heads and pairing.
@@ -102,7 +102,7 @@ Slice Geometry::slice(size_t stage) const {
 size_t Geometry::widest() const {
     size_t max_width = 0;
     for (const Heads &layer : layers) {
-        const size_t max_heads = count_of(layer.n_heads, n_slices);
+        const size_t max_heads = ceil_div(layer.n_heads, n_slices);
         max_width = std::max(max_width, max_heads * (layer.head_k + layer.head_v));
     }
     return max_width;
@@ -117,7 +117,7 @@ size_t Geometry::n_values() const {
 }
 
 bool Geometry::is_supported() const {
-    if (layers.empty() || layers.size() > state::kMostLayers || n_slices == 0) {
+    if (layers.empty() || layers.size() > state::kMaxLayers || n_slices == 0) {
         return false;
     }
     return std::all_of(layers.begin(), layers.end(),
@@ -164,7 +164,7 @@ Geometry Geometry::read(Reader &in) {
     Geometry geometry;
     geometry.n_slices = in.varint(kMaxHeads);
     geometry.frequencies = in.array<float>(in.varint());
-    const size_t n_layers = in.varint(state::kMostLayers);
+    const size_t n_layers = in.varint(state::kMaxLayers);
     while (geometry.layers.size() < n_layers) {
         const size_t n_equal = in.varint(n_layers - geometry.layers.size());
         Heads layer;
@@ -176,7 +176,7 @@ Geometry Geometry::read(Reader &in) {
     }
     const bool has_finite_frequencies = std::all_of(geometry.frequencies.begin(), geometry.frequencies.end(),
                                                     [](float frequency) { return std::isfinite(frequency); });
-    require_sound(geometry.is_supported() && has_finite_frequencies, "head sizes or RoPE frequencies are out of range");
+    require_valid(geometry.is_supported() && has_finite_frequencies, "head sizes or RoPE frequencies are out of range");
     return geometry;
 }
 

@@ -29,7 +29,7 @@ Payload Payload::read(View coded) {
     payload.method = static_cast<Method>(method);
     payload.basis = in.block();
     payload.step = in.get<float>();
-    require_sound(payload.step >= 0 && payload.step < kMaxStep, "a chunk's quantizer step is out of range");
+    require_valid(payload.step >= 0 && payload.step < kMaxStep, "a chunk's quantizer step is out of range");
     payload.step_scales = in.block().copy();
     payload.base_end = in.varint(INT32_MAX);
     if (payload.is_delta()) {

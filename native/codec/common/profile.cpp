@@ -119,7 +119,7 @@ size_t Profile::summary_width() const {
 }
 
 void Profile::check() const {
-    require_sound(n_sinks <= kSinkTokens && has_valid_stages(*this) && is_valid_fidelity(fidelity),
+    require_valid(n_sinks <= kSinkTokens && has_valid_stages(*this) && is_valid_fidelity(fidelity),
                   "a profile's parts do not fit together");
 }
 

@@ -71,7 +71,7 @@ double energy_of_sum(Rows<const float> rows, size_t n_rows, size_t width) {
 Rope::Rope(const std::vector<float> &frequencies, size_t first, size_t count, Pool &pool)
     : first_(first), n_pairs_(frequencies.size()), table_(2 * n_pairs_ * count) {
     constexpr size_t kRowsPerTask = 256;
-    pool.each(count_of(count, kRowsPerTask), [&](size_t task) {
+    pool.each(ceil_div(count, kRowsPerTask), [&](size_t task) {
         const size_t end = std::min(count, (task + 1) * kRowsPerTask);
         for (size_t row = task * kRowsPerTask; row < end; ++row) {
             float *cosines = table_.data() + 2 * row * n_pairs_;

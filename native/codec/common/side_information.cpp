@@ -10,14 +10,14 @@ namespace kvseq::codec {
 void check_side_information(const SideInformation *side_information, const Profile *profile, size_t begin, size_t end) {
     const bool needs_draft_kv = profile && !profile->draft.layers.empty();
     const bool has_draft_kv = side_information && side_information->kind == SideInformation::Kind::draft;
-    require_sound(needs_draft_kv == has_draft_kv, "a profile was made for another predictor");
+    require_valid(needs_draft_kv == has_draft_kv, "a profile was made for another predictor");
     if (!side_information) {
         return;
     }
-    require_sound(profile != nullptr, "a chunk that has no profile cannot use a predictor");
+    require_valid(profile != nullptr, "a chunk that has no profile cannot use a predictor");
     const state::Kv &kv = side_information->kv;
     const Geometry &geometry = has_draft_kv ? profile->draft : profile->geometry;
-    require_sound(geometry.fits(kv) && kv.begin <= begin && kv.end() >= end, "a predictor's state is of another shape");
+    require_valid(geometry.fits(kv) && kv.begin <= begin && kv.end() >= end, "a predictor's state is of another shape");
 }
 
 Slice draft_slice(const Geometry &geometry, const Geometry &draft_geometry, size_t stage) {

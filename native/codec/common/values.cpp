@@ -44,7 +44,7 @@ std::array<TensorSlice, 2> k_and_v(const state::Kv &kv, const Slice &slice) {
 // This thread's buffer for rows in the cache's own type. Every type's block has an even number of bytes.
 Rows<uint16_t> raw_scratch(const TensorSlice &tensor, size_t n_rows) {
     thread_local std::vector<uint16_t> buffer;
-    buffer.resize(std::max(buffer.size(), count_of(n_rows * tensor.columns.size, sizeof(uint16_t))));
+    buffer.resize(std::max(buffer.size(), ceil_div(n_rows * tensor.columns.size, sizeof(uint16_t))));
     return {buffer.data(), tensor.columns.size / sizeof(uint16_t)};
 }
 

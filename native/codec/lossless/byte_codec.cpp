@@ -58,7 +58,7 @@ void decode_bytes(View coded, uint8_t *data, size_t size) {
     Reader in(coded);
     const size_t period = in.varint(kMaxPeriod);
     if (period == kStoredRaw) {
-        require_sound(in.left() == size, "raw bytes of the wrong length");
+        require_valid(in.left() == size, "raw bytes of the wrong length");
         std::copy_n(in.rest().data, size, data);
         return;
     }
@@ -71,7 +71,7 @@ void decode_bytes(View coded, uint8_t *data, size_t size) {
     const Bytes contexts = tiles.contexts();
     std::vector<int16_t> symbols(tiles.n_symbols());
     const Bytes untiled = rans::decode({tables.data(), contexts.data(), contexts.size()}, in.rest(), symbols.data());
-    require_sound(untiled.size() == size - tiles.n_tiled_bytes(), "coded bytes of the wrong length");
+    require_valid(untiled.size() == size - tiles.n_tiled_bytes(), "coded bytes of the wrong length");
 
     tiles.for_each_byte([&](size_t offset, size_t /*phase*/, size_t low_index) {
         data[offset] = static_cast<uint8_t>(symbols[low_index] | (symbols[low_index + rans::kGroup] << 4));

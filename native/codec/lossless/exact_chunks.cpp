@@ -11,7 +11,7 @@ namespace {
 // A batch has as few tensors as keep every thread busy, because until it is done they are held both raw and coded.
 size_t tensors_per_batch(size_t n_chunks, const Pool &pool) {
     constexpr size_t kTasksPerThread = 4;
-    return count_of(kTasksPerThread * pool.size(), n_chunks);
+    return ceil_div(kTasksPerThread * pool.size(), n_chunks);
 }
 
 // One tensor's sections, one for each chunk, as blocks. They have pages of their own, which go back to the system as
@@ -100,7 +100,7 @@ void release_sections(const Chain &chain, size_t n_tensors, const ReleaseInput &
 } // namespace
 
 void write_exact_chunks(Writer &out, const state::Kv &kv, Pool &pool, const ReleaseInput &release) {
-    const size_t n_chunks = count_of(kv.n_tokens, kChunkTokens);
+    const size_t n_chunks = ceil_div(kv.n_tokens, kChunkTokens);
     std::vector<SectionQueue> queues = encode_tensors(kv, n_chunks, pool, release);
 
     // A lossless payload with no sections is what each payload starts with.

@@ -24,7 +24,7 @@ std::vector<size_t> read_distinct_indices(View coded_distances, size_t count) {
     size_t n_distinct = 0;
     for (size_t row = 0; row < count; ++row) {
         const size_t distance = coded_distances.size > 0 ? distances.golomb(kRepeatDistanceOrder) : 0;
-        require_sound(distance <= row, "a row repeats one before the first");
+        require_valid(distance <= row, "a row repeats one before the first");
         if (distance == 0) {
             indices[row] = n_distinct;
             ++n_distinct;
@@ -40,7 +40,7 @@ std::vector<size_t> read_distinct_indices(View coded_distances, size_t count) {
 void decode_blocks(View coded, size_t n_blocks, ExactRows &exact) {
     Reader in(coded);
     const size_t float_bytes = in.varint(std::min(exact.block_bytes, kMaxFloatBytes));
-    require_sound(float_bytes > 0, "blocks with no scale");
+    require_valid(float_bytes > 0, "blocks with no scale");
     const size_t quant_bytes = exact.block_bytes - float_bytes;
     Bytes floats(n_blocks * float_bytes);
     Bytes quants(n_blocks * quant_bytes);
@@ -70,16 +70,16 @@ void expand_repeats(const std::vector<size_t> &distinct_indices, ExactRows &exac
 ExactRows ExactRows::decode(View section, size_t count) {
     Reader in(section);
     ExactRows exact;
-    exact.row_bytes = in.varint(state::kMostRowBytes);
+    exact.row_bytes = in.varint(state::kMaxRowBytes);
     exact.block_bytes = in.varint(exact.row_bytes);
     const bool is_f16 = exact.block_bytes == 0;
     const size_t unit_bytes = is_f16 ? sizeof(uint16_t) : exact.block_bytes;
-    require_sound(exact.row_bytes > 0 && exact.row_bytes % unit_bytes == 0, "an impossible row size");
+    require_valid(exact.row_bytes > 0 && exact.row_bytes % unit_bytes == 0, "an impossible row size");
     const size_t units_per_row = exact.row_bytes / unit_bytes;
 
     const std::vector<size_t> distinct_indices = read_distinct_indices(in.block(), count);
     const size_t n_distinct = *std::max_element(distinct_indices.begin(), distinct_indices.end()) + 1;
-    exact.rows.resize(count_of(count * exact.row_bytes, sizeof(uint16_t)));
+    exact.rows.resize(ceil_div(count * exact.row_bytes, sizeof(uint16_t)));
     if (is_f16) {
         decode_f16(in.rest(), n_distinct, units_per_row, exact.rows.data());
     } else {
@@ -95,9 +95,9 @@ size_t count_exact_sections(const state::Shape &shape) {
 
 void decode_exact_section(const ChunkView &chunk, const std::vector<View> &sections, size_t tensor,
                           const state::Kv &out) {
-    require_sound(sections.size() == count_exact_sections(out.shape), "a chunk is of another shape");
+    require_valid(sections.size() == count_exact_sections(out.shape), "a chunk is of another shape");
     const ExactRows decoded = ExactRows::decode(sections[tensor], chunk.count);
-    require_sound(decoded.row_bytes == out.shape.tensors[tensor].row_bytes, "a chunk is of another shape");
+    require_valid(decoded.row_bytes == out.shape.tensors[tensor].row_bytes, "a chunk is of another shape");
     out.write(out.all_of(tensor), chunk.begin, chunk.used, decoded.rows.data(), decoded.row_bytes);
 }
 
@@ -182,7 +182,7 @@ ExactRows ExactRows::from(const state::Kv &kv, size_t tensor, size_t first, size
     const state::TensorShape &shape = kv.shape.tensors[tensor];
     ExactRows exact;
     exact.row_bytes = shape.row_bytes;
-    exact.rows.resize(count_of(count * exact.row_bytes, sizeof(uint16_t)));
+    exact.rows.resize(ceil_div(count * exact.row_bytes, sizeof(uint16_t)));
     kv.read(kv.all_of(tensor), first, count, exact.rows.data(), exact.row_bytes);
 
     const bool is_f16 = shape.type == state::kTypeF16 && shape.row_bytes % sizeof(uint16_t) == 0;

@@ -10,7 +10,7 @@ namespace kvseq::codec {
 namespace f16 {
 namespace {
 
-// Cells stay within this many bits and a sign, so that their residuals stay within entropy::kLargestResidual.
+// Cells stay within this many bits and a sign, so that their residuals stay within entropy::kMaxResidual.
 constexpr int kMaxCellBits = 12;
 // Fewer rows than this do not repay a predictor for each column, nor the sorting of the columns.
 constexpr size_t kMinRowsToPredict = 24;

@@ -6,7 +6,7 @@ CodingModel CodingModel::read(const Payload &payload, const ProfileSource &profi
     CodingModel model;
     if (payload.method == Method::calibrated) {
         model.profile = profiles(payload.profile_id());
-        require_sound(model.profile != nullptr, "a chunk names a profile that is not known");
+        require_valid(model.profile != nullptr, "a chunk names a profile that is not known");
         model.geometry = model.profile->geometry;
     } else {
         Reader in(payload.basis);

@@ -25,11 +25,11 @@ bool is_zero_group(Rows<const uint16_t> f16_rows, size_t n_rows, size_t column) 
 
 // The last axes are often zero in every row, and then they need cost no arithmetic.
 size_t count_live_columns(Rows<const uint16_t> f16_rows, size_t n_rows, size_t width) {
-    size_t n_live = width;
-    while (n_live > 0 && is_zero_group(f16_rows, n_rows, n_live - rans::kGroup)) {
-        n_live -= rans::kGroup;
+    size_t n_coded_groups = width;
+    while (n_coded_groups > 0 && is_zero_group(f16_rows, n_rows, n_coded_groups - rans::kGroup)) {
+        n_coded_groups -= rans::kGroup;
     }
-    return n_live;
+    return n_coded_groups;
 }
 
 } // namespace
@@ -137,10 +137,10 @@ std::vector<float> Reconstructor::steps_of(size_t chunk) const {
 void Reconstructor::for_each_column_block(size_t n_columns, const std::function<void(ColumnBlock &)> &body) {
     constexpr size_t kMinBlockWidth = 64;    // enough work to hide the cost of a row's calls
     constexpr size_t kCacheLineColumns = 32; // threads must not write to the same line of the history
-    const size_t width_per_thread = count_of(n_columns, pool_.size());
+    const size_t width_per_thread = ceil_div(n_columns, pool_.size());
     const size_t block_width = round_up(std::max(width_per_thread, kMinBlockWidth), kCacheLineColumns);
 
-    pool_.each(count_of(n_columns, block_width), [&](size_t i) {
+    pool_.each(ceil_div(n_columns, block_width), [&](size_t i) {
         const size_t first = i * block_width;
         const size_t width = std::min(block_width, n_columns - first);
         const Rows<float> token_means{&token_means_[first * matches_.n_token_indices], width};
@@ -248,25 +248,25 @@ void Reconstructor::add_residuals(const Batch &batch, Rows<float> values) const 
         return;
     }
 
-    const size_t n_live = count_live_columns(residuals, batch.n_rows, width_);
+    const size_t n_coded_groups = count_live_columns(residuals, batch.n_rows, width_);
     const float *axis_scales = model_->floats(StageModel::axis_scale);
     float *scaled = scratch(Scratch::temporary).data;
     RowsI16 &rounded = scratch_i16();
     for (size_t row = 0; row < batch.n_rows; ++row) {
-        kernels::f16_to_f32(residuals[row], scaled, n_live);
+        kernels::f16_to_f32(residuals[row], scaled, n_coded_groups);
         vectorized([=] {
-            for (size_t c = 0; c < n_live; ++c) {
+            for (size_t c = 0; c < n_coded_groups; ++c) {
                 scaled[c] *= axis_scales[c];
             }
         });
-        rounded.set(row, scaled, n_live);
+        rounded.set(row, scaled, n_coded_groups);
     }
 
     kernels::Product product;
     product.in = rounded.rows();
     product.units = rounded.units.data();
     product.rows = batch.n_rows;
-    product.depth = n_live;
+    product.depth = n_coded_groups;
     product.weights = model_->axis_weights(slice_);
     product.out = values;
     product.accumulate = true;

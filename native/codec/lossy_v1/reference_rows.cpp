@@ -22,7 +22,7 @@ void ReferenceDecoder::add_chunks(const Chain &chain) {
     for (size_t i = 0; i < ranges.size(); ++i) {
         const DeltaReference *base = chain.chunks[i].base.get();
         const size_t base_end = base ? base->tokens.size() : 0;
-        require_sound(base_end == chain.payloads[i].base_end, "a delta lacks its base");
+        require_valid(base_end == chain.payloads[i].base_end, "a delta lacks its base");
         add_chunk(ranges[i], base, chain.payloads[i].shift);
     }
 }
@@ -35,7 +35,7 @@ void ReferenceDecoder::add_sources(const DeltaReference &base) {
     }
     for (Chain &chain : Chain(base.chunks).independent_chains()) {
         for (const Payload &payload : chain.payloads) {
-            require_sound(!payload.is_delta(), "a delta's base is itself a delta");
+            require_valid(!payload.is_delta(), "a delta's base is itself a delta");
         }
         if (chain.payloads[0].is_coded_like(header_)) {
             Source &source = sources_.emplace_back();

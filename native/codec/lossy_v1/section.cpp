@@ -51,7 +51,7 @@ std::vector<int16_t> read_tile_means(View coded, size_t size) {
     size_t index = 0;
     for (size_t i = 0; i < n_nonzero; ++i) {
         index += in.golomb(gap_order);
-        require_sound(index < size, "a tile mean lies outside its chunk");
+        require_valid(index < size, "a tile mean lies outside its chunk");
         const int magnitude = static_cast<int>(in.golomb(kMagnitudeOrder)) + 1;
         const bool is_negative = in.bits(1) == 1;
         means[index] = static_cast<int16_t>(is_negative ? -magnitude : magnitude);
@@ -65,7 +65,7 @@ std::vector<uint32_t> read_exact_rows(Reader &in, size_t n_rows) {
     std::vector<uint32_t> rows(in.varint(n_rows));
     for (size_t i = 0; i < rows.size(); ++i) {
         rows[i] = in.varint(n_rows - 1);
-        require_sound(i == 0 || rows[i] > rows[i - 1], "exact rows are out of order");
+        require_valid(i == 0 || rows[i] > rows[i - 1], "exact rows are out of order");
     }
     return rows;
 }
@@ -80,9 +80,9 @@ Section Section::read(View coded, size_t n_rows) {
     section.exact_rows = read_exact_rows(in, n_rows);
     section.exact_bytes = in.block().copy();
     section.blends = in.block().copy();
-    require_sound(section.blends.empty() || section.blends.size() == count_of(n_rows, 2),
+    require_valid(section.blends.empty() || section.blends.size() == ceil_div(n_rows, 2),
                   "a chunk does not have one blend for each row");
-    section.tile_means = read_tile_means(in.block(), count_of(n_rows, kTileTokens) * section.width);
+    section.tile_means = read_tile_means(in.block(), ceil_div(n_rows, kTileTokens) * section.width);
     section.residuals = in.rest();
     return section;
 }
@@ -111,9 +111,9 @@ Bytes Section::shorten(View coded, size_t n_rows, size_t n_kept) {
     section.exact_bytes.resize(exact_rows.size() * row_bytes);
 
     if (!section.blends.empty()) {
-        section.blends.resize(count_of(n_kept, 2));
+        section.blends.resize(ceil_div(n_kept, 2));
     }
-    section.tile_means.resize(count_of(n_kept, kTileTokens) * section.width);
+    section.tile_means.resize(ceil_div(n_kept, kTileTokens) * section.width);
 
     std::vector<int16_t> integers(n_rows * section.width);
     entropy::decode_residuals(section.residuals, {n_rows, section.width}, integers.data());

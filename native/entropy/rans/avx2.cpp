@@ -52,7 +52,7 @@ KVSEQ_AVX2 inline __m256i find_pair(const Table &table, __m256i slot) {
 
 // Decodes a group, advances the states and `words`, and returns the symbols. kMaxGroupBytes must be readable.
 KVSEQ_AVX2 inline __m256i decode_group(const Table &table, SplitStates &states, const uint8_t *&words) {
-    const __m256i slot = _mm256_and_si256(states.low, _mm256_set1_epi16(kTotal - 1));
+    const __m256i slot = _mm256_and_si256(states.low, _mm256_set1_epi16(kTotalSlots - 1));
     const __m256i pair = find_pair(table, slot);
     const __m256i odd_start = look_up(table.starts_plus_1, pair);
     const __m256i is_even = _mm256_cmpgt_epi16(odd_start, slot);
@@ -93,7 +93,7 @@ KVSEQ_AVX2 inline __m256i decode_group(const Table &table, SplitStates &states, 
 // symbols could otherwise alias it.
 template <size_t NSets>
 KVSEQ_AVX2 size_t decode_with_sets(const Model model, States &states, View &stream, int16_t *symbols) {
-    constexpr size_t kLanes = NSets * kGroup;
+    constexpr size_t kLanes = NSets * kGroupSize;
     std::array<uint16_t, kLanes> high{};
     std::array<uint16_t, kLanes> low{};
     for (size_t lane = 0; lane < kLanes; ++lane) {
@@ -102,7 +102,7 @@ KVSEQ_AVX2 size_t decode_with_sets(const Model model, States &states, View &stre
     }
     SplitStates sets[NSets];
     for (size_t set = 0; set < NSets; ++set) {
-        sets[set] = {load256(&high[set * kGroup]), load256(&low[set * kGroup])};
+        sets[set] = {load256(&high[set * kGroupSize]), load256(&low[set * kGroupSize])};
     }
 
     const uint8_t *words = stream.data;
@@ -112,14 +112,14 @@ KVSEQ_AVX2 size_t decode_with_sets(const Model model, States &states, View &stre
 #pragma GCC unroll 4
         for (size_t set = 0; set < NSets; ++set) {
             const Table &table = model.tables[model.contexts[group + set]];
-            store256(symbols + (group + set) * kGroup, decode_group(table, sets[set], words));
+            store256(symbols + (group + set) * kGroupSize, decode_group(table, sets[set], words));
         }
         group += NSets;
     }
 
     for (size_t set = 0; set < NSets; ++set) {
-        store256(&high[set * kGroup], sets[set].high);
-        store256(&low[set * kGroup], sets[set].low);
+        store256(&high[set * kGroupSize], sets[set].high);
+        store256(&low[set * kGroupSize], sets[set].low);
     }
     for (size_t lane = 0; lane < kLanes; ++lane) {
         states.lanes[lane] = (uint32_t{high[lane]} << kWordBits) | low[lane];
@@ -165,10 +165,10 @@ KVSEQ_AVX2 inline uint16_t *encode_eight(const Table &table, const int16_t *symb
     store128(words - kShuffleLanes, _mm_shuffle_epi8(low_words, load128(kCompress[emit_bits].data())));
     state = select(has_room, state, _mm256_srli_epi32(state, kWordBits));
 
-    // With q = state / frequency, the next state is q * kTotal + state % frequency + start, which equals
-    // state + start + q * (kTotal - frequency).
+    // With q = state / frequency, the next state is q * kTotalSlots + state % frequency + start, which equals
+    // state + start + q * (kTotalSlots - frequency).
     const __m256i growth =
-        _mm256_mullo_epi32(divide(state, frequency), _mm256_sub_epi32(_mm256_set1_epi32(kTotal), frequency));
+        _mm256_mullo_epi32(divide(state, frequency), _mm256_sub_epi32(_mm256_set1_epi32(kTotalSlots), frequency));
     store256(states, _mm256_add_epi32(_mm256_add_epi32(state, start), growth));
     return words - _mm_popcnt_u32(emit_bits);
 }
@@ -178,9 +178,9 @@ KVSEQ_AVX2 uint16_t *encode_groups(const Model model, const int16_t *symbols, St
     const size_t set_mask = states.n_sets - 1;
     for (size_t group = model.n_groups; group-- > 0;) {
         const Table &table = model.tables[model.contexts[group]];
-        uint32_t *set = &states.lanes[(group & set_mask) * kGroup];
-        words = encode_eight(table, symbols + group * kGroup + 8, set + 8, words);
-        words = encode_eight(table, symbols + group * kGroup, set, words);
+        uint32_t *set = &states.lanes[(group & set_mask) * kGroupSize];
+        words = encode_eight(table, symbols + group * kGroupSize + 8, set + 8, words);
+        words = encode_eight(table, symbols + group * kGroupSize, set, words);
     }
     return words;
 }

@@ -13,18 +13,18 @@ constexpr int kWordBits = 16;
 constexpr size_t kWordBytes = kWordBits / 8;
 constexpr uint32_t kMinState = 1U << kWordBits;
 // A group takes at most one word for each lane.
-constexpr size_t kMaxGroupBytes = kGroup * kWordBytes;
+constexpr size_t kMaxGroupBytes = kGroupSize * kWordBytes;
 
 constexpr size_t kMaxSets = 4;
 
 // The interleaved states. A set is the 16 lanes that code one group, and groups take the sets in turn.
 struct States {
     size_t n_sets = 1; // 1, 2 or 4
-    alignas(32) std::array<uint32_t, kMaxSets * kGroup> lanes{};
+    alignas(32) std::array<uint32_t, kMaxSets * kGroupSize> lanes{};
 
-    size_t n_lanes() const { return n_sets * kGroup; }
+    size_t n_lanes() const { return n_sets * kGroupSize; }
     // The mask takes the remainder by n_sets, which is a power of two.
-    uint32_t *set_for(size_t group) { return &lanes[(group & (n_sets - 1)) * kGroup]; }
+    uint32_t *set_for(size_t group) { return &lanes[(group & (n_sets - 1)) * kGroupSize]; }
 };
 
 // An encoder takes the last group first, writes words downwards from `words`, and returns the first word of the

@@ -69,7 +69,7 @@ inline uint16x8_t search_step(uint16x8_t pair, uint16x8_t slot, const Table::Sta
 inline void decode_eight(const Table &table, uint32_t *states, const uint8_t *&words, int16_t *symbols) {
     const uint32x4_t first_four = vld1q_u32(states);
     const uint32x4_t last_four = vld1q_u32(states + 4);
-    const uint16x8_t slot = vandq_u16(split_states(first_four, last_four).low, vdupq_n_u16(kTotal - 1));
+    const uint16x8_t slot = vandq_u16(split_states(first_four, last_four).low, vdupq_n_u16(kTotalSlots - 1));
 
     uint16x8_t pair = vdupq_n_u16(kSelectFirstWord);
     pair = search_step(pair, slot, table.starts_plus_8, 4);
@@ -107,8 +107,8 @@ inline uint32x4_t push_symbols(uint32x4_t state, uint32x4_t start, uint32x4_t fr
     const uint32x4_t too_high = vcltzq_s32(remainder);
     const uint32x4_t too_low = vcgeq_s32(remainder, vreinterpretq_s32_u32(frequency));
     const uint32x4_t quotient = vsubq_u32(vaddq_u32(estimate, too_high), too_low);
-    // quotient * kTotal + state % frequency + start equals state + start + quotient * (kTotal - frequency).
-    return vmlaq_u32(vaddq_u32(state, start), quotient, vsubq_u32(vdupq_n_u32(kTotal), frequency));
+    // quotient * kTotalSlots + state % frequency + start equals state + start + quotient * (kTotalSlots - frequency).
+    return vmlaq_u32(vaddq_u32(state, start), quotient, vsubq_u32(vdupq_n_u32(kTotalSlots), frequency));
 }
 
 // Encodes eight symbols into eight states, and moves `words` down past what they emit.
@@ -136,8 +136,8 @@ uint16_t *encode_neon(const Model &model, const int16_t *symbols, States &states
     for (size_t group = model.n_groups; group-- > 0;) {
         const Table &table = model.tables[model.contexts[group]];
         uint32_t *set = states.set_for(group);
-        encode_eight(table, set + 8, words, symbols + group * kGroup + 8);
-        encode_eight(table, set, words, symbols + group * kGroup);
+        encode_eight(table, set + 8, words, symbols + group * kGroupSize + 8);
+        encode_eight(table, set, words, symbols + group * kGroupSize);
     }
     return words;
 }
@@ -149,8 +149,8 @@ size_t decode_neon(const Model &model, States &states, View &words, int16_t *sym
     for (; group < model.n_groups && static_cast<size_t>(end - next) >= kMaxGroupBytes; ++group) {
         const Table &table = model.tables[model.contexts[group]];
         uint32_t *set = states.set_for(group);
-        decode_eight(table, set, next, symbols + group * kGroup);
-        decode_eight(table, set + 8, next, symbols + group * kGroup + 8);
+        decode_eight(table, set, next, symbols + group * kGroupSize);
+        decode_eight(table, set + 8, next, symbols + group * kGroupSize + 8);
     }
     words = {next, static_cast<size_t>(end - next)};
     return group;

@@ -52,7 +52,7 @@ void decode_groups(const Model &model, States &states, View words, int16_t *symb
     }
 #endif
     decode_scalar(model, n_decoded, states, words, symbols);
-    require_sound(words.size == 0, "a rANS stream is too long");
+    require_valid(words.size == 0, "a rANS stream is too long");
 }
 
 } // namespace
@@ -67,7 +67,7 @@ Bytes encode(const Model &model, const int16_t *symbols, View extra) {
     }
 
     // Unlike a vector, this buffer is not zeroed first. Most of it is never touched.
-    const size_t capacity = model.n_groups * kGroup + kEncoderSlackWords;
+    const size_t capacity = model.n_groups * kGroupSize + kEncoderSlackWords;
     const std::unique_ptr<uint16_t[]> buffer(new uint16_t[capacity]);
     uint16_t *const words_end = buffer.get() + capacity;
     const uint16_t *words = encode_groups(model, symbols, states, words_end);
@@ -85,7 +85,7 @@ Bytes decode(const Model &model, View stream, int16_t *symbols) {
     Reader in(stream);
     States states;
     states.n_sets = in.varint(kMaxSets);
-    require_sound(states.n_sets == 1 || states.n_sets == 2 || states.n_sets == 4, "an unknown number of rANS lanes");
+    require_valid(states.n_sets == 1 || states.n_sets == 2 || states.n_sets == 4, "an unknown number of rANS lanes");
     const size_t n_extra = in.varint();
     const size_t n_in_states = count_bytes_in_states(n_extra, states);
     const View carried = in.take(n_extra - n_in_states);
@@ -97,7 +97,7 @@ Bytes decode(const Model &model, View stream, int16_t *symbols) {
 
     Writer extra;
     for (size_t lane = 0; lane < states.n_lanes(); ++lane) {
-        require_sound(states.lanes[lane] >> kWordBits == 1, "a rANS stream ends in the wrong state");
+        require_valid(states.lanes[lane] >> kWordBits == 1, "a rANS stream ends in the wrong state");
         extra.put(static_cast<uint16_t>(states.lanes[lane]));
     }
     extra.bytes.resize(n_in_states);

@@ -14,33 +14,34 @@
 namespace kvseq::rans {
 
 // The symbols in a group. Each is coded by a state of its own, called a lane.
-constexpr size_t kGroup = 16;
+constexpr size_t kGroupSize = 16;
 // The size of the alphabet.
-constexpr size_t kSymbols = 16;
-// A table shares out kTotal slots. With 14 bits, four times a frequency still fits in a 16-bit vector lane.
+constexpr size_t kAlphabetSize = 16;
+// A table shares out kTotalSlots slots. With 14 bits, four times a frequency still fits in a 16-bit vector lane.
 constexpr int kPrecision = 14;
-constexpr uint32_t kTotal = 1U << kPrecision;
+constexpr uint32_t kTotalSlots = 1U << kPrecision;
 
-using Frequencies = std::array<uint16_t, kSymbols>;
+using Frequencies = std::array<uint16_t, kAlphabetSize>;
 
-// Scales weights to frequencies of at least 1 that add up to kTotal. The format's built-in tables go through this
+// Scales weights to frequencies of at least 1 that add up to kTotalSlots. The format's built-in tables go through this
 // function, so its rounding must never change.
-Frequencies normalize(const std::array<double, kSymbols> &weights);
+Frequencies normalize(const std::array<double, kAlphabetSize> &weights);
 
 // One distribution, in the forms that the coders read. A symbol owns the slots [start, start + frequency).
 struct alignas(32) Table {
-    // Throws KVSEQ_ERR_FORMAT unless the frequencies are positive and add up to kTotal.
+    // Throws KVSEQ_ERR_FORMAT unless the frequencies are positive and add up to kTotalSlots.
     explicit Table(const Frequencies &frequencies);
 
     uint32_t start(size_t symbol) const { return ranges[symbol] & 0xffff; }
     uint32_t frequency(size_t symbol) const { return ranges[symbol] >> 16; }
 
     // Each symbol's start in the low 16 bits, and its frequency in the high 16.
-    std::array<uint32_t, kSymbols> ranges{};
+    std::array<uint32_t, kAlphabetSize> ranges{};
 
     // For the vector search. A byte shuffle can index eight 16-bit entries, so the search works on the eight pairs of
-    // symbols (2i, 2i + 1). Entry i of `starts_plus_N` is the start of symbol 2i + N, or kTotal past the last symbol.
-    using StartsByPair = std::array<uint16_t, kSymbols / 2>;
+    // symbols (2i, 2i + 1). Entry i of `starts_plus_N` is the start of symbol 2i + N, or kTotalSlots past the last
+    // symbol.
+    using StartsByPair = std::array<uint16_t, kAlphabetSize / 2>;
     StartsByPair starts_plus_0{};
     StartsByPair starts_plus_1{};
     StartsByPair starts_plus_2{};
@@ -49,7 +50,7 @@ struct alignas(32) Table {
 
     // For the scalar search: the symbol that owns the first slot of each bucket. Buckets keep this table at 1 KiB.
     static constexpr size_t kSlotsPerBucket = 16;
-    std::array<uint8_t, kTotal / kSlotsPerBucket> first_symbol_in_bucket{};
+    std::array<uint8_t, kTotalSlots / kSlotsPerBucket> first_symbol_in_bucket{};
 };
 
 // Group g is symbols[16g, 16g + 16), coded under tables[contexts[g]].

@@ -11,8 +11,8 @@ inline size_t decode_group(const Table &table, uint32_t *__restrict states, cons
                            int16_t *__restrict symbols) {
     // The lanes are independent until they refill, so with a loop of its own for each step the CPU overlaps them.
 #pragma GCC unroll 16
-    for (size_t lane = 0; lane < kGroup; ++lane) {
-        const uint32_t slot = states[lane] % kTotal;
+    for (size_t lane = 0; lane < kGroupSize; ++lane) {
+        const uint32_t slot = states[lane] % kTotalSlots;
         size_t symbol = table.first_symbol_in_bucket[slot / Table::kSlotsPerBucket];
         uint32_t offset = slot - table.start(symbol);
         uint32_t frequency = table.frequency(symbol);
@@ -27,7 +27,7 @@ inline size_t decode_group(const Table &table, uint32_t *__restrict states, cons
 
     size_t n_used = 0;
 #pragma GCC unroll 16
-    for (size_t lane = 0; lane < kGroup; ++lane) {
+    for (size_t lane = 0; lane < kGroupSize; ++lane) {
         const uint32_t state = states[lane];
         const uint32_t refilled = (state << kWordBits) | load<uint16_t>(words + kWordBytes * n_used);
         const uint32_t n_needed = state < kMinState ? 1 : 0;
@@ -45,11 +45,11 @@ uint16_t *encode_scalar(const Model &model, const int16_t *symbols, States &stat
     for (size_t group = model.n_groups; group-- > 0;) {
         const Table &table = model.tables[model.contexts[group]];
         uint32_t *set = states.set_for(group);
-        for (size_t lane = kGroup; lane-- > 0;) {
-            const auto symbol = static_cast<size_t>(symbols[group * kGroup + lane]);
+        for (size_t lane = kGroupSize; lane-- > 0;) {
+            const auto symbol = static_cast<size_t>(symbols[group * kGroupSize + lane]);
             const uint32_t frequency = table.frequency(symbol);
 
-            // Coding multiplies the state by kTotal / frequency. If that would pass 2^32, its low word goes out
+            // Coding multiplies the state by kTotalSlots / frequency. If that would pass 2^32, its low word goes out
             // first. The word is stored either way, and kept only if the pointer moves.
             const uint32_t n_emitted = (set[lane] >> (32 - kPrecision)) >= frequency ? 1 : 0;
             words[-1] = static_cast<uint16_t>(set[lane]);
@@ -72,8 +72,8 @@ void decode_scalar(const Model &model, size_t first_group, States &states, View 
             source = padded.data();
         }
         const Table &table = model.tables[model.contexts[group]];
-        const size_t n_used = decode_group(table, states.set_for(group), source, symbols + group * kGroup);
-        require_sound(n_used <= words.size, "a rANS stream is too short");
+        const size_t n_used = decode_group(table, states.set_for(group), source, symbols + group * kGroupSize);
+        require_valid(n_used <= words.size, "a rANS stream is too short");
         words = {words.data + n_used, words.size - n_used};
     }
 }

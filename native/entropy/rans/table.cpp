@@ -10,22 +10,22 @@ Table::StartsByPair starts_by_pair(const Table &table, size_t offset) {
     Table::StartsByPair starts{};
     for (size_t pair = 0; pair < starts.size(); ++pair) {
         const size_t symbol = 2 * pair + offset;
-        starts[pair] = static_cast<uint16_t>(symbol < kSymbols ? table.start(symbol) : kTotal);
+        starts[pair] = static_cast<uint16_t>(symbol < kAlphabetSize ? table.start(symbol) : kTotalSlots);
     }
     return starts;
 }
 
 } // namespace
 
-Frequencies normalize(const std::array<double, kSymbols> &weights) {
+Frequencies normalize(const std::array<double, kAlphabetSize> &weights) {
     double sum = 0;
     for (const double weight : weights) {
         sum += weight;
     }
     Frequencies frequencies{};
-    int unassigned = kTotal;
-    for (size_t symbol = 0; symbol < kSymbols; ++symbol) {
-        const double share = sum > 0 ? weights[symbol] / sum * kTotal : 0;
+    int unassigned = kTotalSlots;
+    for (size_t symbol = 0; symbol < kAlphabetSize; ++symbol) {
+        const double share = sum > 0 ? weights[symbol] / sum * kTotalSlots : 0;
         frequencies[symbol] = static_cast<uint16_t>(std::max(1.0, share + 0.5));
         unassigned -= frequencies[symbol];
     }
@@ -37,16 +37,16 @@ Frequencies normalize(const std::array<double, kSymbols> &weights) {
 
 Table::Table(const Frequencies &frequencies) {
     uint32_t first_slot = 0;
-    for (size_t symbol = 0; symbol < kSymbols; ++symbol) {
+    for (size_t symbol = 0; symbol < kAlphabetSize; ++symbol) {
         const uint32_t n_slots = frequencies[symbol];
         const uint32_t end_slot = first_slot + n_slots;
-        require_sound(n_slots > 0 && end_slot <= kTotal, "a frequency is out of range");
+        require_valid(n_slots > 0 && end_slot <= kTotalSlots, "a frequency is out of range");
         ranges[symbol] = first_slot | (n_slots << 16);
-        std::fill(first_symbol_in_bucket.begin() + count_of(first_slot, kSlotsPerBucket),
-                  first_symbol_in_bucket.begin() + count_of(end_slot, kSlotsPerBucket), symbol);
+        std::fill(first_symbol_in_bucket.begin() + ceil_div(first_slot, kSlotsPerBucket),
+                  first_symbol_in_bucket.begin() + ceil_div(end_slot, kSlotsPerBucket), symbol);
         first_slot = end_slot;
     }
-    require_sound(first_slot == kTotal, "frequencies do not add up");
+    require_valid(first_slot == kTotalSlots, "frequencies do not add up");
 
     starts_plus_0 = starts_by_pair(*this, 0);
     starts_plus_1 = starts_by_pair(*this, 1);

@@ -23,7 +23,7 @@ struct ScaledShare {
 };
 
 // Both ends round down, so neighbouring symbols neither overlap nor leave a gap.
-ScaledShare rescale(Share symbol) {
+ScaledShare rescale(SlotRange symbol) {
     const uint64_t start = (uint64_t{symbol.start} << kScaleBits) / symbol.total;
     const uint64_t end = (uint64_t{symbol.start + symbol.count} << kScaleBits) / symbol.total;
     return {start, end - start};
@@ -31,7 +31,7 @@ ScaledShare rescale(Share symbol) {
 
 } // namespace
 
-Bytes encode_wide(const std::vector<Share> &symbols) {
+Bytes encode_wide(const std::vector<SlotRange> &symbols) {
     std::vector<uint32_t> words;
     uint64_t state = kMinWideState;
     for (auto symbol = symbols.rbegin(); symbol != symbols.rend(); ++symbol) {
@@ -45,7 +45,7 @@ Bytes encode_wide(const std::vector<Share> &symbols) {
     std::reverse(words.begin(), words.end());
 
     Writer out;
-    out.raw({&state, std::max(count_of(bit_width(state), 8), kMinStateBytes)});
+    out.raw({&state, std::max(ceil_div(bit_width(state), 8), kMinStateBytes)});
     out.raw(words);
     return std::move(out.bytes);
 }
@@ -61,7 +61,7 @@ uint32_t WideDecoder::peek(uint32_t total) const {
     return static_cast<uint32_t>(((scaled_slot + 1) * total - 1) >> kScaleBits);
 }
 
-void WideDecoder::take(Share symbol) {
+void WideDecoder::take(SlotRange symbol) {
     const auto [start, count] = rescale(symbol);
     state_ = count * (state_ >> kScaleBits) + state_ % kScaledSlots - start;
     if (state_ < kMinWideState) {
@@ -70,7 +70,7 @@ void WideDecoder::take(Share symbol) {
 }
 
 void WideDecoder::finish() const {
-    require_sound(state_ == kMinWideState && in_.left() == 0, "a rANS stream ends in the wrong state");
+    require_valid(state_ == kMinWideState && in_.left() == 0, "a rANS stream ends in the wrong state");
 }
 
 } // namespace kvseq::rans

@@ -7,13 +7,13 @@
 namespace kvseq::rans {
 
 // A symbol's share of its distribution: it owns the slots [start, start + count) of `total`, which is at most 2^31.
-struct Share {
+struct SlotRange {
     uint32_t start = 0;
     uint32_t count = 0;
     uint32_t total = 0;
 };
 
-Bytes encode_wide(const std::vector<Share> &symbols);
+Bytes encode_wide(const std::vector<SlotRange> &symbols);
 
 // Decodes symbols in their order: peek(), find the symbol that owns that slot, and take() it.
 // Any stream is safe to pass; damage may throw KVSEQ_ERR_FORMAT.
@@ -24,7 +24,7 @@ class WideDecoder {
     // Returns a slot, among `total`, that the next symbol owns.
     uint32_t peek(uint32_t total) const;
     // Moves past the next symbol.
-    void take(Share symbol);
+    void take(SlotRange symbol);
     // Throws unless the stream ends here.
     void finish() const;
 

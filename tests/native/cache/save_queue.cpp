@@ -1,5 +1,6 @@
 #include "cache/save_queue.h"
 
+#include "base/clock.h"
 #include "fixtures/native/check.h"
 
 namespace kvseq::test {

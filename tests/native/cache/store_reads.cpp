@@ -1,5 +1,6 @@
 #include "cache/store_reads.h"
 
+#include "base/clock.h"
 #include "fixtures/native/check.h"
 
 namespace kvseq::test {

@@ -19,7 +19,7 @@ state::Layout layout_variant(const Synthetic &source, int variant, Random &rando
     layout.stream = random() % layout.n_streams;
     layout.sequence = static_cast<int32_t>(layout.stream);
     if (variant % 2 == 1) {
-        layout.v_element = sizeof(uint16_t);
+        layout.v_element_bytes = sizeof(uint16_t);
     }
     if (variant % 4 == 0) {
         layout.trailer = {'S', 'C', 'K', 'P', 1, 2, 3};

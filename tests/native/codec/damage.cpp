@@ -57,7 +57,7 @@ TEST(every_truncation_of_a_state_or_a_container_is_noticed) {
     const View whole = source.built.bytes.view();
     for (size_t size = 0; size < whole.size; ++size) {
         const Bytes cut = View(whole.data, size).copy();
-        CHECK(status_of([&] { require_sound(!state::parse(cut).cut_short, "cut short"); }) == KVSEQ_ERR_FORMAT);
+        CHECK(status_of([&] { require_valid(!state::parse(cut).is_truncated, "cut short"); }) == KVSEQ_ERR_FORMAT);
     }
 
     Pool pool(1);
@@ -77,10 +77,10 @@ TEST(no_container_is_written_that_could_not_be_read) {
 
     // A state that contradicts itself is kept as opaque bytes.
     state::Layout layout = source.layout;
-    layout.v_element = 4; // though the values are f16
+    layout.v_element_bytes = 4; // though the values are f16
     const state::Built odd = state::build(layout);
     const state::Parsed parsed = state::parse(odd.bytes.view());
-    CHECK(parsed.damaged && !parsed.kv);
+    CHECK(parsed.is_damaged && !parsed.kv);
     const Bytes packed = pack(odd.bytes.view(), parsed, {}, {}, pool);
     CHECK(unpack(Container::read(packed), nullptr, nullptr, pool).view().copy() == odd.bytes.view().copy());
 

@@ -14,7 +14,7 @@ namespace {
 // The scale falls from column to column and varies from row to row. Some rows are zero, and a few values are outliers
 // that need an escape.
 std::vector<int16_t> random_residuals(Random &random, entropy::Extent extent) {
-    constexpr long kLimit = entropy::kLargestResidual;
+    constexpr long kLimit = entropy::kMaxResidual;
     std::vector<int16_t> values;
     const float matrix_scale = std::exp2(uniform(random) * 14 - 3);
     for (size_t row = 0; row < extent.rows; ++row) {
@@ -42,7 +42,7 @@ TEST(residuals_round_trip) {
     Random random(3);
     for (int trial = 0; trial < 150; ++trial) {
         const size_t max_rows = trial % 5 == 0 ? 256 : 20;
-        const entropy::Extent extent{1 + random() % max_rows, rans::kGroup * (1 + random() % 24)};
+        const entropy::Extent extent{1 + random() % max_rows, rans::kGroupSize * (1 + random() % 24)};
         check_residuals_round_trip(random_residuals(random, extent), extent, /*sort_columns=*/trial % 2 == 1);
     }
 }

@@ -26,7 +26,7 @@ class FakeDevice : public kernels::Device {
 
     int n_products() const { return n_products_; }
     bool is_usable() const override { return is_usable_; }
-    void give_up(const std::string &) override { is_usable_ = false; }
+    void disable(const std::string &) override { is_usable_ = false; }
 
     bool multiply(const std::vector<uint16_t> &f16_weights, const std::vector<float> &in, size_t depth,
                   std::vector<float> &out) override {

@@ -24,7 +24,7 @@ std::vector<uint16_t> rounded_to_f16(const std::vector<float> &values) {
     return rounded;
 }
 
-TEST(halves_convert_alike_everywhere) {
+TEST(f16_converts_alike_everywhere) {
     const std::vector<uint16_t> finite = all_finite_f16s();
     // Five values that saturate, and three ties that round to even. Together they fill a vector.
     const std::vector<float> edge_cases{65519, 65520, 1e30F, -INFINITY, NAN, 0x1p-25F, 0x3p-25F, 1 + 0x1p-11F};

@@ -118,7 +118,7 @@ TEST(products_are_exact_even_at_the_limits) {
     }
 }
 
-TEST(coarse_products_are_exact_even_at_the_limits) {
+TEST(i7_products_are_exact_even_at_the_limits) {
     constexpr size_t kRows = 7;
     constexpr size_t kInputs = 1024;
     constexpr size_t kOutputs = 32;

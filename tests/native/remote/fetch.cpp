@@ -18,7 +18,7 @@ TEST(session_fetches_what_another_store_has_published) {
         FakeHost(publisher, kind).read_and_save(prompt);
         const store::Store store = publisher.store.open();
         const store::Row last = store::take_inventory(store).entries.at(0).last;
-        const Digest last_chunk = last.kind == store::Kind::snapshot ? last.parent : last.id;
+        const Digest last_chunk = last.kind == store::Kind::checkpoint ? last.parent : last.id;
         publish(publisher.store, store.path_to(last_chunk, prompt.size()), Level::lossless);
 
         FakeHost host(reader, kind);

@@ -117,7 +117,7 @@ TEST(session_goes_back_to_an_earlier_checkpoint_if_the_last_is_lost) {
         const Settings settings = settings_in(folder);
         const EngineKind kind{Family::hybrid, access};
         FakeHost(settings, kind).read_and_save(prompt);
-        const std::vector<Path> checkpoints = record_files(settings, store::Kind::snapshot);
+        const std::vector<Path> checkpoints = record_files(settings, store::Kind::checkpoint);
         real_files().remove(checkpoints.at(checkpoints.size() - 2)); // the one before the last token
 
         const Warnings warnings;
@@ -150,7 +150,7 @@ TEST(session_asks_a_polling_host_for_room_once) {
         } while (step.is_restoring);
         CHECK(n_requests_for_room == 1);
         CHECK(step.n_ready == (frees_room ? prompt.size() - 1 : 2 * codec::kChunkTokens));
-        CHECK(host.engine->holds(1, first_of(prompt, step.n_ready)));
+        CHECK(host.engine->holds(1, prefix_of(prompt, step.n_ready)));
         CHECK(warnings.mention("not restored in full") == !frees_room);
     }
 }

@@ -1,6 +1,8 @@
 // Many requests at once. Under ThreadSanitizer, these bring together all of a session's threads.
 #include "support/fake_host.h"
 
+#include "base/clock.h"
+
 #include <thread>
 
 namespace kvseq::test {
@@ -57,13 +59,13 @@ TEST(session_drafts_what_a_stored_prompt_went_on_with) {
     host.read_and_save(stored);
     host.session.flush(-1);
 
-    const Tokens start = first_of(stored, 100);
+    const Tokens start = prefix_of(stored, 100);
     host.read(start, /*sequence=*/1);
     Tokens drafted;
     for (const Deadline deadline(60); drafted.empty() && !deadline.has_passed();) { // it reads them in the background
         drafted = host.session.draft(1, start, 3);
     }
-    CHECK(concatenate(start, drafted) == first_of(stored, 103));
+    CHECK(concatenate(start, drafted) == prefix_of(stored, 103));
 }
 
 TEST(session_refuses_to_save_what_is_no_function_of_the_tokens) {

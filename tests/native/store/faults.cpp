@@ -143,7 +143,7 @@ bool change_on_failing_disk(int n_operations, DiskFailure failure, unsigned seed
     const ToyCache cache(store_config(folder.path, /*max_bytes=*/0, files));
 
     const Tokens earlier = unique_prompt(random, 20);
-    const Tokens added = first_of(earlier, 13) + unique_prompt(random, 20); // It forks in the middle of a chunk.
+    const Tokens added = prefix_of(earlier, 13) + unique_prompt(random, 20); // It forks in the middle of a chunk.
     const Tokens removed = unique_prompt(random, 20);
     cache.save(earlier);
     cache.save(removed);

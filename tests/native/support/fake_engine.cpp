@@ -150,7 +150,7 @@ Buffer<uint8_t> FakeEngine::read(SeqId sequence, Range range) const {
 }
 
 Buffer<uint8_t> FakeEngine::read_checkpoint(SeqId sequence) const {
-    Writer out{state::Head::sequence_buffer(sequence).bridge};
+    Writer out{state::Head::sequence_buffer(sequence).after_tokens};
     out.put(at(sequence).recurrent);
     Buffer<uint8_t> state(out.bytes.size());
     std::copy(out.bytes.begin(), out.bytes.end(), state.data());

@@ -92,9 +92,9 @@ void LossyEncoder::prepare_stage(const std::vector<View> &context_sections) {
         const size_t n_rows = layout.chunks[chunk].count;
         Section section;
         section.width = reconstructor_.width();
-        section.tile_means.resize(count_of(n_rows, kTileTokens) * section.width);
+        section.tile_means.resize(ceil_div(n_rows, kTileTokens) * section.width);
         if (reconstructor_.expected_kv()) {
-            section.blends.resize(count_of(n_rows, 2));
+            section.blends.resize(ceil_div(n_rows, 2));
         }
         reconstructor_.section(chunk) = std::move(section);
     }

@@ -272,7 +272,7 @@ void keep_detected_sinks(RatePlan &plan, const EncodeJob &job, const Geometry &g
 
 // Rounds a value's magnitude up if its fraction is at least `threshold`, and else down.
 inline int32_t round_at(float threshold, float value) {
-    constexpr float kLimit = entropy::kLargestResidual;
+    constexpr float kLimit = entropy::kMaxResidual;
     const auto magnitude = static_cast<int32_t>(std::min(std::abs(value) + (1 - threshold), kLimit));
     return value < 0 ? -magnitude : magnitude;
 }
