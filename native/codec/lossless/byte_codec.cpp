@@ -19,11 +19,11 @@ constexpr size_t kStoredRaw = 0;
 // tile has at each phase make two groups: their low symbols, and then their high symbols.
 class ByteTiles {
   public:
-    ByteTiles(size_t size, size_t period) : period_(period), n_tiles_(size / (period * rans::kGroup)) {}
+    ByteTiles(size_t size, size_t period) : period_(period), n_tiles_(size / (period * rans::kGroupSize)) {}
 
     size_t n_tables() const { return 2 * period_; }
     // The bytes past the last whole tile are stored raw, as the rANS stream's extra bytes.
-    size_t n_tiled_bytes() const { return n_tiles_ * period_ * rans::kGroup; }
+    size_t n_tiled_bytes() const { return n_tiles_ * period_ * rans::kGroupSize; }
     size_t n_symbols() const { return 2 * n_tiled_bytes(); }
 
     // Gives the index of each group's table.
@@ -40,8 +40,9 @@ class ByteTiles {
         for (size_t tile = 0; tile < n_tiles_; ++tile) {
             for (size_t phase = 0; phase < period_; ++phase) {
                 const size_t low_group = 2 * (tile * period_ + phase);
-                for (size_t lane = 0; lane < rans::kGroup; ++lane) {
-                    visit((tile * rans::kGroup + lane) * period_ + phase, phase, low_group * rans::kGroup + lane);
+                for (size_t lane = 0; lane < rans::kGroupSize; ++lane) {
+                    visit((tile * rans::kGroupSize + lane) * period_ + phase, phase,
+                          low_group * rans::kGroupSize + lane);
                 }
             }
         }
@@ -74,7 +75,7 @@ void decode_bytes(View coded, uint8_t *data, size_t size) {
     require_valid(untiled.size() == size - tiles.n_tiled_bytes(), "coded bytes of the wrong length");
 
     tiles.for_each_byte([&](size_t offset, size_t /*phase*/, size_t low_index) {
-        data[offset] = static_cast<uint8_t>(symbols[low_index] | (symbols[low_index + rans::kGroup] << 4));
+        data[offset] = static_cast<uint8_t>(symbols[low_index] | (symbols[low_index + rans::kGroupSize] << 4));
     });
     std::copy(untiled.begin(), untiled.end(), data + tiles.n_tiled_bytes());
 }
@@ -86,12 +87,12 @@ namespace {
 Bytes encode_with_tables(View data, size_t period) {
     const ByteTiles tiles(data.size, period);
     std::vector<int16_t> symbols(tiles.n_symbols());
-    std::vector<std::array<double, rans::kSymbols>> histograms(tiles.n_tables());
+    std::vector<std::array<double, rans::kAlphabetSize>> histograms(tiles.n_tables());
     tiles.for_each_byte([&](size_t offset, size_t phase, size_t low_index) {
         const int low = data.data[offset] & 0xf;
         const int high = data.data[offset] >> 4;
         symbols[low_index] = static_cast<int16_t>(low);
-        symbols[low_index + rans::kGroup] = static_cast<int16_t>(high);
+        symbols[low_index + rans::kGroupSize] = static_cast<int16_t>(high);
         ++histograms[2 * phase][low];
         ++histograms[2 * phase + 1][high];
     });

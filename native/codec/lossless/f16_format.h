@@ -39,7 +39,7 @@ inline uint16_t from_fixed_point(uint64_t magnitude, int ulp) {
 }
 
 // The cells are padded with zeros to whole groups of columns.
-inline entropy::Extent extent_of_cells(size_t rows, size_t width) { return {rows, round_up(width, rans::kGroup)}; }
+inline entropy::Extent extent_of_cells(size_t rows, size_t width) { return {rows, round_up(width, rans::kGroupSize)}; }
 
 // A column's mean is stored in Exp-Golomb of this order, and its slope, in eighths, in this many bits.
 constexpr int kMeanOrder = 1;

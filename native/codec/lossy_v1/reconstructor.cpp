@@ -11,12 +11,12 @@
 namespace kvseq::codec::lossy_v1 {
 namespace {
 
-// Whether the rans::kGroup columns from `column` on are zero in every row.
+// Whether the rans::kGroupSize columns from `column` on are zero in every row.
 bool is_zero_group(Rows<const uint16_t> f16_rows, size_t n_rows, size_t column) {
     constexpr uint16_t kAllButSign = 0x7fff;
     uint16_t bits = 0;
     for (size_t row = 0; row < n_rows; ++row) {
-        for (size_t i = 0; i < rans::kGroup; ++i) {
+        for (size_t i = 0; i < rans::kGroupSize; ++i) {
             bits |= f16_rows[row][column + i];
         }
     }
@@ -26,8 +26,8 @@ bool is_zero_group(Rows<const uint16_t> f16_rows, size_t n_rows, size_t column) 
 // The last axes are often zero in every row, and then they need cost no arithmetic.
 size_t count_live_columns(Rows<const uint16_t> f16_rows, size_t n_rows, size_t width) {
     size_t n_coded_groups = width;
-    while (n_coded_groups > 0 && is_zero_group(f16_rows, n_rows, n_coded_groups - rans::kGroup)) {
-        n_coded_groups -= rans::kGroup;
+    while (n_coded_groups > 0 && is_zero_group(f16_rows, n_rows, n_coded_groups - rans::kGroupSize)) {
+        n_coded_groups -= rans::kGroupSize;
     }
     return n_coded_groups;
 }

@@ -75,7 +75,7 @@ std::vector<uint32_t> read_exact_rows(Reader &in, size_t n_rows) {
 Section Section::read(View coded, size_t n_rows) {
     Reader in(coded);
     Section section;
-    section.width = in.varint(kMaxWidth / rans::kGroup) * rans::kGroup;
+    section.width = in.varint(kMaxWidth / rans::kGroupSize) * rans::kGroupSize;
     section.head_steps = in.block().copy();
     section.exact_rows = read_exact_rows(in, n_rows);
     section.exact_bytes = in.block().copy();
@@ -89,7 +89,7 @@ Section Section::read(View coded, size_t n_rows) {
 
 Bytes Section::write() const {
     Writer out;
-    out.varint(width / rans::kGroup);
+    out.varint(width / rans::kGroupSize);
     out.block(head_steps);
     out.varint(exact_rows.size());
     for (const uint32_t row : exact_rows) {
