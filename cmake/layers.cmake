@@ -4,8 +4,8 @@
 # The folder may include the layers that it USES, and those that they use. Any other include fails the build. A layer
 # must be declared before it is used, so there can be no cycle.
 #
-# HOT layers hold the arithmetic, and are fully optimized. The others compile several times sooner as one batch of
-# files at -O1, so a name that is local to one of their files must still be unique in its folder.
+# A folder compiles several times sooner as one batch of files, so a name that is local to a file must still be unique in
+# its folder. HOT layers hold the arithmetic, and are fully optimized. The others get -O1, or under a sanitizer nothing.
 function(kvseq_layer folder)
   cmake_parse_arguments(PARSE_ARGV 1 layer "HOT;PROGRAM" "" "USES")
   string(REPLACE "/" "_" target "kvseq_${folder}")
@@ -37,10 +37,10 @@ function(kvseq_layer folder)
     VERBATIM)
   target_sources(${target} PRIVATE ${target}.checked)
 
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   if(layer_HOT)
     target_compile_options(${target} PRIVATE $<$<BOOL:${KVSEQ_SANITIZE}>:-O1>)
   else()
-    set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
     target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:-O1>)
   endif()
 endfunction()

@@ -27,7 +27,7 @@ size_t choose_n_sets(size_t n_groups) {
     return 1;
 }
 
-uint16_t *encode_groups(const Model &model, const int16_t *symbols, States &states, uint16_t *words) {
+uint16_t *encode_with_best_isa(const Model &model, const int16_t *symbols, States &states, uint16_t *words) {
 #if KVSEQ_X86
     if (isa() >= Isa::avx2) {
         return encode_avx2(model, symbols, states, words);
@@ -40,7 +40,7 @@ uint16_t *encode_groups(const Model &model, const int16_t *symbols, States &stat
     return encode_scalar(model, symbols, states, words);
 }
 
-void decode_groups(const Model &model, States &states, View words, int16_t *symbols) {
+void decode_with_best_isa(const Model &model, States &states, View words, int16_t *symbols) {
     size_t n_decoded = 0;
 #if KVSEQ_X86
     if (isa() >= Isa::avx2) {
@@ -70,7 +70,7 @@ Bytes encode(const Model &model, const int16_t *symbols, View extra) {
     const size_t capacity = model.n_groups * kGroupSize + kEncoderSlackWords;
     const std::unique_ptr<uint16_t[]> buffer(new uint16_t[capacity]);
     uint16_t *const words_end = buffer.get() + capacity;
-    const uint16_t *words = encode_groups(model, symbols, states, words_end);
+    const uint16_t *words = encode_with_best_isa(model, symbols, states, words_end);
 
     Writer out;
     out.varint(states.n_sets);
@@ -93,7 +93,7 @@ Bytes decode(const Model &model, View stream, int16_t *symbols) {
         states.lanes[lane] = in.get<uint32_t>();
     }
 
-    decode_groups(model, states, in.rest(), symbols);
+    decode_with_best_isa(model, states, in.rest(), symbols);
 
     Writer extra;
     for (size_t lane = 0; lane < states.n_lanes(); ++lane) {
