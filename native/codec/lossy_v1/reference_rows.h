@@ -6,7 +6,6 @@
 // Frozen: this is part of version 1 of the stored format.
 #pragma once
 
-#include "codec/common/alignment.h"
 #include "codec/common/chunk.h"
 #include "codec/lossy_v1/coding_model.h"
 #include "codec/lossy_v1/lossy_decoder.h"
