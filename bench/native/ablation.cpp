@@ -64,7 +64,7 @@ calibrate::Sensitivity sensitivity_of(const codec::Profile &profile) {
     for (size_t stage = 0; stage < profile.stages.size(); ++stage) {
         const codec::Slice slice = geometry.slice(stage);
         for (size_t part = 0; part < slice.n_parts(); ++part) {
-            const size_t head = slice.head_of(part, geometry.layers[slice.layer].n_heads);
+            const size_t head = slice.part_in_layer(part, geometry.layers[slice.layer].n_heads);
             sensitivity.metrics[slice.layer][head] = metric_of(profile.stages[stage], slice, part);
         }
     }

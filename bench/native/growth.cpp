@@ -56,7 +56,7 @@ LargeState make_8b_state(uint32_t n_tokens, Level level) {
 
     // Prediction starts afresh with each segment, so copies of one segment gain nothing from one another.
     const uint32_t n_sample = std::min(n_tokens, codec::kSegmentTokens);
-    const test::Synthetic sample(n_sample, /*transposed=*/false, kLayers, kKvHeads, kHeadSize);
+    const test::Synthetic sample(n_sample, {kLayers, kKvHeads, kHeadSize});
     const codec::ProfileDims dims = codec::ProfileDims::for_model(sample.geometry, kWeights);
     codec::EncodeParams encode_params = sample.encode_params(level, /*calibrated=*/true, dims);
     encode_params.step = kStep;

@@ -27,7 +27,7 @@ ResidualStreams residual_streams_of(View file) {
     for (const codec::ChunkView &chunk : container.chunks) {
         const codec::Payload payload = codec::Payload::read(chunk.payload);
         for (const View section_bytes : payload.sections) {
-            const codec::Section section = codec::Section::read(section_bytes, chunk.count);
+            const codec::lossy_v1::Section section = codec::lossy_v1::Section::read(section_bytes, chunk.count);
             entropy::ResidualStream stream(section.residuals, {chunk.count, section.width});
             if (stream.n_coded_groups > 0) {
                 streams.push_back(std::move(stream));
@@ -93,7 +93,7 @@ double million_symbols_per_second(const ResidualStreams &streams, Isa isa) {
 }
 
 // Each product multiplies a tile of tokens by a square matrix. codec/stages.py times ggml at the same size.
-constexpr size_t kProductRows = codec::kTileTokens;
+constexpr size_t kProductRows = codec::lossy_v1::kTileTokens;
 constexpr size_t kProductChannels = 512;
 
 template <class Multiply> Json product_row(const char *name, const Multiply &multiply) {

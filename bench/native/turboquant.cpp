@@ -104,7 +104,7 @@ class TurboQuantizer {
 } // namespace
 
 double turboquant(const codec::Geometry &geometry, const state::Kv &kv, int bits, Pool &pool) {
-    const TurboQuantizer quantizer(bits, geometry.widest(), /*seed=*/geometry.layers.size());
+    const TurboQuantizer quantizer(bits, geometry.max_stage_width(), /*seed=*/geometry.layers.size());
     pool.each(geometry.layers.size(), [&](size_t layer) {
         const codec::Slice slice = geometry.whole(layer);
         std::vector<float> row(slice.width());

@@ -168,7 +168,7 @@ class ChunkSaver {
             const codec::Alignment alignment =
                 codec::align(save_.tokens, batch.first, batch.last, store::tokens_of(store, other.path));
             const bool is_coded_alike = other.path.back().profile == profile && other.path.back().level == params.level;
-            if (is_coded_alike && alignment.n_aligned > best.n_twins) {
+            if (is_coded_alike && alignment.n_aligned > best.n_aligned) {
                 best = alignment;
                 best_path = other;
             }

@@ -49,7 +49,7 @@ codec::Geometry probe_window_geometry(const LlamaModel &model, const llama_conte
 
 codec::Geometry probe_draft_geometry(const LlamaModel &draft_model, uint32_t n_ctx) {
     codec::Geometry geometry = probe_full_geometry(draft_model, draft_model.context_params(n_ctx));
-    while (geometry.widest() > kMaxDraftWidth && geometry.n_slices < geometry.layers[0].n_heads) {
+    while (geometry.max_stage_width() > kMaxDraftWidth && geometry.n_slices < geometry.layers[0].n_heads) {
         ++geometry.n_slices;
     }
     return geometry;

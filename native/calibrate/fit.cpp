@@ -149,7 +149,7 @@ void StageFitter::add_encoder(const Document &document) {
     whole.used = whole.count;
     whole.step = kFitStep;
     constexpr size_t kContextChunks = 0;
-    const size_t max_summary_width = profile_.geometry.widest() + dims_.memory;
+    const size_t max_summary_width = profile_.geometry.max_stage_width() + dims_.memory;
     codec::lossy_v1::Reconstructor reconstructor(profile_.geometry, max_summary_width, document.kv, document.tokens,
                                                  codec::lossy_v1::RowLayout({whole}, kContextChunks), pool_);
     if (document.draft) {
@@ -318,7 +318,7 @@ void StageFitter::fit_basis(size_t stage) {
     for (size_t part = 0; part < slice.n_parts(); ++part) {
         const size_t start = basis.packed.size();
         basis.append_i8(
-            regularized_whitening_basis(metrics_[slice.layer][slice.head_of(part, layer_heads)]).transposed());
+            regularized_whitening_basis(metrics_[slice.layer][slice.part_in_layer(part, layer_heads)]).transposed());
 
         // The encoder inverts the basis, so rounding must leave no zero on its diagonal.
         const size_t size = slice.part_size(part);

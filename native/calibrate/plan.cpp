@@ -57,7 +57,7 @@ const codec::Geometry &Plan::geometry(FitKind kind) const {
 codec::ProfileDims Plan::dims(FitKind kind) const {
     const codec::Geometry &cache = geometry(kind);
     if (kind == FitKind::with_draft) {
-        return codec::ProfileDims::for_model(cache, n_weights_, caches_.draft_kv.widest());
+        return codec::ProfileDims::for_model(cache, n_weights_, caches_.draft_kv.max_stage_width());
     }
     // The full cache and the window share one profile, in proportion to their values.
     const double share = static_cast<double>(cache.n_values()) / static_cast<double>(caches_.values_per_token());
@@ -107,7 +107,7 @@ uint64_t Plan::memory_bytes() const {
     // Fitting holds up to about this many matrices, each with a row of one stage's values for every fitted token.
     constexpr uint64_t kFittingMatrices = 16;
     const codec::ProfileDims full_dims = dims(FitKind::full);
-    const uint64_t row_values = caches_.full.widest() / full_dims.n_slices + full_dims.memory;
+    const uint64_t row_values = caches_.full.max_stage_width() / full_dims.n_slices + full_dims.memory;
     const uint64_t fitting = kFittingMatrices * corpus_.n_fitted * n_prefix_ * row_values * sizeof(float);
 
     // Measuring holds a few copies of one state, each trial's distributions, and llama.cpp's own buffers of logits.

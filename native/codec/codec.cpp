@@ -2,7 +2,7 @@
 // each one that a new Method must be added to.
 #include "codec/codec.h"
 
-#include "codec/lossless_method.h"
+#include "codec/lossless/method.h"
 #include "codec/lossy_v1/decode.h"
 #include "codec/lossy_v1/encoder/encode.h"
 

@@ -8,7 +8,7 @@ namespace {
 constexpr uint32_t kTokens = 12;
 
 const Synthetic &source() {
-    static const Synthetic made(kTokens, false, 2, 1);
+    static const Synthetic made(kTokens, kSmallShape);
     return made;
 }
 

@@ -20,7 +20,7 @@ Bytes with_unusual_layout(const Synthetic &source) {
 std::vector<Bytes> seeds() {
     std::vector<Bytes> all;
     for (const bool transposed : {false, true}) {
-        const Synthetic source(/*n_tokens=*/5, transposed, /*n_layers=*/1, /*n_heads=*/1);
+        const Synthetic source(/*n_tokens=*/5, {/*n_layers=*/1, /*n_heads=*/1, /*head_size=*/16, transposed});
         all.push_back(source.built.bytes.view().copy());
         all.push_back(with_unusual_layout(source));
         all.push_back(source.with_window(2));

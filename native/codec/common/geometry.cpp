@@ -99,7 +99,7 @@ Slice Geometry::slice(size_t stage) const {
     return found;
 }
 
-size_t Geometry::widest() const {
+size_t Geometry::max_stage_width() const {
     size_t max_width = 0;
     for (const Heads &layer : layers) {
         const size_t max_heads = ceil_div(layer.n_heads, n_slices);

@@ -48,7 +48,7 @@ struct Slice : Heads {
     uint32_t first_head = 0;
 
     // The index of one of the slice's parts among all parts of its layer, which has `layer_heads` heads.
-    size_t head_of(size_t part, size_t layer_heads) const {
+    size_t part_in_layer(size_t part, size_t layer_heads) const {
         if (part < n_heads) {
             return first_head + part;
         }
@@ -68,7 +68,7 @@ struct Geometry {
     // All of a layer's heads, however the layer is cut.
     Slice whole(size_t layer) const { return {layers[layer], static_cast<uint32_t>(layer), 0}; }
     // The width of the widest stage.
-    size_t widest() const;
+    size_t max_stage_width() const;
     // The number of values that one token has in all layers.
     size_t n_values() const;
 

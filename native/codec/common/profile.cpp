@@ -111,7 +111,7 @@ float Fidelity::step_for(double kl) const {
 }
 
 size_t Profile::summary_width() const {
-    size_t max_width = geometry.widest();
+    size_t max_width = geometry.max_stage_width();
     for (const StageModel &stage : stages) {
         max_width = std::max(max_width, stage.mix_weights().outputs);
     }

@@ -76,7 +76,7 @@ ProfileDims ProfileDims::for_model(Geometry geometry, uint64_t n_weights, size_t
     }
     for (; dims.n_slices < max_heads; ++dims.n_slices) {
         geometry.n_slices = dims.n_slices;
-        if (geometry.widest() <= kMaxStageWidth && dims.profile_bytes(geometry) <= budget) {
+        if (geometry.max_stage_width() <= kMaxStageWidth && dims.profile_bytes(geometry) <= budget) {
             break;
         }
     }

@@ -39,8 +39,8 @@ Reconstructor::Reconstructor(const Geometry &geometry, size_t summary_width, con
     : geometry_(geometry), kv_(kv), pool_(pool), layout_(std::move(layout)),
       matches_(tokens, layout_.position_of(0), layout_.position_of(layout_.n_rows)),
       rope_(geometry.frequencies, layout_.position_of(layout_.n_context_rows), layout_.n_output_rows(), pool),
-      history_(layout_.n_rows * geometry.widest()), token_means_(matches_.n_token_indices * geometry.widest()),
-      sections_(layout_.chunks.size()) {
+      history_(layout_.n_rows * geometry.max_stage_width()),
+      token_means_(matches_.n_token_indices * geometry.max_stage_width()), sections_(layout_.chunks.size()) {
     summary_.values = Buffer<uint8_t>(layout_.n_output_rows() * summary_width);
     summary_.units.resize(layout_.n_output_rows());
     summary_.stride = summary_width;

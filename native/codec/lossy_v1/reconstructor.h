@@ -111,7 +111,7 @@ class Reconstructor {
     const TokenMatches &matches() const { return matches_; }
     const Rope &rope() const { return rope_; } // of the output's positions
     // The most values that a row can have at any stage, without the memory and with it.
-    size_t max_width() const { return geometry_.widest(); }
+    size_t max_width() const { return geometry_.max_stage_width(); }
     size_t max_row_stride() const { return std::max(summary_.stride, max_width()); }
 
     // What holds for the current stage.

@@ -58,8 +58,3 @@ float decode_step(uint8_t code);
 uint8_t encode_step(float step);
 
 } // namespace kvseq::codec::lossy_v1
-
-namespace kvseq::codec {
-using lossy_v1::kTileTokens;
-using lossy_v1::Section;
-} // namespace kvseq::codec

@@ -60,7 +60,9 @@ void check_sliding_window(const Synthetic &source, bool calibrated) {
 }
 
 TEST(a_window_that_slides_is_quantized_once) {
-    const Synthetic source(700, /*transposed=*/true);
+    SyntheticShape shape;
+    shape.is_v_transposed = true;
+    const Synthetic source(700, shape);
     check_sliding_window(source, /*calibrated=*/false);
     check_sliding_window(source, /*calibrated=*/true);
 }

@@ -70,7 +70,7 @@ codec::EncodeParams on_device(codec::EncodeParams params, kernels::Device &devic
 
 TEST(a_device_changes_no_bit_whatever_it_gets_wrong) {
     constexpr uint32_t kTokens = 1300; // more than one batch of kernels::kDeviceRows
-    const Synthetic source(kTokens, /*transposed=*/false, /*n_layers=*/2, /*n_heads=*/2);
+    const Synthetic source(kTokens, {/*n_layers=*/2, /*n_heads=*/2});
     Pool pool(2);
     const auto encode_all = [&](const codec::EncodeParams &params) {
         return codec::encode(source.built.kv, source.tokens(), /*earlier=*/{}, 0, kTokens, params, pool);

@@ -1,4 +1,4 @@
-#include "codec/lossless_method.h"
+#include "codec/lossless/method.h"
 
 #include "codec/lossless/exact_rows.h"
 
