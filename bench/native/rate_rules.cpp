@@ -1,10 +1,12 @@
 // What each rule of rate control buys: see docs/codec.md.
 //
 // A rule is turned off in a scenario where it should matter. Every step is then scaled until the size is what it was
-// with the rule, so that the two KLs compare like with like.
+// with the rule, so that the two KLs compare like with like. KL is noisy, so the squared error that the codec minimizes
+// is compared too: it has no noise, but it cannot see errors that add up in attention.
 #include "base/clock.h"
 #include "bench.h"
 #include "calibrate/trial.h"
+#include "codec/distance.h"
 #include "inputs.h"
 #include "model/ggml_types.h"
 
@@ -57,15 +59,17 @@ struct Measurement {
     double kl = 0;
     double quote_kl = 0;
     double restore_seconds = 0;
+    double weighted_error = 0; // in arbitrary units
     std::vector<double> sample_kls;
 };
 
 // Makes samples from a text, and codes and scores them.
 class Laboratory {
   public:
-    Laboratory(const LlamaModel &model, Tokens text)
+    // Errors are weighted by the profile of `yardstick`.
+    Laboratory(const LlamaModel &model, Tokens text, EncodeParams yardstick)
         : facts_(model.facts()), context_(model, model.context_params(kLongLength + calibrate::kTailTokens)),
-          text_(std::move(text)) {}
+          text_(std::move(text)), yardstick_(std::move(yardstick)) {}
 
     // The `index`-th of `count` evenly spread excerpts, each long enough for a prefix of `length` and its trial.
     Tokens excerpt(size_t index, size_t count, size_t length) const {
@@ -120,11 +124,16 @@ class Laboratory {
         Measurement result;
         for (const Sample &sample : scenario.samples) {
             const std::vector<EncodedChunk> chunks = encode(sample, params);
-            const calibrate::Score score = restore_and_score(sample, chunks, params);
+            const Bytes state = sample.restored->state.view().copy();
+            const state::Kv kv = calibrate::parse_attention_kv(state, facts_.has_values);
+            const double decode_seconds = decode(sample, chunks, params, kv);
+            const calibrate::Score score = sample.trial->score(state);
+            const double error = codec::relative_error(sample.restored->kv, kv, 0, kv.n_tokens, yardstick_, pool_);
             result.bits += weight * bits_per_value(sample, chunks);
             result.kl += weight * score.kl;
             result.quote_kl += weight * score.kl_quote;
-            result.restore_seconds += weight * score.restore_seconds;
+            result.restore_seconds += weight * (decode_seconds + score.restore_seconds);
+            result.weighted_error += weight * error;
             result.sample_kls.push_back(score.kl);
         }
         return result;
@@ -137,10 +146,9 @@ class Laboratory {
         return 8 * static_cast<double>(codec::payload_bytes(chunks)) / n_values;
     }
 
-    calibrate::Score restore_and_score(const Sample &sample, const std::vector<EncodedChunk> &chunks,
-                                       const EncodeParams &params) {
-        const Bytes state = sample.restored->state.view().copy();
-        const state::Kv kv = calibrate::parse_attention_kv(state, facts_.has_values);
+    // Decodes as many of the chunks as `kv` has room for, and returns the seconds that it took.
+    double decode(const Sample &sample, const std::vector<EncodedChunk> &chunks, const EncodeParams &params,
+                  const state::Kv &kv) {
         std::vector<codec::ChunkView> path;
         for (const EncodedChunk &chunk : chunks) {
             if (chunk.begin < kv.n_tokens) {
@@ -151,17 +159,14 @@ class Laboratory {
         const Stopwatch decoding;
         const codec::ProfileSource profiles = [&](const Digest &) { return params.profile; };
         codec::decode(path, sample.saved->prefix(), kv, profiles, pool_);
-        const double decode_seconds = decoding.seconds();
-
-        calibrate::Score score = sample.trial->score(state);
-        score.restore_seconds += decode_seconds;
-        return score;
+        return decoding.seconds();
     }
 
     ModelFacts facts_;
     LlamaContext context_;
     Pool pool_{0};
     Tokens text_;
+    EncodeParams yardstick_;
 };
 
 // ---- Scenarios
@@ -337,6 +342,7 @@ class Comparison {
                          {"KL standard error", paired_standard_error(with_.sample_kls, without.sample_kls)},
                          {"quote KL with", with_.quote_kl},
                          {"quote KL without", without.quote_kl},
+                         {"error without / with", without.weighted_error / with_.weighted_error},
                          {"restore s with", with_.restore_seconds},
                          {"restore s without", without.restore_seconds}});
     }
@@ -347,6 +353,12 @@ class Comparison {
     Json &rows_;
     Measurement with_;
 };
+
+EncodeParams without_profile(const EncodeParams &params) {
+    EncodeParams uncalibrated = uncalibrated_params(params.profile->geometry, params.level);
+    uncalibrated.geometry.n_slices = 1;
+    return uncalibrated;
+}
 
 // These are the scenarios that share the states of ordinary text.
 void compare_on_ordinary_text(Laboratory &lab, const EncodeParams &params, Json &rows) {
@@ -365,9 +377,7 @@ void compare_on_ordinary_text(Laboratory &lab, const EncodeParams &params, Json 
     Comparison(lab, {"ordinary text, with no sinks detected", ordinary.samples}, without_detection, rows)
         .ablate("exact_first_tokens", [](RateRules &rules) { rules.exact_first_tokens = false; });
 
-    EncodeParams uncalibrated = uncalibrated_params(params.profile->geometry, params.level);
-    uncalibrated.geometry.n_slices = 1;
-    Comparison(lab, {"ordinary text, with no profile", ordinary.samples}, uncalibrated, rows)
+    Comparison(lab, {"ordinary text, with no profile", ordinary.samples}, without_profile(params), rows)
         .ablate("finer_first_layer", [](RateRules &rules) { rules.finer_first_layer = false; });
 
     Comparison(lab, short_prefix(lab, ordinary), params, rows).ablate("finer_start", [](RateRules &rules) {
@@ -382,8 +392,12 @@ void compare_on_unusual_text(Laboratory &lab, const LlamaModel &model, const Enc
     const int32_t zero = model.tokenizer().tokenize("0").back();
     const int32_t end_of_text = model.tokenizer().tokenize("<|endoftext|>").back();
 
-    Comparison dominant(lab, dominant_token(lab, zero), params, rows);
+    const Scenario dominated = dominant_token(lab, zero);
+    Comparison dominant(lab, dominated, params, rows);
     dominant.ablate("finer_dominant_token", [](RateRules &rules) { rules.finer_dominant_token = false; });
+    Comparison uncalibrated(lab, {dominated.name + ", with no profile", dominated.samples}, without_profile(params),
+                            rows);
+    uncalibrated.ablate("finer_first_layer", [](RateRules &rules) { rules.finer_first_layer = false; });
 
     Comparison repeated(lab, repeated_token(lab, zero), params, rows);
     repeated.ablate("exact_repeated_token", [](RateRules &rules) { rules.exact_repeated_token = false; });
@@ -402,7 +416,8 @@ Json rate_rules(const Settings &settings, const Path &text_path) {
     capture_llama_log();
     const LlamaModel model(settings.model, settings.compute);
     const std::shared_ptr<const codec::Profile> profile = installed_profile(settings, model);
-    Laboratory lab(model, tokenize_file(model, text_path, kLongLength + kNextTokens));
+    Laboratory lab(model, tokenize_file(model, text_path, kLongLength + kNextTokens),
+                   calibrated_params(profile, Level::compact));
 
     // At `compact`, the codec's own KL stands further above the noise floor, so differences show on fewer texts.
     Json rows = Json::array();
