@@ -94,7 +94,8 @@ class Cache:
     """The cache on one Llama, as `attach` returns it. As a context manager, it closes when the block ends.
 
     Attributes:
-        restored_tokens: How many tokens of the last prompt came from the store.
+        restored_tokens: How many tokens of the last prompt came from the store. A restore replaces the whole
+            context, so this includes the tokens that the context held already.
     """
 
     def __init__(self, llm: Llama, session: Session | None) -> None:
@@ -112,7 +113,7 @@ class Cache:
         self._cacheable = NO_TOKENS
         self._has_unsaved_tokens = False
         # If KV was reused after an edit, the number of tokens before the approximate part. Otherwise None.
-        self._n_before_approximate: int | None = None
+        self._n_before_edit: int | None = None
 
         # Restored tokens have KV and no logits, so a completion that echoes the prompt's logprobs must prefill.
         self._holds_restored_tokens = False
@@ -176,11 +177,11 @@ class Cache:
     def _drop_approximate_tokens(self) -> None:
         """Keep a Llama that goes on without this cache from building on KV that was reused after an edit."""
         llm = self._llm()
-        if llm is None or self._n_before_approximate is None:
+        if llm is None or self._n_before_edit is None:
             return
-        llm.n_tokens = min(llm.n_tokens, self._n_before_approximate)
+        llm.n_tokens = min(llm.n_tokens, self._n_before_edit)
         llm._requires_eval = True
-        self._n_before_approximate = None
+        self._n_before_edit = None
 
     # ---- Hooks: each runs in place of one of Llama's methods, which it receives as `original` ----
 
@@ -292,16 +293,16 @@ class Cache:
             llm.input_ids[: step.n_ready] = self._cacheable
             llm.n_tokens = step.n_ready
             llm._requires_eval = True
-            self._n_before_approximate = step.n_exact if step.n_exact < step.n_ready else None
+            self._n_before_edit = step.n_exact if step.n_exact < step.n_ready else None
             if step.n_ready > n_held:
                 self._note_restored(llm, start=n_held, end=step.n_ready)
             return step.stop
 
     def _note_restored(self, llm: Llama, *, start: int, end: int) -> None:
-        if self._n_before_approximate:
+        if self._n_before_edit:
             self.restored_tokens += end - start  # The edit before `start` was evaluated, and not restored.
         else:
-            self.restored_tokens = end  # A restore replaces the whole sequence.
+            self.restored_tokens = end  # Unpatched llama.cpp replaces the whole sequence, held tokens too.
         self._holds_restored_tokens = True
         if llm._logits_all:
             llm.scores[start:end] = np.nan  # These rows would otherwise hold an earlier prompt's logits.

@@ -55,7 +55,7 @@ kvseq_status kvseq_attach_draft(kvseq_cache *cache, const kvseq_options *options
     return guarded([&] {
         required(options);
         required(params);
-        required(cache)->require_room_for_draft(libllama().llama_n_seq_max(required(context)));
+        required(cache)->require_draft_allowed(libllama().llama_n_seq_max(required(context)));
         require_gguf(options->model.path, "draft model");
         cache->attach_draft(open_host_context(*options, context, *params, reads_target != 0));
     });

@@ -11,7 +11,7 @@ SaveQueue::SaveQueue(Limits limits, Background background) : limits_(limits), ba
 
 void SaveQueue::drop_replaced(size_t bytes, const PrefixCache *cache, const Tokens &tokens) {
     const std::scoped_lock lock(state_->mutex);
-    if (state_->has_room(bytes, limits_.soft)) {
+    if (state_->has_memory_for(bytes, limits_.soft)) {
         return;
     }
     state_->stop_if([&](const Job &job) {
@@ -19,10 +19,10 @@ void SaveQueue::drop_replaced(size_t bytes, const PrefixCache *cache, const Toke
     });
 }
 
-bool SaveQueue::wait_for_room(size_t bytes, double seconds) {
+bool SaveQueue::wait_for_memory(size_t bytes, double seconds) {
     std::unique_lock lock(state_->mutex);
-    state_->changed.wait_for(lock, as_duration(seconds), [&] { return state_->has_room(bytes, limits_.soft); });
-    if (state_->has_room(bytes, limits_.hard)) {
+    state_->changed.wait_for(lock, as_duration(seconds), [&] { return state_->has_memory_for(bytes, limits_.soft); });
+    if (state_->has_memory_for(bytes, limits_.hard)) {
         return true;
     }
     // A stopped job that has yet to free its state is no reason to give up the one that replaces it.
@@ -60,7 +60,7 @@ void SaveQueue::flush(const Deadline &deadline) {
     }
 }
 
-bool SaveQueue::State::has_room(size_t more_bytes, size_t limit) const {
+bool SaveQueue::State::has_memory_for(size_t more_bytes, size_t limit) const {
     if (bytes == 0) {
         return true;
     }

@@ -37,7 +37,7 @@ class SaveQueue {
     // If another `bytes` would pass the soft limit, stops the replaceable saves that `tokens` go on from.
     void drop_replaced(size_t bytes, const PrefixCache *cache, const Tokens &tokens);
     // Waits up to `seconds` for another `bytes` to fit the soft limit. Returns whether they fit the hard one.
-    bool wait_for_room(size_t bytes, double seconds);
+    bool wait_for_memory(size_t bytes, double seconds);
     void push(Job job);
 
     // The longest prefix of `tokens` that an unfinished save holds.
@@ -61,7 +61,7 @@ class SaveQueue {
         std::string last_failure; // only the worker uses this
 
         // These three need the mutex.
-        bool has_room(size_t more_bytes, size_t limit) const;
+        bool has_memory_for(size_t more_bytes, size_t limit) const;
         size_t pending_prefix(const PrefixCache *cache, const Tokens &tokens) const;
         void stop_if(const std::function<bool(const Job &)> &condition);
 

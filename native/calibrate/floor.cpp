@@ -44,7 +44,7 @@ class NextTokenTable {
 
     uint32_t total_slots() const { return first_slots_.back(); }
 
-    rans::Share share_of(int32_t token) const {
+    rans::SlotRange share_of(int32_t token) const {
         return {first_slots_[token], first_slots_[token + 1] - first_slots_[token], total_slots()};
     }
 
@@ -84,7 +84,7 @@ void require_decodable(const LlamaContext &context, View stream, const Tokens &t
 EntropyFloor measure_floor(const LlamaContext &context, const Tokens &tokens, Progress &progress) {
     const auto n_predicted = static_cast<double>(tokens.size() - 1);
     EntropyFloor floor;
-    std::vector<rans::Share> symbols;
+    std::vector<rans::SlotRange> symbols;
     NextTokenTable table(context);
     for (size_t position = 1; position < tokens.size(); ++position) {
         table.advance(tokens, position - 1);

@@ -51,7 +51,7 @@ struct WriteResult {
     enum class Status : uint8_t {
         done,    // all of the part is written
         more,    // some of it is: call again with the same part
-        full,    // nothing is; it may succeed once other sequences are freed
+        full,    // nothing is, and the sequence may be emptied; it may succeed once other sequences are freed
         refused, // it failed, and may have left the sequence in no usable state
     };
     Status status;

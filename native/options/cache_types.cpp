@@ -10,7 +10,9 @@ struct CacheType {
     ggml_type type;
 };
 
-// The one list of the types that kvseq takes. ggml converts their values, and the codec sees only floats.
+// The types that kvseq takes. The lossy codec sees only floats, which ggml converts. The lossless codec sees each
+// type's blocks: choose_block_layout() in codec/lossless/exact_rows.cpp must know one that is not 32 values after an
+// f16 scale.
 constexpr CacheType kCacheTypes[] = {
     {"f32", GGML_TYPE_F32},       {"f16", GGML_TYPE_F16},   {"bf16", GGML_TYPE_BF16},
     {"q8_0", GGML_TYPE_Q8_0},     {"q4_0", GGML_TYPE_Q4_0}, {"q4_1", GGML_TYPE_Q4_1},

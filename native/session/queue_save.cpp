@@ -20,7 +20,7 @@ CacheHit find_stored(const CachedSequence &sequence, const Tokens &tokens, Store
 } // namespace
 
 void queue_save(Save save, const CachedSequence &sequence, SessionServices &services,
-                const std::function<double(size_t)> &room_seconds, const Deadline &deadline) {
+                const std::function<double(size_t)> &save_wait_seconds, const Deadline &deadline) {
     const Engine &engine = sequence.engine;
     const PrefixCache *cache = sequence.cache.get();
     const StateFormat &format = engine.format();
@@ -47,7 +47,7 @@ void queue_save(Save save, const CachedSequence &sequence, SessionServices &serv
         services.saves.drop_replaced(bytes, cache, save.tokens);
     }
     const size_t n_new = n_tokens - std::max(stored.length(), n_pending);
-    if (!services.saves.wait_for_room(bytes, std::min(room_seconds(n_new), deadline.left()))) {
+    if (!services.saves.wait_for_memory(bytes, std::min(save_wait_seconds(n_new), deadline.left()))) {
         cache->store().warn_once("not stored: earlier saves are still being written");
         return;
     }

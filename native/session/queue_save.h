@@ -7,8 +7,9 @@
 namespace kvseq {
 
 // `save` has its tokens, its checkpoints and what is known of its messages, and this adds the state. If earlier saves
-// hold too much memory, it waits up to `room_seconds(n)` for them, where n tokens are new, and then stores nothing.
+// hold too much memory, it waits up to `save_wait_seconds(n)` for them, where n tokens are new, and then stores
+// nothing.
 void queue_save(Save save, const CachedSequence &sequence, SessionServices &services,
-                const std::function<double(size_t)> &room_seconds, const Deadline &deadline);
+                const std::function<double(size_t)> &save_wait_seconds, const Deadline &deadline);
 
 } // namespace kvseq

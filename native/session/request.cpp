@@ -161,7 +161,8 @@ void Request::start_target_restore(const Deadline &deadline) {
     const std::optional<state::Layout> &layout = target_.engine.format().attention;
     if (deadline.is_unlimited() && layout) {
         const size_t n_stored = found_.hit.length();
-        services_.saves.wait_for_room(n_stored * layout->shape.token_bytes(), room_seconds(n_stored - n_held_) / 2);
+        services_.saves.wait_for_memory(n_stored * layout->shape.token_bytes(),
+                                        save_wait_seconds(n_stored - n_held_) / 2);
     }
     ++n_restores_;
     start_restore(target_, stored_prefix(target_.cache, found_.hit, prompt_, target_.engine, target_.id, n_held_));
@@ -391,11 +392,12 @@ void Request::save_sequence(CachedSequence &sequence, const Tokens &tokens, cons
     if (options().predictor == Predictor::draft && draft_ && &sequence == &target_) {
         save.draft_cache = draft_->cache;
     }
-    queue_save(std::move(save), sequence, services_, [this](size_t n_new) { return room_seconds(n_new); }, deadline);
+    queue_save(
+        std::move(save), sequence, services_, [this](size_t n_new) { return save_wait_seconds(n_new); }, deadline);
 }
 
 // How long to wait for earlier saves to free their memory, for the sake of that many tokens.
-double Request::room_seconds(size_t n_tokens) const {
+double Request::save_wait_seconds(size_t n_tokens) const {
     // A host with ranged access is the patched server, whose other requests would wait too, and gain nothing.
     if (target_.engine.has_ranged_access() || target_.cache->store().lock().is_stuck()) {
         return 0;

@@ -32,7 +32,8 @@ class Request {
 
   private:
     // They come in this order, and each is skipped if it has nothing to do. Only `splice_edit` comes later: it
-    // interrupts `prefill` when that reaches the end of an edit's margin, and is followed by `catch_up_draft`.
+    // interrupts `prefill` when that reaches the end of an edit's margin, and is followed by `catch_up_draft`. A
+    // restore that meets a bad record goes back to `look_up_target`.
     enum class Phase : uint8_t {
         look_up_target,
         restore_target,
@@ -69,7 +70,7 @@ class Request {
     bool needs_checkpoints() const;
     bool may_reuse_edit() const;
     bool draft_reads_target() const { return draft_ && draft_->reads_target; }
-    double room_seconds(size_t n_tokens) const;
+    double save_wait_seconds(size_t n_tokens) const;
 
     SessionServices &services_;
     CachedSequence target_;

@@ -88,7 +88,7 @@ Session::~Session() {
     resources_->background.wait(kMinReadTimeout); // all have been told to stop, and only the disk can hold one up
 }
 
-void Session::require_room_for_draft(size_t n_draft_sequences) const {
+void Session::require_draft_allowed(size_t n_draft_sequences) const {
     if (draft_model_ || !slots_.empty() || n_draft_sequences < target_.engine->sizes().n_sequences) {
         fail(KVSEQ_ERR_ARGUMENT, "attach one draft, with all of the target's sequences, before any prompt");
     }

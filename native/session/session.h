@@ -13,7 +13,7 @@ class Session {
     // Opening an engine empties its context. So call these two first, which throw what the constructor and
     // attach_draft() cannot work with.
     static void require_usable(const CacheOptions &options);
-    void require_room_for_draft(size_t n_draft_sequences) const;
+    void require_draft_allowed(size_t n_draft_sequences) const;
 
     Session(std::shared_ptr<CacheResources> resources, HostContext target, std::shared_ptr<const Tokenizer> tokenizer);
     ~Session();

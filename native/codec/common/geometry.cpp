@@ -28,7 +28,8 @@ bool is_supported_layer(const Heads &layer, size_t n_rope_pairs) {
     return 2 * n_rope_pairs <= layer.head_k && layer.pairing <= Pairing::halves_last;
 }
 
-// The bytes that a head of `head_size` values takes in a tensor, or 0 if the tensor's type cannot be converted.
+// The bytes that a head of `head_size` values takes in a tensor, or 0 if the tensor's type cannot be converted, or the
+// head is not a whole number of its blocks.
 size_t head_bytes(const state::Kv &kv, const state::TensorShape &tensor, size_t head_size) {
     if (tensor.type == state::kTypeF16) {
         return head_size * sizeof(uint16_t);

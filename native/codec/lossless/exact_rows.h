@@ -12,6 +12,7 @@ struct ExactRows {
     // Rows of any type but f16 are coded as blocks of this size. It is 0 for f16.
     size_t block_bytes = 0;
     // How many bytes at the start of a block are floats: a quantized block's scales, or all of a single value.
+    // docs/format.md calls this the lead.
     size_t float_bytes = 0;
     // The rows' bytes, end to end. The element type aligns them for the f16 coder.
     std::vector<uint16_t> rows;

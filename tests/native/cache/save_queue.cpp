@@ -32,16 +32,16 @@ TEST(save_queue_bounds_what_waits_and_drops_what_is_replaced) {
     SaveQueue queue(kTestLimits, background);
     std::promise<void> release;
     std::atomic<int> n_runs{0};
-    CHECK(queue.wait_for_room(1000, 0)); // a job of any size may queue alone
+    CHECK(queue.wait_for_memory(1000, 0)); // a job of any size may queue alone
     queue.push(stuck_job(release));
     queue.push(counting_job(n_runs, 10, {1, 2, 3}));
     queue.push(counting_job(n_runs, 10, {7, 8}));
     CHECK(queue.pending_prefix(nullptr, {1, 2, 3, 4}) == 3);
-    CHECK(queue.wait_for_room(5, 0) && !queue.wait_for_room(6, 0));
+    CHECK(queue.wait_for_memory(5, 0) && !queue.wait_for_memory(6, 0));
 
     queue.drop_replaced(6, nullptr, {1, 2, 3, 4});
     CHECK(queue.pending_prefix(nullptr, {1, 2, 3, 4}) == 0);
-    CHECK(queue.wait_for_room(6, 0));
+    CHECK(queue.wait_for_memory(6, 0));
     release.set_value();
     queue.flush(Deadline(-1));
     CHECK(n_runs == 1);
