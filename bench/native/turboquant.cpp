@@ -128,7 +128,7 @@ double turboquant(const codec::Geometry &geometry, const state::Kv &kv, int bits
 Json turboquant(const Path &model, const Path &from, const Path &to, int bits) {
     const ModelFacts facts = ModelFacts::read(model, {});
     const Buffer<uint8_t> state = InputFile(from).read_all();
-    const state::Kv kv = calibrate::kv_of(state.view(), facts.has_values);
+    const state::Kv kv = calibrate::parse_attention_kv(state.view(), facts.has_values);
     Pool pool(0);
     const double bits_per_token = turboquant(geometry_of(facts, kv.shape), kv, bits, pool);
     real_files().write(to, {state.view()});
