@@ -42,7 +42,7 @@ def read_units(build: Path, root: Path) -> list[Unit]:
         file = Path(entry["file"])
         sources = [file]
         if file.name.startswith("unity_"):
-            sources = [(file.parent / name).resolve() for name in INCLUDE.findall(file.read_text())]
+            sources = [(root / name).resolve() for name in INCLUDE.findall(file.read_text())]
         own = tuple(source for source in sources if source.suffix == ".cpp" and source.is_relative_to(root))
         if own:
             words = shlex.split(entry["command"])

@@ -123,7 +123,7 @@ Json ablation_row(const char *name, const std::vector<calibrate::Trial> &trials,
 Json ablation(const Settings &settings, const Path &fit_text, const Path &test_text) {
     capture_llama_log();
     const LlamaModel model(settings.model, settings.compute);
-    const ModelFacts facts = model.facts();
+    const ModelFacts &facts = model.facts();
     const std::shared_ptr<const codec::Profile> installed = installed_profile(settings, model);
     const calibrate::Workspace workspace(Profiles(settings.store).folder(), digest(std::string("ablation")));
     const LlamaContext context(model, model.context_params(kDocumentLength + calibrate::kQuoteTokens));

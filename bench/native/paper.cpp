@@ -200,7 +200,7 @@ Json position_rows(const LlamaModel &model, const Tokens &text, const codec::Enc
 Json paper(const Settings &settings, const Path &text_path) {
     capture_llama_log();
     const LlamaModel model(settings.model, settings.compute);
-    const ModelFacts facts = model.facts();
+    const ModelFacts &facts = model.facts();
     const codec::EncodeParams high = calibrated_params(installed_profile(settings, model), Level::high);
     const Tokens text = tokenize_file(model, text_path, kPaperPrefix + calibrate::kNextTokens);
     const LlamaContext context(model, model.context_params(kPaperPrefix + calibrate::kTailTokens));

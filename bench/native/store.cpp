@@ -82,7 +82,7 @@ double percent_reused(uint64_t max_bytes, double clock_speed) {
     for (int request = 0; request < kRequests; ++request) {
         const Tokens prompt = trace.next_prompt();
         n_asked += prompt.size();
-        n_restored += cache.restore(prompt, Level::high, /*visit=*/true);
+        n_restored += cache.restore(prompt, Level::high, /*counts_visit=*/true);
         cache.save(prompt);
         now += kTraceSeconds / kRequests;
     }
