@@ -15,6 +15,7 @@ import pytest
 import tiny_models
 from disk import Disk, build_interposer
 from hypothesis import settings
+from support.calibration import short_calibration
 from support.command import report
 from support.llama import requantize
 from support.marks import in_full
@@ -121,11 +122,9 @@ def text(vocabulary):
 
 
 @pytest.fixture(scope="session")
-def calibration(model, once):
+def calibration(model):
     """The report of a short calibration of the real model."""
-    return once(
-        "calibration", lambda folder: report("calibrate", "-m", model, "-c", 768, "--tokens", 4096, "--dir", folder)
-    )
+    return short_calibration(model)
 
 
 @pytest.fixture

@@ -19,6 +19,7 @@ from llama_server import serving, wait_until
 from support import s3
 from support.command import LOSSLESS, USAGE_ERROR, kvseq, refusal, report, restored, restored_and_warnings, run, start
 from support.llama import load, prefilled
+from support.marks import in_full
 from support.processes import interpreter
 from support.records import Record
 
@@ -267,7 +268,7 @@ def push_held_in_s3(url, model, prompt, folder):
         push.result()
 
 
-@pytest.mark.parametrize("kind", ["folder", "s3"])
+@pytest.mark.parametrize("kind", ["folder", *in_full("s3")])
 def test_two_writers_race(request, tiny, text, new_machine, kind):
     """One writer stops between its records and its manifests, while the other publishes the same opening."""
     model = tiny()

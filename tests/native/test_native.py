@@ -3,7 +3,7 @@
 import subprocess
 
 import pytest
-from support.paths import BUILD
+from support.paths import BUILD, ROOT
 
 PROGRAMS = {
     "optimized": BUILD / "wheel" / "bin" / "kvseq-tests",
@@ -21,5 +21,5 @@ def cases():
 
 @pytest.mark.parametrize(("name", "build"), list(cases()))
 def test_native(name, build):
-    done = subprocess.run([PROGRAMS[build], name], capture_output=True, text=True, timeout=900)
+    done = subprocess.run([PROGRAMS[build], name], cwd=ROOT, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stderr

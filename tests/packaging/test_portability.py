@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support.builds import build, cmake
-from support.paths import BUILD
+from support.paths import BUILD, ROOT
 from support.processes import call
 
 pytestmark = pytest.mark.full
@@ -18,7 +18,7 @@ def run_native_tests(*program):
     names = call(*program).stdout.split()
     assert {"every_machine_writes_the_same_bytes", "golden_files_decode_to_the_same_bits"} <= set(names)
     with ThreadPoolExecutor(2) as pool:
-        list(pool.map(lambda name: call(*program, name), names))
+        list(pool.map(lambda name: call(*program, name, cwd=ROOT), names))
 
 
 def compilers(c, cxx):

@@ -7,8 +7,7 @@ namespace kvseq::test {
 namespace {
 
 TEST(golden_files_decode_to_the_same_bits) {
-    const Path tests_folder = Path(__FILE__).parent_path().parent_path().parent_path();
-    const Path folder = tests_folder / "golden" / "1";
+    const Path folder = "tests/golden/1"; // the tests run from the project's root
     const std::string expected_json = InputFile(folder / "expected.json").read_all().view().text();
     Pool pool(2);
     for (const Isa isa : all_isas()) {
