@@ -354,12 +354,6 @@ class Comparison {
     Measurement with_;
 };
 
-EncodeParams without_profile(const EncodeParams &params) {
-    EncodeParams uncalibrated = uncalibrated_params(params.profile->geometry, params.level);
-    uncalibrated.geometry.n_slices = 1;
-    return uncalibrated;
-}
-
 // These are the scenarios that share the states of ordinary text.
 void compare_on_ordinary_text(Laboratory &lab, const EncodeParams &params, Json &rows) {
     const Scenario ordinary = ordinary_text(lab);
@@ -377,9 +371,6 @@ void compare_on_ordinary_text(Laboratory &lab, const EncodeParams &params, Json 
     Comparison(lab, {"ordinary text, with no sinks detected", ordinary.samples}, without_detection, rows)
         .ablate("exact_first_tokens", [](RateRules &rules) { rules.exact_first_tokens = false; });
 
-    Comparison(lab, {"ordinary text, with no profile", ordinary.samples}, without_profile(params), rows)
-        .ablate("finer_first_layer", [](RateRules &rules) { rules.finer_first_layer = false; });
-
     Comparison(lab, short_prefix(lab, ordinary), params, rows).ablate("finer_start", [](RateRules &rules) {
         rules.finer_start = false;
     });
@@ -392,12 +383,8 @@ void compare_on_unusual_text(Laboratory &lab, const LlamaModel &model, const Enc
     const int32_t zero = model.tokenizer().tokenize("0").back();
     const int32_t end_of_text = model.tokenizer().tokenize("<|endoftext|>").back();
 
-    const Scenario dominated = dominant_token(lab, zero);
-    Comparison dominant(lab, dominated, params, rows);
+    Comparison dominant(lab, dominant_token(lab, zero), params, rows);
     dominant.ablate("finer_dominant_token", [](RateRules &rules) { rules.finer_dominant_token = false; });
-    Comparison uncalibrated(lab, {dominated.name + ", with no profile", dominated.samples}, without_profile(params),
-                            rows);
-    uncalibrated.ablate("finer_first_layer", [](RateRules &rules) { rules.finer_first_layer = false; });
 
     Comparison repeated(lab, repeated_token(lab, zero), params, rows);
     repeated.ablate("exact_repeated_token", [](RateRules &rules) { rules.exact_repeated_token = false; });

@@ -21,7 +21,6 @@ struct RateRules {
     bool finer_ends = true;           // the last tokens before each of EncodeParams::ends
     bool finer_long_context = true;   // positions past the length that calibration measures
     bool finer_dominant_token = true; // chunks in which one token is frequent
-    bool finer_first_layer = true;    // layer 0, without a profile
 
     // Rows that are kept exactly.
     bool exact_first_tokens = true;   // the attention sinks that start every sequence

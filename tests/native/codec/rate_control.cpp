@@ -149,8 +149,7 @@ TEST(each_rule_of_rounding_changes_the_bytes_and_needs_nothing_of_the_decoder) {
     EncodeParams params = params_for(source, Method::uncalibrated);
     const Chunks usual = encode_all(source, params);
     RateRules &rules = params.rate_rules;
-    for (bool *rule : {&rules.dead_zone, &rules.adaptive_dead_zone, &rules.error_feedback, &rules.tile_means,
-                       &rules.finer_first_layer}) {
+    for (bool *rule : {&rules.dead_zone, &rules.adaptive_dead_zone, &rules.error_feedback, &rules.tile_means}) {
         *rule = false;
         const Chunks chunks = encode_all(source, params);
         *rule = true;

@@ -185,7 +185,7 @@ void LossyEncoder::choose_head_steps(size_t chunk) {
     const Slice &slice = reconstructor_.slice();
     for (size_t part = 0; part < slice.n_parts(); ++part) {
         const Rows<const float> head = targets(layout.first_row(chunk)).at(0, slice.part_offset(part));
-        const uint8_t code = choose_head_step(rules_, layout.chunks[chunk], slice.layer, head, slice.part_size(part));
+        const uint8_t code = choose_head_step(layout.chunks[chunk], head, slice.part_size(part));
         reconstructor_.section(chunk).head_steps.push_back(code);
     }
 }

@@ -52,10 +52,6 @@ constexpr std::array<RampPart, 3> kRampParts{{{16, 6}, {4, 9}, {1, 13}}};
 // shrinks with its collision probability, by this much if it holds one token alone.
 constexpr float kDominantTokenReduction = 0.5F;
 
-// finer_first_layer: in layer 0, K and V depend on the token alone. An error there repeats wherever its token does, and
-// precision is paid for only once.
-constexpr float kFirstLayerDivisor = 4;
-
 // exact_first_tokens: most heads rest their attention on a sink, so an error there reaches every later token.
 // Calibration counts the sinks that start a sequence. Without a profile, all of kSinkTokens are taken for sinks.
 
@@ -361,8 +357,7 @@ RatePlan plan_rate(const EncodeJob &job, const Geometry &geometry) {
 }
 
 // A head's step follows its typical size, as the steps of llama.cpp's own cache types do.
-uint8_t choose_head_step(const RateRules &rules, const ChunkRange &chunk, size_t layer, Rows<const float> head,
-                         size_t head_size) {
+uint8_t choose_head_step(const ChunkRange &chunk, Rows<const float> head, size_t head_size) {
     // The typical energy is a geometric mean, which outliers barely move. A float's bits are nearly its logarithm, so
     // their mean serves, and is the same on every machine.
     uint64_t sum_of_bits = 0;
@@ -379,12 +374,7 @@ uint8_t choose_head_step(const RateRules &rules, const ChunkRange &chunk, size_t
     });
     const auto mean_bits = static_cast<uint32_t>(n_nonzero_rows > 0 ? sum_of_bits / n_nonzero_rows : 0);
     const float typical_value = std::sqrt(load<float>(&mean_bits) / static_cast<float>(head_size));
-
-    float relative_step = chunk.step;
-    if (rules.finer_first_layer && layer == 0) {
-        relative_step /= kFirstLayerDivisor;
-    }
-    return encode_step(relative_step * typical_value);
+    return encode_step(chunk.step * typical_value);
 }
 
 float max_quantized_value(const RateRules &rules, const ChunkRange &chunk, bool has_profile) {

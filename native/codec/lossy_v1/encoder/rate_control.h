@@ -29,8 +29,7 @@ RatePlan plan_rate(const EncodeJob &job, const Geometry &geometry);
 // ---- At each stage, before quantizing
 
 // Without a profile, returns the code of one head's step in a chunk. `head` holds its `head_size` values in each row.
-uint8_t choose_head_step(const RateRules &rules, const ChunkRange &chunk, size_t layer, Rows<const float> head,
-                         size_t head_size);
+uint8_t choose_head_step(const ChunkRange &chunk, Rows<const float> head, size_t head_size);
 
 // A row must be kept exactly if any of its values is NaN, or larger than this in magnitude.
 float max_quantized_value(const RateRules &rules, const ChunkRange &chunk, bool has_profile);
