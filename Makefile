@@ -9,6 +9,8 @@ WERROR ?= $(CI)
 
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
+# With `make --jobs`, ninja would try to join make's job server, and print an error.
+unexport MAKEFLAGS
 PIN := $(shell sed -n 's/.*"llama-cpp-python==\([0-9.]*\)".*/\1/p' pyproject.toml)
 SITE = $(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("platlib"))'
 NATIVE = $(shell find native fixtures tests bench -name '*.cpp' -o -name '*.h')

@@ -2,9 +2,8 @@
 # profiles and quantized caches can be read with no libllama. It has no back end, so it computes nothing.
 set(ggml ${KVSEQ_LLAMA_SOURCE}/ggml)
 
-file(STRINGS ${ggml}/CMakeLists.txt ggml_version_lines REGEX "^set\\(GGML_VERSION_(MAJOR|MINOR|PATCH) ")
-string(REGEX MATCHALL "[0-9]+" ggml_version_parts "${ggml_version_lines}")
-list(JOIN ggml_version_parts "." GGML_VERSION)
+kvseq_read_version(GGML_VERSION "${ggml}" GGML)
+string(REPLACE "." ";" ggml_version_parts ${GGML_VERSION})
 list(POP_FRONT ggml_version_parts GGML_VERSION_MAJOR GGML_VERSION_MINOR GGML_VERSION_PATCH)
 configure_file(${ggml}/src/ggml-version.h.in ggml/ggml-version.h @ONLY)
 

@@ -5,7 +5,9 @@
 # must be declared before it is used, so there can be no cycle.
 #
 # A folder compiles several times sooner as one batch of files, so a name that is local to a file must still be unique in
-# its folder. HOT layers hold the arithmetic, and are fully optimized. The others get -O1, or under a sanitizer nothing.
+# its folder. CMake leaves a file out of the batch if it has options of its own.
+#
+# HOT layers hold the arithmetic, and are fully optimized. The others get -O1, or under a sanitizer nothing.
 function(kvseq_layer folder)
   cmake_parse_arguments(PARSE_ARGV 1 layer "HOT;PROGRAM" "" "USES")
   string(REPLACE "/" "_" target "kvseq_${folder}")

@@ -297,16 +297,16 @@ class Comparison {
     void ablate(const char *rule, const std::function<void(RateRules &)> &turn_off) {
         EncodeParams params = params_;
         turn_off(params.rate_rules);
-        const double bits_at_same_step = lab_.mean_bits(scenario_, params);
-        match_size(params, bits_at_same_step);
-        add_row(rule, bits_at_same_step, lab_.measure(scenario_, params));
+        const Measurement at_same_step = lab_.measure(scenario_, params);
+        match_size(params, at_same_step.bits);
+        add_row(rule, at_same_step, lab_.measure(scenario_, params));
     }
 
     // Adds a row that changes nothing but the luck of rounding, to show how large a difference is chance.
     void add_control() {
         EncodeParams params = params_;
         params.rate_rules.step_factor = 1.003F;
-        add_row("none (control)", with_.bits, lab_.measure(scenario_, params));
+        add_row("none (control)", with_, lab_.measure(scenario_, params));
     }
 
   private:
@@ -329,15 +329,16 @@ class Comparison {
         }
     }
 
-    void add_row(const char *rule, double bits_at_same_step, const Measurement &without) {
+    void add_row(const char *rule, const Measurement &at_same_step, const Measurement &without) {
         rows_.push_back({{"rule", rule},
                          {"scenario", scenario_.name},
                          {"level", name_of(params_.level)},
                          {"texts", scenario_.samples.size()},
                          {"bits with", with_.bits},
-                         {"bits without, same step", bits_at_same_step},
+                         {"bits without, same step", at_same_step.bits},
                          {"bits without", without.bits},
                          {"KL with", with_.kl},
+                         {"KL without, same step", at_same_step.kl},
                          {"KL without", without.kl},
                          {"KL standard error", paired_standard_error(with_.sample_kls, without.sample_kls)},
                          {"quote KL with", with_.quote_kl},

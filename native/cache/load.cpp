@@ -56,11 +56,13 @@ LoadedChunks load_chunks(const store::Store &store, const store::Match &path, Ra
         chunk.count = record->header.tokens.size();
         chunk.used = std::min<size_t>(link.end, range.last) - link.begin;
         // A record also has a base if it was predicted from a draft model's KV. Only a delta's payload names positions.
-        const codec::Payload payload = codec::Payload::read(record->payload);
-        if (record->header.base && payload.base_end != 0) {
-            chunk.base = references.load(record->header.base, payload);
-            if (!chunk.base) {
-                break;
+        if (record->header.base) {
+            const codec::Payload payload = codec::Payload::read(record->payload);
+            if (payload.base_end != 0) {
+                chunk.base = references.load(record->header.base, payload);
+                if (!chunk.base) {
+                    break;
+                }
             }
         }
         loaded.records.push_back(std::move(*record));

@@ -409,7 +409,7 @@ Matrix StageFitter::fit_axes(size_t stage, const Matrix &unpredicted) {
     onto_axes.append_i8(axes);
     const kernels::WeightsI8 weights{onto_axes.packed.data(), width, width};
     StageModel &model = profile_.stages[stage];
-    model.parts[StageModel::axes] = profile_.keep(weights.transposed());
+    model.parts[StageModel::axes] = profile_.keep(kernels::transpose(weights));
     model.parts[StageModel::axis_scale] = profile_.keep(std::move(onto_axes.scales));
     return axes;
 }

@@ -117,14 +117,16 @@ void transpose_square(const int8_t *from, int8_t *to) {
 
 } // namespace
 
-std::vector<int8_t> WeightsI8::transposed() const {
-    std::vector<int8_t> transpose(inputs * outputs);
-    for (size_t output = 0; output < outputs; output += kPanelWidth) {
-        for (size_t input = 0; input < inputs; input += kPanelWidth) {
-            transpose_square(packed + place(inputs, output, input), &transpose[place(outputs, input, output)]);
+std::vector<int8_t> transpose(const WeightsI8 &weights) {
+    std::vector<int8_t> result(weights.inputs * weights.outputs);
+    for (size_t output = 0; output < weights.outputs; output += kPanelWidth) {
+        for (size_t input = 0; input < weights.inputs; input += kPanelWidth) {
+            const size_t from = WeightsI8::place(weights.inputs, output, input);
+            const size_t to = WeightsI8::place(weights.outputs, input, output);
+            transpose_square(weights.packed + from, &result[to]);
         }
     }
-    return transpose;
+    return result;
 }
 
 float quantize_row_i16(const float *from, int16_t *to, size_t count) {

@@ -30,17 +30,11 @@ class Device;
 // Weights are packed in panels of this many outputs, which a microkernel reads from start to end.
 constexpr size_t kPanelWidth = 16;
 
-// Gives the index of a weight in a packed matrix with `inputs` inputs. Within a panel, each output has the weights of
-// InputsPerStep consecutive inputs side by side, because one multiply-add instruction sums that many products.
-template <size_t InputsPerStep> constexpr size_t packed_index(size_t inputs, size_t output, size_t input) {
-    const size_t panel_start = output / kPanelWidth * kPanelWidth * inputs;
-    const size_t step_start = input / InputsPerStep * InputsPerStep * kPanelWidth;
-    return panel_start + step_start + output % kPanelWidth * InputsPerStep + input % InputsPerStep;
-}
-
-// A borrowed 8-bit matrix that maps `inputs` values to `outputs`, both multiples of 16.
-struct WeightsI8 {
-    static constexpr size_t kInputsPerStep = 2;
+// A borrowed matrix that maps `inputs` values to `outputs`, both multiples of 16. Within a panel, each output has the
+// weights of InputsPerStep consecutive inputs side by side, because one multiply-add instruction sums that many
+// products.
+template <size_t InputsPerStep> struct PackedWeights {
+    static constexpr size_t kInputsPerStep = InputsPerStep;
 
     const int8_t *packed = nullptr;
     size_t inputs = 0;
@@ -49,12 +43,18 @@ struct WeightsI8 {
 
     // Gives the index of a weight in `packed`.
     static size_t place(size_t inputs, size_t output, size_t input) {
-        return packed_index<kInputsPerStep>(inputs, output, input);
+        const size_t panel_start = output / kPanelWidth * kPanelWidth * inputs;
+        const size_t step_start = input / kInputsPerStep * kInputsPerStep * kPanelWidth;
+        return panel_start + step_start + output % kPanelWidth * kInputsPerStep + input % kInputsPerStep;
     }
     int8_t at(size_t output, size_t input) const { return packed[place(inputs, output, input)]; }
-    // Gives the packed weights of the transpose, which maps `outputs` values to `inputs`.
-    std::vector<int8_t> transposed() const;
 };
+
+// 8-bit weights, for 16-bit inputs.
+using WeightsI8 = PackedWeights<2>;
+
+// Gives the packed weights of the transpose, which maps `outputs` values to `inputs`.
+std::vector<int8_t> transpose(const WeightsI8 &weights);
 
 // Rounds a row to 16-bit integers, and returns the value of one unit. The unit is the smallest with which no sum of
 // products with 8-bit weights can overflow 32 bits. A row that is all but zero, huge or not finite becomes zeros, with

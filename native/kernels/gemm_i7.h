@@ -13,20 +13,8 @@ constexpr int kMaxI7 = 63;
 // An input is stored with this added, because x86 multiplies unsigned bytes by signed ones.
 constexpr int kI7Bias = 64;
 
-// A borrowed matrix that maps `inputs` values to `outputs`, both multiples of 16, with weights within kMaxI7.
-struct WeightsI7 {
-    static constexpr size_t kInputsPerStep = 4;
-
-    const int8_t *packed = nullptr;
-    size_t inputs = 0;
-    size_t outputs = 0;
-    Device *device = nullptr; // where large products with these weights go, if not to the CPU
-
-    // Gives the index of a weight in `packed`.
-    static size_t place(size_t inputs, size_t output, size_t input) {
-        return packed_index<kInputsPerStep>(inputs, output, input);
-    }
-};
+// Weights within kMaxI7, for inputs of a byte each.
+using WeightsI7 = PackedWeights<4>;
 
 // Rounds a row to integers within kMaxI7, stores each plus kI7Bias, and returns the value of one unit. A row that is
 // all but zero, huge or not finite becomes zeros, with a unit of 0.

@@ -14,12 +14,14 @@ from support.paths import BUILD, ROOT
 FLAGS = "-c", 768, "--tokens", 4096
 # The layers that calibration runs on, as `make install` compiled them.
 LAYERS = "base", "entropy*", "kernels", "state", "codec*", "ggml", "options", "model", "engine", "llama", "calibrate"
+# Its way from the command line to those layers. The rest of `api` and `cli` changes far more often.
+ENTRY_POINTS = "cli/calibrate.cpp", "cli/flags.cpp", "api/commands.cpp"
 
 
 def digest_of_inputs(model):
     cpu = subprocess.check_output(["sh", ROOT / "tools" / "cpu_key.sh"], text=True)
     digest = hashlib.sha256(repr((FLAGS, cpu, llama_cpp.__version__)).encode())
-    files = [model]
+    files = [model, *(ROOT / "native" / name for name in ENTRY_POINTS)]
     for layer in LAYERS:
         libraries = sorted((BUILD / "wheel" / "native").glob(f"libkvseq_{layer}.a"))
         assert libraries, layer

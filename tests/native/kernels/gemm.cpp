@@ -31,7 +31,7 @@ bool is_nearest_multiple(int integer, float unit, float value) {
 }
 
 void check_transpose(const kernels::WeightsI8 &weights) {
-    const std::vector<int8_t> packed = weights.transposed();
+    const std::vector<int8_t> packed = kernels::transpose(weights);
     const kernels::WeightsI8 transpose{packed.data(), weights.outputs, weights.inputs};
     for (size_t n = 0; n < weights.outputs; ++n) {
         for (size_t k = 0; k < weights.inputs; ++k) {

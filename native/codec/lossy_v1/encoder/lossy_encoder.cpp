@@ -81,7 +81,7 @@ void LossyEncoder::prepare_stage(const std::vector<View> &context_sections) {
     std::vector<std::function<void()>> tasks;
     if (model) {
         tasks.emplace_back([&] { reconstructor_.prepare_transform(); });
-        tasks.emplace_back([&] { inverse_axes_ = model->axis_weights(reconstructor_.slice()).transposed(); });
+        tasks.emplace_back([&] { inverse_axes_ = kernels::transpose(model->axis_weights(reconstructor_.slice())); });
     }
     for (size_t chunk = 0; chunk < layout.n_context_chunks; ++chunk) {
         tasks.emplace_back([&, chunk] { reconstructor_.read_section(chunk, context_sections[chunk]); });
