@@ -42,7 +42,9 @@ demo: install
 PYTEST = OMP_WAIT_POLICY=passive $(BIN)/pytest -n auto --dist worksteal
 test-programs: install sanitized thread-sanitized model-writer
 
-check: lint test-programs
+# Two builds at a time, so that one fills the cores while another configures or links.
+check: .venv/lint
+	$(MAKE) --jobs 2 lint test-programs
 	$(PYTEST) -m "not full and not real_model"
 
 test: test-programs
