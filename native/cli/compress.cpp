@@ -11,6 +11,7 @@
 #include "statefile/statefile.h"
 
 #include <filesystem>
+#include <iostream>
 #include <new>
 
 namespace kvseq::cli {
@@ -35,12 +36,14 @@ template <class Process> auto process_input(const Arguments &arguments, const Pr
 
 // Writes the file that -o names. If `durable`, it waits until the content is on the disk.
 void write_output(const Arguments &arguments, View content, bool durable) {
-    const std::string name = arguments.value("output");
-    const Path path = name == "-" ? "/dev/stdout" : name;
+    const Path path = arguments.value("output");
     catch_interrupts(); // The write then finishes, and leaves no temporary file behind.
 
     std::error_code ignored;
-    if (!is_present(path)) {
+    if (path == "-" || std::filesystem::equivalent(path, "/dev/stdout", ignored)) {
+        // It is not opened anew, since the shell may have opened it to append. main() reports a failure.
+        std::cout.write(reinterpret_cast<const char *>(content.data), static_cast<std::streamsize>(content.size));
+    } else if (!is_present(path)) {
         real_files().replace(path, {content}, durable);
     } else if (std::filesystem::is_regular_file(path, ignored)) {
         // If the path is a symbolic link, its target is replaced and the link stays.

@@ -6,7 +6,7 @@ import llama_cpp
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from support.command import LOSSLESS, kvseq, refusal, report
+from support.command import LOSSLESS, kvseq, refusal, report, start
 from support.fidelity import kl, log_probabilities
 from support.llama import load, save_sequence_file, sequence_buffer, set_sequence, token_array
 from support.marks import in_full
@@ -114,6 +114,19 @@ def test_the_commands_round_trip(short_state, model, tmp_path):
     assert restored.read_bytes() == short_state
     assert report("inspect", packed)["bytes"] == packed.stat().st_size
     assert "sequence file" in kvseq("inspect", packed).stdout
+
+
+@pytest.mark.parametrize("name", ["-", "/dev/stdout"])
+def test_standard_output_is_written_where_the_shell_left_it(short_state, model, tmp_path, name):
+    packed = tmp_path / "packed"
+    packed.write_bytes(pykvseq.compress(short_state, model, "lossless"))
+    log = tmp_path / "log"
+    log.write_bytes(b"earlier")
+    words = "decompress", packed, "-m", model, "-o", name
+    with log.open("ab") as appending:
+        assert start(*words, stdout=appending).wait() == 0
+    assert log.read_bytes() == b"earlier" + short_state
+    assert kvseq(*words).stdout.encode(errors="surrogateescape") == short_state
 
 
 def test_calibrating_is_suggested_once(short_state, model, tmp_path):
