@@ -45,6 +45,7 @@ store::Record download_record(Transfer &transfer, const store::Manifest::Item &i
 std::vector<store::Manifest::Item> items_lacking_in(const store::Store &store, const SharedPrefix &prefix) {
     std::vector<store::Manifest::Item> lacking;
     store.query([&](store::Index &index) {
+        lacking.clear();
         for (const store::Manifest::Item &item : prefix.items) {
             const std::optional<store::Row> row = index.find(item.id);
             if (!row || row->end < item.end) {

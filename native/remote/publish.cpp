@@ -57,6 +57,7 @@ ManifestItems list_items(const store::Store &store, const store::Match &path, Le
         items.push_back({link.id, /*content=*/{}, link.profile, store::Kind::chunk, link.begin, link.end});
     }
     store.query([&](store::Index &index) {
+        items.resize(path.path.size()); // back to the chunks alone, if this runs a second time
         for (const store::Link &link : path.path) {
             for (const store::Row &row : index.children(link.id)) {
                 if (row.kind == store::Kind::checkpoint && row.begin <= link.end && row.level <= level) {

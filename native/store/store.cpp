@@ -226,7 +226,9 @@ Store::Outcome Store::append(const RecordChain &offer) const {
     change([&](Transaction &change) {
         if (is_stale(change, offer)) {
             outcome = Outcome::stale;
-        } else if (!admit_chain(change, offer)) {
+        } else if (admit_chain(change, offer)) {
+            outcome = Outcome::stored;
+        } else {
             outcome = Outcome::full;
         }
     });

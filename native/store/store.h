@@ -126,7 +126,7 @@ class Store {
     // --- Direct access ---
 
     // Runs `body` on the index, without the lock. If the index turns out to be damaged, this repairs it and runs `body`
-    // again. If the store does not exist yet, `body` is not run.
+    // again, so `body` must start its results afresh. If the store does not exist yet, `body` is not run.
     void query(const std::function<void(Index &)> &body) const;
     // Takes the lock, runs `body` as Transaction::run() does, and warns of any problems that it came across.
     void change(const Transaction::Body &body, Reconcile when = Reconcile::if_needed) const;
