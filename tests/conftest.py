@@ -33,8 +33,10 @@ def pytest_collection_modifyitems(items):
         # These names include the fixtures that the test's own fixtures use.
         if "model" in item.fixturenames:
             item.add_marker(pytest.mark.real_model)
-    # The calibration takes minutes. With the tests that need it first and together, pytest-xdist deals them all to one
-    # worker, and the others do not stand idle until it is ready.
+        if "calibration" in item.fixturenames:  # which takes minutes
+            item.add_marker(pytest.mark.full)
+    # With the tests that need the calibration first and together, pytest-xdist deals them all to one worker, and the
+    # others do not stand idle until it is ready.
     items.sort(key=lambda item: "calibration" not in item.fixturenames)
 
 
@@ -123,7 +125,7 @@ def text(vocabulary):
 
 @pytest.fixture(scope="session")
 def calibration(model):
-    """The report of a short calibration of the real model."""
+    """The report of a short calibration of the real model. A test that uses this is marked `full`."""
     return short_calibration(model)
 
 
@@ -133,11 +135,28 @@ def profile(calibration, store):
     return install_profile(calibration["profile"], store)
 
 
+def calibrate_random_model(model, folder):
+    return report("calibrate", "-m", model, "-c", 512, "--tokens", 2048, "--dir", folder)
+
+
+@pytest.fixture
+def any_calibration(request, any_model, model, once):
+    """The report of a calibration of `any_model`."""
+    if any_model == model:
+        return request.getfixturevalue("calibration")
+    return once("tiny-calibration", lambda folder: calibrate_random_model(any_model, folder))
+
+
+@pytest.fixture
+def any_profile(any_calibration, store):
+    """The path of that calibration's profile, installed in this test's cache."""
+    return install_profile(any_calibration["profile"], store)
+
+
 @pytest.fixture(scope="session")
 def small_calibration(small, once):
     """The report of a calibration of `small()`."""
-    flags = "-m", small(), "-c", 512, "--tokens", 2048
-    return once("small-calibration", lambda folder: report("calibrate", *flags, "--dir", folder))
+    return once("small-calibration", lambda folder: calibrate_random_model(small(), folder))
 
 
 @pytest.fixture

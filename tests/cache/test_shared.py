@@ -75,17 +75,17 @@ def python_evaluates(model, prompt, folder, shared, **options):
         return prefilled(llm, prompt)
 
 
-def test_one_store_warms_and_an_empty_one_restores(profile, model, text, shared, new_machine):
-    publish(model, text(300), shared)
-    expected = run(model, text(300), n=8)["text"]
+def test_one_store_warms_and_an_empty_one_restores(any_profile, any_model, text, shared, new_machine):
+    publish(any_model, text(300), shared)
+    expected = run(any_model, text(300), n=8)["text"]
 
     other = new_machine()
-    first = run(model, text(300), "--shared", shared, "--dir", other, n=8)
+    first = run(any_model, text(300), "--shared", shared, "--dir", other, n=8)
     assert first["evaluated_tokens"] == 1
     assert first["text"] == expected
-    assert [path.name for path in other.glob("profiles/*")] == [profile.name]
+    assert [path.name for path in other.glob("profiles/*")] == [any_profile.name]
     assert report("cache", "verify", "--dir", other)["repairs"] == []
-    assert run(model, text(300), "--dir", other)["evaluated_tokens"] == 1  # it is local now
+    assert run(any_model, text(300), "--dir", other)["evaluated_tokens"] == 1  # it is local now
 
 
 def test_a_match_is_to_the_token_and_keeps_to_its_level_and_namespace(tiny, text, shared, new_machine):

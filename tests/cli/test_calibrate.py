@@ -19,15 +19,15 @@ import pykvseq
 VALUES_PER_TOKEN = 11520  # of SmolLM2-135M
 
 
-@pytest.fixture(scope="module")
-def state(model, text, once):
+@pytest.fixture
+def state(any_model, text, once):
     """A sequence buffer of 600 tokens."""
 
     def prefill(folder):
-        (folder / "state").write_bytes(state_of(model, text(600)))
+        (folder / "state").write_bytes(state_of(any_model, text(600)))
         return folder / "state"
 
-    return Path(once("state-of-600-tokens", prefill)).read_bytes()
+    return Path(once(f"600-tokens-of-{any_model.stem}", prefill)).read_bytes()
 
 
 def test_the_report_and_the_file(calibration, model):
@@ -43,28 +43,29 @@ def test_the_report_and_the_file(calibration, model):
     assert list(path.parent.iterdir()) == [path]
 
 
-def test_a_kvsq_names_its_profile(profile, state, model, tmp_path):
+def test_a_kvsq_names_its_profile(any_profile, state, any_model, tmp_path):
     packed = tmp_path / "a.kvsq"
-    packed.write_bytes(pykvseq.compress(state, model))
-    expected = pykvseq.decompress(packed.read_bytes(), model)
+    packed.write_bytes(pykvseq.compress(state, any_model))
+    expected = pykvseq.decompress(packed.read_bytes(), any_model)
     name = report("inspect", packed)["profile"]
-    moved = shutil.move(profile, tmp_path / "carried.gguf")
+    moved = shutil.move(any_profile, tmp_path / "carried.gguf")
 
-    command = ["decompress", packed, "-m", model, "-o", tmp_path / "out"]
+    command = ["decompress", packed, "-m", any_model, "-o", tmp_path / "out"]
     assert f"profile {name} is missing" in refusal(*command)
     kvseq(*command, "--profile", moved, "-t", 3, env={"KVSEQ_ISA": "scalar"})
     assert (tmp_path / "out").read_bytes() == expected
     assert "damaged, or is no kvseq profile" in refusal(*command, "--profile", packed)
 
 
-def test_any_kl_above_the_floor(profile, state, model):
-    sizes = [len(pykvseq.compress(state, model, kl=kl)) for kl in (0.004, 0.01, 0.05)]
+def test_any_kl_above_the_floor(any_calibration, any_profile, state, any_model):
+    floor = by_level(any_calibration)["q8_0"]["kl"]
+    sizes = [len(pykvseq.compress(state, any_model, kl=factor * floor)) for factor in (2, 5, 25)]
     assert sizes[0] > sizes[1] > sizes[2]
     with pytest.raises(pykvseq.ProfileError, match="noise floor"):
-        pykvseq.compress(state, model, kl=0.0001)
-    profile.unlink()
+        pykvseq.compress(state, any_model, kl=floor / 20)
+    any_profile.unlink()
     with pytest.raises(pykvseq.ProfileError, match="needs a profile"):
-        pykvseq.compress(state, model, kl=0.01)
+        pykvseq.compress(state, any_model, kl=0.01)
 
 
 @pytest.mark.full
@@ -78,36 +79,36 @@ def test_chunks_cost_what_the_whole_file_does(profile, model, text, store):
     assert whole < record_bytes(store) < 1.05 * whole
 
 
-def test_a_running_cache_takes_up_a_new_profile_and_keeps_its_entries(calibration, model, text, store):
-    llm = load(model)
+def test_a_running_cache_takes_up_a_new_profile_and_keeps_its_entries(any_calibration, any_model, text, store):
+    llm = load(any_model)
     cache = pykvseq.attach(llm)
     prefilled(llm, text(256))
     cache.flush()
-    first_chunk = record_files(store)[-1]
 
-    install_profile(calibration["profile"], store)
+    profile = install_profile(any_calibration["profile"], store)
     prefilled(llm, text(512))
     cache.flush()
-    second_chunk, largest = record_files(store)[-2:]
-    assert largest == first_chunk
-    assert second_chunk.stat().st_size < first_chunk.stat().st_size / 2
-    assert restored(model, text(512)) == 511
+    assert restored(any_model, text(512)) == 511
+
+    profile.unlink()  # which only the second chunk needs
+    assert restored(any_model, text(256)) == 255
+    assert restored(any_model, text(512)) <= 256
 
 
 @pytest.mark.parametrize("damage", ["flip", "delete"])
-def test_a_lost_profile_costs_a_prefill(profile, model, text, damage):
-    run(model, text(100))
+def test_a_lost_profile_costs_a_prefill(any_profile, any_model, text, damage):
+    run(any_model, text(100))
     if damage == "flip":
-        profile.write_bytes(profile.read_bytes().replace(b"stage.7", b"stage.8"))
+        any_profile.write_bytes(any_profile.read_bytes().replace(b"stage.1", b"stage.2"))
     else:
-        profile.unlink()
+        any_profile.unlink()
 
-    n_restored, warnings = restored_and_warnings(model, text(100))
+    n_restored, warnings = restored_and_warnings(any_model, text(100))
     assert n_restored == 0
     assert "is missing or damaged" in warnings
-    assert restored(model, text(100)) == 99
+    assert restored(any_model, text(100)) == 99
     assert len(report("cache", "verify")["repairs"]) == (1 if damage == "flip" else 0)
-    assert not profile.exists()
+    assert not any_profile.exists()
 
 
 @pytest.mark.full
@@ -145,11 +146,11 @@ def test_it_resumes_after_ctrl_c_and_strands_nothing(profile, model, text, tmp_p
     assert restored(model, text(100)) == 99
 
 
-def test_what_cannot_be_calibrated_is_refused_at_once(model, small, profile, tmp_path):
+def test_what_cannot_be_calibrated_is_refused_at_once(model, small, small_profile, tmp_path):
     empty = tmp_path / "empty"
     empty.touch()
     assert "no attention cache" in refusal("calibrate", "-m", small("mamba"))
-    assert "another shape" in refusal("calibrate", "-m", small(), "--profile", profile)
+    assert "another shape" in refusal("calibrate", "-m", model, "--profile", small_profile)
     assert "is empty" in refusal("calibrate", "-m", model, "--text", empty)
     assert "is free" in refusal("calibrate", "-m", model, "--tokens", 16_000_000)
     assert "too short" in refusal("measure", "-m", model, "-f", empty)

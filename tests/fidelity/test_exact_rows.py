@@ -35,9 +35,9 @@ def test_sinks_that_come_with_the_text_are_exact(profile, model, vocabulary, tex
 
 
 @pytest.mark.parametrize(("n_before", "level"), [(0, "high"), (256, "compact")])
-def test_a_long_run_of_one_token_is_exact(profile, model, vocabulary, text, n_before, level):
+def test_a_long_run_of_one_token_is_exact(any_profile, any_model, vocabulary, text, n_before, level):
     tokens = vocabulary.tokenize(text(300).encode())[:n_before] + vocabulary.tokenize(b" the" * 100)
-    exact_positions, share = round_trip(model, tokens, level)
+    exact_positions, share = round_trip(any_model, tokens, level)
     first_token = {0}  # a sink
     assert set(exact_positions) == first_token | set(range(n_before, n_before + 100))
     assert share <= (0.6 if n_before > 0 else 1)

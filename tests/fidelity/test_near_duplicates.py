@@ -56,7 +56,10 @@ def errors_on_one_text(judge, writer, body):
     return errors
 
 
-def test_levels_keep_their_promise_on_unseen_text_and_its_near_duplicate(profile, model, text):
+@pytest.mark.parametrize("codec", ["uncalibrated", *in_full("calibrated")])
+def test_levels_keep_their_promise_on_unseen_text_and_its_near_duplicate(request, model, text, codec):
+    if codec == "calibrated":
+        request.getfixturevalue("profile")
     judge = load(model, logits_all=True, flash_attn=True)
     writer = load(model, flash_attn=True)
     errors = collections.defaultdict(list)
@@ -111,7 +114,7 @@ def test_a_delta_is_small_and_nearly_as_faithful(calibration, model, text, store
     assert kl_after_a_restore(deltas=True) < 1.4 * kl_after_a_restore(deltas=False)
 
 
-@pytest.mark.parametrize("opening", [*in_full(LATER), LONGER])
+@pytest.mark.parametrize("opening", [LATER, LONGER])
 def test_reuse_keeps_the_fidelity_of_high(profile, model, text, opening):
     edited = policy(opening, text(900))
     llm = load(model, n_ctx=1280, logits_all=True)

@@ -29,7 +29,7 @@ def test_without_a_profile(small, family, level, options):
     assert reference.decompress(packed) == pykvseq.decompress(packed, model)
 
 
-def test_with_a_profile(profile, model, text):
-    packed = pykvseq.compress(state_of(model, text(270)), model)
-    assert pykvseq.inspect(packed)["profile"] in profile.name
-    assert reference.decompress(packed, profile) == pykvseq.decompress(packed, model)
+def test_with_a_profile(any_profile, any_model, text):
+    packed = pykvseq.compress(state_of(any_model, text(270)), any_model)
+    assert pykvseq.inspect(packed)["profile"] in any_profile.name
+    assert reference.decompress(packed, any_profile) == pykvseq.decompress(packed, any_model)
