@@ -79,15 +79,20 @@ def test_chunks_cost_what_the_whole_file_does(profile, model, text, store):
     assert whole < record_bytes(store) < 1.05 * whole
 
 
-def test_a_running_cache_takes_up_a_new_profile_and_keeps_its_entries(any_calibration, any_model, text, store):
+def test_a_running_cache_takes_up_a_new_profile_and_keeps_its_entries(any_calibration, any_model, model, text, store):
     llm = load(any_model)
     cache = pykvseq.attach(llm)
     prefilled(llm, text(256))
     cache.flush()
+    first_chunk = record_files(store)[-1]
 
     profile = install_profile(any_calibration["profile"], store)
     prefilled(llm, text(512))
     cache.flush()
+    if any_model == model:  # the sizes are those of real weights
+        second_chunk, largest = record_files(store)[-2:]
+        assert largest == first_chunk
+        assert second_chunk.stat().st_size < first_chunk.stat().st_size / 2
     assert restored(any_model, text(512)) == 511
 
     profile.unlink()  # which only the second chunk needs
