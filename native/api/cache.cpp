@@ -1,9 +1,12 @@
-// kvseq.h: a cache on a context. This is where a Session is joined to llama.cpp.
+// kvseq.h: a cache on a context. This is where a Session is joined to an engine.
 #include "api/boundary.h"
+#include "engine/callback_engine.h"
+#include "engine/gguf_vocabulary.h"
 #include "llama/context.h"
 #include "llama/context_engine.h"
 #include "llama/device.h"
 #include "llama/tokenizer.h"
+#include "model/ggml_types.h"
 #include "session/session.h"
 
 using namespace kvseq;
@@ -47,6 +50,33 @@ kvseq_status kvseq_attach(const kvseq_options *options, llama_context *context, 
         HostContext target = open_host_context(settings, context, *params, /*reads_target=*/false);
         auto tokenizer = std::make_shared<const LlamaTokenizer>(libllama().llama_get_model(context));
         *cache = new kvseq_cache(std::move(resources), std::move(target), std::move(tokenizer));
+    });
+}
+
+kvseq_status kvseq_attach_engine(const kvseq_options *options, const kvseq_engine *engine, void *user,
+                                 kvseq_cache **cache) {
+    return guarded([&] {
+        required(cache);
+        required(required(engine)->evaluate);
+        required(engine->length);
+        required(engine->truncate);
+        required(engine->read);
+        required(engine->write);
+        const Settings &settings = *required(options);
+        Session::require_usable(settings.cache);
+        auto resources = std::make_shared<CacheResources>(settings.store, settings.cache, settings.compute.n_threads);
+        HostContext target;
+        target.cache = settings.cache;
+        target.model = settings.model;
+        target.facts = ModelFacts::read(target.model);
+        auto vocabulary = std::make_shared<const GgufVocabulary>(target.model.path);
+        const size_t n_ctx = settings.model.context.n_ctx;
+        target.engine = std::make_shared<CallbackEngine>(*engine, user, target.facts, vocabulary->size(),
+                                                         n_ctx != 0 ? n_ctx : target.facts.trained_context);
+        if (const std::optional<state::Layout> &attention = target.engine->format().attention) {
+            set_cache_types(target.model.context, attention->shape);
+        }
+        *cache = new kvseq_cache(std::move(resources), std::move(target), std::move(vocabulary));
     });
 }
 
@@ -109,6 +139,8 @@ void kvseq_note_prefill(kvseq_cache *cache, size_t n_tokens, double seconds) {
         cache->note_prefill(n_tokens, seconds);
     }
 }
+
+int kvseq_is_saving(const kvseq_cache *cache) { return cache && cache->is_saving() ? 1 : 0; }
 
 kvseq_status kvseq_flush(kvseq_cache *cache, double seconds) {
     return guarded([&] { required(cache)->flush(seconds); });

@@ -40,7 +40,7 @@ codec::EncodeParams PrefixCache::encode_params() const {
     params.level = chunk_level();
     params.geometry = geometry_;
     params.window_geometry = window_geometry_;
-    if (params.level != Level::lossless) {
+    if (params.level != Level::lossless && format_.is_basis_known) {
         use_profile(params, resources_->profiles.current(identity_.profile_keys()));
     }
     return params;

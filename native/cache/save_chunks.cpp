@@ -44,7 +44,7 @@ std::optional<state::Kv> parse_attention(const Save &save, const StateFormat &fo
         return std::nullopt;
     }
     const state::Shape &shape = format.attention->shape;
-    std::optional<state::Kv> kv = state::parse(save.attention.view(), shape.has_values()).kv;
+    std::optional<state::Kv> kv = state::parse_as(save.attention.view(), *format.attention).kv;
     if (!kv || kv->shape != shape || kv->end() < save.tokens.size()) {
         fail(KVSEQ_ERR_LLAMA, "the sequence has gaps or repeated positions");
     }

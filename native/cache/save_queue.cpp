@@ -51,14 +51,20 @@ bool SaveQueue::wait_until_pending_below(const PrefixCache *cache, const Tokens 
                                     [&] { return state_->pending_prefix(cache, tokens) < n_tokens; });
 }
 
+bool SaveQueue::is_busy() const {
+    const std::scoped_lock lock(state_->mutex);
+    return !state_->is_done();
+}
+
 void SaveQueue::flush(const Deadline &deadline) {
     std::unique_lock lock(state_->mutex);
-    // Only the running job stays in the list once it is stopped.
-    const auto is_done = [&] { return state_->entries.empty() || state_->entries.back().stop; };
-    if (!state_->changed.wait_for(lock, as_duration(deadline.left()), is_done)) {
+    if (!state_->changed.wait_for(lock, as_duration(deadline.left()), [&] { return state_->is_done(); })) {
         state_->stop_if([](const Job &) { return true; });
     }
 }
+
+// Only the running job stays in the list once it is stopped.
+bool SaveQueue::State::is_done() const { return entries.empty() || entries.back().stop; }
 
 bool SaveQueue::State::has_memory_for(size_t more_bytes, size_t limit) const {
     if (bytes == 0) {

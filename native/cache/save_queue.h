@@ -44,6 +44,7 @@ class SaveQueue {
     size_t pending_prefix(const PrefixCache *cache, const Tokens &tokens);
     // Waits up to `seconds` for pending_prefix() to fall below `n_tokens`, and returns whether it has.
     bool wait_until_pending_below(const PrefixCache *cache, const Tokens &tokens, size_t n_tokens, double seconds);
+    bool is_busy() const;
     // Waits for all jobs, and stops those that are left at the deadline.
     void flush(const Deadline &deadline);
 
@@ -60,7 +61,8 @@ class SaveQueue {
         size_t bytes = 0;         // of all the entries
         std::string last_failure; // only the worker uses this
 
-        // These three need the mutex.
+        // These four need the mutex.
+        bool is_done() const;
         bool has_memory_for(size_t more_bytes, size_t limit) const;
         size_t pending_prefix(const PrefixCache *cache, const Tokens &tokens) const;
         void stop_if(const std::function<bool(const Job &)> &condition);

@@ -1,6 +1,7 @@
 #include "cli/help.h"
 
 #include "cli/flags.h"
+#include "cli/python_commands.h"
 #include "options/cache_types.h"
 
 #include <iomanip>
@@ -42,6 +43,9 @@ std::string general_help() {
     std::ostringstream out;
     out << "usage: kvseq COMMAND [flags]\n\n";
     out << "A compressed KV cache for llama.cpp: never prefill twice.\n\n";
+    for (const PythonCommand &command : python_commands()) {
+        out << "  " << std::left << std::setw(kCommandColumnWidth) << command.name << command.summary << "\n";
+    }
     for (const Command &command : all_commands()) {
         out << "  " << std::left << std::setw(kCommandColumnWidth) << command.name << command.summary << "\n";
     }

@@ -4,6 +4,7 @@
 #include "cli/commands.h"
 #include "cli/help.h"
 #include "cli/interrupt.h"
+#include "cli/python_commands.h"
 #include "llama/binding.h"
 
 #include <algorithm>
@@ -50,7 +51,13 @@ int dispatch(const std::vector<std::string> &words) {
         std::cout << "kvseq " << kvseq_version() << "\n";
         return kExitSuccess;
     }
-    return execute_command(find_command(first), std::vector<std::string>(words.begin() + 1, words.end()));
+    const std::vector<std::string> flags(words.begin() + 1, words.end());
+    for (const PythonCommand &command : python_commands()) {
+        if (command.name == first) {
+            exec_python_command(command, flags);
+        }
+    }
+    return execute_command(find_command(first), flags);
 }
 
 void print_error(const std::exception &error) { std::cerr << "kvseq: " << printable(error.what()) << "\n"; }

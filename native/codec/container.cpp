@@ -15,7 +15,9 @@ namespace kvseq::codec {
 namespace {
 
 constexpr uint32_t kContainerMagic = 0x5153564b; // "KVSQ"
-constexpr uint32_t kContainerVersion = 1;
+// Version 2 adds llama.cpp's older dialects to a layout, and only a file that has one is written as version 2.
+constexpr uint32_t kFirstContainerVersion = 1;
+constexpr uint32_t kLastContainerVersion = 2;
 // A few bytes can code very many tokens, so the format limits their number at `replay`.
 constexpr size_t kMaxReplayTokens = size_t{1} << 22;
 
@@ -40,9 +42,9 @@ View verified_body(View file) {
     }
     Reader in(file);
     const auto preamble = in.get<Preamble>();
-    if (preamble.version != kContainerVersion) {
+    if (preamble.version < kFirstContainerVersion || preamble.version > kLastContainerVersion) {
         fail(KVSEQ_ERR_FORMAT, "a .kvsq file of version ", preamble.version,
-             ", or a damaged one; this kvseq reads version ", kContainerVersion);
+             ", or a damaged one; this kvseq reads versions up to ", kLastContainerVersion);
     }
 
     // If the checksum matches but the size does not, then it is the size that is damaged, and nothing is missing.
@@ -55,6 +57,12 @@ View verified_body(View file) {
         fail(KVSEQ_ERR_FORMAT, "the .kvsq file is damaged: it fails its checksum");
     }
     return body;
+}
+
+uint32_t version_of(View file) { return load<Preamble>(file.data).version; }
+
+uint32_t version_for(const state::Layout &layout) {
+    return layout.dialect == state::Dialect::version_4 ? kFirstContainerVersion : kLastContainerVersion;
 }
 
 std::vector<ChunkView> read_chunk_blocks(Reader &in, uint32_t n_tokens) {
@@ -105,6 +113,7 @@ Container Container::read(View file) {
         read_attention_fields(in, container);
     }
     container.layout.head.form = form;
+    require_valid(version_of(file) == version_for(container.layout), "a .kvsq file's version does not suit its layout");
     return container;
 }
 
@@ -141,9 +150,9 @@ Writer start_file(View forward) {
     return out;
 }
 
-Bytes finish_file(Writer out) {
+Bytes finish_file(Writer out, uint32_t version) {
     const View body(out.bytes.data() + sizeof(Preamble), out.bytes.size() - sizeof(Preamble));
-    put(out.bytes.data(), Preamble{kContainerMagic, kContainerVersion, body.size, checksum(body)});
+    put(out.bytes.data(), Preamble{kContainerMagic, version, body.size, checksum(body)});
     return std::move(out.bytes);
 }
 
@@ -238,7 +247,7 @@ Bytes pack(View state, const state::Parsed &parsed, const Digest &weights, Encod
     out.varint(state.size);
     out.block(checkpoint);
     if (!parsed.kv) {
-        return finish_file(std::move(out));
+        return finish_file(std::move(out), kFirstContainerVersion);
     }
 
     parsed.layout.write(out);
@@ -253,7 +262,7 @@ Bytes pack(View state, const state::Parsed &parsed, const Digest &weights, Encod
     } else if (!is_replay) {
         write_exact_chunks(out, *parsed.kv, pool, release);
     }
-    return finish_file(std::move(out));
+    return finish_file(std::move(out), version_for(parsed.layout));
 }
 
 Bytes with_forward(View file, View forward) {
@@ -261,7 +270,7 @@ Bytes with_forward(View file, View forward) {
     in.block(); // the old `forward`
     Writer out = start_file(forward);
     out.raw(in.rest());
-    return finish_file(std::move(out));
+    return finish_file(std::move(out), version_of(file));
 }
 
 } // namespace kvseq::codec

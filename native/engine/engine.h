@@ -1,5 +1,6 @@
 // The one interface through which the cache reads and writes a host's state. It has no llama.cpp types.
-// llama/context_engine.h implements it for a llama_context, and the native tests have a fake.
+// llama/context_engine.h implements it for the pinned llama.cpp's contexts, and callback_engine.h for any other host.
+// The native tests have a fake.
 #pragma once
 
 #include "engine/state_format.h"

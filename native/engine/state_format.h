@@ -22,8 +22,12 @@ struct StateFormat {
     // False for a drafter that reads the target's own cache.
     bool has_own_state = true;
 
-    // The state's "shape", and samples of the probe's "logits" and "cache". It is stored with the entries, and shows
-    // whether this build, back end and model still compute what they hold. That catches what no version number would.
+    // False if the cache may have a Hadamard rotation that its shape does not show. No profile fits it then.
+    bool is_basis_known = true;
+
+    // It is stored with the entries, and shows whether this build, back end and model still compute what they hold.
+    // That catches what no version number would. It has the state's "shape", samples of the f16 attention "cache", the
+    // "signs" of samples of each other part of the state, and samples of the "logits" if the engine is the pinned one.
     Json fingerprint;
     // How long the probe took. A prefill takes less for each token, since its batches are larger.
     double seconds_per_token = 0;

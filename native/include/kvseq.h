@@ -90,7 +90,8 @@ KVSEQ_API void kvseq_buffer_free(kvseq_buffer *buffer);
  *   override               Any text that stands for some other change to the model. May be repeated.
  *   ctx-size, flash-attn, cache-type-k, cache-type-v, rope-freq-base, rope-freq-scale, rope-scale, rope-scaling,
  *   yarn-orig-ctx, yarn-ext-factor, yarn-attn-factor, yarn-beta-fast, yarn-beta-slow
- *                          As in llama.cpp. These are for the functions that load the model themselves.
+ *                          As in llama.cpp. These are for the functions that load the model themselves, and for
+ *                          kvseq_attach_engine().
  *
  * The store:
  *   directory              The cache's folder. Default: KVSEQ_DIR, or else the platform's cache folder.
@@ -191,6 +192,34 @@ typedef struct kvseq_cache kvseq_cache;
 KVSEQ_API kvseq_status kvseq_attach(const kvseq_options *options, struct llama_context *context,
                                     const struct llama_context_params *params, kvseq_cache **cache);
 
+/* The functions through which a cache reaches one sequence of any version of llama.cpp, in any process. kvseq calls
+ * them only within the functions of this header, on the caller's thread.
+ *
+ * A state is a sequence buffer: the u32 0xaf143cd8, an i32 that is ignored, and then the bytes that llama.cpp saves of
+ * the sequence's memory. Each function returns 0 if it fails. */
+typedef struct kvseq_engine {
+    /* Empties the sequence, evaluates the tokens in it, and returns how many it then holds. */
+    size_t (*evaluate)(const int32_t *tokens, size_t n_tokens, void *user);
+    /* Returns how many tokens the sequence holds. */
+    size_t (*length)(void *user);
+    /* Keeps at most the first `n_tokens`, and returns how many are left. It must empty the sequence if the model
+     * cannot go back that far. */
+    size_t (*truncate)(size_t n_tokens, void *user);
+    /* Returns the size of the sequence's state. Unless `state` is NULL, it also copies the state to the `size` bytes
+     * there. */
+    size_t (*read)(void *state, size_t size, void *user);
+    /* Replaces the sequence with a state of `n_tokens` tokens, and returns how many it then holds. */
+    size_t (*write)(const void *state, size_t size, size_t n_tokens, void *user);
+} kvseq_engine;
+
+/* Opens a cache as kvseq_attach() does, but with no libllama. The cache's one sequence is 0, and its codec runs on
+ * the CPU. `*engine` is copied, and `user` may be NULL.
+ *
+ * The options must also give the sequence's ctx-size, and any RoPE settings. The call evaluates two short probes,
+ * and fails with KVSEQ_ERR_LLAMA if their states have a layout that kvseq does not know. */
+KVSEQ_API kvseq_status kvseq_attach_engine(const kvseq_options *options, const kvseq_engine *engine, void *user,
+                                           kvseq_cache **cache);
+
 /* Adds the context of a draft model for speculative decoding, which has the same sequences as the cache's own
  * context. From then on the cache saves and restores both. The options name the draft model.
  *
@@ -262,6 +291,9 @@ KVSEQ_API uint64_t kvseq_store_size(const kvseq_cache *cache);
 /* Reports that the host prefilled `n_tokens` tokens in `seconds`. From these reports the cache decides when a
  * restore is faster than a prefill. */
 KVSEQ_API void kvseq_note_prefill(kvseq_cache *cache, size_t n_tokens, double seconds);
+
+/* Returns whether any save is still being compressed or written. `cache` may be NULL, which gives 0. */
+KVSEQ_API int kvseq_is_saving(const kvseq_cache *cache);
 
 /* Waits until every save is on disk.
  *

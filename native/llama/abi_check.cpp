@@ -1,5 +1,7 @@
 #include "llama/abi_check.h"
 
+#include "llama/locate.h"
+
 namespace kvseq {
 namespace {
 
@@ -45,15 +47,17 @@ bool has_expected_defaults(const llama_model_params &params) {
 void require_same_abi(const LlamaApi &functions, const std::string &origin) {
     const std::string version = functions.llama_version();
     if (version.substr(0, version.find('-')) != KVSEQ_LLAMA_VERSION) {
-        fail(KVSEQ_ERR_LLAMA, origin, " is llama.cpp ", version, ", but kvseq was built for ", KVSEQ_LLAMA_VERSION);
+        fail_without_libllama(
+            join(origin, " is llama.cpp ", version, ", but kvseq was built for ", KVSEQ_LLAMA_VERSION));
     }
     // A build from between two releases has the earlier one's version. If it added or dropped a field, the defaults
     // that mean "not set" are no longer where this build expects them.
     const auto of_context = call_guarded(functions.llama_context_default_params);
     const auto of_model = call_guarded(functions.llama_model_default_params);
     if (!of_context || !of_model || !has_expected_defaults(*of_context) || !has_expected_defaults(*of_model)) {
-        fail(KVSEQ_ERR_LLAMA, origin, " is another build of llama.cpp ", KVSEQ_LLAMA_VERSION,
-             ": its llama_context_params or llama_model_params differ from those that kvseq was built for");
+        fail_without_libllama(
+            join(origin, " is another build of llama.cpp ", KVSEQ_LLAMA_VERSION,
+                 ": its llama_context_params or llama_model_params differ from those that kvseq was built for"));
     }
 }
 

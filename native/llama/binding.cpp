@@ -21,8 +21,7 @@ LlamaApi find_functions(void *library, const std::string &origin) {
     const auto find = [&](const char *name) {
         void *symbol = dlsym(library, name);
         if (!symbol) {
-            fail(KVSEQ_ERR_LLAMA, origin, " lacks ", name, "; kvseq needs the llama.cpp of llama-cpp-python ",
-                 KVSEQ_LLAMA_PIN);
+            fail_without_libllama(join(origin, " lacks ", name));
         }
         return symbol;
     };
@@ -50,7 +49,7 @@ void bind_library(void *library, const std::string &origin) {
 void bind_file(const Path &path) {
     void *library = dlopen(path.c_str(), RTLD_LAZY | RTLD_LOCAL);
     if (!library) {
-        fail(KVSEQ_ERR_LLAMA, "cannot load llama.cpp: ", dlerror());
+        fail_without_libllama(join("cannot load llama.cpp: ", dlerror()));
     }
     bind_library(library, path.string());
 }

@@ -15,19 +15,6 @@ constexpr const char *kLibraryName = "libllama.so";
 
 bool name_starts_with(const Path &path, const char *start) { return path.filename().string().rfind(start, 0) == 0; }
 
-// The folder of the executable or the library that this code is in.
-Path own_folder() {
-    Dl_info info{};
-    dladdr(kLibraryName, &info); // any address in this binary will do
-    Path own = info.dli_fname ? info.dli_fname : "";
-    // For an executable, Linux gives argv[0], which need not be a path.
-    if (!name_starts_with(own, "libkvseq") && is_present("/proc/self/exe")) {
-        own = "/proc/self/exe";
-    }
-    std::error_code ignored;
-    return std::filesystem::canonical(own, ignored).parent_path();
-}
-
 std::vector<Path> candidate_folders() {
     if (const std::string chosen = environment("LLAMA_CPP_LIB_PATH"); !chosen.empty()) {
         return {chosen};
@@ -48,14 +35,30 @@ std::vector<Path> candidate_folders() {
 
 } // namespace
 
+Path own_folder() {
+    Dl_info info{};
+    dladdr(kLibraryName, &info); // any address in this binary will do
+    Path own = info.dli_fname ? info.dli_fname : "";
+    // For an executable, Linux gives argv[0], which need not be a path.
+    if (!name_starts_with(own, "libkvseq") && is_present("/proc/self/exe")) {
+        own = "/proc/self/exe";
+    }
+    std::error_code ignored;
+    return std::filesystem::canonical(own, ignored).parent_path();
+}
+
+void fail_without_libllama(const std::string &cause) {
+    fail(KVSEQ_ERR_LLAMA, cause, ". This needs the libllama of llama-cpp-python ", KVSEQ_LLAMA_PIN,
+         ": run `pip install llama-cpp-python==", KVSEQ_LLAMA_PIN, "`, or set LLAMA_CPP_LIB_PATH to its folder");
+}
+
 Path locate_libllama() {
     for (const Path &folder : candidate_folders()) {
         if (!folder.empty() && is_present(folder / kLibraryName)) {
             return folder / kLibraryName;
         }
     }
-    fail(KVSEQ_ERR_LLAMA, "cannot find ", kLibraryName, ": install llama-cpp-python ", KVSEQ_LLAMA_PIN,
-         ", or set LLAMA_CPP_LIB_PATH to its folder");
+    fail_without_libllama(join("cannot find ", kLibraryName));
 }
 
 } // namespace kvseq

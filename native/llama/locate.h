@@ -9,4 +9,10 @@ namespace kvseq {
 // Throws KVSEQ_ERR_LLAMA if there is none.
 Path locate_libllama();
 
+// Throws KVSEQ_ERR_LLAMA, with the cause and with how to get the pinned libllama.
+[[noreturn]] void fail_without_libllama(const std::string &cause);
+
+// The folder of the executable or the library that this code is in.
+Path own_folder();
+
 } // namespace kvseq

@@ -1,5 +1,4 @@
-// Evaluates a few fixed tokens in a context, to learn the format of its state. That costs about one generated token, so
-// it is done whenever a cache opens.
+// Runs engine/probe.h on a context of the pinned llama.cpp.
 #pragma once
 
 #include "engine/engine.h"

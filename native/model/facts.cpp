@@ -92,6 +92,7 @@ ModelFacts ModelFacts::read(const Path &path, const RopeOptions &rope_options) {
     facts.head_v = keys.count(".attention.value_length", default_head);
     facts.window_head_k = keys.count(".attention.key_length_swa", facts.head_k);
     facts.has_values = keys.count(".attention.key_length_mla") == 0;
+    facts.has_window = keys.count(".attention.sliding_window") != 0;
     facts.is_plain_transformer = default_head != 0 && has_one_uniform_cache(keys, facts.architecture);
 
     facts.rope = read_rope_defaults(keys, facts.architecture);

@@ -72,4 +72,9 @@ size_t values_per_token(const state::Shape &shape) {
     return sum;
 }
 
+void set_cache_types(ContextOptions &context, const state::Shape &shape) {
+    context.type_k = static_cast<ggml_type>(shape.tensors.front().type);
+    context.type_v = shape.has_values() ? static_cast<ggml_type>(shape.tensors.back().type) : context.type_k;
+}
+
 } // namespace kvseq

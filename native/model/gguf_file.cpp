@@ -85,6 +85,18 @@ std::vector<int32_t> GgufFile::integers(const std::string &key) const {
     return Reader(items).array<int32_t>(items.size / sizeof(int32_t));
 }
 
+std::vector<std::string> GgufFile::texts(const std::string &key) const {
+    const int64_t index = index_of(key);
+    if (type_of(key) != GGUF_TYPE_ARRAY || gguf_get_arr_type(context_.get(), index) != GGUF_TYPE_STRING) {
+        return {};
+    }
+    std::vector<std::string> items(gguf_get_arr_n(context_.get(), index));
+    for (size_t i = 0; i < items.size(); ++i) {
+        items[i] = gguf_get_arr_str(context_.get(), index, i);
+    }
+    return items;
+}
+
 std::optional<GgufFile::Tensor> GgufFile::tensor(const std::string &name) const {
     const gguf_context *context = context_.get();
     const int64_t index = gguf_find_tensor(context, name.c_str());

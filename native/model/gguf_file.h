@@ -24,6 +24,8 @@ class GgufFile {
     View array(const std::string &key, gguf_type type, size_t item_size) const;
     // The items of an array of signed or unsigned 32-bit integers, or none.
     std::vector<int32_t> integers(const std::string &key) const;
+    // The items of an array of strings, or none.
+    std::vector<std::string> texts(const std::string &key) const;
 
     struct Tensor {
         ggml_type type = GGML_TYPE_F32;

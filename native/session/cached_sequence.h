@@ -8,7 +8,7 @@ namespace kvseq {
 
 struct CachedSequence {
     Engine &engine;
-    Evaluator &evaluator;
+    Evaluator *evaluator; // only a draft model needs one
     SeqId id;
     std::shared_ptr<const PrefixCache> cache;
     // For a drafter that takes the target's hidden states (MTP, EAGLE), which only the target's own batches can fill.

@@ -52,11 +52,12 @@ void queue_save(Save save, const CachedSequence &sequence, SessionServices &serv
         return;
     }
 
-    if (needs_attention) {
-        save.attention = engine.read(sequence.id, missing);
-    }
+    // The checkpoint comes first, since an engine may have to copy the whole state for a moment to get it.
     if (needs_last_checkpoint) {
         save.checkpoints.push_back({static_cast<uint32_t>(n_tokens), engine.read_checkpoint(sequence.id)});
+    }
+    if (needs_attention) {
+        save.attention = engine.read(sequence.id, missing);
     }
     SaveQueue::Job job;
     job.cache = cache;

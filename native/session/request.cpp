@@ -270,7 +270,7 @@ Request::Phase Request::catch_up_draft(const Deadline &deadline) {
     const size_t batch_tokens = std::min(kCatchUpBatchTokens, draft_->engine.sizes().n_batch);
     while (n_in_draft < n_held_) {
         const Range batch{n_in_draft, std::min(n_held_, n_in_draft + batch_tokens)};
-        draft_->evaluator.evaluate(draft_->id, prompt_.tokens, batch);
+        draft_->evaluator->evaluate(draft_->id, prompt_.tokens, batch);
         n_in_draft = batch.last;
         if (!deadline.is_unlimited()) {
             break; // a host that polls has other sequences to serve

@@ -12,7 +12,7 @@ constexpr size_t kMaxUnwrittenVisits = 64;
 constexpr double kNoTimeout = -1;
 
 CachedSequence sequence_in(const HostContext &context, SeqId sequence, std::shared_ptr<const PrefixCache> cache) {
-    return {*context.engine, *context.evaluator, sequence, std::move(cache), context.reads_target};
+    return {*context.engine, context.evaluator.get(), sequence, std::move(cache), context.reads_target};
 }
 
 // Runs on another thread. It adds the cache's root now, so that a folder that cannot be written is noticed at once.

@@ -31,6 +31,7 @@ class Session {
 
     uint64_t store_size() const { return store_size_.read(*resources_); }
     void note_prefill(size_t n_tokens, double seconds) { services_.costs.note_prefill(n_tokens, seconds); }
+    bool is_saving() const { return services_.saves.is_busy(); }
     void flush(double seconds);
     void confirm(const Prompt &prompt, bool pin);
 

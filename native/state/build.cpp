@@ -7,10 +7,8 @@
 namespace kvseq::state {
 namespace {
 
-// A cell's x, y and token.
-constexpr size_t kExtrasBytes = 12;
-// Whether V is transposed, the number of layers, and the two Hadamard block sizes.
-constexpr size_t kCacheHeaderBytes = 16;
+// Every count, flag, size and token in the headers and cells takes this many bytes.
+constexpr size_t kFieldBytes = 4;
 // A tensor's type, and then either its row's bytes, or its element's bytes and its number of channels.
 constexpr size_t kTensorHeaderBytes = 12;
 
@@ -33,7 +31,23 @@ class Cursor {
 };
 
 size_t bytes_per_cell(const Layout &layout) {
-    return layout.extras == Extras::none ? kCellBytes : kCellBytes + kExtrasBytes;
+    if (layout.extras == Extras::none) {
+        return kCellBytes;
+    }
+    return kCellBytes + kFieldBytes * (layout.has_cell_tokens() ? 3 : 2); // x and y, and the token
+}
+
+// The number of streams, each one's number of cells, whether V is transposed, the number of layers, and the two
+// Hadamard block sizes.
+size_t count_header_fields(const Layout &layout) {
+    size_t n_fields = layout.n_streams + 2;
+    if (has_stream_count(layout.dialect)) {
+        n_fields += 1;
+    }
+    if (has_hadamard_sizes(layout.dialect)) {
+        n_fields += 2;
+    }
+    return n_fields;
 }
 
 // An MLA cache's empty Vs are left out of its state.
@@ -43,11 +57,11 @@ size_t state_bytes(const Layout &layout) {
     const Head &head = layout.head;
     const size_t head_bytes =
         head.before_tokens.size() + sizeof(int32_t) * head.tokens.size() + head.after_tokens.size();
-    const size_t count_bytes = sizeof(uint32_t) * (1 + size_t{layout.n_streams}); // of streams, and of each one's cells
     const size_t cell_bytes = layout.n_tokens * bytes_per_cell(layout);
-    const size_t header_bytes = kCacheHeaderBytes + kTensorHeaderBytes * count_saved_tensors(layout.shape);
+    const size_t header_bytes =
+        kFieldBytes * count_header_fields(layout) + kTensorHeaderBytes * count_saved_tensors(layout.shape);
     const size_t tensor_bytes = layout.n_tokens * layout.shape.token_bytes();
-    return head_bytes + count_bytes + cell_bytes + header_bytes + tensor_bytes + layout.trailer.size();
+    return head_bytes + cell_bytes + header_bytes + tensor_bytes + layout.trailer.size();
 }
 
 // An empty stream is a cell count of zero.
@@ -67,6 +81,8 @@ void write_cells(Cursor &out, const Layout &layout) {
             const uint32_t x_and_y = layout.extras == Extras::position_and_token ? position : 0;
             cell.put(x_and_y);
             cell.put(x_and_y);
+        }
+        if (layout.has_cell_tokens()) {
             cell.put(layout.cell_tokens[index]);
         }
         cell.put(layout.sequence);
@@ -79,8 +95,10 @@ std::vector<uint8_t *> write_tensors(Cursor &out, const Layout &layout) {
     const bool is_v_transposed = layout.v_element_bytes != 0;
     out.put<uint32_t>(is_v_transposed ? 1 : 0);
     out.put(static_cast<uint32_t>(shape.n_layers()));
-    out.put(shape.hadamard_k);
-    out.put(shape.hadamard_v);
+    if (has_hadamard_sizes(layout.dialect)) {
+        out.put(shape.hadamard_k);
+        out.put(shape.hadamard_v);
+    }
 
     std::vector<uint8_t *> data;
     for (size_t i = 0; i < count_saved_tensors(shape); ++i) {
@@ -107,7 +125,9 @@ Built build(const Layout &layout) {
     out.raw(layout.head.tokens);
     out.raw(layout.head.after_tokens);
 
-    out.put(layout.n_streams);
+    if (has_stream_count(layout.dialect)) {
+        out.put(layout.n_streams);
+    }
     skip_empty_streams(out, layout.stream);
     out.put(layout.n_tokens);
     write_cells(out, layout);

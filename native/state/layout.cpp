@@ -7,6 +7,9 @@
 namespace kvseq::state {
 namespace {
 
+// One stored byte holds the extras, plus this many times the dialect.
+constexpr uint8_t kDialectUnit = 16;
+
 bool has_valid_cells(const Layout &layout) {
     const auto is_in_range = [&](uint32_t cell) { return cell < layout.n_tokens; };
     return layout.cells.empty() || (layout.cells.size() == layout.n_tokens &&
@@ -14,8 +17,10 @@ bool has_valid_cells(const Layout &layout) {
 }
 
 bool is_consistent(const Layout &layout) {
-    const size_t n_cell_tokens = layout.extras == Extras::none ? 0 : layout.n_tokens;
-    return layout.stream < layout.n_streams && layout.n_tokens > 0 && layout.cell_tokens.size() == n_cell_tokens &&
+    const size_t n_cell_tokens = layout.has_cell_tokens() ? layout.n_tokens : 0;
+    const bool has_valid_streams =
+        layout.stream < layout.n_streams && (has_stream_count(layout.dialect) || layout.n_streams == 1);
+    return has_valid_streams && layout.n_tokens > 0 && layout.cell_tokens.size() == n_cell_tokens &&
            has_valid_cells(layout) && has_valid_v_elements(layout);
 }
 
@@ -82,7 +87,7 @@ Layout Layout::for_range(int32_t id, const Tokens &tokens, size_t first, size_t 
     range.n_tokens = static_cast<uint32_t>(last - first);
     range.cells.clear();
     range.cell_tokens.clear();
-    if (extras != Extras::none) {
+    if (has_cell_tokens()) {
         range.cell_tokens.assign(tokens.data() + first, tokens.data() + last);
     }
     range.trailer.clear();
@@ -99,7 +104,7 @@ void Layout::write(Writer &out) const {
     out.varint(v_element_bytes);
     shape.write(out);
     write_tokens(out, Tokens(cells.begin(), cells.end()));
-    out.put(extras);
+    out.varint(static_cast<uint64_t>(extras) + kDialectUnit * static_cast<uint64_t>(dialect));
     write_tokens(out, cell_tokens);
 }
 
@@ -115,7 +120,11 @@ Layout Layout::read(Reader &in) {
     layout.shape = Shape::read(in);
     const Tokens stored_cells = read_tokens(in);
     layout.cells.assign(stored_cells.begin(), stored_cells.end());
-    layout.extras = static_cast<Extras>(in.varint(static_cast<uint64_t>(Extras::position_and_token)));
+    const auto extras_and_dialect = in.get<uint8_t>();
+    layout.extras = static_cast<Extras>(extras_and_dialect % kDialectUnit);
+    layout.dialect = static_cast<Dialect>(extras_and_dialect / kDialectUnit);
+    require_valid(layout.extras <= Extras::position_and_token && layout.dialect <= Dialect::version_2_one_stream,
+                  "an impossible state layout");
     layout.cell_tokens = read_tokens(in);
 
     require_valid(is_consistent(layout), "an impossible state layout");

@@ -12,8 +12,7 @@ namespace {
 // ---- The head ----
 
 constexpr uint32_t kSequenceFileMagic = 0x67677371; // "ggsq"
-constexpr uint32_t kSequenceFileVersion = 4;
-constexpr uint32_t kContextFileMagic = 0x6767736e; // "ggsn"
+constexpr uint32_t kContextFileMagic = 0x6767736e;  // "ggsn"
 constexpr uint32_t kContextFileVersion = 11;
 
 // A file's tokens follow its magic number, its version and their count.
@@ -44,13 +43,36 @@ bool is_slot_token_area(const Tokens &area) {
            static_cast<size_t>(area[2]) <= area.size() - kSlotHeaderWords;
 }
 
-// Reads a file up to the end of its token area, and sets the head's tokens. Returns the offset of the first of them.
-size_t parse_file_tokens(Reader &in, uint32_t known_version, Head &head) {
+using Dialects = std::vector<Dialect>;
+
+uint32_t read_file_version(Reader &in) {
     in.take(sizeof kSequenceFileMagic);
-    const auto version = in.get<uint32_t>();
-    if (version != known_version) {
-        fail(KVSEQ_ERR_FORMAT, "a llama.cpp state file of version ", version, "; kvseq reads version ", known_version);
+    return in.get<uint32_t>();
+}
+
+Dialects dialects_of_sequence_file(uint32_t version) {
+    switch (version) {
+    case 4:
+        return {Dialect::version_4};
+    case 3:
+        return {Dialect::version_3};
+    case 2:
+        return {Dialect::version_2, Dialect::version_2_one_stream};
+    default:
+        fail(KVSEQ_ERR_FORMAT, "a llama.cpp state file of version ", version, "; kvseq reads versions 2 to 4");
     }
+}
+
+Dialects dialects_of_context_file(uint32_t version) {
+    if (version != kContextFileVersion) {
+        fail(KVSEQ_ERR_FORMAT, "a llama.cpp state file of version ", version, "; kvseq reads version ",
+             kContextFileVersion);
+    }
+    return {Dialect::version_4};
+}
+
+// Reads a file's token area, and sets the head's tokens. Returns the offset of the first of them.
+size_t parse_file_tokens(Reader &in, Head &head) {
     Tokens area = in.array<int32_t>(in.get<uint32_t>());
     if (!is_slot_token_area(area)) {
         head.tokens = std::move(area);
@@ -63,9 +85,10 @@ size_t parse_file_tokens(Reader &in, uint32_t known_version, Head &head) {
     return kFileTokensOffset + kSlotHeaderWords * sizeof(int32_t);
 }
 
-// `in` is at the start of `bytes`, and is left at the body.
-Head parse_head(Reader &in, View bytes) {
-    Head head;
+// `in` is at the start of `bytes`, and is left at the body. Returns the dialects that the body may be in.
+Dialects parse_head(Reader &in, View bytes, Head &head) {
+    // A buffer has no version.
+    Dialects dialects{Dialect::version_4, Dialect::version_3, Dialect::version_2, Dialect::version_2_one_stream};
     size_t tokens_offset = 0;
     switch (Reader(bytes).get<uint32_t>()) {
     case kSequenceBufferMagic:
@@ -74,11 +97,13 @@ Head parse_head(Reader &in, View bytes) {
         break;
     case kSequenceFileMagic:
         head.form = Form::sequence_file;
-        tokens_offset = parse_file_tokens(in, kSequenceFileVersion, head);
+        dialects = dialects_of_sequence_file(read_file_version(in));
+        tokens_offset = parse_file_tokens(in, head);
         break;
     case kContextFileMagic:
         head.form = Form::context_file;
-        tokens_offset = parse_file_tokens(in, kContextFileVersion, head);
+        dialects = dialects_of_context_file(read_file_version(in));
+        tokens_offset = parse_file_tokens(in, head);
         skip_architecture(in);
         break;
     default:
@@ -88,7 +113,7 @@ Head parse_head(Reader &in, View bytes) {
     const size_t tokens_end = tokens_offset + sizeof(int32_t) * head.tokens.size();
     head.before_tokens.assign(bytes.data, bytes.data + tokens_offset);
     head.after_tokens.assign(bytes.data + tokens_end, bytes.data + in.offset());
-    return head;
+    return dialects;
 }
 
 // ---- The body ----
@@ -116,6 +141,7 @@ void expect(bool condition, const char *problem) {
 
 // What must be known to parse a body, though its bytes do not say.
 struct BodyVariant {
+    Dialect dialect = Dialect::version_4;
     bool has_values = true;
     bool has_extras = false;
 };
@@ -123,7 +149,7 @@ struct BodyVariant {
 // A stream's cells, in the order in which they are saved.
 struct SavedCells {
     std::vector<uint32_t> positions;
-    Tokens tokens;        // empty without extras
+    Tokens tokens;        // empty unless the extras have them
     int32_t sequence = 0; // the first cell's owner
     bool has_one_owner = true;
     // For text, M-RoPE's x and y are either 0 throughout, or the position throughout.
@@ -157,7 +183,9 @@ SavedCells read_cells(Reader &in, uint32_t n_cells, BodyVariant variant) {
         if (variant.has_extras) {
             const auto x = in.get<uint32_t>();
             const auto y = in.get<uint32_t>();
-            cells.tokens.push_back(in.get<int32_t>());
+            if (has_token_in_extras(variant.dialect)) {
+                cells.tokens.push_back(in.get<int32_t>());
+            }
             cells.xy_is_zero = cells.xy_is_zero && x == 0 && y == 0;
             cells.xy_is_position = cells.xy_is_position && x == position && y == position;
         }
@@ -173,20 +201,20 @@ SavedCells read_cells(Reader &in, uint32_t n_cells, BodyVariant variant) {
     return cells;
 }
 
-Extras extras_of(const SavedCells &cells) {
-    if (cells.tokens.empty()) {
+Extras extras_of(const SavedCells &cells, BodyVariant variant) {
+    if (!variant.has_extras) {
         return Extras::none;
     }
     return cells.xy_is_position ? Extras::position_and_token : Extras::token;
 }
 
 // Describes the cells in `layout`. Returns whether they are one sequence's text, at consecutive positions.
-bool place_cells(const SavedCells &cells, Layout &layout) {
+bool place_cells(const SavedCells &cells, BodyVariant variant, Layout &layout) {
     const std::vector<uint32_t> &positions = cells.positions;
     const auto n_cells = static_cast<uint32_t>(positions.size());
     layout.sequence = cells.sequence;
     layout.begin = *std::min_element(positions.begin(), positions.end());
-    layout.extras = extras_of(cells);
+    layout.extras = extras_of(cells, variant);
     layout.cell_tokens.resize(cells.tokens.size());
 
     constexpr uint32_t kNoCell = UINT32_MAX;
@@ -197,7 +225,7 @@ bool place_cells(const SavedCells &cells, Layout &layout) {
             return false; // The positions have a gap, or one of them repeats.
         }
         layout.cells[index] = cell;
-        if (layout.extras != Extras::none) {
+        if (layout.has_cell_tokens()) {
             layout.cell_tokens[index] = cells.tokens[cell];
         }
     }
@@ -224,8 +252,10 @@ std::vector<uint8_t *> parse_tensors(Reader &in, Layout &layout, BodyVariant var
     const auto n_layers = in.get<uint32_t>();
     expect(transposed_flag <= 1 && n_layers > 0 && n_layers <= kMaxLayers, "an impossible cache header");
     layout.shape = {};
-    layout.shape.hadamard_k = in.get<uint32_t>();
-    layout.shape.hadamard_v = in.get<uint32_t>();
+    if (has_hadamard_sizes(variant.dialect)) {
+        layout.shape.hadamard_k = in.get<uint32_t>();
+        layout.shape.hadamard_v = in.get<uint32_t>();
+    }
     const bool is_v_transposed = transposed_flag == 1;
     // An MLA cache has no V to give an element size, but build() must still be able to write its flag.
     layout.v_element_bytes = is_v_transposed ? sizeof(uint16_t) : 0;
@@ -259,7 +289,8 @@ bool starts_with_memory(View trailer) {
 // Sets `parsed.kv`, or throws Truncated, NotACache or NoNeutralForm.
 void parse_body_as(BodyVariant variant, Reader in, Parsed &parsed) {
     Layout &layout = parsed.layout;
-    layout.n_streams = in.get<uint32_t>();
+    layout.dialect = variant.dialect;
+    layout.n_streams = has_stream_count(variant.dialect) ? in.get<uint32_t>() : 1;
     expect(layout.n_streams > 0 && layout.n_streams <= kMaxSequences, "an impossible number of streams");
 
     // Every stream is parsed, even once there can be no neutral form, so that damage is always noticed.
@@ -274,7 +305,7 @@ void parse_body_as(BodyVariant variant, Reader in, Parsed &parsed) {
         ++n_used_streams;
         layout.stream = stream;
         layout.n_tokens = n_cells;
-        is_text_sequence = place_cells(read_cells(in, n_cells, variant), layout);
+        is_text_sequence = place_cells(read_cells(in, n_cells, variant), variant, layout);
         data = parse_tensors(in, layout, variant);
     }
     if (n_used_streams == 0) {
@@ -306,8 +337,9 @@ void try_parse_body_as(BodyVariant variant, const Reader &in, Parsed &parsed) {
 
 // Nothing flags whether the cells have extras, so this tries both. Most models have none, so if both attempts fail, it
 // is the first that explains why.
-Parsed parse_body(const Reader &in, bool has_values) {
+Parsed parse_body(const Reader &in, Dialect dialect, bool has_values) {
     BodyVariant variant;
+    variant.dialect = dialect;
     variant.has_values = has_values;
     Parsed without_extras;
     try_parse_body_as(variant, in, without_extras);
@@ -327,6 +359,18 @@ Parsed parse_body(const Reader &in, bool has_values) {
     return without_extras;
 }
 
+// If the body is in none of the dialects, it is the first that explains why.
+Parsed parse_body_in_any(const Dialects &dialects, const Reader &in, bool has_values) {
+    Parsed in_first = parse_body(in, dialects.front(), has_values);
+    for (size_t i = 1; i < dialects.size() && !in_first.kv; ++i) {
+        Parsed in_other = parse_body(in, dialects[i], has_values);
+        if (in_other.kv) {
+            return in_other;
+        }
+    }
+    return in_first;
+}
+
 } // namespace
 
 Parsed parse(View bytes, bool has_values) {
@@ -335,13 +379,28 @@ Parsed parse(View bytes, bool has_values) {
     }
     Reader in(bytes);
     Head head;
+    Dialects dialects;
     try {
-        head = parse_head(in, bytes);
+        dialects = parse_head(in, bytes, head);
     } catch (const Truncated &) {
         fail(KVSEQ_ERR_FORMAT, "the state is truncated within its header");
     }
-    Parsed parsed = parse_body(in, has_values);
+    Parsed parsed = parse_body_in_any(dialects, in, has_values);
     parsed.layout.head = std::move(head);
+    return parsed;
+}
+
+void set_hadamard(Parsed &parsed, uint32_t hadamard_k, uint32_t hadamard_v) {
+    parsed.layout.shape.hadamard_k = hadamard_k;
+    parsed.layout.shape.hadamard_v = hadamard_v;
+    parsed.kv->shape = parsed.layout.shape;
+}
+
+Parsed parse_as(View bytes, const Layout &known) {
+    Parsed parsed = parse(bytes, known.shape.has_values());
+    if (parsed.kv && !has_hadamard_sizes(parsed.layout.dialect)) {
+        set_hadamard(parsed, known.shape.hadamard_k, known.shape.hadamard_v);
+    }
     return parsed;
 }
 
@@ -351,7 +410,7 @@ Parsed parse_window(View bytes, const Parsed &whole) {
     }
     const size_t trailer_bytes = whole.layout.trailer.size();
     const View trailer(bytes.data + bytes.size - trailer_bytes, trailer_bytes);
-    Parsed window = parse_body(Reader(trailer), whole.kv->shape.has_values());
+    Parsed window = parse_body(Reader(trailer), whole.layout.dialect, whole.kv->shape.has_values());
     if (!window.kv || window.kv->end() != whole.kv->end()) {
         return {};
     }

@@ -47,7 +47,19 @@ inline View body_of(View buffer) {
     return in.rest();
 }
 
-// Some models keep 12 more bytes in each cell: M-RoPE's x and y, and the token. The numbers are stored.
+// How a build of llama.cpp lays out the body, named by the version of its sequence files. The numbers are stored.
+enum class Dialect : uint8_t {
+    version_4,
+    version_3,            // leaves out the Hadamard block sizes, even if the cache is rotated
+    version_2,            // also leaves the token out of a cell's extras
+    version_2_one_stream, // also leaves out the number of streams
+};
+
+inline bool has_hadamard_sizes(Dialect dialect) { return dialect == Dialect::version_4; }
+inline bool has_token_in_extras(Dialect dialect) { return dialect <= Dialect::version_3; }
+inline bool has_stream_count(Dialect dialect) { return dialect <= Dialect::version_2; }
+
+// Some models keep extras in each cell: M-RoPE's x and y, and the token. The numbers are stored.
 enum class Extras : uint8_t {
     none,
     token,              // x and y are 0
@@ -57,6 +69,7 @@ enum class Extras : uint8_t {
 // All of a state but its tensors' content. With that content, it is enough to build the same bytes again.
 struct Layout {
     Head head;
+    Dialect dialect = Dialect::version_4;
     // The cache's number of streams, the one stream that has cells, and the sequence that they belong to.
     uint32_t n_streams = 1;
     uint32_t stream = 0;
@@ -68,8 +81,10 @@ struct Layout {
     uint32_t v_element_bytes = 0;
     std::vector<uint32_t> cells;
     Extras extras = Extras::none;
-    Tokens cell_tokens; // by position, if there are extras
+    Tokens cell_tokens; // by position, if has_cell_tokens()
     Bytes trailer;
+
+    bool has_cell_tokens() const { return extras != Extras::none && has_token_in_extras(dialect); }
 
     // Gives the layout of a buffer for sequence `id` that holds positions [first, last) of `tokens`, and nothing else.
     Layout for_range(int32_t id, const Tokens &tokens, size_t first, size_t last) const;
@@ -98,10 +113,15 @@ struct Parsed {
 // Throws KVSEQ_ERR_FORMAT unless `bytes` begin as a state does. The result points into `bytes`.
 // An MLA model's cache has no values, and nothing in the bytes says so. The caller must.
 Parsed parse(View bytes, bool has_values = true);
+// Parses a state of a host whose layout is known to be `known`, which supplies what the dialect leaves out.
+Parsed parse_as(View bytes, const Layout &known);
 
 // Parses the sliding window that follows the attention cache of `whole`, which was parsed from `bytes`. The result has
 // an empty head, and no `kv` unless the trailer starts with a cache that ends at the same position.
 Parsed parse_window(View bytes, const Parsed &whole);
+
+// Sets the Hadamard block sizes of a parsed cache.
+void set_hadamard(Parsed &parsed, uint32_t hadamard_k, uint32_t hadamard_v);
 
 struct Built {
     Buffer<uint8_t> bytes;

@@ -101,9 +101,7 @@ Buffer<uint8_t> replay(const Settings &settings, codec::Container container, Pro
 } // namespace
 
 Settings with_cache_types_of(const state::Shape &shape, Settings settings) {
-    ContextOptions &context = settings.model.context;
-    context.type_k = static_cast<ggml_type>(shape.tensors.front().type);
-    context.type_v = shape.has_values() ? static_cast<ggml_type>(shape.tensors.back().type) : context.type_k;
+    set_cache_types(settings.model.context, shape);
     return settings;
 }
 

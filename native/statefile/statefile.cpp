@@ -1,5 +1,6 @@
 #include "statefile/statefile.h"
 
+#include "base/log.h"
 #include "llama/device.h"
 #include "model/geometry.h"
 #include "model/ggml_types.h"
@@ -72,6 +73,11 @@ Bytes compress(const Settings &given, View state, const ReleaseInput &release) {
     Pool pool(given.compute.n_threads);
     const Level level = given.cache.kl ? Level::kl : given.cache.level;
     if (!parsed.kv || level == Level::lossless) {
+        return codec::pack(state, parsed, weights, codec::EncodeParams(), pool, release);
+    }
+    if (!state::has_hadamard_sizes(parsed.layout.dialect) && !parsed.kv->shape.is_unquantized()) {
+        note("this version of llama.cpp's state does not say whether its quantized cache is rotated, so it is kept "
+             "losslessly");
         return codec::pack(state, parsed, weights, codec::EncodeParams(), pool, release);
     }
 
