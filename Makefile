@@ -31,10 +31,10 @@ endif
 CMAKE_OPTIONS = KVSEQ_DEVELOPER=ON CMAKE_UNITY_BUILD_RELOCATABLE=ON KVSEQ_WERROR=$(if $(WERROR),ON,OFF)
 
 .PHONY: demo check test test-full test-programs compare bench lint format install server model-writer plain-server \
-	sanitized thread-sanitized fuzz s3-server pin prerequisites clean
+	sanitized thread-sanitized fuzz s3-server stock-server stock-servers other-llama-cpp-pythons pin prerequisites clean
 
-demo: install
-	$(BIN)/python bench/demo.py $(if $(MODEL),"$(MODEL)")
+demo: prerequisites
+	@sh tools/demo.sh "$(PYTHON)" "$(MODEL)"
 
 # ---- Checks ----
 
@@ -50,7 +50,7 @@ check: .venv/lint
 test: test-programs
 	$(PYTEST)
 
-test-full: test-programs fuzz s3-server build/vulkan-sdk
+test-full: test-programs fuzz s3-server stock-servers other-llama-cpp-pythons build/vulkan-sdk
 	$(PYTEST) -m "full or not full"
 
 # mypy and clang-tidy skip what has not changed since it passed. The others take a second for everything.
@@ -72,7 +72,7 @@ INPUTS = $(if $(MODEL),--model "$(MODEL)") $(if $(TEXT),--text "$(TEXT)")
 compare: install
 	$(BIN)/python bench/run.py peers conversations recall growth --out build/results $(INPUTS)
 
-bench: install server plain-server
+bench: install server plain-server stock-server
 	$(BIN)/python bench/run.py $(SECTIONS)
 
 # ---- Builds ----
@@ -122,6 +122,11 @@ CONDA = micromamba create --quiet --yes --channel conda-forge --prefix
 s3-server: build/tools
 build/tools:
 	$(CONDA) "$(CURDIR)/$@" seaweedfs=4.18 actionlint
+# Unpatched builds of llama-server, for `kvseq serve`. Without 9222, its tests use the patched one with the cache off.
+stock-server: build/llama.cpp-9222
+stock-servers: $(addprefix build/llama.cpp-,5649 7126 8224 9222) plain-server
+build/llama.cpp-%:
+	$(CONDA) "$(CURDIR)/$@" "llama.cpp=$*=cpu*"
 # shaderc 2026.3 compiles a shader of ggml's that its own optimizer then refuses.
 build/vulkan-sdk:
 	$(CONDA) "$(CURDIR)/$@" shaderc=2025.3 libvulkan-headers spirv-headers
@@ -151,6 +156,13 @@ $(VENV): pyproject.toml | prerequisites
 	echo "$(CURDIR)/fixtures" > "$$($(SITE))/kvseq-fixtures.pth"
 	rm -f .venv/ready-*
 	touch $@
+
+# The oldest version that `attach` supports, and one from halfway to the pin.
+other-llama-cpp-pythons: $(addprefix build/llama-cpp-python-,0.3.16 0.3.27)
+build/llama-cpp-python-%: | $(VENV)
+	ls "$(WHEELS)"/llama_cpp_python-$*-*.whl || CCACHE_DISABLE=1 $(BIN)/pip wheel --quiet --no-deps --no-cache-dir \
+		-w "$(WHEELS)" $(QUICK_WHEEL) '-Ccmake.define.KVSEQ_UNBATCHED=gemma4.cpp;llama-kv-cache.cpp' llama-cpp-python==$*
+	$(BIN)/pip install --quiet --no-deps --target $@ "$(WHEELS)"/llama_cpp_python-$*-*.whl
 
 .venv/lint: $(VENV)
 	$(BIN)/pip install --quiet --group lint

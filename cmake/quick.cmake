@@ -10,7 +10,8 @@ function(kvseq_build_quickly)
 endfunction()
 cmake_language(DEFER CALL kvseq_build_quickly)
 
-# Most of the time goes to the same templates, which a batch instantiates once.
+# Most of the time goes to the same templates, which a batch instantiates once. For another version of llama.cpp than
+# the pinned one, KVSEQ_UNBATCHED may name more files to leave out.
 function(kvseq_build_in_batches target)
   set(loners "/(chat|json|mtmd-helper[^/]*)\\.cpp$") # these do not compile after their neighbours
   set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 16)
@@ -19,7 +20,8 @@ function(kvseq_build_in_batches target)
   foreach(source ${sources})
     cmake_path(ABSOLUTE_PATH source BASE_DIRECTORY ${folder})
     set(is_loner OFF)
-    if(source MATCHES "${loners}")
+    get_filename_component(name ${source} NAME)
+    if(source MATCHES "${loners}" OR name IN_LIST KVSEQ_UNBATCHED)
       set(is_loner ON)
     endif()
     set_property(SOURCE ${source} TARGET_DIRECTORY ${target} PROPERTY SKIP_UNITY_BUILD_INCLUSION ${is_loner})

@@ -21,7 +21,8 @@ from llama_cpp import Llama
 from pykvseq._draft import TrieDraftModel
 from pykvseq._errors import ArgumentError, LlamaError
 from pykvseq._hooks import Hook, Method
-from pykvseq._native import Level, PathLike, log, use_llama
+from pykvseq._llama_session import open_session, require_supported
+from pykvseq._native import Level, PathLike, log
 from pykvseq._session import Session
 from pykvseq._tokens import NO_TOKENS, Tokens, common_prefix_length
 
@@ -43,8 +44,8 @@ def attach(
     """Make `llm` restore the prompts that it, or any other process, has seen before, and store new ones.
 
     Attaching empties the context, and replaces any cache that was attached earlier. Saves are flushed by
-    `Cache.flush`, `Cache.close` and `llm.close`, and at exit. If llama-cpp-python is not the version that kvseq
-    was built for, this logs a warning, and `llm` runs without a cache.
+    `Cache.flush`, `Cache.close` and `llm.close`, and at exit. If llama-cpp-python is older than 0.3.16, or saves
+    a state that kvseq cannot read, this logs a warning, and `llm` runs without a cache.
 
     Args:
         llm: The model whose context is cached.
@@ -64,7 +65,7 @@ def attach(
         ModelError: The model's file is no longer there, or the model keeps no state that can be cached.
     """
     try:
-        use_llama()  # This comes first, since another version's Llama may lack the attributes that are read below.
+        require_supported(llm)
         keeps_all_logits = len(llm.scores) >= len(llm.input_ids)
         if isinstance(llm.draft_model, TrieDraftModel) and not keeps_all_logits:
             raise ArgumentError("a Llama with a draft model must be made with logits_all=True")
@@ -73,7 +74,7 @@ def attach(
                 cache.close()
 
         llm.n_tokens = 0
-        session = Session(
+        session = open_session(
             llm,
             directory=directory,
             level=level,

@@ -46,7 +46,8 @@ def _transfer(name: bytes, data: int | None, size: int, seconds: float, result: 
     return status
 
 
-def _to_cffi_pointer(callback: Any, c_type: str) -> Any:
+def to_cffi_pointer(callback: Any, c_type: Any) -> Any:
+    """Return a ctypes callback as a cffi function pointer, which is valid only while the callback lives."""
     address = ctypes.cast(callback, ctypes.c_void_p).value
     assert address is not None
     return ffi.cast(c_type, address)
@@ -72,5 +73,5 @@ _TransferFunction = ctypes.CFUNCTYPE(
 _log_callback = _LogFunction(_forward_log)
 _transfer_callback = _TransferFunction(_transfer)
 
-LOG_FUNCTION = _to_cffi_pointer(_log_callback, "kvseq_log_fn")
-TRANSFER_FUNCTION = _to_cffi_pointer(_transfer_callback, "kvseq_transfer_fn")
+LOG_FUNCTION = to_cffi_pointer(_log_callback, "kvseq_log_fn")
+TRANSFER_FUNCTION = to_cffi_pointer(_transfer_callback, "kvseq_transfer_fn")

@@ -32,6 +32,7 @@ def compress(
         ModelError: The model is missing, or its cache has another shape than the state.
         ProfileError: `kl` cannot be met, or `profile` is not for this model.
     """
+    _native.bind_pinned_llama()  # `replay` runs the model.
     options = _native.options(model=model, level=level, kl=kl, profile=profile, directory=directory)
     buffer = ffi.from_buffer(state)
     return _native.call_for_bytes(lib.kvseq_compress, options, buffer, len(buffer))
@@ -53,6 +54,7 @@ def decompress(
         ModelError: The model is missing, or is not the one that the state was computed with.
         ProfileError: The profile that the state was compressed with is missing.
     """
+    _native.bind_pinned_llama()  # Decoding some files runs the model.
     options = _native.options(model=model, profile=profile, directory=directory)
     buffer = ffi.from_buffer(packed)
     return _native.call_for_bytes(lib.kvseq_decompress, options, buffer, len(buffer))
@@ -64,6 +66,5 @@ def inspect(packed: Bytes) -> Report:
     Raises:
         FormatError: `packed` is empty, truncated, damaged or not a .kvsq file.
     """
-    _native.use_llama()
     buffer = ffi.from_buffer(packed)
     return _native.call_for_report(lib.kvseq_inspect, buffer, len(buffer))

@@ -46,3 +46,5 @@ VERSION = os.fsdecode(ffi.string(lib.kvseq_version()))
 
 # The version of llama-cpp-python that the library was built for.
 LLAMA_PIN = _find_built_file("llama-pin.txt").read_text().strip()
+# The first version whose state functions kvseq can use in place of that one's.
+OLDEST_LLAMA_CPP_PYTHON = (0, 3, 16)

@@ -17,6 +17,7 @@ __all__ = [
     "Level",
     "PathLike",
     "Report",
+    "bind_pinned_llama",
     "c_string",
     "call_for_bytes",
     "call_for_report",
@@ -25,7 +26,6 @@ __all__ = [
     "lib",
     "log",
     "options",
-    "use_llama",
 ]
 
 Level = Literal["lossless", "high", "compact", "replay"]
@@ -56,19 +56,18 @@ def check(status: int) -> None:
 
 
 @functools.cache
-def use_llama() -> None:
+def bind_pinned_llama() -> bool:
     """Bind libkvseq to the libllama that llama-cpp-python loaded, so that the process has only one.
 
-    Raises:
-        LlamaError: llama-cpp-python is not the version that kvseq was built for.
+    Return False, and bind nothing, if that package is missing or is not the version that kvseq was built for.
     """
-    import llama_cpp
-
-    # kvseq reads llama-cpp-python's ctypes structures and hooks its private methods. Those have been checked
-    # for the pinned version only.
+    try:
+        import llama_cpp
+    except ImportError:
+        return False
     if llama_cpp.__version__ != LLAMA_PIN:
-        raise _errors.LlamaError(f"llama-cpp-python is {llama_cpp.__version__}, but kvseq was built for {LLAMA_PIN}")
-    check(lib.kvseq_use_llama(os.fsencode(llama_cpp.llama_cpp._lib._name)))
+        return False
+    return bool(lib.kvseq_use_llama(os.fsencode(llama_cpp.llama_cpp._lib._name)) == lib.KVSEQ_OK)
 
 
 def c_string(value: object) -> bytes:
@@ -94,9 +93,7 @@ def options(**values: object) -> Any:
 
     Raises:
         ArgumentError: A name is unknown, or a value is not valid for its option.
-        LlamaError: llama-cpp-python is not the version that kvseq was built for.
     """
-    use_llama()
     shared = values.get("shared")
     if isinstance(shared, str) and "://" in shared:
         del values["shared"]

@@ -68,6 +68,7 @@ class Store:
         return self._manage("pull", None, prompt, shared=shared, model=model, **flags)
 
     def _manage(self, action: str, entry: str | None = None, prompt: str | None = None, /, **flags: object) -> Report:
+        _native.bind_pinned_llama()  # to tokenize a prompt, or to show an entry's text
         options = _native.options(**self._settings, **flags)
         c_entry = ffi.NULL if entry is None else _native.c_string(entry)
         if prompt is None:

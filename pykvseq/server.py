@@ -41,8 +41,6 @@ def _check_settings(parser: argparse.ArgumentParser, settings: dict[str, Any]) -
         _native.options(**settings)
     except pykvseq.ArgumentError as error:
         parser.error(str(error))
-    except pykvseq.LlamaError:
-        pass  # `attach` will warn of this, and the server then runs without a cache.
 
 
 def _attach_to_every_model(proxy_class: Any, settings: dict[str, Any]) -> None:

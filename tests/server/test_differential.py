@@ -1,4 +1,6 @@
-"""Under the same random traffic, llama-server with --kvseq predicts what it does without, and reuses no less.
+"""Under the same random traffic, llama-server with the cache predicts what it does without, and reuses no less.
+
+The cache is either the patched server's, or `kvseq serve` in front of an unpatched one.
 
 A logit bias makes each answer one word, repeated, so that rounding cannot lead the two servers to different texts.
 The probabilities that they report are those before the bias.
@@ -10,9 +12,11 @@ import random
 from dataclasses import dataclass
 
 import pytest
-from llama_server import serving, wait_until
+from llama_server import PROGRAM, proxying, serving, wait_until
+from support.command import LOSSLESS
 from support.marks import in_full
 from support.server import LOSSLESS_SERVER, message, post, render
+from support.stock import BUILDS, ROUNDING, program_of
 from support.store import stored_tokens
 
 FAMILIES = ["llama", "lfm2", "gemma3"]  # plain, hybrid, sliding window
@@ -21,7 +25,6 @@ UBATCH = 128  # small enough that a window's cells are overwritten within that c
 LAYOUTS = [(3,), (3, "-kvu"), (1,), (2, "--cache-ram", 0)]  # the number of slots, and more flags
 WORDS = ["shelf", "holds", "jars", "of", "plum", "jam", "and", "the", "red", "box", "has", "ten", "green", "apples"]
 ACTIONS = ["new", "turn", "turn", "retry", "fork", "edit", "edit", "tool loop", "cancel", "shift"]
-ROUNDING = 0.005  # in a log probability
 TOOL_LOOP_TOKENS = 400  # the most that one action adds to a chat
 
 
@@ -153,22 +156,22 @@ def prompt_of(server, request):
     return server.tokenize(render(server, request.messages))
 
 
-def reply_of(result):
-    logprobs = [
-        {each["id"]: each["logprob"] for each in token["top_logprobs"]}
-        for token in result.get("completion_probabilities", [])
-    ]
-    return Reply(result["id_slot"], result["timings"]["cache_n"], result["tokens_predicted"], logprobs)
+def reply_of(slot, timings, answer):
+    logprobs = [{each["id"]: each["logprob"] for each in token["top_logprobs"]} for token in answer]
+    return Reply(slot, timings["cache_n"], timings["predicted_n"], logprobs)
 
 
 def ask(server, request, **fields):
     body = sampling(server, request) | {"messages": request.messages, "verbose": True} | fields
-    return reply_of(post(server, "/v1/chat/completions", body)["__verbose"])
+    result = post(server, "/v1/chat/completions", body)
+    slot = result.get("__verbose", {}).get("id_slot", -1)  # Only newer builds tell.
+    return reply_of(slot, result["timings"], result["choices"][0].get("logprobs", {}).get("content", []))
 
 
 def ask_at_once(server, requests):
     body = sampling(server, requests[0]) | {"prompt": [prompt_of(server, request) for request in requests]}
-    return [reply_of(result) for result in post(server, "/completion", body)]
+    results = post(server, "/completion", body)
+    return [reply_of(result["id_slot"], result["timings"], result["completion_probabilities"]) for result in results]
 
 
 def cancel(server, request):
@@ -194,15 +197,21 @@ def difference(plain, cached):
     return max(gaps, default=0)
 
 
-def compare(model, flags, in_turn, at_once):
-    with serving(model, *flags, *LOSSLESS_SERVER) as server:
+def compare(build, model, flags, in_turn, at_once):
+    """`build` is "patched", or else the unpatched build that `kvseq serve` runs."""
+    if build == "patched":
+        program, with_cache = PROGRAM, serving(model, *flags, *LOSSLESS_SERVER)
+    else:
+        program = program_of(build)
+        with_cache = proxying(program, model, *flags, *LOSSLESS)
+    with with_cache as server:
         cached = [
             cancel(server, request) if request.action == "cancel" else ask(server, request) for request in in_turn
         ]
         cached += ask_at_once(server, at_once)
         n_restored = server.metric("kvseq_tokens_restored_total")
         log = server.log
-    with serving(model, *flags, kvseq=False) as server:
+    with serving(model, *flags, program=program, kvseq=False) as server:
         # Where a cancel lands is up to the clock, so this server is told to stop where the other one did.
         plain = [
             ask(server, request, n_predict=other.n_predicted, n_probs=20 if other.logprobs else 0)
@@ -245,7 +254,8 @@ def check_exchanges(exchanges, family):
 
 @pytest.mark.parametrize("seed", [0, *in_full(*range(1, 8))])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_random_traffic(tiny, family, seed):
+@pytest.mark.parametrize("build", ["patched", *BUILDS])
+def test_random_traffic(tiny, build, family, seed):
     n_slots, *layout_flags = LAYOUTS[seed % len(LAYOUTS)]
     flags = ["-np", n_slots, *layout_flags, "-t", 1, "-ub", UBATCH, "--context-shift", "--keep", 24]
     flags += ["--override-kv", f"{family}.context_length=int:{CONTEXT}"]
@@ -254,8 +264,8 @@ def test_random_traffic(tiny, family, seed):
     can_shift = family != "gemma3" or "--swa-full" in flags  # llama.cpp shifts a window only with that flag
 
     traffic = Traffic(seed)
-    first = compare(tiny(family), flags, *traffic.for_one_process())
-    restarted = compare(tiny(family), flags, *traffic.for_one_process())
+    first = compare(build, tiny(family), flags, *traffic.for_one_process())
+    restarted = compare(build, tiny(family), flags, *traffic.for_one_process())
     check_exchanges(first.exchanges, family)
     check_exchanges(restarted.exchanges, family)
 

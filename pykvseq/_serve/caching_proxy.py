@@ -1,0 +1,110 @@
+"""The proxy for a server that is cached. It sorts the routes by what they may do to the slots."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+
+from aiohttp import web
+
+from pykvseq._serve import relay
+from pykvseq._serve.access import Gate
+from pykvseq._serve.completion import Completion, Route, route_of
+from pykvseq._serve.flags import Flags
+from pykvseq._serve.folder import PrivateFolder
+from pykvseq._serve.probe import ServerFacts, current_loras
+from pykvseq._serve.scheduler import Lease, Scheduler
+from pykvseq._serve.slot_cache import SlotCache
+from pykvseq._serve.slot_routes import SlotRoutes
+from pykvseq._serve.support import uninterrupted
+from pykvseq._serve.upstream import Upstream
+
+_OTHER_LORAS = "the LoRAs' scales are no longer those that the server started with"
+
+
+class CachingProxy:
+    def __init__(
+        self, flags: Flags, facts: ServerFacts, upstream: Upstream, folder: PrivateFolder, cache: SlotCache
+    ) -> None:
+        self._facts = facts
+        self._upstream = upstream
+        self._cache = cache
+        self._gate = Gate(upstream)
+        self.scheduler = Scheduler(upstream, cache, facts)
+        self._slot_routes = SlotRoutes(upstream, self.scheduler, cache, folder, flags.slot_save_path)
+        self._shows_slots = flags.server.switch("--slots", "LLAMA_ARG_ENDPOINT_SLOTS", default=True)
+        self._caches_by_default = flags.server.switch("--cache-prompt", "LLAMA_ARG_CACHE_PROMPT", default=True)
+
+    async def handle(self, request: web.Request, path: str, body: bytes) -> web.StreamResponse:
+        """`path` is the request's, without the API's prefix."""
+        if relay.is_websocket(request):
+            return await self._websocket(request)
+        if request.method == "POST" and (route := route_of(path)):
+            refusal = await self._gate.refusal(request)
+            return await self._post(request, path, route, body) if refusal is None else refusal
+        if path.startswith("/slots") and request.method != "OPTIONS" and not self._shows_slots:
+            refusal = await self._gate.refusal(request)
+            return relay.error_response(501, "This server does not show its slots") if refusal is None else refusal
+        if path == "/metrics" and request.method == "GET":
+            return await self._metrics(request)
+        return await relay.relay_reply(request, await relay.send(self._upstream, request, body))
+
+    async def _post(self, request: web.Request, path: str, route: Route, body: bytes) -> web.StreamResponse:
+        if path.lstrip("/").startswith("slots"):
+            return await self._slot_routes.handle(request, path, body)
+        if path == "/lora-adapters":
+            async with self.scheduler.all_slots():
+                return await uninterrupted(self._set_loras(request, body))
+
+        completion = Completion(route, body, caches_by_default=self._caches_by_default)
+        async with self.scheduler.lease(completion) as lease:
+            sending = asyncio.create_task(relay.send(self._upstream, request, lease.body(), reads_reply=True))
+            try:
+                reply = await asyncio.shield(sending)
+            except asyncio.CancelledError:
+                await uninterrupted(self._hang_up(lease, sending))
+                raise
+            return await relay.relay_reply(request, reply, lease.reply)
+
+    async def _hang_up(self, lease: Lease, sending: asyncio.Task[relay.Reply]) -> None:
+        try:
+            await self.scheduler.wait_until_started(lease, sending)
+        finally:
+            sending.cancel()
+            with contextlib.suppress(asyncio.CancelledError):
+                (await sending).close()
+
+    async def _websocket(self, request: web.Request) -> web.StreamResponse:
+        refusal = await self._gate.refusal(request)
+        if refusal is not None:
+            return refusal
+        async with self.scheduler.lease(Completion(Route.OTHER, b"")):
+            return await relay.relay_websocket(self._upstream, request)
+
+    async def _set_loras(self, request: web.Request, body: bytes) -> web.Response:
+        """Some builds would go on from KV that was computed with the old scales."""
+        for slot in self.scheduler.slots:
+            await self._cache.evict(slot)
+        async with await relay.send(self._upstream, request, body, reads_reply=True) as reply:
+            response = relay.whole_response(reply, await reply.read())
+        if await current_loras(self._upstream) == self._facts.loras:
+            self._cache.off_because.discard(_OTHER_LORAS)
+        else:
+            self._cache.turn_off(_OTHER_LORAS)
+        return response
+
+    async def _metrics(self, request: web.Request) -> web.Response:
+        async with await relay.send(self._upstream, request, b"", reads_reply=True) as reply:
+            text = await reply.read()
+        if reply.status == 200:
+            text += _metric("hits_total", "counter", "Prompts that kvseq restored.", self._cache.n_hits)
+            text += _metric(
+                "tokens_restored_total", "counter", "Tokens that kvseq restored.", self._cache.n_tokens_restored
+            )
+            text += _metric("store_bytes", "gauge", "Size of kvseq's store on disk.", await self._cache.store.size())
+        return relay.whole_response(reply, text)
+
+
+def _metric(name: str, kind: str, description: str, value: int) -> bytes:
+    full_name = f"llamacpp:kvseq_{name}"
+    return f"# HELP {full_name} {description}\n# TYPE {full_name} {kind}\n{full_name} {value}\n".encode()

@@ -1,0 +1,192 @@
+"""A client's request that may use a slot: what it asks of the cache, and its prompt's tokens."""
+
+from __future__ import annotations
+
+import enum
+import json
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pykvseq._errors import ArgumentError
+from pykvseq._serve import chat_forms
+from pykvseq._serve.upstream import Refusal, Upstream
+from pykvseq._tokens import NO_TOKENS, Tokens
+
+_MAX_SALT_BYTES = 4096
+# The fields that make up a prompt on any route, with those that grow from turn to turn last.
+_PROMPT_FIELDS = ("chat_template_kwargs", "tools", "system", "instructions", "messages", "input", "prompt")
+
+
+class Route(enum.Enum):
+    TEXT = enum.auto()
+    CHAT = enum.auto()
+    RESPONSES = enum.auto()
+    MESSAGES = enum.auto()
+    INFILL = enum.auto()
+    OTHER = enum.auto()  # It may do anything to a slot.
+
+
+_ROUTES = {
+    "/completion": Route.TEXT,
+    "/completions": Route.TEXT,
+    "/chat/completions": Route.CHAT,
+    "/api/chat": Route.CHAT,
+    "/responses": Route.RESPONSES,
+    "/messages": Route.MESSAGES,
+    "/infill": Route.INFILL,
+}
+_ROUTES_WITHOUT_SLOTS = {
+    "/apply-template",
+    "/tokenize",
+    "/detokenize",
+    "/props",
+    "/tools",
+    "/cors-proxy",
+    "/api/show",
+    "/streams/lookup",
+    "/chat/completions/control",
+    "/chat/completions/input_tokens",
+    "/responses/input_tokens",
+    "/messages/count_tokens",
+}
+
+
+def route_of(path: str) -> Route | None:
+    """Return the kind of a POST to that path, or None if it is known to use no slot."""
+    name = path.removeprefix("/v1")
+    return None if name in _ROUTES_WITHOUT_SLOTS else _ROUTES.get(name, Route.OTHER)
+
+
+class Scope(NamedTuple):
+    """Requests may share KV only if they are equal in these."""
+
+    salt: str = ""
+    loras: str = ""  # the request's own choice of adapters, as JSON
+
+
+class Completion:
+    """A body that is no JSON object counts as an empty one, and goes to the server as it came.
+
+    Attributes:
+        text: All that makes up the prompt, as bytes. Requests whose prompts start alike have texts that start alike.
+        tokens: The prompt's tokens, once `tokenize` has found them. Until then, and if it cannot, there are none.
+
+    Raises:
+        ArgumentError: `cache_salt` is not valid.
+    """
+
+    def __init__(self, route: Route, raw: bytes, *, caches_by_default: bool = True) -> None:
+        self._raw = raw
+        self._body = _parse_object(raw)
+        self.route = route if self._body else Route.OTHER
+        if route is Route.RESPONSES and isinstance(self._body.get("extra_params"), dict):
+            self._body |= self._body.pop("extra_params")  # as the server would
+
+        loras = self._body.get("lora")
+        self.scope = Scope(_checked_salt(self._body.get("cache_salt")), json.dumps(loras) if loras else "")
+        cache_prompt = self._body.get("cache_prompt")
+        self.cache_prompt = cache_prompt if isinstance(cache_prompt, bool) else caches_by_default
+        self.text = np.frombuffer(json.dumps([self._body.get(name) for name in _PROMPT_FIELDS]).encode(), np.uint8)
+        self.tokens = NO_TOKENS
+        self.is_tokenized = False
+
+    def integer(self, name: str, default: int) -> int:
+        value = self._body.get(name)
+        return value if isinstance(value, int) else default
+
+    @property
+    def chosen_slot(self) -> int | None:
+        slot_id = self.integer("id_slot", -1)
+        return slot_id if slot_id >= 0 and self.route is not Route.MESSAGES else None
+
+    @property
+    def takes_one_given_slot(self) -> bool:
+        """Whether `id_slot` keeps the request to that slot, on every build, without slowing it."""
+        if self.route not in (Route.TEXT, Route.CHAT, Route.RESPONSES):
+            return False
+        has_one_answer = all(self._body.get(name) in (None, 1) for name in ("n", "n_cmpl"))
+        return has_one_answer and not (self.route is Route.TEXT and _is_many_prompts(self._body.get("prompt")))
+
+    @property
+    def has_exact_tokens(self) -> bool:
+        return self.route in (Route.TEXT, Route.CHAT) and len(self.tokens) > 0
+
+    @property
+    def reuses_shifted_chunks(self) -> bool:
+        return bool(self._body.get("n_cache_reuse"))
+
+    def encode(self, **fields: object) -> bytes:
+        """Return the body for the server, with those fields replaced."""
+        return json.dumps(self._body | fields).encode() if self._body and fields else self._raw
+
+    async def tokenize(self, upstream: Upstream, n_ctx: int) -> None:
+        """Find the tokens, unless the prompt has media, is refused, or does not fit."""
+        if self.is_tokenized:
+            return
+        try:
+            prompt = await self._prompt(upstream)
+            if isinstance(prompt, list) and all(isinstance(item, int) for item in prompt):
+                tokens: Tokens = np.array(prompt, np.int32)
+            else:
+                reply = await upstream.call("/tokenize", {"content": prompt, "add_special": True})
+                tokens = np.array(reply["tokens"], np.int32)
+            if len(tokens) < n_ctx:
+                self.tokens = tokens
+        except (Refusal, LookupError, TypeError, AttributeError, OverflowError):
+            pass  # The server says what is wrong with the request, if anything is.
+        self.is_tokenized = True
+
+    async def _prompt(self, upstream: Upstream) -> str | list[Any]:
+        """Return the prompt as /tokenize takes it, or an empty list if it cannot be known."""
+        if self.route is Route.TEXT:
+            prompt = self._body["prompt"]
+            if _is_many_prompts(prompt) or not isinstance(prompt, str | list):
+                return []
+            is_wrapped = isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], list)
+            return list(prompt[0]) if is_wrapped else prompt
+        if self.route is Route.CHAT:
+            chat = self._body
+        elif self.route is Route.RESPONSES:
+            chat = chat_forms.from_responses(self._body)
+        elif self.route is Route.MESSAGES:
+            chat = chat_forms.from_messages(self._body)
+        else:
+            return []
+        if any(_has_media(message) for message in chat["messages"]):
+            return []
+        return str((await upstream.call("/apply-template", chat))["prompt"])
+
+
+def _parse_object(raw: bytes) -> dict[str, Any]:
+    try:
+        body = json.loads(raw)
+    except (ValueError, RecursionError):
+        return {}
+    return body if isinstance(body, dict) else {}
+
+
+def _checked_salt(salt: object) -> str:
+    if salt is None:
+        return ""
+    if not isinstance(salt, str):
+        raise ArgumentError("cache_salt must be a string")
+    if "\0" in salt:
+        raise ArgumentError("cache_salt must not contain a zero byte")
+    try:
+        size = len(salt.encode())
+    except UnicodeError:
+        raise ArgumentError("cache_salt is not valid Unicode") from None
+    if size > _MAX_SALT_BYTES:
+        raise ArgumentError(f"cache_salt is longer than the limit of {_MAX_SALT_BYTES} bytes")
+    return salt
+
+
+def _is_many_prompts(prompt: object) -> bool:
+    """A list with a token in it is one prompt, whose other items are text."""
+    return isinstance(prompt, list) and len(prompt) > 1 and not any(isinstance(item, int) for item in prompt)
+
+
+def _has_media(message: dict[str, Any]) -> bool:
+    content = message.get("content")
+    return isinstance(content, list) and any(part["type"] != "text" for part in content)

@@ -1,0 +1,182 @@
+"""Find out what a running llama-server does, by trying it. No version number is trusted."""
+
+from __future__ import annotations
+
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pykvseq._errors import FormatError, KvseqError
+from pykvseq._serve.flags import Flags, ServerFlags
+from pykvseq._serve.folder import PrivateFolder
+from pykvseq._serve.slot_files import SlotFile
+from pykvseq._serve.slot_store import SlotStore
+from pykvseq._serve.upstream import Refusal, Upstream
+from pykvseq._tokens import Tokens
+
+_PROBED_SLOT = 0
+
+
+class NotCacheable(Exception):
+    """This server cannot be cached safely. The message says why, and what to do about it."""
+
+
+@dataclass(frozen=True)
+class ServerFacts:
+    n_slots: int
+    n_ctx: int  # of one slot
+    is_unified: bool  # Whether all slots share those cells.
+    token_bytes: int
+    slot_file_version: int
+    can_rewind: bool  # False for a model that needs checkpoints.
+    rewinds_unchecked: bool  # With --swa-full, the server takes a restored window to have all its earlier cells.
+    may_shift: bool
+    n_keep: int
+    sleep_seconds: float | None
+    min_similarity: float
+    loras: list[str]  # each as PATH:SCALE
+    model_files: list[Path]  # that the server loads anew when it wakes
+    some_token: Tokens
+
+    def describe(self) -> str:
+        resumes = (
+            "at any token" if self.can_rewind else "only where an earlier answer ended, as this model cannot rewind"
+        )
+        return f"slot files of version {self.slot_file_version}, and prompts resume {resumes}"
+
+
+def require_cacheable_flags(server: ServerFlags) -> None:
+    """Raise NotCacheable if the flags alone rule the cache out."""
+    if server.number("--cache-reuse", variable="LLAMA_ARG_CACHE_REUSE", default=0) > 0:
+        raise NotCacheable("--cache-reuse shifts KV without a trace, so no state is safe to store. Leave it out")
+    switches = {
+        "--embedding": "",
+        "--embeddings": "LLAMA_ARG_EMBEDDINGS",
+        "--rerank": "",
+        "--reranking": "LLAMA_ARG_RERANKING",
+    }
+    if any(server.switch(name, variable) for name, variable in switches.items()):
+        raise NotCacheable("an embedding or reranking server has no prompts to resume")
+
+
+async def current_loras(upstream: Upstream) -> list[str]:
+    adapters = await upstream.call("/lora-adapters")
+    if any(adapter.get("alora_invocation_tokens") for adapter in adapters):
+        raise NotCacheable("with an activated LoRA, a prefix's KV depends on what follows it")
+    return [f"{adapter['path']}:{adapter['scale']!r}" for adapter in adapters]
+
+
+async def save_slot(upstream: Upstream, slot_id: int, path: Path) -> SlotFile:
+    """Raises Refusal, FormatError or OSError, and then leaves no file."""
+    try:
+        reply = await upstream.slot_action(slot_id, "save", path)
+        file = SlotFile.read(path)
+        if reply["n_written"] != file.size:  # Some builds report a failed write only like this.
+            raise FormatError(f"llama-server could not write a whole slot file in {path.parent}")
+    except BaseException:
+        path.unlink(missing_ok=True)
+        raise
+    return file
+
+
+class Prober:
+    def __init__(self, flags: Flags, server_help: str, upstream: Upstream, folder: PrivateFolder) -> None:
+        self._flags = flags
+        self._server_help = server_help
+        self._upstream = upstream
+        self._folder = folder
+        self._files: list[SlotFile] = []
+
+    async def open_store(self) -> tuple[SlotStore, ServerFacts]:
+        """Open the cache for the server's model, and leave its slots empty. Raises NotCacheable."""
+        try:
+            return await self._open_store()
+        except (Refusal, KvseqError, OSError) as error:
+            raise NotCacheable(str(error)) from None
+        except (LookupError, TypeError) as error:
+            raise NotCacheable(f"this llama-server answers in a form that kvseq does not know ({error!r})") from None
+        finally:
+            for path in self._folder.slots.iterdir():
+                path.unlink()
+
+    async def _open_store(self) -> tuple[SlotStore, ServerFacts]:
+        props = await self._upstream.call("/props")
+        if props.get("role") == "router":
+            raise NotCacheable("this is a router, whose models kvseq cannot reach. Name one model, with -m or -hf")
+        await self._require_slot_files(props)
+
+        server = self._flags.server
+        model = props["model_path"]
+        loras = await current_loras(self._upstream)
+        n_ctx = props["default_generation_settings"]["n_ctx"]
+        options = self._flags.store | server.model_options() | {"model": model, "lora_scaled": loras, "ctx_size": n_ctx}
+        store = SlotStore(options, self._flags.namespace)
+        await store.open(self._slot_file_of)
+        shorter, longer = self._files
+        try:
+            await self._require_restore(longer)
+        except BaseException:
+            await store.close(seconds=0)
+            raise
+
+        sleep_seconds = server.number("--sleep-idle-seconds", variable="LLAMA_ARG_SLEEP_IDLE_SECONDS", default=-1)
+        # Builds that have only the flag to turn it off shift by default.
+        shifts_by_default = "--context-shift" not in self._server_help
+        return store, ServerFacts(
+            n_slots=props["total_slots"],
+            n_ctx=n_ctx,
+            is_unified=_count_streams(longer) == 1,
+            token_bytes=(longer.size - shorter.size) // (len(longer.tokens) - len(shorter.tokens)),
+            slot_file_version=longer.version,
+            can_rewind=store.can_rewind,
+            rewinds_unchecked=not store.can_rewind and server.switch("--swa-full", "LLAMA_ARG_SWA_FULL"),
+            may_shift=server.switch("--context-shift", "LLAMA_ARG_CONTEXT_SHIFT", default=shifts_by_default),
+            n_keep=int(server.number("--keep", default=0)),
+            sleep_seconds=sleep_seconds if sleep_seconds > 0 else None,
+            min_similarity=server.number("-sps", "--slot-prompt-similarity", default=0.1),
+            loras=loras,
+            model_files=[Path(model), *(Path(lora.rpartition(":")[0]) for lora in loras)],
+            some_token=longer.tokens[:1],
+        )
+
+    async def _require_slot_files(self, props: dict[str, Any]) -> None:
+        path = self._folder.new_slot_file()
+        try:
+            await save_slot(self._upstream, _PROBED_SLOT, path)
+        except Refusal as error:
+            if any(props.get("modalities", {}).values()):
+                raise NotCacheable(
+                    "this llama-server saves no slot while a projector is loaded. Update it, or give --no-mmproj"
+                ) from None
+            raise NotCacheable(f"this llama-server saves no slot: {error}") from None
+
+    async def _slot_file_of(self, tokens: Tokens) -> SlotFile:
+        await self._upstream.evaluate(_PROBED_SLOT, tokens)
+        file = await save_slot(self._upstream, _PROBED_SLOT, self._folder.new_slot_file())
+        if not np.array_equal(file.tokens, tokens):
+            raise FormatError("a slot file does not hold the tokens that were evaluated")
+        self._files.append(file)
+        return file
+
+    async def _require_restore(self, file: SlotFile) -> None:
+        """Check that the server goes on from a file that the proxy wrote."""
+        memory = memoryview(bytearray(file.memory_size()))
+        file.read_memory(memory)
+        copy = self._folder.new_slot_file()
+        file.write_alike(copy, file.tokens, memory)
+        await self._upstream.slot_action(_PROBED_SLOT, "erase")
+        await self._upstream.slot_action(_PROBED_SLOT, "restore", copy)
+        one_more = np.append(file.tokens, file.tokens[0])
+        n_evaluated = await self._upstream.evaluate(_PROBED_SLOT, one_more, reuses_slot=True)
+        await self._upstream.slot_action(_PROBED_SLOT, "erase")
+        if n_evaluated == len(one_more):
+            raise NotCacheable("with this model and these flags, this llama-server does not reuse a restored slot")
+
+
+def _count_streams(file: SlotFile) -> int:
+    first_word = memoryview(bytearray(4))
+    file.read_memory(first_word)
+    return int(struct.unpack("<I", first_word)[0])

@@ -1,0 +1,103 @@
+"""What the proxy knows of one of llama-server's slots."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass, field
+
+from pykvseq._serve.completion import Completion, Scope
+from pykvseq._tokens import NO_TOKENS, Tokens, common_prefix_length
+
+ALL = sys.maxsize
+
+# A request may drop or add this much without a save or a lookup, or this share of the slot's prompt if that is more.
+# Either would take longer than prefilling so few tokens.
+_NEGLIGIBLE_TOKENS = 32
+_NEGLIGIBLE_SHARE = 1 / 32
+_BYTES_PER_TOKEN = 4  # in typical text
+
+
+@dataclass(eq=False)
+class Slot:
+    """No answer depends on `tokens`, since the server checks what it reuses, and a saved file has its own tokens.
+
+    Attributes:
+        scope: Whose KV the slot may hold. It is None only if the slot is certainly empty.
+        n_cacheable: From this position on, the KV may not be a function of the tokens, and is never stored.
+        n_restored: How many tokens came from a file. A model that needs checkpoints cannot be rewound among them.
+        tokens: The tokens that the slot is thought to start with.
+        size: How many tokens it is thought to hold in all.
+        n_answer: How many of those its last request generated.
+        request: The last request that it ran. If that was never tokenized, `tokens` are those of an earlier one.
+        is_leased: Whether a request has it.
+        is_ending: Whether that request is about to give it up.
+    """
+
+    id: int
+    scope: Scope | None = None
+    n_cacheable: int = ALL
+    n_restored: int = 0
+    tokens: Tokens = field(default_factory=NO_TOKENS.copy)
+    size: int = 0
+    n_answer: int = 0
+    request: Completion | None = None
+    is_saved: bool = True
+    is_leased: bool = False
+    is_ending: bool = False
+    last_used: float = 0
+
+    def clear(self) -> None:
+        self.scope = None
+        self.n_cacheable = ALL
+        self.n_restored = 0
+        self.is_saved = True
+        self.forget_tokens()
+
+    def forget_tokens(self) -> None:
+        self.hold(NO_TOKENS)
+        self.request = None
+
+    def hold(self, tokens: Tokens) -> None:
+        self.tokens = tokens
+        self.size = len(tokens)
+
+    def note_request(self, request: Completion) -> None:
+        self.scope = request.scope
+        self.request = request
+        self.is_saved = not request.cache_prompt
+        self.n_answer = 0
+        if request.is_tokenized:
+            self.hold(request.tokens)
+
+    def n_common(self, request: Completion) -> int:
+        """Return how many of the prompt's tokens the slot is known to hold for it. The last is always evaluated."""
+        if self.scope != request.scope or not request.cache_prompt:
+            return 0
+        return common_prefix_length(self.tokens, request.tokens[:-1])
+
+    def n_likely_held(self, request: Completion) -> int:
+        """Return n_common(), and take a prompt that has all of the last one to go on with its answer too."""
+        n_common = self.n_common(request)
+        if n_common > 0 and n_common == len(self.tokens):
+            return min(self.size, len(request.tokens) - 1)
+        return n_common
+
+    def would_lose_work(self, request: Completion) -> bool:
+        n_dropped = len(self.tokens) - self.n_common(request)
+        if self.request is None or len(self.tokens) == 0:
+            return not self.is_saved
+        return not self.is_saved and n_dropped >= max(_NEGLIGIBLE_TOKENS, len(self.tokens) * _NEGLIGIBLE_SHARE)
+
+    def is_continued_by(self, request: Completion) -> bool:
+        """Return whether the request is the slot's last one, give or take an answer and a few words.
+
+        This needs no tokens, which take the server as long to find as a short turn takes to prefill.
+        """
+        last = self.request
+        if last is None or (last.route, self.scope) != (request.route, request.scope) or not request.cache_prompt:
+            return False
+        n_same = common_prefix_length(last.text, request.text)
+        n_dropped = len(last.text) - n_same
+        n_added = len(request.text) - n_same - self.n_answer * _BYTES_PER_TOKEN
+        negligible = max(_NEGLIGIBLE_TOKENS * _BYTES_PER_TOKEN, n_same * _NEGLIGIBLE_SHARE)
+        return max(n_dropped, n_added) <= min(negligible, n_same / 4)

@@ -1,0 +1,146 @@
+"""Moves state between llama-server's slots, the spool and the store. The scheduler says when a slot may be touched."""
+
+from __future__ import annotations
+
+import contextlib
+from pathlib import Path
+
+from pykvseq._errors import KvseqError
+from pykvseq._serve.completion import Completion, Scope
+from pykvseq._serve.folder import PrivateFolder
+from pykvseq._serve.probe import ServerFacts, save_slot
+from pykvseq._serve.slot import ALL, Slot
+from pykvseq._serve.slot_store import SlotStore
+from pykvseq._serve.spool import SavedSlot, Spool
+from pykvseq._serve.support import say, say_once
+from pykvseq._serve.upstream import Refusal, Upstream
+
+# Loading this many tokens from a slot file takes about as long as prefilling one.
+_RAW_RESTORE_SPEEDUP = 100
+
+
+class SlotCache:
+    """A failure to save or restore is logged, and costs only a miss. A failure to erase is raised.
+
+    Attributes:
+        off_because: The reasons why nothing is saved or restored for now, if there are any.
+    """
+
+    def __init__(self, upstream: Upstream, folder: PrivateFolder, store: SlotStore, facts: ServerFacts) -> None:
+        self._upstream = upstream
+        self._folder = folder
+        self._facts = facts
+        self.store = store
+        self.spool = Spool(store)
+        self.off_because: set[str] = set()
+        self.n_hits = 0
+        self.n_tokens_restored = 0
+
+    def turn_off(self, reason: str) -> None:
+        say_once(f"not caching: {reason}")
+        self.off_because.add(reason)
+
+    def _covers(self, scope: Scope) -> bool:
+        if scope.loras:
+            say_once("requests that choose their own LoRAs are not cached")
+        return not scope.loras and not self.off_because
+
+    async def save(self, slot: Slot) -> None:
+        """Put the slot's state in the spool, unless it is saved already or is not safe to store."""
+        was_saved = slot.is_saved
+        slot.is_saved = True
+        is_of_use = slot.n_cacheable == ALL or (slot.n_cacheable > 0 and self._facts.can_rewind)
+        if was_saved or not is_of_use or slot.scope is None or not self._covers(slot.scope):
+            return
+        try:
+            file = await save_slot(self._upstream, slot.id, self._folder.new_slot_file())
+        except (Refusal, KvseqError, OSError) as error:
+            say_once(f"not stored: {error}")
+            return
+        n_prompt = max(len(file.tokens) - slot.n_answer, 0)
+        slot.hold(file.tokens)
+        if len(file.tokens) == 0:
+            file.path.unlink()
+        elif file.tokens.min() < 0:
+            say_once("prompts with images or audio are not cached")
+            file.path.unlink()
+        else:
+            self.spool.add(SavedSlot(file, slot.scope.salt, n_prompt, slot.n_cacheable))
+
+    async def erase(self, slot: Slot) -> None:
+        if slot.scope is None:
+            return
+        if slot.scope.loras or not self._facts.can_rewind:
+            # Many builds keep a slot's adapters and checkpoints through an erase and a restore, and then apply them
+            # to the new state. A request that starts afresh drops them.
+            with contextlib.suppress(Refusal):
+                await self._upstream.evaluate(slot.id, self._facts.some_token)
+        await self._upstream.slot_action(slot.id, "erase")
+        slot.clear()
+
+    async def evict(self, slot: Slot) -> None:
+        await self.save(slot)
+        await self.erase(slot)
+
+    def is_in_the_way(self, slot: Slot, request: Completion) -> bool:
+        """Return whether the slot must be emptied before the request runs in it."""
+        if slot.scope != request.scope:
+            return True
+        n_common = slot.n_common(request)
+        if n_common < slot.n_restored or (self.needs_exact_prompts(slot) and not request.has_exact_tokens):
+            return True
+        # A few tokens of uncacheable KV would keep all that follows them from being stored.
+        builds_on_it = 2 * (n_common - slot.n_cacheable) > len(request.tokens)
+        return not builds_on_it and (n_common > slot.n_cacheable or slot.n_cacheable == 0)
+
+    def needs_exact_prompts(self, slot: Slot) -> bool:
+        """Return whether only the proxy can keep the server from rewinding this slot to a wrong state."""
+        return self._facts.rewinds_unchecked and slot.n_restored > 0
+
+    async def restore(self, slot: Slot, request: Completion) -> int:
+        """Replace the slot's state if the spool or the store has more of the prompt. Return how much they had, or 0."""
+        if len(request.tokens) < 2 or not request.cache_prompt or not self._covers(request.scope):
+            return 0
+        n_held = min(slot.n_likely_held(request), slot.n_cacheable)
+        spooled = self._folder.new_slot_file()
+        decoded = self._folder.new_slot_file()
+        try:
+            n_spooled, saved = self.spool.longest_match(request.tokens[:-1], request.scope.salt)
+            if saved and (n_spooled - n_held) * _RAW_RESTORE_SPEEDUP > len(saved.file.tokens):
+                spooled.hardlink_to(saved.file.path)  # The spool may be done with its own name at any moment.
+            else:
+                n_spooled, saved = 0, None
+
+            n_decoded = await self.store.load(request.tokens, max(n_held, n_spooled), request.scope.salt, decoded)
+            if n_decoded:
+                await self._load(slot, request, decoded)
+                slot.hold(request.tokens[:n_decoded])
+            elif saved:
+                await self._load(slot, request, spooled)
+                slot.hold(saved.file.tokens)
+                slot.n_cacheable = saved.n_cacheable
+            else:
+                return 0
+        except (Refusal, KvseqError, OSError, MemoryError) as error:
+            say_once(f"not restored: {error}")
+            return 0
+        finally:
+            spooled.unlink(missing_ok=True)
+            decoded.unlink(missing_ok=True)
+
+        n_restored = n_decoded or n_spooled
+        if not self._facts.can_rewind:
+            slot.n_restored = n_restored
+        self.n_hits += 1
+        self.n_tokens_restored += n_restored - n_held
+        say(f"slot {slot.id} restored {n_restored} of {len(request.tokens)} tokens")
+        return n_restored
+
+    async def _load(self, slot: Slot, request: Completion, path: Path) -> None:
+        await self.erase(slot)  # Otherwise some builds abort, if they have a draft model.
+        slot.scope = request.scope
+        try:
+            await self._upstream.slot_action(slot.id, "restore", path)
+        except Refusal:
+            await self.erase(slot)
+            raise

@@ -1,0 +1,84 @@
+"""Slot files that wait to be compressed into the store. Meanwhile they can be restored as they are."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from pykvseq._errors import KvseqError
+from pykvseq._serve.slot_files import SlotFile
+from pykvseq._serve.slot_store import SlotStore
+from pykvseq._serve.support import say_once
+from pykvseq._tokens import Tokens, common_prefix_length
+
+# Past the first two limits, files are compressed even while the server is busy. Past the others, they are dropped.
+_CROWDED_FILES = 8
+_CROWDED_BYTES = 2**30
+_MAX_FILES = 64
+_MAX_BYTES = 8 * 2**30
+_MIN_FILES = 2  # however large they are
+
+
+@dataclass(eq=False)
+class SavedSlot:
+    file: SlotFile
+    salt: str
+    n_prompt: int  # The tokens after these are the answer.
+    n_cacheable: int
+
+    @property
+    def tokens(self) -> Tokens:
+        return self.file.tokens[: self.n_cacheable]
+
+
+class Spool:
+    def __init__(self, store: SlotStore) -> None:
+        self._store = store
+        self._waiting: list[SavedSlot] = []  # the oldest first
+        self._in_progress: SavedSlot | None = None
+
+    def __len__(self) -> int:
+        return len(self._waiting)
+
+    def _bytes(self) -> int:
+        return sum(saved.file.size for saved in self._waiting)
+
+    @property
+    def is_crowded(self) -> bool:
+        return len(self) > _CROWDED_FILES or self._bytes() > _CROWDED_BYTES
+
+    def add(self, saved: SavedSlot) -> None:
+        """Take over the file. A checkpoint is of use only at its own position, so only then do its prefixes stay."""
+        for other in list(self._waiting):
+            is_prefix = common_prefix_length(other.tokens, saved.tokens) == len(other.tokens)
+            is_redundant = is_prefix and (self._store.can_rewind or len(other.tokens) == len(saved.tokens))
+            if other.salt == saved.salt and is_redundant:
+                self._drop(other)
+        self._waiting.append(saved)
+        while len(self) > _MAX_FILES or (len(self) > _MIN_FILES and self._bytes() > _MAX_BYTES):
+            say_once("some prompts are not stored: slots are reused faster than their states can be compressed")
+            self._drop(self._waiting[0])
+
+    def _drop(self, saved: SavedSlot) -> None:
+        self._waiting.remove(saved)
+        saved.file.path.unlink(missing_ok=True)
+
+    def longest_match(self, prefix: Tokens, salt: str) -> tuple[int, SavedSlot | None]:
+        """Return the most of these tokens that a file can supply, and that file."""
+        best: tuple[int, SavedSlot | None] = 0, None
+        for saved in filter(None, [self._in_progress, *self._waiting]):
+            n_common = common_prefix_length(saved.tokens, prefix)
+            is_usable = self._store.can_rewind or n_common == len(saved.file.tokens)
+            if saved.salt == salt and is_usable and n_common > best[0]:
+                best = n_common, saved
+        return best
+
+    async def store_one(self, *, newest: bool = False) -> None:
+        """Compress the oldest file, or the newest, and remove it."""
+        saved = self._in_progress = self._waiting.pop(-1 if newest else 0)
+        try:
+            await self._store.save(saved.file, len(saved.tokens), saved.n_prompt, saved.salt)
+        except (KvseqError, OSError, MemoryError) as error:
+            say_once(f"not stored: {error}")
+        finally:
+            self._in_progress = None
+            saved.file.path.unlink(missing_ok=True)
