@@ -37,6 +37,7 @@ class Session:
 
     Attributes:
         can_rewind: Whether the model's sequences can be trimmed at any token, as speculative decoding needs.
+        has_window: Whether the model has a sliding window.
     """
 
     def __init__(self, attach: Callable[..., int], options: Any, *arguments: object) -> None:
@@ -45,6 +46,7 @@ class Session:
         _native.check(self._call(attach, options, *arguments, result))
         self._handle: Any = result[0]
         self.can_rewind = bool(lib.kvseq_can_rewind(self._handle))
+        self.has_window = bool(lib.kvseq_has_window(self._handle))
 
     def _call(self, function: Callable[..., int], *arguments: object) -> int:
         """Call a function that may read or change the sequence."""

@@ -93,6 +93,8 @@ kvseq_status kvseq_attach_draft(kvseq_cache *cache, const kvseq_options *options
 
 int kvseq_can_rewind(const kvseq_cache *cache) { return cache && cache->can_rewind() ? 1 : 0; }
 
+int kvseq_has_window(const kvseq_cache *cache) { return cache && cache->has_window() ? 1 : 0; }
+
 kvseq_status kvseq_begin(kvseq_cache *cache, int32_t sequence, const kvseq_options *request, const int32_t *tokens,
                          size_t n_tokens, size_t n_held) {
     return guarded([&] {

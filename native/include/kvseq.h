@@ -234,6 +234,9 @@ KVSEQ_API kvseq_status kvseq_attach_draft(kvseq_cache *cache, const kvseq_option
  * through checkpoints. */
 KVSEQ_API int kvseq_can_rewind(const kvseq_cache *cache);
 
+/* Returns whether the model's checkpoints hold a sliding window. */
+KVSEQ_API int kvseq_has_window(const kvseq_cache *cache);
+
 /* Starts a prompt on a sequence, and ends that sequence's previous prompt. The sequence must hold the prompt's
  * first `n_held` tokens already, and the call removes everything after them. With no tokens, the call only ends
  * the previous prompt and empties the sequence.

@@ -22,6 +22,7 @@ class Session {
 
     void attach_draft(HostContext draft_model);
     bool can_rewind() const { return !target_.engine->format().needs_checkpoints(); }
+    bool has_window() const { return target_.engine->format().window.has_value(); }
 
     // With no `options`, the request has those that the cache was attached with.
     void begin(SeqId sequence, Prompt prompt, size_t n_held, const std::optional<RequestOptions> &options = {});

@@ -12,8 +12,9 @@ from pykvseq._serve.access import Gate
 from pykvseq._serve.completion import Completion, Route, route_of
 from pykvseq._serve.flags import Flags
 from pykvseq._serve.folder import PrivateFolder
+from pykvseq._serve.lease import Lease
 from pykvseq._serve.probe import ServerFacts, current_loras
-from pykvseq._serve.scheduler import Lease, Scheduler
+from pykvseq._serve.scheduler import Scheduler
 from pykvseq._serve.slot_cache import SlotCache
 from pykvseq._serve.slot_routes import SlotRoutes
 from pykvseq._serve.support import uninterrupted

@@ -14,6 +14,7 @@ from pykvseq._serve.upstream import Refusal, Upstream
 from pykvseq._tokens import NO_TOKENS, Tokens
 
 _MAX_SALT_BYTES = 4096
+_MAX_SLOTS = 256
 # The fields that make up a prompt on any route, with those that grow from turn to turn last.
 _PROMPT_FIELDS = ("chat_template_kwargs", "tools", "system", "instructions", "messages", "input", "prompt")
 
@@ -115,6 +116,14 @@ class Completion:
     @property
     def reuses_shifted_chunks(self) -> bool:
         return bool(self._body.get("n_cache_reuse"))
+
+    def single_prompts(self) -> list[Completion]:
+        """Return a request for each of this one's prompts."""
+        if self.route is not Route.TEXT or not _is_many_prompts(self._body.get("prompt")):
+            return [self]
+        fields = {"cache_salt": self.scope.salt, "lora": self._body.get("lora"), "cache_prompt": self.cache_prompt}
+        bodies = (fields | {"prompt": prompt} for prompt in self._body["prompt"][:_MAX_SLOTS])
+        return [Completion(self.route, json.dumps(body).encode()) for body in bodies]
 
     def encode(self, **fields: object) -> bytes:
         """Return the body for the server, with those fields replaced."""

@@ -24,8 +24,10 @@ class Proxy(Protocol):
 
 
 class Front:
-    """Attributes:
-    proxy: What answers requests. Without one, they get a 503 with `unavailable_because`.
+    """It listens from the start, as llama-server does while it loads.
+
+    Attributes:
+        proxy: What answers requests. Without one, they get a 503 with `unavailable_because`.
     """
 
     def __init__(self, flags: Flags) -> None:

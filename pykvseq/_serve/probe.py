@@ -32,7 +32,10 @@ class ServerFacts:
     token_bytes: int
     slot_file_version: int
     can_rewind: bool  # False for a model that needs checkpoints.
-    rewinds_unchecked: bool  # With --swa-full, the server takes a restored window to have all its earlier cells.
+    has_window: bool
+    has_full_window: bool  # With --swa-full, the server takes a restored window to have all its earlier cells.
+    keeps_stale_windows: bool  # Nothing drops a slot's checkpoints of a short prompt, and a later rewind may load one.
+    reports_last_task: bool  # Whether GET /slots has the `id_task` of an idle slot.
     may_shift: bool
     n_keep: int
     sleep_seconds: float | None
@@ -40,6 +43,27 @@ class ServerFacts:
     loras: list[str]  # each as PATH:SCALE
     model_files: list[Path]  # that the server loads anew when it wakes
     some_token: Tokens
+
+    @property
+    def rewinds_unchecked(self) -> bool:
+        """Whether the server may rewind a slot to a wrong state, unless the proxy keeps it from trying."""
+        return self.has_full_window or self.keeps_stale_windows
+
+    @property
+    def files_can_rewind(self) -> bool:
+        """Whether the server can go on from any prefix of one of its own files.
+
+        From version 4 they have its checkpoints. But from a window's, it can resume with the first cell missing.
+        """
+        return self.can_rewind or (self.slot_file_version >= 4 and not self.has_window)
+
+    @property
+    def windows_collide(self) -> bool:
+        """Whether one slot's checkpoint may need all of the cells for windows, and abort the server without them.
+
+        Older builds save a window with the cells that it has passed. They clear idle slots, but not with no RAM cache.
+        """
+        return self.has_window and self.is_unified and self.slot_file_version == 2
 
     def describe(self) -> str:
         resumes = (
@@ -118,6 +142,7 @@ class Prober:
         shorter, longer = self._files
         try:
             await self._require_restore(longer)
+            states = await self._upstream.slot_states()
         except BaseException:
             await store.close(seconds=0)
             raise
@@ -132,7 +157,11 @@ class Prober:
             token_bytes=(longer.size - shorter.size) // (len(longer.tokens) - len(shorter.tokens)),
             slot_file_version=longer.version,
             can_rewind=store.can_rewind,
-            rewinds_unchecked=not store.can_rewind and server.switch("--swa-full", "LLAMA_ARG_SWA_FULL"),
+            has_window=store.has_window,
+            has_full_window=store.has_window and server.switch("--swa-full", "LLAMA_ARG_SWA_FULL"),
+            # Trying this would take a prompt longer than the window. The fault was gone before that flag came.
+            keeps_stale_windows=store.has_window and "--cache-idle-slots" not in self._server_help,
+            reports_last_task="id_task" in states[_PROBED_SLOT],
             may_shift=server.switch("--context-shift", "LLAMA_ARG_CONTEXT_SHIFT", default=shifts_by_default),
             n_keep=int(server.number("--keep", default=0)),
             sleep_seconds=sleep_seconds if sleep_seconds > 0 else None,

@@ -11,9 +11,11 @@ _OVERLAP_BYTES = 1024
 
 
 class ReplyWatcher:
-    """Attributes:
-    timings: The last that the reply had, or none.
-    is_complete: Whether the server has finished the reply, and so is done with its slot.
+    """It must see each chunk of the reply in turn.
+
+    Attributes:
+        timings: The last that the reply had, or none.
+        is_complete: Whether the server has finished the reply, and so is done with its slot.
     """
 
     def __init__(self) -> None:

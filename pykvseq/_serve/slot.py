@@ -10,9 +10,7 @@ from pykvseq._tokens import NO_TOKENS, Tokens, common_prefix_length
 
 ALL = sys.maxsize
 
-# A request may drop or add this much without a save or a lookup, or this share of the slot's prompt if that is more.
-# Either would take longer than prefilling so few tokens.
-_NEGLIGIBLE_TOKENS = 32
+# A save or a restore takes time for all of a slot's tokens. So neither is worth it for this share of them.
 _NEGLIGIBLE_SHARE = 1 / 32
 _BYTES_PER_TOKEN = 4  # in typical text
 
@@ -24,7 +22,7 @@ class Slot:
     Attributes:
         scope: Whose KV the slot may hold. It is None only if the slot is certainly empty.
         n_cacheable: From this position on, the KV may not be a function of the tokens, and is never stored.
-        n_restored: How many tokens came from a file. A model that needs checkpoints cannot be rewound among them.
+        min_rewind: For a model that needs checkpoints, the position before which the server has none to go back to.
         tokens: The tokens that the slot is thought to start with.
         size: How many tokens it is thought to hold in all.
         n_answer: How many of those its last request generated.
@@ -36,7 +34,7 @@ class Slot:
     id: int
     scope: Scope | None = None
     n_cacheable: int = ALL
-    n_restored: int = 0
+    min_rewind: int = 0
     tokens: Tokens = field(default_factory=NO_TOKENS.copy)
     size: int = 0
     n_answer: int = 0
@@ -49,7 +47,7 @@ class Slot:
     def clear(self) -> None:
         self.scope = None
         self.n_cacheable = ALL
-        self.n_restored = 0
+        self.min_rewind = 0
         self.is_saved = True
         self.forget_tokens()
 
@@ -78,15 +76,16 @@ class Slot:
     def n_likely_held(self, request: Completion) -> int:
         """Return n_common(), and take a prompt that has all of the last one to go on with its answer too."""
         n_common = self.n_common(request)
+        if n_common < self.min_rewind:
+            return 0
         if n_common > 0 and n_common == len(self.tokens):
             return min(self.size, len(request.tokens) - 1)
         return n_common
 
     def would_lose_work(self, request: Completion) -> bool:
+        """Return whether the request would drop a part of the last prompt that is worth saving, and is not saved."""
         n_dropped = len(self.tokens) - self.n_common(request)
-        if self.request is None or len(self.tokens) == 0:
-            return not self.is_saved
-        return not self.is_saved and n_dropped >= max(_NEGLIGIBLE_TOKENS, len(self.tokens) * _NEGLIGIBLE_SHARE)
+        return not self.is_saved and n_dropped >= len(self.tokens) * _NEGLIGIBLE_SHARE
 
     def is_continued_by(self, request: Completion) -> bool:
         """Return whether the request is the slot's last one, give or take an answer and a few words.
@@ -99,5 +98,4 @@ class Slot:
         n_same = common_prefix_length(last.text, request.text)
         n_dropped = len(last.text) - n_same
         n_added = len(request.text) - n_same - self.n_answer * _BYTES_PER_TOKEN
-        negligible = max(_NEGLIGIBLE_TOKENS * _BYTES_PER_TOKEN, n_same * _NEGLIGIBLE_SHARE)
-        return max(n_dropped, n_added) <= min(negligible, n_same / 4)
+        return max(n_dropped, n_added) <= n_same * _NEGLIGIBLE_SHARE

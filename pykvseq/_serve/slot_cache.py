@@ -31,7 +31,7 @@ class SlotCache:
         self._folder = folder
         self._facts = facts
         self.store = store
-        self.spool = Spool(store)
+        self.spool = Spool(store, files_can_rewind=facts.files_can_rewind)
         self.off_because: set[str] = set()
         self.n_hits = 0
         self.n_tokens_restored = 0
@@ -87,7 +87,7 @@ class SlotCache:
         if slot.scope != request.scope:
             return True
         n_common = slot.n_common(request)
-        if n_common < slot.n_restored or (self.needs_exact_prompts(slot) and not request.has_exact_tokens):
+        if self.needs_exact_prompts(slot) and (n_common < slot.min_rewind or not request.has_exact_tokens):
             return True
         # A few tokens of uncacheable KV would keep all that follows them from being stored.
         builds_on_it = 2 * (n_common - slot.n_cacheable) > len(request.tokens)
@@ -95,7 +95,7 @@ class SlotCache:
 
     def needs_exact_prompts(self, slot: Slot) -> bool:
         """Return whether only the proxy can keep the server from rewinding this slot to a wrong state."""
-        return self._facts.rewinds_unchecked and slot.n_restored > 0
+        return self._facts.rewinds_unchecked and slot.min_rewind > 0
 
     async def restore(self, slot: Slot, request: Completion) -> int:
         """Replace the slot's state if the spool or the store has more of the prompt. Return how much they had, or 0."""
@@ -129,8 +129,8 @@ class SlotCache:
             decoded.unlink(missing_ok=True)
 
         n_restored = n_decoded or n_spooled
-        if not self._facts.can_rewind:
-            slot.n_restored = n_restored
+        if not self._facts.can_rewind and (n_decoded or not self._facts.files_can_rewind):
+            slot.min_rewind = n_restored
         self.n_hits += 1
         self.n_tokens_restored += n_restored - n_held
         say(f"slot {slot.id} restored {n_restored} of {len(request.tokens)} tokens")

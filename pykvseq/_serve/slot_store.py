@@ -95,6 +95,10 @@ class SlotStore:
     def can_rewind(self) -> bool:
         return self._session.can_rewind
 
+    @property
+    def has_window(self) -> bool:
+        return self._session.has_window
+
     def _begin(self, prompt: Tokens, n_held: int, salt: str) -> None:
         # Without --namespace, a salt is the namespace of that name, as in the patched server.
         namespace = json.dumps([self._namespace, salt]) if self._namespace and salt else self._namespace or salt

@@ -31,20 +31,25 @@ class SavedSlot:
 
 
 class Spool:
-    def __init__(self, store: SlotStore) -> None:
+    """Its length is the number of files that wait.
+
+    The store does not take the server's own checkpoints. So if a file can be rewound only through those, it stays once
+    it is stored, within the same limits, in place of the server's RAM cache.
+    """
+
+    def __init__(self, store: SlotStore, *, files_can_rewind: bool) -> None:
         self._store = store
+        self._files_can_rewind = files_can_rewind
+        self._stored: list[SavedSlot] = []
         self._waiting: list[SavedSlot] = []  # the oldest first
         self._in_progress: SavedSlot | None = None
 
     def __len__(self) -> int:
         return len(self._waiting)
 
-    def _bytes(self) -> int:
-        return sum(saved.file.size for saved in self._waiting)
-
     @property
     def is_crowded(self) -> bool:
-        return len(self) > _CROWDED_FILES or self._bytes() > _CROWDED_BYTES
+        return len(self) > _CROWDED_FILES or _total_size(self._waiting) > _CROWDED_BYTES
 
     def add(self, saved: SavedSlot) -> None:
         """Take over the file. A checkpoint is of use only at its own position, so only then do its prefixes stay."""
@@ -54,7 +59,9 @@ class Spool:
             if other.salt == saved.salt and is_redundant:
                 self._drop(other)
         self._waiting.append(saved)
-        while len(self) > _MAX_FILES or (len(self) > _MIN_FILES and self._bytes() > _MAX_BYTES):
+        while self._stored and _is_too_much(self._stored + self._waiting):
+            self._stored.pop(0).file.path.unlink(missing_ok=True)
+        while _is_too_much(self._waiting):
             say_once("some prompts are not stored: slots are reused faster than their states can be compressed")
             self._drop(self._waiting[0])
 
@@ -65,15 +72,15 @@ class Spool:
     def longest_match(self, prefix: Tokens, salt: str) -> tuple[int, SavedSlot | None]:
         """Return the most of these tokens that a file can supply, and that file."""
         best: tuple[int, SavedSlot | None] = 0, None
-        for saved in filter(None, [self._in_progress, *self._waiting]):
+        for saved in filter(None, [*reversed(self._waiting), self._in_progress, *reversed(self._stored)]):
             n_common = common_prefix_length(saved.tokens, prefix)
-            is_usable = self._store.can_rewind or n_common == len(saved.file.tokens)
+            is_usable = self._files_can_rewind or n_common == len(saved.file.tokens)
             if saved.salt == salt and is_usable and n_common > best[0]:
                 best = n_common, saved
         return best
 
     async def store_one(self, *, newest: bool = False) -> None:
-        """Compress the oldest file, or the newest, and remove it."""
+        """Compress the oldest file that waits, or the newest."""
         saved = self._in_progress = self._waiting.pop(-1 if newest else 0)
         try:
             await self._store.save(saved.file, len(saved.tokens), saved.n_prompt, saved.salt)
@@ -81,4 +88,15 @@ class Spool:
             say_once(f"not stored: {error}")
         finally:
             self._in_progress = None
-            saved.file.path.unlink(missing_ok=True)
+            if self._files_can_rewind and not self._store.can_rewind:
+                self._stored.append(saved)
+            else:
+                saved.file.path.unlink(missing_ok=True)
+
+
+def _total_size(files: list[SavedSlot]) -> int:
+    return sum(saved.file.size for saved in files)
+
+
+def _is_too_much(files: list[SavedSlot]) -> bool:
+    return len(files) > _MAX_FILES or (len(files) > _MIN_FILES and _total_size(files) > _MAX_BYTES)

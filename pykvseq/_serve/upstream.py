@@ -13,6 +13,9 @@ from yarl import URL
 
 from pykvseq._tokens import Tokens
 
+# What GET /slots says of each slot, by its id.
+SlotStates = dict[int, dict[str, Any]]
+
 
 class Refusal(Exception):
     """llama-server answered one of the proxy's own calls with an error."""
@@ -61,8 +64,7 @@ class Upstream:
     async def slot_action(self, slot_id: int, action: str, file: Path | None = None) -> Any:
         return await self.call(f"/slots/{slot_id}", {"filename": file.name} if file else {}, f"action={action}")
 
-    async def slot_states(self) -> dict[int, dict[str, Any]]:
-        """Return what GET /slots says of each slot, by its id."""
+    async def slot_states(self) -> SlotStates:
         return {state["id"]: state for state in await self.call("/slots")}
 
     async def evaluate(self, slot_id: int, tokens: Tokens, *, reuses_slot: bool = False) -> int:

@@ -1,0 +1,148 @@
+"""Before a request runs: chooses its slot, saves what it would overwrite, and restores what there is of its prompt."""
+
+from __future__ import annotations
+
+from pykvseq._serve.completion import Completion
+from pykvseq._serve.lease import Lease
+from pykvseq._serve.probe import ServerFacts
+from pykvseq._serve.slot import ALL, Slot
+from pykvseq._serve.slot_cache import SlotCache
+from pykvseq._serve.support import say_once
+from pykvseq._serve.upstream import Upstream
+
+_USUAL_ANSWER_SHARE = 1 / 8  # of the context, for a request that sets no limit
+
+
+class Preparer:
+    def __init__(self, upstream: Upstream, cache: SlotCache, facts: ServerFacts, slots: list[Slot]) -> None:
+        self._upstream = upstream
+        self._cache = cache
+        self._facts = facts
+        self._slots = slots
+        self._model_stamps = self._stamp_model_files()
+
+    # ---- Sleep ----
+
+    def _stamp_model_files(self) -> list[tuple[int, int] | None]:
+        stats = [path.stat() if path.exists() else None for path in self._facts.model_files]
+        return [stat and (stat.st_ino, stat.st_mtime_ns) for stat in stats]
+
+    async def notice_sleep(self) -> None:
+        """A server that has slept has new slots, which have run no task, and has loaded its model anew."""
+        if not self._facts.sleep_seconds:
+            return
+        states = await self._upstream.slot_states()
+        for slot in self._slots:
+            if states[slot.id].get("id_task", -1) < 0 and slot.request is not None:
+                await self._cache.erase(slot)
+        if self._stamp_model_files() != self._model_stamps:
+            self._cache.turn_off("the model's file has changed, and the server loads it again when it wakes")
+
+    # ---- Choosing a slot ----
+
+    async def best_slot(self, request: Completion, available: list[Slot]) -> Slot:
+        """Choose as the server does: the most similar slot if any is similar, and else the least recently used."""
+        if not request.is_tokenized and not request.reuses_shifted_chunks and not self._facts.may_shift:
+            for slot in available:
+                if slot.min_rewind == 0 and slot.n_cacheable == ALL and slot.is_continued_by(request):
+                    return slot
+        await request.tokenize(self._upstream, self._facts.n_ctx)
+        for slot in available:
+            await self._update_tokens(slot, request)
+
+        best = max(available, key=lambda slot: slot.n_common(request))
+        if self._is_similar(best, request) or 2 * best.n_common(request) > len(best.tokens):
+            return best
+        return min(available, key=lambda slot: (slot.is_leased, slot.scope is not None, slot.last_used))
+
+    def _is_similar(self, slot: Slot, request: Completion) -> bool:
+        return slot.n_common(request) > self._facts.min_similarity * len(request.tokens)
+
+    async def _update_tokens(self, slot: Slot, request: Completion) -> None:
+        """Tokenize the slot's last request, if that was put off and the difference may matter now."""
+        last = slot.request
+        if last is None or last.is_tokenized or slot.is_saved or 2 * slot.n_common(request) < len(slot.tokens):
+            return
+        await last.tokenize(self._upstream, self._facts.n_ctx)
+        if slot.request is last:
+            slot.tokens = last.tokens
+
+    # ---- Filling it ----
+
+    async def prepare(self, lease: Lease, others: set[Lease]) -> None:
+        """`others` are those that are running."""
+        if lease.is_pinned:
+            await self._prepare_pinned(lease)
+            return
+        # While a request runs that may leave uncacheable KV in any slot, none is safe to save.
+        if not any(other.leaves_uncacheable_kv(self._facts) for other in others):
+            await self._prepare_unpinned(lease)
+        lease.states_before = await self._upstream.slot_states()
+
+    async def _prepare_pinned(self, lease: Lease) -> None:
+        request, slot = lease.request, lease.slot
+        other_idle = [other for other in self._slots if not other.is_leased]
+        if self._facts.windows_collide:
+            for other in other_idle:
+                await self._cache.evict(other)
+        if request.is_tokenized:
+            if self._cache.is_in_the_way(slot, request):
+                await self._cache.evict(slot)
+            lease.n_restored = await self._fill(slot, request, other_idle)
+        if request.reuses_shifted_chunks and slot.scope is not None:
+            say_once("what follows a chunk that n_cache_reuse has shifted is not stored")
+            slot.n_cacheable = min(slot.n_cacheable, slot.n_common(request))
+        slot.note_request(request)
+
+    async def _prepare_unpinned(self, lease: Lease) -> None:
+        request, expected = lease.request, lease.slot
+        states = await self._upstream.slot_states()
+        idle = [
+            slot
+            for slot in self._slots
+            if (slot is expected or not slot.is_leased) and not states[slot.id]["is_processing"]
+        ]
+        for slot in idle:
+            would_spoil_it = slot.n_cacheable != ALL and not lease.leaves_uncacheable_kv(self._facts)
+            collides = self._facts.windows_collide and slot is not expected
+            if slot.scope != request.scope or self._cache.needs_exact_prompts(slot) or would_spoil_it or collides:
+                await self._cache.evict(slot)
+        if not request.is_tokenized or expected.is_continued_by(request):
+            return
+
+        # A prompt that is put in an idle slot draws the request there, by its similarity.
+        unfilled = list(idle)
+        for part in request.single_prompts()[: len(idle)]:
+            await part.tokenize(self._upstream, self._facts.n_ctx)
+            if len(part.tokens) > 0 and not self._facts.rewinds_unchecked:
+                slot = expected if part is request and expected in idle else await self.best_slot(part, unfilled)
+                unfilled.remove(slot)
+                await self._fill(slot, part, unfilled)
+        if not self._is_similar(expected, request):  # Then the server may choose any slot.
+            for slot in idle:
+                await self._cache.save(slot)
+
+    async def _fill(self, slot: Slot, request: Completion, other_idle: list[Slot]) -> int:
+        """Return how many of the prompt's tokens were restored."""
+        await self._make_room(slot, request, other_idle)
+        if slot.would_lose_work(request) or self._is_likely_to_shift(request):
+            await self._cache.save(slot)
+        if self._facts.rewinds_unchecked and not request.has_exact_tokens:
+            return 0
+        return await self._cache.restore(slot, request)
+
+    def _is_likely_to_shift(self, request: Completion) -> bool:
+        n_answer = request.integer("n_predict", request.integer("max_tokens", -1))
+        if n_answer < 0:
+            n_answer = int(self._facts.n_ctx * _USUAL_ANSWER_SHARE)
+        return self._facts.may_shift and len(request.tokens) + n_answer >= self._facts.n_ctx
+
+    async def _make_room(self, slot: Slot, request: Completion, other_idle: list[Slot]) -> None:
+        """In a unified cache, a restore fails for want of cells, and a prefill drops idle slots unsaved."""
+        if not self._facts.is_unified:
+            return
+        for oldest in sorted(other_idle, key=lambda other: other.last_used):
+            n_in_others = sum(other.size for other in self._slots if other is not slot)
+            if n_in_others + len(request.tokens) < self._facts.n_ctx:
+                return
+            await self._cache.evict(oldest)
