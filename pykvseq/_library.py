@@ -48,3 +48,7 @@ VERSION = os.fsdecode(ffi.string(lib.kvseq_version()))
 LLAMA_PIN = _find_built_file("llama-pin.txt").read_text().strip()
 # The first version whose state functions kvseq can use in place of that one's.
 OLDEST_LLAMA_CPP_PYTHON = (0, 3, 16)
+
+
+def is_supported_llama_cpp_python(version: str) -> bool:
+    return tuple(map(int, re.findall(r"\d+", version))) >= OLDEST_LLAMA_CPP_PYTHON

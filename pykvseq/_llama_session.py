@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import os
-import re
 
 import llama_cpp
 from llama_cpp import Llama
@@ -12,7 +11,7 @@ from llama_cpp import Llama
 from pykvseq import _native
 from pykvseq._engine import EngineSession
 from pykvseq._errors import ArgumentError, LlamaError
-from pykvseq._library import OLDEST_LLAMA_CPP_PYTHON
+from pykvseq._library import OLDEST_LLAMA_CPP_PYTHON, is_supported_llama_cpp_python
 from pykvseq._llama_engine import LlamaEngine
 from pykvseq._native import ffi, lib
 from pykvseq._session import Session
@@ -37,7 +36,7 @@ _PRIVATE_CONTEXT_NAMES = ("ctx", "kv_cache_seq_shift", "kv_cache_clear")
 def require_supported(llm: Llama) -> None:
     """Raise LlamaError unless kvseq can hook this version's Llama."""
     version = llama_cpp.__version__
-    if tuple(map(int, re.findall(r"\d+", version))) < OLDEST_LLAMA_CPP_PYTHON:
+    if not is_supported_llama_cpp_python(version):
         oldest = ".".join(map(str, OLDEST_LLAMA_CPP_PYTHON))
         raise LlamaError(f"llama-cpp-python is {version}, and kvseq needs {oldest} or later")
     missing = [name for name in _PRIVATE_NAMES if not hasattr(llm, name)]

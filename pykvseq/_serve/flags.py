@@ -7,6 +7,7 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from pykvseq import _native
 from pykvseq._errors import ArgumentError
@@ -117,7 +118,7 @@ class Flags:
     ssl_files: tuple[str, str] | None  # the certificate and its key
     slot_save_path: Path | None
     cache_ram: str | None
-    store: dict[str, object]  # options of kvseq.h
+    store: dict[str, Any]  # options of kvseq.h
     namespace: str
     server: ServerFlags
 

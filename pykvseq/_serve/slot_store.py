@@ -22,7 +22,6 @@ class _FileEngine:
     """An Engine whose sequence is a slot file.
 
     Attributes:
-        n_tokens: How many tokens the sequence stands for. Before a lookup, it has no file for them.
         prompt: The tokens of which a restored file holds a prefix.
         target: Where a restored file goes.
     """
@@ -32,26 +31,31 @@ class _FileEngine:
         self._template: SlotFile | None = None
         self._file: SlotFile | None = None
         self._memory_size = 0
-        self.n_tokens = 0
+        self._n_tokens = 0
         self.prompt = NO_TOKENS
         self.target = Path()
 
     def hold(self, file: SlotFile) -> None:
         self._file = file
         self._memory_size = file.memory_size()
-        self.n_tokens = len(file.tokens)
+        self._n_tokens = len(file.tokens)
 
     def evaluate(self, tokens: Tokens) -> int:
         self._template = self._probe(tokens)
         self.hold(self._template)
-        return self.n_tokens
+        return self._n_tokens
+
+    def stand_for(self, n_tokens: int) -> None:
+        """Stand for a slot whose state is not at hand. It counts as empty for all but a lookup."""
+        self._file = None
+        self._n_tokens = n_tokens
 
     def length(self) -> int:
-        return self.n_tokens
+        return self._n_tokens if self._file else 0
 
     def truncate(self, n_tokens: int) -> int:
-        self.n_tokens = min(self.n_tokens, n_tokens)
-        return self.n_tokens
+        self._n_tokens = min(self._n_tokens, n_tokens)
+        return self._n_tokens
 
     def state_size(self) -> int:
         return len(STATE_HEAD) + self._memory_size
@@ -64,7 +68,7 @@ class _FileEngine:
     def write(self, state: memoryview, n_tokens: int) -> int:
         assert self._template
         self._template.write_alike(self.target, self.prompt[:n_tokens], state[len(STATE_HEAD) :])
-        self.n_tokens = n_tokens
+        self._n_tokens = n_tokens
         return n_tokens
 
 
@@ -112,7 +116,7 @@ class SlotStore:
         """
 
         def load() -> int:
-            self._engine.n_tokens = n_held
+            self._engine.stand_for(n_held)
             self._engine.prompt = prompt
             self._engine.target = target
             self._begin(prompt, n_held, salt)

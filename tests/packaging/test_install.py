@@ -2,21 +2,22 @@
 
 import json
 import sys
-import tomllib
 from importlib.metadata import distribution
 
 import llama_cpp
 import pytest
+from llama_server import running
 from support.builds import build, cmake
 from support.llama import save_state
 from support.paths import ROOT
 from support.processes import PRINTS_RESTORED_TOKENS, call
+from support.stock import usual_program
 
 
 def test_installing_asks_for_no_particular_llama_cpp_python():
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    assert [name for name in project["dependencies"] if "llama" in name] == ["llama-cpp-python"]
-    assert project["optional-dependencies"]["pinned"] == [f"llama-cpp-python=={llama_cpp.__version__}"]
+    requirements = distribution("kvseq").requires
+    assert [name for name in requirements if "llama" in name and "extra" not in name] == ["llama-cpp-python"]
+    assert f'llama-cpp-python=={llama_cpp.__version__}; extra == "pinned"' in requirements
 
 
 def requirement_for(source, folder):
@@ -40,6 +41,20 @@ def test_an_install_runs_the_main_job(model, text, tmp_path, source):
     call(programs / "pip", "install", llama_wheel, requirement, cwd=tmp_path)
     call(programs / "kvseq", "warm", "-m", model, "-p", text(200), cwd=tmp_path)
     assert call(programs / "python", "-c", PRINTS_RESTORED_TOKENS, model, text(200), cwd=tmp_path).stdout == "199\n"
+
+
+@pytest.mark.full
+def test_an_install_for_serve_alone_has_no_llama_cpp_python(tiny, text, tmp_path):
+    call(sys.executable, "-m", "venv", tmp_path / "venv")
+    programs = tmp_path / "venv" / "bin"
+    call(programs / "pip", "install", ROOT, cwd=tmp_path, env={"KVSEQ_SERVE_ONLY": "1"})
+    call(programs / "pip", "check")
+    assert "llama" not in call(programs / "pip", "list").stdout
+    for expected in (100, 1):
+        with running([programs / "kvseq", "serve", "--llama-server", usual_program(), "-m", tiny()], []) as server:
+            assert server.complete(text(100))["prompt_n"] == expected
+    assert json.loads(call(programs / "kvseq", "cache", "stats", "--json").stdout)["tokens"] == 100
+    assert "not installed" in call(programs / "kvseq", "doctor").stdout
 
 
 @pytest.mark.full

@@ -1,4 +1,4 @@
-"""Beside a llama.cpp that it was not built for, kvseq steps aside with a warning or refuses. It never crashes."""
+"""Beside a llama.cpp that it was not built for, kvseq works, steps aside with a warning, or refuses. It never crashes."""
 
 import ctypes
 from pathlib import Path
@@ -28,7 +28,7 @@ def altered_libllama(folder, source, *flags):
     return {"LLAMA_CPP_LIB_PATH": str(folder)}
 
 
-def test_with_another_llama_cpp_python_attach_warns_and_runs_uncached(small):
+def test_with_too_old_a_llama_cpp_python_attach_warns_and_runs_uncached(small):
     program = "import llama_cpp; llama_cpp.__version__ = '0.3.2'" + PRINTS_RESTORED_TOKENS
     done = python(program, small(), letters(50))
     assert done.stdout == "0\n"
@@ -37,21 +37,20 @@ def test_with_another_llama_cpp_python_attach_warns_and_runs_uncached(small):
 
 
 @needs_linux
-@pytest.mark.parametrize(
-    ("change", "cause"),
-    [
-        ('const char *llama_version(void) { return "9.9.9"; }', "is llama.cpp 9.9.9"),
-        (
-            "long llama_state_seq_get_data_ext(void *context, char *data, long size) { *data = 7; return size; }",
-            "in a format that kvseq was not built for",
-        ),
-    ],
-    ids=["another ABI", "another state format"],
-)
-def test_with_another_libllama_nothing_crashes(small, tmp_path, change, cause):
+def test_with_another_libllama_attach_works_and_a_command_says_what_it_needs(small, tmp_path):
+    env = altered_libllama(tmp_path, 'const char *llama_version(void) { return "9.9.9"; }')
+    assert [python(PRINTS_RESTORED_TOKENS, small(), letters(50), env=env).stdout for _ in range(2)] == ["0\n", "49\n"]
+    message = refusal("run", "-m", small(), "-p", "Hi", env=env)
+    assert "is llama.cpp 9.9.9" in message
+    assert f"pip install llama-cpp-python=={llama_cpp.__version__}" in message
+
+
+@needs_linux
+def test_with_another_state_format_nothing_crashes(small, tmp_path):
+    change = "long llama_state_seq_get_data_ext(void *context, char *data, long size) { *data = 7; return size; }"
     done = python(PRINTS_RESTORED_TOKENS, small(), letters(50), env=altered_libllama(tmp_path, change))
     assert done.stdout == "0\n"
-    assert cause in done.stderr
+    assert "in a format that kvseq was not built for" in done.stderr
 
 
 # The real defaults, with one more field of 4 bytes at OFFSET. What follows it moves, up to the padding that ends at

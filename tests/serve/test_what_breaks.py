@@ -196,6 +196,15 @@ def test_a_model_that_cannot_rewind(program, tiny, text, family, flags):
     assert [gap(*pair) <= ROUNDING for pair in zip(expected, found, strict=True)] == [True] * len(prompts)
 
 
+@pytest.mark.parametrize("family", ["mamba", *in_full("lfm2")])
+def test_a_lookup_takes_no_checkpoint_of_a_state_that_it_does_not_have(program, tiny, text, family):
+    """The slot holds all but the last token of the second prompt, which is where a checkpoint would be due."""
+    with proxying(program, tiny(family), "-np", 1) as server:
+        for prompt in (text(20), text(21)):
+            ask(server, prompt)
+        assert [line for line in said(server) if "not " in line.replace("cannot ", "")] == []
+
+
 def test_a_windows_checkpoint_has_room_beside_other_conversations(program, tiny, text):
     """On 9222, the first slot's checkpoint takes nearly all the cells for windows, and aborts if it cannot have them."""
     flags = "-np", 4, "-kvu", "-ub", 128, "-fa", "off"

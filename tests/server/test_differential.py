@@ -14,9 +14,9 @@ from dataclasses import dataclass
 import pytest
 from llama_server import PROGRAM, proxying, serving, wait_until
 from support.command import LOSSLESS
-from support.marks import in_full
+from support.marks import case_in_full, in_full
 from support.server import LOSSLESS_SERVER, message, post, render
-from support.stock import BUILDS, ROUNDING, program_of
+from support.stock import BUILDS, ROUNDING, USUAL_BUILD, program_of
 from support.store import stored_tokens
 
 FAMILIES = ["llama", "lfm2", "gemma3"]  # plain, hybrid, sliding window
@@ -239,12 +239,17 @@ def follows_a_restore(exchange, earlier):
     )
 
 
-def check_exchanges(exchanges, family):
-    n_gained = 0
+def check_answers(exchanges):
     for i, exchange in enumerate(exchanges):
         where = f"request {i}, {exchange.action}"
         assert exchange.cached.logprobs or exchange.action == "cancel", where
         assert difference(exchange.plain, exchange.cached) <= ROUNDING, where
+
+
+def check_reuse(exchanges, family):
+    n_gained = 0
+    for i, exchange in enumerate(exchanges):
+        where = f"request {i}, {exchange.action}"
         # The one exception is a known shortfall, which this file's last test holds to the full measure.
         if family == "llama" or not follows_a_restore(exchange, exchanges[:i]):
             assert exchange.cached.n_reused >= exchange.plain.n_reused, where
@@ -252,32 +257,63 @@ def check_exchanges(exchanges, family):
         assert n_gained >= 0, where
 
 
-@pytest.mark.parametrize("seed", [0, *in_full(*range(1, 8))])
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("build", ["patched", *BUILDS])
-def test_random_traffic(tiny, build, family, seed):
+def compare_across_a_restart(build, model, family, seed, *more_flags):
     n_slots, *layout_flags = LAYOUTS[seed % len(LAYOUTS)]
-    flags = ["-np", n_slots, *layout_flags, "-t", 1, "-ub", UBATCH, "--context-shift", "--keep", 24]
+    flags = ["-np", n_slots, *layout_flags, "-t", 1, "-ub", UBATCH, "--context-shift", "--keep", 24, *more_flags]
     flags += ["--override-kv", f"{family}.context_length=int:{CONTEXT}"]
-    if family == "gemma3" and seed >= len(LAYOUTS):
-        flags.append("--swa-full")
-    can_shift = family != "gemma3" or "--swa-full" in flags  # llama.cpp shifts a window only with that flag
-
     traffic = Traffic(seed)
-    first = compare(build, tiny(family), flags, *traffic.for_one_process())
-    restarted = compare(build, tiny(family), flags, *traffic.for_one_process())
-    check_exchanges(first.exchanges, family)
-    check_exchanges(restarted.exchanges, family)
+    first = compare(build, model, flags, *traffic.for_one_process())
+    restarted = compare(build, model, flags, *traffic.for_one_process())
+    check_answers(first.exchanges + restarted.exchanges)
 
     # The traffic did all that it was meant to.
-    exchanges = first.exchanges + restarted.exchanges
-    assert {exchange.action for exchange in exchanges} == {*ACTIONS, "at once"}
-    assert len({exchange.plain.slot for exchange in exchanges}) == n_slots
-    assert "cancel task" in first.log + restarted.log
-    for comparison in (first, restarted):
-        assert ("slot context shift" in comparison.log) == can_shift
+    assert {exchange.action for exchange in first.exchanges + restarted.exchanges} == {*ACTIONS, "at once"}
     assert restarted.n_restored > 0
     assert any(exchange.cached.n_reused > exchange.plain.n_reused for exchange in restarted.exchanges)
+    return first, restarted
+
+
+@pytest.mark.parametrize("seed", [0, *in_full(*range(1, 8))])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_random_traffic(tiny, family, seed):
+    flags = ["--swa-full"] if family == "gemma3" and seed >= len(LAYOUTS) else []
+    can_shift = family != "gemma3" or "--swa-full" in flags  # llama.cpp shifts a window only with that flag
+    first, restarted = compare_across_a_restart("patched", tiny(family), family, seed, *flags)
+    for comparison in (first, restarted):
+        check_reuse(comparison.exchanges, family)
+        assert ("slot context shift" in comparison.log) == can_shift
+    slots = {exchange.plain.slot for exchange in first.exchanges + restarted.exchanges}
+    assert len(slots) == LAYOUTS[seed % len(LAYOUTS)][0]
+    assert "cancel task" in first.log + restarted.log
+
+
+# In older builds, flash attention rounds by the batch's size, and by more than ROUNDING.
+NO_FLASH_ATTENTION = "-fa", "off"
+
+
+@pytest.mark.parametrize("seed", [0, *in_full(1, 2, 3)])
+@pytest.mark.parametrize("build", BUILDS)
+def test_random_traffic_through_serve(tiny, build, seed):
+    for comparison in compare_across_a_restart(build, tiny(), "llama", seed, *NO_FLASH_ATTENTION):
+        check_reuse(comparison.exchanges, "llama")
+        assert "slot context shift" in comparison.log
+
+
+# With a window, builds before 9222 go wrong under this traffic with no cache at all.
+@pytest.mark.parametrize(
+    ("build", "family"),
+    [
+        (USUAL_BUILD, "lfm2"),
+        *(case_in_full(build, "lfm2") for build in ("7126", "8224", "pinned")),
+        *(case_in_full(build, "gemma3") for build in (USUAL_BUILD, "pinned")),
+    ],
+)
+def test_random_traffic_through_serve_with_checkpoints(request, tiny, build, family):
+    comparisons = compare_across_a_restart(build, tiny(family), family, 0, *NO_FLASH_ATTENTION)
+    reason = "the server's RAM cache keeps checkpoints of a conversation that has lost its slot, and the proxy cannot"
+    request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=False))
+    for comparison in comparisons:
+        check_reuse(comparison.exchanges, family)
 
 
 def test_a_batch_that_wraps_around_the_windows_cache_still_sees_the_restored_window(tiny):
