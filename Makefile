@@ -30,7 +30,7 @@ endif
 # The second makes a batch name its sources by relative paths, so that another checkout finds its object in ccache.
 CMAKE_OPTIONS = KVSEQ_DEVELOPER=ON CMAKE_UNITY_BUILD_RELOCATABLE=ON KVSEQ_WERROR=$(if $(WERROR),ON,OFF)
 
-.PHONY: demo check test test-full test-programs compare bench lint format install server model-writer plain-server \
+.PHONY: demo check test test-full test-newest test-programs compare bench lint format install server model-writer plain-server \
 	sanitized thread-sanitized fuzz s3-server stock-server stock-servers other-llama-cpp-pythons pin prerequisites clean
 
 demo: prerequisites
@@ -52,6 +52,15 @@ test: test-programs
 
 test-full: test-programs fuzz s3-server stock-servers other-llama-cpp-pythons build/vulkan-sdk
 	$(PYTEST) -m "full or not full"
+
+# The newest llama-server on conda-forge, and the newest llama-cpp-python.
+test-newest: install
+	rm -rf build/newest
+	$(CONDA) "$(CURDIR)/build/newest/llama.cpp" "llama.cpp=*=cpu*"
+	$(BIN)/pip install --quiet --no-deps --no-cache-dir --target build/newest/python -Ccmake.define.LLAVA_BUILD=OFF llama-cpp-python
+	KVSEQ_TEST_LLAMA_SERVER="$(CURDIR)/build/newest/llama.cpp/bin/llama-server" \
+	KVSEQ_TEST_LLAMA_CPP_PYTHON="$(CURDIR)/build/newest/python" \
+		$(PYTEST) tests/serve tests/python/test_other_versions.py
 
 # mypy and clang-tidy skip what has not changed since it passed. The others take a second for everything.
 lint: install .venv/lint

@@ -1,77 +1,100 @@
-"""`make demo`: calibrate, run one long prompt in two processes, and show what the second one gained."""
+"""`make demo`: start a long chat behind `kvseq serve`, restart the server, go on, and show what the restart cost.
+
+    python bench/demo.py LLAMA_SERVER MODEL CACHE_FOLDER
+
+It needs only the standard library, and the `kvseq` command beside the interpreter.
+"""
 
 from __future__ import annotations
 
-import os
+import contextlib
+import json
+import re
+import shutil
 import subprocess
 import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator
 from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
 
-import models
-from harness import texts
-from harness.commands import COMMAND, kvseq_report
-from harness.paths import BUILD
-from report.results import BenchError
+KVSEQ = Path(sys.executable).with_name("kvseq")
+N_DOCUMENT_CHARACTERS = 9000  # about 2,000 tokens
+N_ANSWER_TOKENS = 24
+POLL_SECONDS = 0.1
 
-N_PROMPT_TOKENS = 2048
-# `kvseq measure` needs 160 tokens after the prompt. The others allow for a cut text that tokenizes differently.
-N_MEASURED_TOKENS = N_PROMPT_TOKENS + 200
-N_FIT_TOKENS = 8192
-EXIT_FAILURE = 1
+Chat = list[dict[str, str]]
 
 
-def calibrate(model: Path, cache: Path) -> bool:
-    """Return whether the model has a profile. If it cannot have one, `kvseq calibrate` has said why."""
-    if any(cache.glob("profiles/*.gguf")):
-        return True
-    print(f"Calibrating {model.name}, on half the usual text", flush=True)
-    status = subprocess.run([COMMAND, "calibrate", "-m", model, "--tokens", str(N_FIT_TOKENS)], check=False).returncode
-    if status > EXIT_FAILURE:  # This is a usage error, or Ctrl-C.
-        sys.exit(status)
-    return status == 0
+@contextlib.contextmanager
+def serving(program: str, model: str, cache: Path) -> Iterator[str]:
+    """Yield the server's URL."""
+    command = [str(KVSEQ), "serve", "--llama-server", program, "-m", model, "-c", "4096"]
+    command += ["--host", "127.0.0.1", "--port", "0", "--dir", str(cache)]
+    with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stderr=log) as process:
+        try:
+            while not (url := re.search(r"kvseq: listening on (\S+)\n", Path(log.name).read_text(errors="replace"))):
+                if process.poll() is not None:
+                    sys.exit(Path(log.name).read_text(errors="replace"))
+                time.sleep(POLL_SECONDS)
+            if reason := re.search(r"kvseq: not caching.*", Path(log.name).read_text(errors="replace")):
+                sys.exit(reason[0])
+            yield url[1]
+        finally:
+            process.terminate()
 
 
-def describe_fidelity(model: Path, cache: Path) -> str:
-    print("\nMeasuring its fidelity", flush=True)
-    text = texts.manual().shortened(model, N_MEASURED_TOKENS).write(cache / "continued.txt")
-    kl = {row["level"]: row["kl"] for row in kvseq_report("measure", "-m", model, "-f", text)["results"]}
-    return f"{kl['high']:.4f}  (llama.cpp's q5_0 cache: {kl['q5_0']:.4f}; q8_0: {kl['q8_0']:.4f})"
+def ask(url: str, chat: Chat) -> tuple[str, float]:
+    """Return the answer, and the seconds to the first token."""
+    body = json.dumps({"messages": chat, "max_tokens": N_ANSWER_TOKENS, "temperature": 0}).encode()
+    request = urllib.request.Request(f"{url}/v1/chat/completions", body, {"Content-Type": "application/json"})
+    began = time.perf_counter()
+    reply = json.load(urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request))
+    seconds = time.perf_counter() - began - reply["timings"]["predicted_ms"] / 1e3
+    n_evaluated = reply["timings"]["prompt_n"]
+    print(
+        f"  {n_evaluated:,} of {reply['usage']['prompt_tokens']:,} tokens evaluated, first token after {seconds:.2f} s"
+    )
+    return reply["choices"][0]["message"]["content"], seconds
 
 
-def demonstrate(model: Path) -> None:
-    cache = BUILD / "demo" / f"{model.stem}-{model.stat().st_size}"
-    cache.mkdir(parents=True, exist_ok=True)
-    os.environ["KVSEQ_DIR"] = str(cache)
-    kvseq_report("cache", "purge")
-    prompt = texts.manual().shortened(model, N_PROMPT_TOKENS).write(cache / "prompt.txt")
-    has_profile = calibrate(model, cache)
+def store_stats(cache: Path) -> Any:
+    return json.loads(subprocess.check_output([KVSEQ, "cache", "stats", "--json", "--dir", cache]))
 
-    run_prompt = ("run", "-m", model, "-f", prompt, "-n", 1, "--temp", 0)
-    print("\nRunning the prompt in a first process", flush=True)
-    first = kvseq_report(*run_prompt)
-    print("\nRunning the prompt in a second process", flush=True)
-    second = kvseq_report(*run_prompt)
-    cold = first["first_token_seconds"]
-    warm = second["first_token_seconds"]
 
-    stats = kvseq_report("cache", "stats")
-    raw = stats["raw_bytes"]
-    stored = raw - stats["bytes_saved_by_sharing"] - stats["bytes_saved_by_coding"]
-    fidelity = describe_fidelity(model, cache) if has_profile else "not measured"
+def demonstrate(program: str, model: str, cache: Path) -> None:
+    shutil.rmtree(cache, ignore_errors=True)
+    document = (topics["execmodel"] + topics["types"])[:N_DOCUMENT_CHARACTERS]
+    chat = [
+        {"role": "system", "content": "You are a careful assistant. The door code is 7391."},
+        {"role": "user", "content": f"{document}\n\nWhat is this text about?"},
+    ]
+    print(f"\nStarting a chat about a long text, with {Path(model).name}", flush=True)
+    with serving(program, model, cache) as url:
+        answer, cold = ask(url, chat)
 
+    print("The server has exited. Starting it again, to ask for the door code from the chat's first line", flush=True)
+    chat += [{"role": "assistant", "content": answer}, {"role": "user", "content": "What is the door code?"}]
+    with serving(program, model, cache) as url:
+        answer, warm = ask(url, chat)
+    print(f"  {answer.strip()!r}")
+
+    stats = store_stats(cache)
+    raw = stats["raw_bytes"] - stats["bytes_saved_by_sharing"]
+    stored = raw - stats["bytes_saved_by_coding"]
     print(f"""
-tokens reused        {second["cached_tokens"]} of {second["prompt_tokens"]}
-time to first token  {cold:.2f} s cold, {warm:.2f} s restored  ({cold / warm:.0f}x sooner)
+tokens restored      {stats["tokens_restored"]:,}
+time to first token  {cold:.2f} s at first, {warm:.2f} s after the restart  ({cold / warm:.0f}x sooner)
 bytes                {raw / 1e6:.1f} MB raw, {stored / 1e6:.1f} MB stored  ({raw / max(stored, 1):.1f}x smaller)
-KL                   {fidelity}""")
+fidelity             level high, which aims at that of llama.cpp's q5_0 cache; `kvseq measure` checks it
 
-
-def main() -> None:
-    try:
-        demonstrate(Path(sys.argv[1]) if len(sys.argv) > 1 else models.fetch())
-    except BenchError as error:
-        sys.exit(str(error))
+To use it:  {KVSEQ} serve --llama-server {program} -m {model}""")
 
 
 if __name__ == "__main__":
-    main()
+    if len(sys.argv) != 4:
+        sys.exit(__doc__)
+    demonstrate(sys.argv[1], sys.argv[2], Path(sys.argv[3]))

@@ -27,6 +27,7 @@ SECTIONS = (
     Section("growth", "cache.growth:measure", 3, "time and memory of `kvseq run` as the prompt grows"),
     Section("ablation", "codec.ablation:measure_steps", 4, "what each step of the codec buys"),
     Section("server", "server.latency:measure", 6, "the patched llama-server beside the unpatched one"),
+    Section("serve", "server.proxy:measure", 6, "`kvseq serve` beside the unpatched llama-server that it runs"),
     Section("rate_rules", "codec.ablation:measure_rate_rules", 5, "what each rule of rate control buys"),
     Section("fidelity", "codec.fidelity:measure_levels", 2, "size, fidelity and speed of each level"),
     Section("texts", "codec.fidelity:measure_other_texts", 5, "the same at other lengths and on odd texts"),

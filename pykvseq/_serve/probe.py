@@ -35,6 +35,7 @@ class ServerFacts:
     has_window: bool
     has_full_window: bool  # With --swa-full, the server takes a restored window to have all its earlier cells.
     keeps_stale_windows: bool  # Nothing drops a slot's checkpoints of a short prompt, and a later rewind may load one.
+    n_ubatch: int
     reports_last_task: bool  # Whether GET /slots has the `id_task` of an idle slot.
     may_shift: bool
     n_keep: int
@@ -161,6 +162,7 @@ class Prober:
             has_full_window=store.has_window and server.switch("--swa-full", "LLAMA_ARG_SWA_FULL"),
             # Trying this would take a prompt longer than the window. The fault was gone before that flag came.
             keeps_stale_windows=store.has_window and "--cache-idle-slots" not in self._server_help,
+            n_ubatch=int(server.number("-ub", "--ubatch-size", variable="LLAMA_ARG_UBATCH", default=512)),
             reports_last_task="id_task" in states[_PROBED_SLOT],
             may_shift=server.switch("--context-shift", "LLAMA_ARG_CONTEXT_SHIFT", default=shifts_by_default),
             n_keep=int(server.number("--keep", default=0)),

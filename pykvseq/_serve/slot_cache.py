@@ -112,6 +112,11 @@ class SlotCache:
                 n_spooled, saved = 0, None
 
             n_decoded = await self.store.load(request.tokens, max(n_held, n_spooled), request.scope.salt, decoded)
+            if (
+                self._facts.keeps_stale_windows
+                and len(request.tokens) - (n_decoded or n_spooled) > self._facts.n_ubatch
+            ):
+                return 0  # Such a build can also drop a restored window, in a batch of several ubatches.
             if n_decoded:
                 await self._load(slot, request, decoded)
                 slot.hold(request.tokens[:n_decoded])

@@ -1,4 +1,4 @@
-"""Beside a llama.cpp that it was not built for, kvseq works, steps aside with a warning, or refuses. It never crashes."""
+"""Beside a llama.cpp that it was not built for, kvseq works, steps aside or refuses. It never crashes."""
 
 import ctypes
 from pathlib import Path

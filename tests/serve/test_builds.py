@@ -1,4 +1,4 @@
-"""`kvseq serve` keeps prompts across restarts and upgrades, on each build of llama.cpp. Each `proxying` is a restart."""
+"""`kvseq serve` keeps prompts across restarts and upgrades, on each build. Each `proxying` is a restart."""
 
 import json
 import struct

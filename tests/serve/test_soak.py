@@ -32,6 +32,13 @@ def make_prompts():
     return prompts
 
 
+def n_common(first, second):
+    return next(
+        (i for i, pair in enumerate(zip(first, second, strict=False)) if pair[0] != pair[1]),
+        min(len(first), len(second)),
+    )
+
+
 def hang_up(server, dice, prompt, salt):
     """Send a request with a long answer, and leave at once or after its first bytes."""
     fields = {"prompt": prompt, "n_predict": 60, "stream": dice.random() < 0.7, "cache_salt": salt}
@@ -64,7 +71,7 @@ class Soak:
         if gap(self.expected[index], found) > ROUNDING:
             self.faults.append(f"a wrong answer to prompt {index}")
         own = [other[1] for other in self.sent if other[0] == salt and other is not sent]
-        if found["cache_n"] > max((len(os.path.commonprefix([prompt, other])) for other in own), default=0):
+        if found["cache_n"] > max((n_common(prompt, other) for other in own), default=0):
             self.faults.append(f"prompt {index} reused tokens that its salt had not sent")
 
     def client(self, server, seed, n_requests):

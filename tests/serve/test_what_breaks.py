@@ -185,14 +185,14 @@ def test_a_lora_for_each_request(program, tiny, text, tmp_path):
 def test_a_model_that_cannot_rewind(program, tiny, text, family, flags):
     """The slot first takes checkpoints of other prompts, a short one and a long one, and is then restored."""
     flags = [*flags, "-np", 1, "-ub", 64, "-t", 1, "-fa", "off"]  # Flash attention rounds by the batch's size.
-    stored, extended = text(600), text(700)
+    stored, extended = text(640), text(700)
     prompts = [text(200, 3000), text(500, 5000), extended, text(690) + " jam", text(590) + " box", text(400) + " box"]
     expected = prefill(program, tiny(family), prompts, *flags)
     with proxying(program, tiny(family), *flags, *LOSSLESS) as server:
         ask(server, stored)
     with proxying(program, tiny(family), *flags, *LOSSLESS) as server:
         found = [ask(server, prompt) for prompt in prompts]
-    assert found[2]["prompt_n"] == 100
+    assert found[2]["prompt_n"] == 60
     assert [gap(*pair) <= ROUNDING for pair in zip(expected, found, strict=True)] == [True] * len(prompts)
 
 
@@ -205,8 +205,17 @@ def test_a_lookup_takes_no_checkpoint_of_a_state_that_it_does_not_have(program, 
         assert [line for line in said(server) if "not " in line.replace("cannot ", "")] == []
 
 
+def test_a_long_batch_after_a_restore_still_sees_the_window(program, tiny, text):
+    flags = "-np", 3, "-ub", 128, "-fa", "off"
+    (expected,) = prefill(program, tiny("gemma3"), [text(760)], *flags)
+    for prompt in (text(112), text(760)):
+        with proxying(program, tiny("gemma3"), *flags, *LOSSLESS) as server:
+            found = ask(server, prompt)
+    assert gap(expected, found) <= ROUNDING
+
+
 def test_a_windows_checkpoint_has_room_beside_other_conversations(program, tiny, text):
-    """On 9222, the first slot's checkpoint takes nearly all the cells for windows, and aborts if it cannot have them."""
+    """On 9222, the first slot's checkpoint takes nearly all the cells for windows, and aborts without them."""
     flags = "-np", 4, "-kvu", "-ub", 128, "-fa", "off"
     prompts = [text(600), text(100, 2000), text(100, 3000), text(100, 4000), text(598) + " box"]
     expected = prefill(program, tiny("gemma3"), prompts, *flags)
