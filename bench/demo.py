@@ -78,6 +78,7 @@ def demonstrate(program: str, model: str, cache: Path) -> None:
 
     print("The server has exited. Starting it again, to ask for the door code from the chat's first line", flush=True)
     chat += [{"role": "assistant", "content": answer}, {"role": "user", "content": "What is the door code?"}]
+    chat.append({"role": "assistant", "content": "The door code is"})  # A model this small needs the start.
     with serving(program, model, cache) as url:
         answer, warm = ask(url, chat)
     print(f"  {answer.strip()!r}")
