@@ -561,7 +561,7 @@ class Layout:
             n_equal = source.var()
             self.tensor_shapes += n_equal * [(source.var(), source.var())]
         self.cells = source.tokens()
-        self.extras = source.u8()
+        self.dialect, self.extras = divmod(source.u8(), 16)
         self.cell_tokens = source.tokens()
 
 
@@ -571,7 +571,8 @@ def u32s(*numbers):
 
 def build_state(layout, first_position, tokens, tensors, trailer):
     state = bytearray(layout.lead + u32s(*tokens) + layout.bridge)
-    state += u32s(layout.n_streams)
+    if layout.dialect < 3:
+        state += u32s(layout.n_streams)
     state += u32s(0) * layout.stream  # the empty streams before this one
     state += u32s(layout.n)
 
@@ -581,12 +582,16 @@ def build_state(layout, first_position, tokens, tensors, trailer):
         state += u32s(position, 1)
         if layout.extras != 0:
             x_and_y = position if layout.extras == 2 else 0
-            state += u32s(x_and_y, x_and_y, layout.cell_tokens[row])
+            state += u32s(x_and_y, x_and_y)
+        if layout.extras != 0 and layout.dialect < 2:
+            state += u32s(layout.cell_tokens[row])
         state += u32s(layout.sequence)
 
     element_bytes = layout.v_element_bytes
     is_v_transposed = element_bytes > 0
-    state += u32s(1 if is_v_transposed else 0, layout.n_layers, layout.k_hadamard, layout.v_hadamard)
+    state += u32s(1 if is_v_transposed else 0, layout.n_layers)
+    if layout.dialect == 0:
+        state += u32s(layout.k_hadamard, layout.v_hadamard)
     for i, ((ggml_type, row_bytes), tensor) in enumerate(zip(layout.tensor_shapes, tensors, strict=True)):
         is_v = i >= layout.n_layers
         if row_bytes == 0:  # MLA has no V
@@ -632,7 +637,8 @@ def decompress(file, profile_path=None):
     """Return the state that the bytes of a .kvsq file hold."""
     source = ByteReader(file)
     magic, version, size, checksum = struct.unpack("<4sIQQ", source.take(24))
-    assert (magic, version) == (b"KVSQ", 1)
+    assert magic == b"KVSQ"
+    assert version in (1, 2)
     assert size == len(file) - 24
     assert checksum == xxhash.xxh3_64_intdigest(file[24:])
     forward = source.block()

@@ -15,6 +15,13 @@ Bytes with_unusual_layout(const Synthetic &source) {
     return state::build(layout).bytes.view().copy();
 }
 
+Bytes in_dialect(const Synthetic &source, state::Dialect dialect) {
+    state::Layout layout = source.layout;
+    layout.head = state::Head::sequence_buffer(0);
+    layout.dialect = dialect;
+    return state::build(layout).bytes.view().copy();
+}
+
 } // namespace
 
 std::vector<Bytes> seeds() {
@@ -24,6 +31,8 @@ std::vector<Bytes> seeds() {
         all.push_back(source.built.bytes.view().copy());
         all.push_back(with_unusual_layout(source));
         all.push_back(source.with_window(2));
+        all.push_back(in_dialect(source, state::Dialect::version_2));
+        all.push_back(in_dialect(source, state::Dialect::version_2_one_stream));
     }
     return all;
 }

@@ -20,6 +20,7 @@ import llama_server
 import pytest
 import tiny_models
 from support import COMMAND, PROSE, ROOT, kvseq
+from support.stock import usual_program
 
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
 
@@ -27,7 +28,7 @@ PAGES = {path.name: path for path in (ROOT / "README.md", *sorted((ROOT / "docs"
 # minutes. These are patterns for a line's start.
 NOT_RUN = (
     r"make ",
-    r"pip install ",
+    r"(KVSEQ_SERVE_ONLY=1 )?pip install ",
     r"cmake ",
     r"patches/apply\.sh ",
     r"\.ci/run\b",
@@ -50,6 +51,7 @@ class ServerKind(NamedTuple):
 
 
 SERVERS = (
+    ServerKind("kvseq serve ", default_port=8080, ready_path="/health"),
     ServerKind("build/bin/llama-server ", default_port=8080, ready_path="/health"),
     ServerKind("python -m pykvseq.server ", default_port=8000, ready_path="/v1/models"),
 )
@@ -99,7 +101,9 @@ def free_port():
 
 def assert_no_warning(log, command):
     """kvseq turns most failures into warnings, so an example that exits with 0 may still have failed."""
-    if command.startswith("kvseq "):
+    if command.startswith("kvseq serve "):
+        warning = r"^kvseq: (?!listening on|caching:|slot \d+ restored).*"
+    elif command.startswith("kvseq "):
         warning = r"kvseq: warning: .*"
     elif command.startswith("python"):
         warning = r"^kvseq: .*"
@@ -131,8 +135,9 @@ class Reader:
 
         # HOST and PORT would override the flags of the Python server.
         self.environment = {name: value for name, value in os.environ.items() if name not in ("HOST", "PORT")}
+        programs = [COMMAND.parent, Path(sys.executable).parent, usual_program().parent, os.environ["PATH"]]
         self.environment |= {
-            "PATH": os.pathsep.join([str(COMMAND.parent), str(Path(sys.executable).parent), os.environ["PATH"]]),
+            "PATH": os.pathsep.join(map(str, programs)),
             "KVSEQ_DIR": str(folder / "cache"),
             "CURL_HOME": str(folder),
         }

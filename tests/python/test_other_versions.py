@@ -5,6 +5,7 @@ import os
 
 import pytest
 from support.command import restored
+from support.edits import FIRST, LATER, MAX_EVALUATED_AFTER_AN_EDIT, policy
 from support.marks import in_full
 from support.paths import BUILD
 from support.processes import python
@@ -95,6 +96,19 @@ print(cache.restored_tokens)
     counts = [int(run_program(program, any_model, text(300)).stdout) for _ in range(2)]
     assert counts[0] == 0
     assert counts[1] > 300
+
+
+def test_it_reuses_the_kv_after_an_edit(run_program, model, text):
+    program = """
+import sys, llama_cpp, pykvseq
+llm = llama_cpp.Llama(sys.argv[1], n_ctx=1024, verbose=False)
+cache = pykvseq.attach(llm, reuse_edits=True)
+llm(sys.argv[2], max_tokens=1)
+print(llama_cpp.llama_perf_context(llm.ctx).n_p_eval)
+"""
+    counts = [int(run_program(program, model, policy(opening, text(400))).stdout) for opening in (FIRST, LATER)]
+    assert counts[0] > 400
+    assert counts[1] <= MAX_EVALUATED_AFTER_AN_EDIT
 
 
 def test_ctrl_c_during_a_restore_is_not_lost(run_program, small):

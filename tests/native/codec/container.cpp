@@ -10,12 +10,13 @@ namespace {
 using namespace codec;
 
 // Twelve variants cover the forms, transposition, trailers, extras and cell orders in several combinations.
-state::Layout layout_variant(const Synthetic &source, int variant, Random &random) {
+state::Layout layout_variant(const Synthetic &source, int variant, state::Dialect dialect, Random &random) {
     state::Layout layout = source.layout;
-    if (variant % 3 == 0) {
+    layout.dialect = dialect;
+    if (variant % 3 == 0 || dialect != state::Dialect::version_4) { // the source's own head is a file's, of version 4
         layout.head = state::Head::sequence_buffer(2);
     }
-    layout.n_streams = 1 + random() % 4;
+    layout.n_streams = state::has_stream_count(dialect) ? 1 + random() % 4 : 1;
     layout.stream = random() % layout.n_streams;
     layout.sequence = static_cast<int32_t>(layout.stream);
     if (variant % 2 == 1) {
@@ -25,7 +26,7 @@ state::Layout layout_variant(const Synthetic &source, int variant, Random &rando
         layout.trailer = {'S', 'C', 'K', 'P', 1, 2, 3};
     }
     layout.extras = static_cast<state::Extras>(variant / 2 % 3);
-    if (layout.extras != state::Extras::none) {
+    if (layout.has_cell_tokens()) {
         layout.cell_tokens = source.tokens();
     }
     if (variant >= 6) {
@@ -41,14 +42,17 @@ TEST(states_keep_their_layout_through_a_container) {
     const Synthetic source(kLength);
     Random random(9);
     Pool pool(2);
-    for (int variant = 0; variant < 12; ++variant) {
-        const state::Built built = state::build(layout_variant(source, variant, random));
-        built.kv.copy_from(source.kv(), 0, kLength);
+    for (const state::Dialect dialect : {state::Dialect::version_4, state::Dialect::version_3,
+                                         state::Dialect::version_2, state::Dialect::version_2_one_stream}) {
+        for (int variant = 0; variant < 12; ++variant) {
+            const state::Built built = state::build(layout_variant(source, variant, dialect, random));
+            built.kv.copy_from(source.kv(), 0, kLength);
 
-        const state::Parsed parsed = state::parse(built.bytes.view());
-        CHECK(parsed.kv && distance(source.kv(), *parsed.kv, 0, kLength) == 0);
-        const Bytes packed = pack(built.bytes.view(), parsed, {}, {}, pool);
-        CHECK(unpack(Container::read(packed), nullptr, nullptr, pool).view().copy() == built.bytes.view().copy());
+            const state::Parsed parsed = state::parse(built.bytes.view());
+            CHECK(parsed.kv && distance(source.kv(), *parsed.kv, 0, kLength) == 0);
+            const Bytes packed = pack(built.bytes.view(), parsed, {}, {}, pool);
+            CHECK(unpack(Container::read(packed), nullptr, nullptr, pool).view().copy() == built.bytes.view().copy());
+        }
     }
 }
 
