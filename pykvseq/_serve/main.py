@@ -46,9 +46,11 @@ class Service:
     async def run(self) -> int:
         """Return the exit status."""
         serving = asyncio.create_task(self._serve())
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
-                asyncio.get_running_loop().add_signal_handler(number, serving.cancel)
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGTERM, serving.cancel)
+        loop.add_signal_handler(signal.SIGINT, serving.cancel)
+        if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # nohup ignores it
+            loop.add_signal_handler(signal.SIGHUP, serving.cancel)
         await asyncio.wait([serving])
         deadline = time.monotonic() + _EXIT_SECONDS
         try:

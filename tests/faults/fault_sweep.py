@@ -28,7 +28,7 @@ from support.store import change_marker, contents, index_file, install_profile, 
 from support.texts import letters
 
 import pykvseq
-from pykvseq._session import Session
+from pykvseq._llama_session import open_session
 
 # A fault is a number, as sweep_arm in fault_sweep.c takes it.
 KILL = 0
@@ -72,7 +72,7 @@ class Host:
     @contextlib.contextmanager
     def attached(self, folder, max_size=None):
         self.llm._ctx.kv_cache_clear()
-        with contextlib.closing(Session(self.llm, directory=folder, level=self.level, max_size=max_size)) as cache:
+        with contextlib.closing(open_session(self.llm, directory=folder, level=self.level, max_size=max_size)) as cache:
             cache.note_prefill(1000, 1000)  # a second for each token, so that no restore is skipped or timed out
             cache.flush()
             yield cache

@@ -20,7 +20,6 @@ import llama_server
 import pytest
 import tiny_models
 from support import COMMAND, PROSE, ROOT, kvseq
-from support.stock import usual_program
 
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
 
@@ -135,7 +134,7 @@ class Reader:
 
         # HOST and PORT would override the flags of the Python server.
         self.environment = {name: value for name, value in os.environ.items() if name not in ("HOST", "PORT")}
-        programs = [COMMAND.parent, Path(sys.executable).parent, usual_program().parent, os.environ["PATH"]]
+        programs = [COMMAND.parent, Path(sys.executable).parent, llama_server.PROGRAM.parent, os.environ["PATH"]]
         self.environment |= {
             "PATH": os.pathsep.join(map(str, programs)),
             "KVSEQ_DIR": str(folder / "cache"),
@@ -287,7 +286,7 @@ def flags_in(text):
 
 @pytest.mark.parametrize(
     ("page", "other_flags"),
-    [("cli.md", {"--help"}), ("files.md", {"--slot-save-path"}), ("levels.md", set()), ("store.md", set())],
+    [("cli.md", set()), ("files.md", {"--slot-save-path"}), ("levels.md", set()), ("store.md", set())],
 )
 def test_help_has_every_flag_that_the_manual_names(page, other_flags):
     commands = re.findall(r"^  (\w+) ", kvseq("--help").stdout, re.MULTILINE)
