@@ -55,9 +55,9 @@ def ask(url: str, chat: Chat) -> tuple[str, float]:
     reply = json.load(urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request))
     seconds = time.perf_counter() - began - reply["timings"]["predicted_ms"] / 1e3
     n_evaluated = reply["timings"]["prompt_n"]
-    print(
-        f"  {n_evaluated:,} of {reply['usage']['prompt_tokens']:,} tokens evaluated, first token after {seconds:.2f} s"
-    )
+    evaluating = reply["timings"]["prompt_ms"] / 1e3
+    print(f"  {n_evaluated:,} of {reply['usage']['prompt_tokens']:,} tokens evaluated, in {evaluating:.2f} s")
+    print(f"  {seconds - evaluating:.2f} s for all else before the first token, the cache included")
     return reply["choices"][0]["message"]["content"], seconds
 
 
@@ -69,16 +69,16 @@ def demonstrate(program: str, model: str, cache: Path) -> None:
     shutil.rmtree(cache, ignore_errors=True)
     document = (topics["execmodel"] + topics["types"])[:N_DOCUMENT_CHARACTERS]
     chat = [
-        {"role": "system", "content": "You are a careful assistant. The door code is 7391."},
+        {"role": "system", "content": "You are a careful assistant. The meeting is in room 7391."},
         {"role": "user", "content": f"{document}\n\nWhat is this text about?"},
     ]
     print(f"\nStarting a chat about a long text, with {Path(model).name}", flush=True)
     with serving(program, model, cache) as url:
         answer, cold = ask(url, chat)
 
-    print("The server has exited. Starting it again, to ask for the door code from the chat's first line", flush=True)
-    chat += [{"role": "assistant", "content": answer}, {"role": "user", "content": "What is the door code?"}]
-    chat.append({"role": "assistant", "content": "The door code is"})  # A model this small needs the start.
+    print("The server has exited. Starting it again, to ask for the room from the chat's first line", flush=True)
+    chat += [{"role": "assistant", "content": answer}, {"role": "user", "content": "Which room is the meeting in?"}]
+    chat.append({"role": "assistant", "content": "The meeting is in room"})  # A model this small needs the start.
     with serving(program, model, cache) as url:
         answer, warm = ask(url, chat)
     print(f"  {answer.strip()!r}")

@@ -15,7 +15,7 @@ from report.results import BenchError, Row, Rows, Tables
 
 import pykvseq
 
-BUILD = "9222"
+CONDA_BUILD = "9222"
 FLAGS = ("-c", 8192)
 N_TOP_TOKENS = 1000
 QUESTIONS = ("Why is that?", "Go on, please.", "Give an example.")
@@ -132,12 +132,13 @@ def _measure_restore(bench: Bench, program: Path, name: str, cache: Path) -> Row
         server.process.kill()  # so that the continuation is not stored
 
     restore_seconds = []
+    found: list[Distribution] = []
     for _ in range(bench.size(3, quick=1)):
         with proxying(program, bench.model, *FLAGS, "--dir", cache) as server:
             at_rest = _memory(server, "VmRSS")
             restore_seconds.append(_next_token(server, tokens[:n_prompt])[0])
             restoring_memory = _memory(server, "VmHWM") - at_rest
-            found = [_next_token(server, prompt)[1] for prompt in continuations]
+            found = found or [_next_token(server, prompt)[1] for prompt in continuations]
             server.process.kill()
     return {
         "profile": name,
@@ -152,12 +153,16 @@ def _measure_restore(bench: Bench, program: Path, name: str, cache: Path) -> Row
 
 
 def measure(bench: Bench) -> Tables:
-    program = bench.size(stock_program(BUILD), quick=bench.inputs.plain_server)
-    if not program.exists():
-        raise BenchError(f"there is no unpatched server at {program}: run `make stock-server`")
-    caches = {"none": bench.uncalibrated_cache(), "calibrated": bench.empty_cache()}
-    note = f"The server is conda-forge's build {BUILD}."
-    return {
-        "serve_overhead": bench.table(_measure_overhead(bench, program), note),
-        "serve_restore": bench.table([_measure_restore(bench, program, *named) for named in caches.items()], note),
-    }
+    programs = {"pinned": bench.inputs.plain_server}
+    programs |= bench.size({CONDA_BUILD: stock_program(CONDA_BUILD)}, quick={})
+    for program in programs.values():
+        if not program.exists():
+            raise BenchError(f"there is no unpatched server at {program}: run `make plain-server stock-server`")
+
+    overheads: Rows = []
+    restores: Rows = []
+    for build, program in programs.items():
+        overheads += [{"build": build} | row for row in _measure_overhead(bench, program)]
+        caches = {"none": bench.uncalibrated_cache(), "calibrated": bench.empty_cache()}
+        restores += [{"build": build} | _measure_restore(bench, program, *named) for named in caches.items()]
+    return {"serve_overhead": bench.table(overheads), "serve_restore": bench.table(restores)}
