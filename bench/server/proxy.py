@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import io
 import math
 import re
 import statistics
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from harness.bench import Bench
 from llama_server import Server, proxying, serving, stock_program, wait_until
@@ -18,69 +19,101 @@ import pykvseq
 CONDA_BUILD = "9222"
 FLAGS = ("-c", 8192)
 N_TOP_TOKENS = 1000
+N_ANSWER_TOKENS = 12
+PAUSE_SECONDS = 1  # about as long as the proxy waits before it saves
 QUESTIONS = ("Why is that?", "Go on, please.", "Give an example.")
 
 Chat = list[dict[str, str]]
 Distribution = dict[int, float]
 
 
-def _stream(server: Server, chat: Chat, n_tokens: int) -> tuple[float, float, str]:
-    """Return the seconds to the first token, the tokens a second after it, and the answer."""
+class Turn(NamedTuple):
+    first_token_ms: float
+    outside_prefill_ms: float  # the part of that time in which the server was not evaluating the prompt
+    tokens_per_second: float
+    answer: str
+
+
+Pair = tuple[Turn, Turn]  # the bare server's, and the proxy's
+
+
+def _stream(server: Server, chat: Chat, n_tokens: int) -> Turn:
     messages: Any = chat
     began = time.perf_counter()
     events = server.client.chat.completions.create(
         model="any", messages=messages, max_tokens=n_tokens, temperature=0, stream=True, extra_body={"ignore_eos": True}
     )
-    arrivals = [(time.perf_counter(), event.choices[0].delta.content) for event in events if event.choices]
-    times = [arrival for arrival, text in arrivals if text]
+    arrivals = [(time.perf_counter(), event) for event in events]
+    pieces = [(at, event.choices[0].delta.content) for at, event in arrivals if event.choices]
+    times = [at for at, text in pieces if text]
+    wait_ms = 1e3 * (times[0] - began)
+    prefill_ms = (arrivals[-1][1].model_extra or {})["timings"]["prompt_ms"]
     rate = (len(times) - 1) / (times[-1] - times[0]) if len(times) > 1 else math.nan
-    return times[0] - began, rate, "".join(text for _, text in arrivals if text)
-
-
-def _comparison(name: str, bare: list[float], proxied: list[float]) -> Row:
-    """The runs are in pairs, so the median of their ratios is steadier than the ratio of their medians."""
-    ratios = [through / alone for alone, through in zip(bare, proxied, strict=True)]
-    return {
-        "measure": name,
-        "bare": statistics.median(bare),
-        "through serve": statistics.median(proxied),
-        "median ratio": statistics.median(ratios),
-    }
+    return Turn(wait_ms, wait_ms - prefill_ms, rate, "".join(text for _, text in pieces if text))
 
 
 def _wait_until_stored(cache: Path, n_more_than: int) -> None:
     wait_until(lambda: pykvseq.Store(cache).stats()["tokens"] > n_more_than, seconds=600)
 
 
-def _measure_misses(bench: Bench, servers: list[Server], cache: Path, n_characters: int) -> Row:
-    waits: dict[Server, list[float]] = {server: [] for server in servers}
-    for run in range(bench.size(9, quick=1)):
-        start = n_characters + run * n_characters
-        chat = [{"role": "user", "content": bench.text.content[start : start + n_characters]}]
-        n_stored = pykvseq.Store(cache).stats()["tokens"]
-        for server in servers:
-            waits[server].append(1e3 * _stream(server, chat, 2)[0])
-        _wait_until_stored(cache, n_stored)  # Otherwise that work would slow the bare server's next run.
-    return _comparison(f"First token on a miss of {n_characters:,} characters (ms)", *waits.values())
+class BothServers:
+    """Sends each request to the bare server and through the proxy, which take turns to go first."""
 
+    def __init__(self, bare: Server, proxied: Server, cache: Path) -> None:
+        self._servers = [bare, proxied]
+        self._cache = cache
+        self._order = [bare, proxied]
 
-def _measure_turns(bench: Bench, servers: list[Server]) -> Rows:
-    opening = [{"role": "user", "content": bench.text.content[-bench.size(8000, quick=400) :]}]
-    chats = {server: list(opening) for server in servers}
-    waits: dict[Server, list[float]] = {server: [] for server in servers}
-    rates: dict[Server, list[float]] = {server: [] for server in servers}
-    for turn in range(bench.size(41, quick=3)):
-        for server in servers if turn % 2 else reversed(servers):
-            wait, rate, answer = _stream(server, chats[server], 12)
+    def ask(self, chat: Chat, n_tokens: int) -> Pair:
+        n_stored = pykvseq.Store(self._cache).stats()["tokens"]
+        self._order.reverse()
+        turns = {}
+        for server in self._order:
+            turns[server] = _stream(server, chat, n_tokens)
+            if server is self._servers[0]:
+                time.sleep(PAUSE_SECONDS)
+            else:  # Otherwise that work would slow the bare server.
+                _wait_until_stored(self._cache, n_stored)
+        return turns[self._servers[0]], turns[self._servers[1]]
+
+    def take_turns(self, chats: list[Chat], n_turns: int) -> list[Pair]:
+        """Go on with each chat in turn."""
+        pairs = []
+        for turn in range(n_turns):
+            chat = chats[turn % len(chats)]
+            pairs.append(self.ask(chat, N_ANSWER_TOKENS))
             question = QUESTIONS[turn % len(QUESTIONS)]
-            chats[server] += [{"role": "assistant", "content": answer}, {"role": "user", "content": question}]
-            if turn > 0:
-                waits[server].append(1e3 * wait)
-                rates[server].append(rate)
-    return [
-        _comparison("First token on a hit in the slot (ms)", *waits.values()),
-        _comparison("Streaming (tokens a second)", *rates.values()),
-    ]
+            chat += [{"role": "assistant", "content": pairs[-1][0].answer}, {"role": "user", "content": question}]
+        return pairs
+
+
+def _comparison(name: str, pairs: list[Pair]) -> Row:
+    """The runs are in pairs, so the median of their ratios is steadier than the ratio of their medians."""
+    median = statistics.median
+    return {
+        "request": name,
+        "bare first token ms": median(bare.first_token_ms for bare, _ in pairs),
+        "first token ratio": median(proxied.first_token_ms / bare.first_token_ms for bare, proxied in pairs),
+        "added ms": median(proxied.outside_prefill_ms - bare.outside_prefill_ms for bare, proxied in pairs),
+        "streaming ratio": median(proxied.tokens_per_second / bare.tokens_per_second for bare, proxied in pairs),
+    }
+
+
+def _compare_requests(bench: Bench, servers: BothServers) -> Rows:
+    n_pairs = bench.size(24, quick=1)
+    text = io.StringIO(bench.text.content)
+
+    def new_chat(n_characters: int) -> Chat:
+        return [{"role": "user", "content": text.read(bench.size(n_characters, quick=200))}]
+
+    rows = []
+    for n_characters in (200, 2000):
+        misses = [servers.ask(new_chat(n_characters), N_ANSWER_TOKENS) for _ in range(n_pairs)]
+        rows.append(_comparison(f"A miss of {n_characters:,} characters", misses))
+    for name, n_chats in (("A hit in the slot", 1), ("Two chats in turn", 2)):
+        pairs = servers.take_turns([new_chat(2000) for _ in range(n_chats)], n_chats + n_pairs)
+        rows.append(_comparison(name, pairs[n_chats:]))
+    return rows
 
 
 def _measure_overhead(bench: Bench, program: Path) -> Rows:
@@ -89,8 +122,7 @@ def _measure_overhead(bench: Bench, program: Path) -> Rows:
         serving(bench.model, *FLAGS, program=program, kvseq=False) as bare,
         proxying(program, bench.model, *FLAGS, "--dir", cache) as proxied,
     ):
-        misses = [_measure_misses(bench, [bare, proxied], cache, n_characters) for n_characters in (200, 2000)]
-        return [*misses, *_measure_turns(bench, [bare, proxied])]
+        return _compare_requests(bench, BothServers(bare, proxied, cache))
 
 
 def _memory(server: Server, field: str) -> int:
@@ -152,17 +184,25 @@ def _measure_restore(bench: Bench, program: Path, name: str, cache: Path) -> Row
     }
 
 
-def measure(bench: Bench) -> Tables:
+def _programs(bench: Bench) -> dict[str, Path]:
     programs = {"pinned": bench.inputs.plain_server}
     programs |= bench.size({CONDA_BUILD: stock_program(CONDA_BUILD)}, quick={})
     for program in programs.values():
         if not program.exists():
             raise BenchError(f"there is no unpatched server at {program}: run `make plain-server stock-server`")
+    return programs
 
-    overheads: Rows = []
-    restores: Rows = []
-    for build, program in programs.items():
-        overheads += [{"build": build} | row for row in _measure_overhead(bench, program)]
+
+def measure_overhead(bench: Bench) -> Tables:
+    rows: Rows = []
+    for build, program in _programs(bench).items():
+        rows += [{"build": build} | row for row in _measure_overhead(bench, program)]
+    return {"serve_overhead": bench.table(rows)}
+
+
+def measure_restore(bench: Bench) -> Tables:
+    rows: Rows = []
+    for build, program in _programs(bench).items():
         caches = {"none": bench.uncalibrated_cache(), "calibrated": bench.empty_cache()}
-        restores += [{"build": build} | _measure_restore(bench, program, *named) for named in caches.items()]
-    return {"serve_overhead": bench.table(overheads), "serve_restore": bench.table(restores)}
+        rows += [{"build": build} | _measure_restore(bench, program, *named) for named in caches.items()]
+    return {"serve_restore": bench.table(rows)}

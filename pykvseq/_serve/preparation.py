@@ -82,9 +82,7 @@ class Preparer:
     async def _prepare_pinned(self, lease: Lease) -> None:
         request, slot = lease.request, lease.slot
         other_idle = [other for other in self._slots if not other.is_leased]
-        if self._facts.windows_collide:
-            for other in other_idle:
-                await self._cache.evict(other)
+        await self._clear_idle_slots(other_idle)
         if request.is_tokenized:
             if self._cache.is_in_the_way(slot, request):
                 await self._cache.evict(slot)
@@ -104,9 +102,11 @@ class Preparer:
         ]
         for slot in idle:
             would_spoil_it = slot.n_cacheable != ALL and not lease.leaves_uncacheable_kv(self._facts)
-            collides = self._facts.windows_collide and slot is not expected
-            if slot.scope != request.scope or self._cache.needs_exact_prompts(slot) or would_spoil_it or collides:
+            if slot.scope != request.scope or self._cache.needs_exact_prompts(slot) or would_spoil_it:
                 await self._cache.evict(slot)
+        # With a prompt that the proxy cannot know, the server may prefer one of the others.
+        if self._facts.windows_collide or len(request.tokens) > 0 or expected.is_continued_by(request):
+            await self._clear_idle_slots([slot for slot in idle if slot is not expected])
         if not request.is_tokenized or expected.is_continued_by(request):
             return
 
@@ -121,6 +121,14 @@ class Preparer:
         if not self._is_similar(expected, request):  # Then the server may choose any slot.
             for slot in idle:
                 await self._cache.save(slot)
+
+    async def _clear_idle_slots(self, idle: list[Slot]) -> None:
+        """In a unified cache, their cells slow the attention of every other slot."""
+        for slot in idle:
+            if self._facts.windows_collide:
+                await self._cache.evict(slot)
+            elif self._facts.clears_idle_slots:
+                await self._cache.set_aside(slot)
 
     async def _fill(self, slot: Slot, request: Completion, other_idle: list[Slot]) -> int:
         """Return how many of the prompt's tokens were restored."""

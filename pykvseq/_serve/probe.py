@@ -29,6 +29,7 @@ class ServerFacts:
     n_slots: int
     n_ctx: int  # of one slot
     is_unified: bool  # Whether all slots share those cells.
+    clears_idle_slots: bool  # Whether it would move idle slots to its RAM cache, if that were on.
     token_bytes: int
     slot_file_version: int
     can_rewind: bool  # False for a model that needs checkpoints.
@@ -148,13 +149,15 @@ class Prober:
             await store.close(seconds=0)
             raise
 
+        is_unified = _count_streams(longer) == 1
         sleep_seconds = server.number("--sleep-idle-seconds", variable="LLAMA_ARG_SLEEP_IDLE_SECONDS", default=-1)
         # Builds that have only the flag to turn it off shift by default.
         shifts_by_default = "--context-shift" not in self._server_help
         return store, ServerFacts(
             n_slots=props["total_slots"],
             n_ctx=n_ctx,
-            is_unified=_count_streams(longer) == 1,
+            is_unified=is_unified,
+            clears_idle_slots=is_unified and self._would_cache_idle_slots(),
             token_bytes=(longer.size - shorter.size) // (len(longer.tokens) - len(shorter.tokens)),
             slot_file_version=longer.version,
             can_rewind=store.can_rewind,
@@ -172,6 +175,10 @@ class Prober:
             model_files=[Path(model), *(Path(lora.rpartition(":")[0]) for lora in loras)],
             some_token=longer.tokens[:1],
         )
+
+    def _would_cache_idle_slots(self) -> bool:
+        is_on = self._flags.server.switch("--cache-idle-slots", "LLAMA_ARG_CACHE_IDLE_SLOTS", default=True)
+        return is_on and "--cache-idle-slots" in self._server_help and self._flags.cache_ram != "0"
 
     async def _require_slot_files(self, props: dict[str, Any]) -> None:
         path = self._folder.new_slot_file()

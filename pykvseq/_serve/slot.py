@@ -73,6 +73,9 @@ class Slot:
             return 0
         return common_prefix_length(self.tokens, request.tokens[:-1])
 
+    def holds_prompt_of(self, request: Completion) -> bool:
+        return 0 < len(request.tokens) == common_prefix_length(self.tokens, request.tokens)
+
     def n_likely_held(self, request: Completion) -> int:
         """Return n_common(), and take a prompt that has all of the last one to go on with its answer too."""
         n_common = self.n_common(request)

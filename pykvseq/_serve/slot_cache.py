@@ -31,7 +31,7 @@ class SlotCache:
         self._folder = folder
         self._facts = facts
         self.store = store
-        self.spool = Spool(store, files_can_rewind=facts.files_can_rewind)
+        self.spool = Spool(store, facts.n_slots, files_can_rewind=facts.files_can_rewind)
         self.off_because: set[str] = set()
         self.n_hits = 0
         self.n_tokens_restored = 0
@@ -45,27 +45,29 @@ class SlotCache:
             say_once("requests that choose their own LoRAs are not cached")
         return not scope.loras and not self.off_because
 
-    async def save(self, slot: Slot) -> None:
+    async def save(self, slot: Slot) -> SavedSlot | None:
         """Put the slot's state in the spool, unless it is saved already or is not safe to store."""
         was_saved = slot.is_saved
         slot.is_saved = True
         is_of_use = slot.n_cacheable == ALL or (slot.n_cacheable > 0 and self._facts.can_rewind)
         if was_saved or not is_of_use or slot.scope is None or not self._covers(slot.scope):
-            return
+            return None
         try:
             file = await save_slot(self._upstream, slot.id, self._folder.new_slot_file())
         except (Refusal, KvseqError, OSError) as error:
             say_once(f"not stored: {error}")
-            return
+            return None
         n_prompt = max(len(file.tokens) - slot.n_answer, 0)
         slot.hold(file.tokens)
-        if len(file.tokens) == 0:
-            file.path.unlink()
-        elif file.tokens.min() < 0:
+        has_media = bool((file.tokens < 0).any())
+        if has_media:
             say_once("prompts with images or audio are not cached")
+        if has_media or len(file.tokens) == 0:
             file.path.unlink()
-        else:
-            self.spool.add(SavedSlot(file, slot.scope.salt, n_prompt, slot.n_cacheable))
+            return None
+        saved = SavedSlot(file, slot.scope.salt, n_prompt, slot.n_cacheable)
+        self.spool.add(saved)
+        return saved
 
     async def erase(self, slot: Slot) -> None:
         if slot.scope is None:
@@ -81,6 +83,20 @@ class SlotCache:
     async def evict(self, slot: Slot) -> None:
         await self.save(slot)
         await self.erase(slot)
+
+    async def set_aside(self, slot: Slot) -> None:
+        """Move the slot's state to a file that stays, if its last request would find all of its prompt there."""
+        last = slot.request
+        if last is None or not last.cache_prompt or slot.n_cacheable != ALL or not self._facts.files_can_rewind:
+            return
+        await last.tokenize(self._upstream, self._facts.n_ctx)
+        if slot.is_saved and not slot.holds_prompt_of(last):
+            return
+        slot.is_saved = False  # An earlier save's file may be gone.
+        saved = await self.save(slot)
+        if saved and slot.holds_prompt_of(last):
+            saved.was_set_aside = True
+            await self.erase(slot)
 
     def is_in_the_way(self, slot: Slot, request: Completion) -> bool:
         """Return whether the slot must be emptied before the request runs in it."""

@@ -24,6 +24,7 @@ class SavedSlot:
     salt: str
     n_prompt: int  # The tokens after these are the answer.
     n_cacheable: int
+    was_set_aside: bool = False
 
     @property
     def tokens(self) -> Tokens:
@@ -33,13 +34,16 @@ class SavedSlot:
 class Spool:
     """Its length is the number of files that wait.
 
-    The store does not take the server's own checkpoints. So if a file can be rewound only through those, it stays once
-    it is stored, within the same limits, in place of the server's RAM cache.
+    Two kinds of file stay once they are stored, within the same limits, in place of the server's RAM cache. One is a
+    file that can be rewound only through the server's own checkpoints, which the store does not take. The other is
+    that of a slot that was set aside, of which there are at most as many as slots.
     """
 
-    def __init__(self, store: SlotStore, *, files_can_rewind: bool) -> None:
+    def __init__(self, store: SlotStore, n_slots: int, *, files_can_rewind: bool) -> None:
         self._store = store
         self._files_can_rewind = files_can_rewind
+        self._keeps_all = files_can_rewind and not store.can_rewind
+        self._max_stored = _MAX_FILES if self._keeps_all else n_slots
         self._stored: list[SavedSlot] = []
         self._waiting: list[SavedSlot] = []  # the oldest first
         self._in_progress: SavedSlot | None = None
@@ -53,20 +57,20 @@ class Spool:
 
     def add(self, saved: SavedSlot) -> None:
         """Take over the file. A checkpoint is of use only at its own position, so only then do its prefixes stay."""
-        for other in list(self._waiting):
+        for other in self._stored + self._waiting:
             is_prefix = common_prefix_length(other.tokens, saved.tokens) == len(other.tokens)
             is_redundant = is_prefix and (self._store.can_rewind or len(other.tokens) == len(saved.tokens))
             if other.salt == saved.salt and is_redundant:
                 self._drop(other)
         self._waiting.append(saved)
         while self._stored and _is_too_much(self._stored + self._waiting):
-            self._stored.pop(0).file.path.unlink(missing_ok=True)
+            self._drop(self._stored[0])
         while _is_too_much(self._waiting):
             say_once("some prompts are not stored: slots are reused faster than their states can be compressed")
             self._drop(self._waiting[0])
 
     def _drop(self, saved: SavedSlot) -> None:
-        self._waiting.remove(saved)
+        (self._stored if saved in self._stored else self._waiting).remove(saved)
         saved.file.path.unlink(missing_ok=True)
 
     def longest_match(self, prefix: Tokens, salt: str) -> tuple[int, SavedSlot | None]:
@@ -88,10 +92,11 @@ class Spool:
             say_once(f"not stored: {error}")
         finally:
             self._in_progress = None
-            if self._files_can_rewind and not self._store.can_rewind:
-                self._stored.append(saved)
-            else:
-                saved.file.path.unlink(missing_ok=True)
+            self._stored.append(saved)
+            if not (self._keeps_all or saved.was_set_aside):
+                self._drop(saved)
+            elif len(self._stored) > self._max_stored:
+                self._drop(self._stored[0])
 
 
 def _total_size(files: list[SavedSlot]) -> int:

@@ -60,13 +60,14 @@ def test_a_lossless_restore_predicts_what_a_prefill_does(program, tiny, text, fl
 
 @pytest.mark.parametrize("family", ["llama", *in_full("gemma3", "lfm2", "mamba")])
 def test_it_shares_a_store_with_the_command_and_python(program, tiny, text, tmp_path, family):
+    """The prompts are too short to be timed. This model prefills so fast that a timed restore may seem the slower."""
     folder = tmp_path / "elsewhere"
-    run(tiny(family), text(200), "--dir", folder, "--namespace", "team")
+    run(tiny(family), text(60), "--dir", folder, "--namespace", "team")
     with proxying(program, tiny(family), "--dir", folder) as server:
-        assert server.complete(text(300), cache_salt="team")["prompt_n"] == 100
+        assert server.complete(text(110), cache_salt="team")["prompt_n"] == 50
     llm = load(tiny(family))
     with pykvseq.attach(llm, folder, namespace="team"):
-        assert prefilled(llm, text(310)) == 10
+        assert prefilled(llm, text(120)) == 10
 
 
 def test_it_restores_from_a_shared_store_at_a_url(usual, tiny, text, tmp_path):

@@ -9,10 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
+import tiny_models
 from llama_server import KVSEQ, free_port, proxying, serving, wait_until
 from support.processes import call
 from support.server import ONLY_LETTERS, message, post
-from support.stock import child_of, require_flag
+from support.stock import ROUNDING, ask, child_of, gap, require_flag
 from support.store import stored_tokens
 
 TOOL = {"name": "weigh", "description": "Weighs a jar.", "parameters": {"type": "object", "properties": {}}}
@@ -186,6 +187,47 @@ def test_idle_slots_make_room_in_a_unified_cache_and_are_not_lost(program, tiny,
     prompts = [text(400, start) for start in (0, 1000, 2000)]
     with proxying(program, tiny(), "-c", 1024, "-np", 4, "-kvu") as server:
         assert [server.complete(prompt)["prompt_n"] for prompt in prompts * 2] == [400] * 3 + [1] * 3
+
+
+def n_slots_in_use(server, n_slots):
+    """This saves each slot to a file, since no route of every build says how many tokens an idle slot holds."""
+    replies = [post(server, f"/slots/{slot}?action=save", {"filename": "slot"}) for slot in range(n_slots)]
+    return sum(reply["n_saved"] > 0 for reply in replies)
+
+
+@pytest.mark.parametrize("flags", [[], ["--no-cache-idle-slots"], ["--cache-ram", 0], ["--no-kv-unified"]], ids=str)
+def test_idle_slots_leave_a_unified_cache_as_on_the_bare_server_and_come_back_exactly(
+    program, tiny, text, tmp_path, flags
+):
+    """Their cells would slow the attention of every other slot."""
+    require_flag(program, "--cache-idle-slots")
+    flags = ["-np", 3, "-kvu", "--slot-save-path", f"{tmp_path}/", *flags]
+    prompts = [text(100, start) for start in (0, 1000, 2000)]
+    with serving(tiny(), *flags, program=program, kvseq=False) as server:
+        expected = [ask(server, prompt) for prompt in prompts * 2]
+        n_in_use = n_slots_in_use(server, 3)
+    with proxying(program, tiny(), *flags, "--level", "compact") as server:
+        for prompt in prompts:
+            ask(server, prompt)
+        assert n_slots_in_use(server, 3) == n_in_use
+        wait_until(lambda: stored_tokens() == 300)
+        for prompt, bare in zip(prompts, expected[3:], strict=True):
+            found = ask(server, prompt)
+            assert found["prompt_n"] == 1
+            assert gap(bare, found) <= ROUNDING
+
+        for start in range(3000, 9000, 1000):
+            ask(server, text(100, start))
+        wait_until(lambda: len(list((child_of(server)[1] / "slots").iterdir())) <= 3)
+
+
+def test_an_idle_slot_stays_if_it_could_not_be_brought_back(program, tiny, text, tmp_path):
+    adapter = tiny_models.tiny_lora(tmp_path / "lora.gguf")
+    with proxying(program, tiny(), "-np", 2, "-kvu", "--lora", adapter) as server:
+        own_scale = {"lora": [{"id": 0, "scale": 0.5}]}
+        server.complete(text(100), **own_scale)
+        server.complete(text(100, 1000))
+        assert server.complete(text(100), **own_scale)["prompt_n"] == 1
 
 
 def test_more_clients_than_slots_all_get_their_turn(usual, tiny, text):

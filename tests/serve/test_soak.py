@@ -84,7 +84,7 @@ class Soak:
 def check_nothing_is_held(server, folder):
     wait_until(lambda: server.metric("requests_processing") == 0)
     assert [ask(server, [7, 8], id_slot=slot)["slot"] for slot in range(N_SLOTS)] == list(range(N_SLOTS))
-    wait_until(lambda: not any((folder / "slots").iterdir()))
+    wait_until(lambda: len(list((folder / "slots").iterdir())) <= N_SLOTS)  # those of the slots that were set aside
 
 
 @pytest.mark.parametrize(
