@@ -1,6 +1,6 @@
 """Writes .kvsq files of version 2, from the states of llama.cpp's older builds.
 
-After `make stock-servers build/llama-cpp-python-0.3.37`, run this in tests/:
+After `make stock-servers build/llama-cpp-python-0.3.36`, run this in tests/:
 PYTHONPATH=../fixtures python -m golden.write_dialects golden/dialects
 """
 
@@ -36,7 +36,7 @@ def save_from_python(version, model, path):
     python(program, model, path, PROMPT, env={"PYTHONPATH": folders})
 
 
-SOURCES = {1: (save_from_python, "0.3.37"), 2: (save_from_server, "9222"), 3: (save_from_server, "5649")}
+SOURCES = {1: (save_from_python, "0.3.36"), 2: (save_from_server, "9222"), 3: (save_from_server, "5649")}
 
 
 def write(folder, scratch):
