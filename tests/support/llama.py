@@ -61,7 +61,7 @@ def state_of(model, text, **options):
 
 
 def save_sequence_file(llm, path, tokens):
-    assert llama_cpp.llama_state_seq_save_file(llm.ctx, bytes(path), 0, token_array(tokens), len(tokens))
+    assert llama_cpp.llama_state_seq_save_file(llm.ctx, os.fsencode(path), 0, token_array(tokens), len(tokens))
 
 
 def save_state(model, path, text, **options):
