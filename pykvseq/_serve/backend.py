@@ -50,11 +50,19 @@ class Backend:
         words = ["--slots", "--slot-save-path", f"{self._folder.slots}/"]
         if "--cache-ram" in self._server_help:
             words += ["--cache-ram", "0"]  # The RAM cache moves state between slots unseen, and knows no salts.
-        await self._start(words)
+        await self._start(words, {"LLAMA_GRAPH_REUSE_DISABLE": "1"} if self._may_keep_old_lora_scales() else {})
         try:
             return await uninterrupted(self._probe())
         except aiohttp.ClientError:
             raise NotCacheable("llama-server ended when its slot files were tried") from None
+
+    def _may_keep_old_lora_scales(self) -> bool:
+        """Older builds reuse a compute graph after the scales have changed, and its KV would be stored as another's.
+
+        The fault was gone before --cache-idle-slots came.
+        """
+        has_loras = bool(self._flags.server.values("--lora", "--lora-scaled"))
+        return has_loras and "--cache-idle-slots" not in self._server_help
 
     async def _probe(self) -> ServerFacts:
         self.store, facts = await Prober(self._flags, self._server_help, self.upstream, self._folder).open_store()
@@ -68,16 +76,16 @@ class Backend:
             words += ["--slot-save-path", f"{self._flags.slot_save_path}/"]
         if self._flags.cache_ram:
             words += ["--cache-ram", self._flags.cache_ram]
-        await self._start(words)
+        await self._start(words, variables={})
 
-    async def _start(self, last_words: list[str]) -> None:
+    async def _start(self, last_words: list[str], variables: dict[str, str]) -> None:
         first_words = []
         if self._flags.server.has_api_keys():
             key_file = self._folder.path / "api-key"  # A command line is there for every user to read.
             key_file.write_text(f"{self._own_key}\n")
             first_words = ["--api-key-file", str(key_file)]
         command = [self._program, *first_words, *self._flags.server.words, *last_words]
-        self.child = await Child.start(command, self._folder)
+        self.child = await Child.start(command, variables, self._folder)
         while not self.child.exited.done():
             with contextlib.suppress(aiohttp.ClientError, Refusal):
                 await self.upstream.call("/health")

@@ -61,8 +61,8 @@ class Child:
         self.exited = asyncio.create_task(self._copy_output())
 
     @classmethod
-    async def start(cls, command: list[str], folder: PrivateFolder) -> Child:
-        """Start the server on the folder's socket."""
+    async def start(cls, command: list[str], variables: dict[str, str], folder: PrivateFolder) -> Child:
+        """Start the server on the folder's socket, with those variables added to its environment."""
         folder.socket.unlink(missing_ok=True)
         process = await asyncio.create_subprocess_exec(
             *command,
@@ -70,7 +70,7 @@ class Child:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            env=child_environment(),
+            env=child_environment() | variables,
             umask=0o077,
             start_new_session=True,  # Ctrl-C must leave it running until its slots are saved.
         )

@@ -68,8 +68,9 @@ def test_an_api_key(program, tiny, text, tmp_path, monkeypatch, given_as):
         monkeypatch.setenv("LLAMA_API_KEY", "secret")
     flags += ["--slot-save-path", tmp_path, "-np", 1]
     body = {"prompt": text(100), "n_predict": 1, "grammar": ONLY_LETTERS}
+    with_key = {"Authorization": "Bearer secret"}
     with proxying(program, tiny(), *flags) as server:
-        assert server.http.post("/completion", json=body, headers={"X-Api-Key": "secret"}).status_code == 200
+        assert server.http.post("/completion", json=body, headers=with_key).status_code == 200
 
     with proxying(program, tiny(), *flags) as server:
         posts = ["/completion", "/v1/chat/completions", "/tokenize", "/apply-template", "/infill", "/lora-adapters"]
@@ -84,8 +85,19 @@ def test_an_api_key(program, tiny, text, tmp_path, monkeypatch, given_as):
             assert statuses == {401}
         assert count_said(server, "restored") == 0
         assert not (tmp_path / "x").exists()
-        reply = server.http.post("/completion", json=body, headers={"Authorization": "Bearer secret"})
+        reply = server.http.post("/completion", json=body, headers=with_key)
         assert reply.json()["timings"]["prompt_n"] == 1
+
+
+def test_a_key_in_anthropics_header_counts_as_on_the_bare_server(program, tiny, text):
+    def status(server):
+        body = {"prompt": text(100), "n_predict": 1, "grammar": ONLY_LETTERS}
+        return server.http.post("/completion", json=body, headers={"X-Api-Key": "secret"}).status_code
+
+    with serving(tiny(), "--api-key", "secret", program=program, kvseq=False) as server:
+        expected = status(server)
+    with proxying(program, tiny(), "--api-key", "secret") as server:
+        assert status(server) == expected
 
 
 def test_a_router(program, tiny, text, tmp_path):
@@ -177,6 +189,19 @@ def test_a_lora_for_each_request(program, tiny, text, tmp_path):
             assert count_said(server, "choose their own LoRAs") == 1
     assert found["prompt_n"] == 1
     assert stored_tokens() == 100
+
+
+def test_a_requests_lora_does_not_reach_the_next_batch_of_the_same_size(program, tiny, text, tmp_path):
+    """By itself, build 7126 runs that batch on the same compute graph, which has the first one's scales."""
+    flags = "--lora", tiny_models.tiny_lora(tmp_path / "lora.gguf"), "-np", 2, "-kvu"
+    (expected,) = prefill(program, tiny(), [text(100)], *flags)
+    with proxying(program, tiny(), *flags, *LOSSLESS) as server:
+        ask(server, text(100), lora=[{"id": 0, "scale": 0.5}], id_slot=0)
+        ask(server, text(100), id_slot=1)
+    with proxying(program, tiny(), *flags, *LOSSLESS) as server:
+        found = ask(server, text(100))
+    assert found["prompt_n"] == 1
+    assert gap(expected, found) <= ROUNDING
 
 
 @pytest.mark.parametrize(
