@@ -38,7 +38,8 @@ def test_a_long_chat_goes_on_after_a_restart_and_recalls_its_start(model, text, 
 
     messages += [message("assistant", first["text"]), message("user", "What is the door code?")]
     with proxying(program_of(reader), model) as server:
-        second = server.chat([*messages, message("assistant", "The door code is")], 8)
+        # The model is too small to stay on the question. The digits are still its own.
+        second = server.chat(messages, 12, grammar='root ::= "The door code is " [0-9]{4}')
         assert server.metric("kvseq_hits_total") == 1
     print(f"{second['prompt_n']} evaluated of over {first['prompt_n']}: {second['text']!r}")
     assert second["prompt_n"] <= 40
@@ -160,7 +161,7 @@ def test_compress_and_decompress_take_each_builds_slot_files(tiny, text, tmp_pat
         pytest.skip("this build is older than that model")
     model = tiny(family)
     with serving(model, "-np", 1, "--slot-save-path", f"{tmp_path}/", program=program_of(build), kvseq=False) as server:
-        server.complete(text(300))
+        server.complete(text(300), id_slot=0)  # Build 7126 takes "-np 1" to mean four slots.
         post(server, "/slots/0?action=save", {"filename": "slot"})
         expected = ask(server, text(301))
         original = (tmp_path / "slot").read_bytes()

@@ -263,9 +263,9 @@ def test_a_clients_own_slot_files_work_but_never_hold_a_salts_state(program, tin
         return server.http.post(f"/slots/0?action={name}", json={"filename": filename})
 
     with proxying(program, tiny(), "-np", 1, "--slot-save-path", tmp_path, "--dir", tmp_path / "first") as server:
-        server.complete(text(100))
+        server.complete(text(100), id_slot=0)
         assert action(server, "save", "mine").json()["filename"] == "mine"
-        server.complete(text(100, 1000), cache_salt="a")
+        server.complete(text(100, 1000), cache_salt="a", id_slot=0)
         assert action(server, "save", "theirs").status_code == 403
         assert not (tmp_path / "theirs").exists()
         for filename in ("../mine", "", 7, "missing"):
@@ -273,7 +273,7 @@ def test_a_clients_own_slot_files_work_but_never_hold_a_salts_state(program, tin
 
     with proxying(program, tiny(), "-np", 1, "--slot-save-path", tmp_path) as server:
         assert action(server, "restore", "mine").json()["n_restored"] == 100
-        assert server.complete(text(110))["prompt_n"] == 10
+        assert server.complete(text(110), id_slot=0)["prompt_n"] == 10
         assert action(server, "erase", None).json()["n_erased"] == 110
     assert stored_tokens() == 0  # Nothing tells how a client's file was computed.
 

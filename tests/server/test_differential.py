@@ -311,7 +311,7 @@ def test_random_traffic_through_serve(tiny, build, seed):
 def test_random_traffic_through_serve_with_checkpoints(request, tiny, build, family):
     comparisons = compare_across_a_restart(build, tiny(family), family, 0, *NO_FLASH_ATTENTION)
     reason = "the server's RAM cache keeps checkpoints of a conversation that has lost its slot, and the proxy cannot"
-    request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=False))
+    request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
     for comparison in comparisons:
         check_reuse(comparison.exchanges, family)
 
