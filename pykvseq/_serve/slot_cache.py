@@ -73,12 +73,20 @@ class SlotCache:
         if slot.scope is None:
             return
         if slot.scope.loras or not self._facts.can_rewind:
-            # Many builds keep a slot's adapters and checkpoints through an erase and a restore, and then apply them
-            # to the new state. A request that starts afresh drops them.
-            with contextlib.suppress(Refusal):
-                await self._upstream.evaluate(slot.id, self._facts.some_token)
-        await self._upstream.slot_action(slot.id, "erase")
+            await self._erase_after_a_request(slot)
+        else:
+            await self._upstream.slot_action(slot.id, "erase")
         slot.clear()
+
+    async def _erase_after_a_request(self, slot: Slot) -> None:
+        """Leave the slot empty, with the server's own adapters and no checkpoints.
+
+        Many builds keep a slot's adapters and checkpoints through an erase and a restore, and then apply them to the
+        new state. They also drop that state if the next request has other adapters than the last, or is the first.
+        """
+        with contextlib.suppress(Refusal):
+            await self._upstream.evaluate(slot.id, self._facts.some_token)
+        await self._upstream.slot_action(slot.id, "erase")
 
     async def evict(self, slot: Slot) -> None:
         await self.save(slot)
@@ -159,6 +167,8 @@ class SlotCache:
 
     async def _load(self, slot: Slot, request: Completion, path: Path) -> None:
         await self.erase(slot)  # Otherwise some builds abort, if they have a draft model.
+        if self._facts.loras:
+            await self._erase_after_a_request(slot)
         slot.scope = request.scope
         try:
             await self._upstream.slot_action(slot.id, "restore", path)

@@ -191,6 +191,14 @@ def test_a_lora_for_each_request(program, tiny, text, tmp_path):
     assert stored_tokens() == 100
 
 
+def test_with_a_lora_a_slot_that_has_run_nothing_keeps_what_is_restored(program, tiny, text, tmp_path):
+    flags = "--lora", tiny_models.tiny_lora(tmp_path / "lora.gguf"), "-np", 3
+    with proxying(program, tiny(), *flags) as server:
+        ask(server, text(100))
+    with proxying(program, tiny(), *flags) as server:
+        assert [ask(server, text(100), id_slot=slot)["prompt_n"] for slot in (2, 1, 0)] == [1, 1, 1]
+
+
 def test_a_requests_lora_does_not_reach_the_next_batch_of_the_same_size(program, tiny, text, tmp_path):
     """By itself, build 7126 runs that batch on the same compute graph, which has the first one's scales."""
     flags = "--lora", tiny_models.tiny_lora(tmp_path / "lora.gguf"), "-np", 2, "-kvu"
