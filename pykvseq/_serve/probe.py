@@ -211,7 +211,9 @@ class Prober:
         n_evaluated = await self._upstream.evaluate(_PROBED_SLOT, one_more, reuses_slot=True)
         await self._upstream.slot_action(_PROBED_SLOT, "erase")
         if n_evaluated == len(one_more):
-            raise NotCacheable("with this model and these flags, this llama-server does not reuse a restored slot")
+            raise NotCacheable(
+                "with this model, this llama-server does not reuse a restored slot. Update it, or try --swa-full"
+            )
 
 
 def _count_streams(file: SlotFile) -> int:

@@ -29,7 +29,7 @@ def prefill(program, model, prompts, *flags, **fields):
 
 def test_a_projector(program, tiny, text, tmp_path):
     """Older builds save no slot, and are passed through. With newer ones, text is cached."""
-    flags = "--mmproj", tiny_models.projector(tmp_path / "projector.gguf"), *LOSSLESS
+    flags = "--mmproj", tiny_models.projector(tmp_path / "projector.gguf"), "-fa", "off", *LOSSLESS
     pixmap = base64.b64encode(b"P6 32 32 255\n" + bytes(32 * 32 * 3)).decode()
     image = {"type": "image_url", "image_url": {"url": f"data:image/x-portable-pixmap;base64,{pixmap}"}}
     with_image = [message("user", [{"type": "text", "text": text(60)}, image])]
