@@ -32,6 +32,10 @@ class OutcomeRecorder:
                 self._record_shift(lease)
         else:
             self._record_unpinned(lease, states)
+        if others and self._facts.has_full_window and self._facts.is_unified:
+            for slot in self._slots:
+                if slot.scope is not None:
+                    slot.min_rewind = ALL  # Slots that run together overwrite the cells that their windows have passed.
 
         timings = lease.reply.timings
         if "prompt_n" in timings and "prompt_ms" in timings:
@@ -84,6 +88,8 @@ class OutcomeRecorder:
         n_keep = request.integer("n_keep", self._facts.n_keep)
         n_kept = min(len(request.tokens) if n_keep < 0 else n_keep, self._facts.n_ctx - _SHIFT_MARGIN)
         slot.n_cacheable = min(slot.n_cacheable, n_kept)
+        if self._facts.has_full_window:
+            slot.min_rewind = ALL  # New tokens then take the kept ones' cells, which the window has passed.
         if slot.size == self._facts.n_ctx:  # Then the shift is certain.
             slot.tokens = slot.tokens[:n_kept]
             slot.size = n_kept

@@ -61,11 +61,12 @@ class ServerFacts:
 
     @property
     def windows_collide(self) -> bool:
-        """Whether one slot's checkpoint may need all of the cells for windows, and abort the server without them.
+        """Whether an idle slot is unsafe beside a running one, as they share the cells for windows.
 
-        Older builds save a window with the cells that it has passed. They clear idle slots, but not with no RAM cache.
+        With --swa-full, the running one overwrites cells that a rewind of the idle one would need. Older builds save
+        a window with the cells that it has passed, so a checkpoint may need them all, and aborts the server without.
         """
-        return self.has_window and self.is_unified and self.slot_file_version == 2
+        return self.has_window and self.is_unified and (self.has_full_window or self.slot_file_version == 2)
 
     def describe(self) -> str:
         resumes = (
