@@ -76,7 +76,7 @@ class SlotCache:
             await self._erase_after_a_request(slot)
         else:
             await self._upstream.slot_action(slot.id, "erase")
-        slot.clear()
+            slot.clear()
 
     async def _erase_after_a_request(self, slot: Slot) -> None:
         """Leave the slot empty, with the server's own adapters and no checkpoints.
@@ -87,6 +87,7 @@ class SlotCache:
         with contextlib.suppress(Refusal):
             await self._upstream.evaluate(slot.id, self._facts.some_token)
         await self._upstream.slot_action(slot.id, "erase")
+        slot.clear()
 
     async def evict(self, slot: Slot) -> None:
         await self.save(slot)
@@ -166,9 +167,10 @@ class SlotCache:
         return n_restored
 
     async def _load(self, slot: Slot, request: Completion, path: Path) -> None:
-        await self.erase(slot)  # Otherwise some builds abort, if they have a draft model.
         if self._facts.loras:
             await self._erase_after_a_request(slot)
+        else:
+            await self.erase(slot)  # Otherwise some builds abort, if they have a draft model.
         slot.scope = request.scope
         try:
             await self._upstream.slot_action(slot.id, "restore", path)
