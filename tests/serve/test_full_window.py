@@ -4,9 +4,9 @@ import statistics
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from llama_server import proxying, serving, wait_until
+from llama_server import proxying, wait_until
 from support.command import LOSSLESS
-from support.stock import ROUNDING, ask, gap
+from support.stock import ROUNDING, ask, gap, prefill
 
 FLAGS = "-np", 2, "-kvu", "-c", 2048, "-ub", 128, "-fa", "off", "--swa-full", "--context-shift", "--keep", 24
 
@@ -51,8 +51,7 @@ def test_a_rewind_neither_uses_nor_stores_an_overwritten_window(program, tiny, o
     continuations = [prompt + tokens(9100, 2) for prompt in rewinds]
     with proxying(program, tiny("gemma3"), *FLAGS, *LOSSLESS) as server:
         restored = [ask(server, prompt) for prompt in continuations]
-    with serving(tiny("gemma3"), *FLAGS, program=program, kvseq=False) as server:
-        expected = [ask(server, prompt, cache_prompt=False) for prompt in rewinds + continuations]
+    expected = prefill(program, tiny("gemma3"), rewinds + continuations, *FLAGS)
     assert max(map(gap, expected, found + restored)) <= ROUNDING
     # After a restore that the machine has slowed, the cache may choose to prefill the next prompt.
     assert statistics.median(reply["prompt_n"] for reply in restored) == 2

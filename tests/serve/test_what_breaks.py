@@ -13,18 +13,12 @@ from llama_server import KVSEQ, proxying, running, serving, wait_until
 from support.command import LOSSLESS
 from support.marks import in_full
 from support.server import ONLY_LETTERS, message, post
-from support.stock import ROUNDING, ask, gap, help_of, require_flag, said
+from support.stock import ROUNDING, ask, gap, help_of, prefill, require_flag, said
 from support.store import stored_tokens
 
 
 def count_said(server, words):
     return sum(words in line for line in said(server))
-
-
-def prefill(program, model, prompts, *flags, **fields):
-    """Return what a server with no cache predicts for each prompt, from scratch."""
-    with serving(model, *flags, "-t", 1, program=program, kvseq=False) as server:
-        return [ask(server, prompt, cache_prompt=False, **fields) for prompt in prompts]
 
 
 def test_a_projector(program, tiny, text, tmp_path):

@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from llama_server import PROGRAM, stock_program
+from llama_server import PROGRAM, serving, stock_program
 
 from support.marks import in_full
 from support.processes import call
@@ -45,6 +45,12 @@ def ask(server, prompt, **fields):
     result = post(server, "/completion", body | fields)
     logprobs = {each["id"]: each["logprob"] for each in result["completion_probabilities"][0]["top_logprobs"]}
     return result["timings"] | {"logprobs": logprobs, "slot": result["id_slot"]}
+
+
+def prefill(program, model, prompts, *flags, **fields):
+    """Return what a server with no cache predicts for each prompt, from scratch."""
+    with serving(model, *flags, "-t", 1, program=program, kvseq=False) as server:
+        return [ask(server, prompt, cache_prompt=False, **fields) for prompt in prompts]
 
 
 def gap(expected, found):
