@@ -35,9 +35,9 @@ kvseq_layer(kernels HOT USES base)
 kvseq_layer(state HOT USES base)
 kvseq_layer(codec/common HOT USES kernels state)
 kvseq_layer(codec/lossless HOT USES codec/common entropy)
-kvseq_layer(codec/lossy_v1 HOT USES codec/common entropy)
-kvseq_layer(codec/lossy_v1/encoder HOT USES codec/lossy_v1)
-kvseq_layer(codec HOT USES codec/lossless codec/lossy_v1/encoder)
+kvseq_layer(codec/lossy HOT USES codec/common entropy)
+kvseq_layer(codec/lossy/encoder HOT USES codec/lossy)
+kvseq_layer(codec HOT USES codec/lossless codec/lossy/encoder)
 
 kvseq_layer(store USES base)
 target_include_directories(kvseq_store SYSTEM PRIVATE ${KVSEQ_SQLITE_INCLUDE})
@@ -70,11 +70,13 @@ target_compile_definitions(kvseq_llama PRIVATE
 
 kvseq_layer(statefile USES llama)
 
-kvseq_layer(calibrate USES llama)
-target_include_directories(kvseq_calibrate SYSTEM PRIVATE ${KVSEQ_EIGEN_INCLUDE})
+kvseq_layer(calibrate/algebra HOT USES kernels)
+target_include_directories(kvseq_calibrate_algebra SYSTEM PRIVATE ${KVSEQ_EIGEN_INCLUDE})
+kvseq_layer(calibrate/gradient HOT USES calibrate/algebra llama)
+kvseq_layer(calibrate USES calibrate/gradient)
 target_compile_definitions(kvseq_calibrate PRIVATE KVSEQ_VERSION="${PROJECT_VERSION}")
-# These files hold the arithmetic. Having options of their own also keeps them out of the layer's batch.
-set(calibrate_hot attention.cpp decompose.cpp fit.cpp matrix.cpp softmax.cpp taps.cpp)
+# These files hold arithmetic too. Having options of their own also keeps them out of the layer's batch.
+set(calibrate_hot coded_space.cpp fisher.cpp fit.cpp importance_fit.cpp samples.cpp taps.cpp)
 list(TRANSFORM calibrate_hot PREPEND calibrate/)
 set_property(SOURCE ${calibrate_hot} PROPERTY COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
 

@@ -97,7 +97,7 @@ def _check_store(report: Report, given: flags.Flags) -> None:
     report.found("store", f"{folder}: {stats['entries']} entries, in {stats['bytes'] / 1e6:.1f} MB{limit}")
 
     n_profiles = len(list(folder.glob("profiles/**/*.gguf")))
-    advice = "A model without one is cached too, in about four times the bytes: see `kvseq calibrate --help`."
+    advice = "A model without one is cached too, in about five times the bytes: see `kvseq calibrate --help`."
     report.found("profiles", f"{n_profiles or 'none'}. {advice}")
 
 

@@ -18,7 +18,7 @@ REPORT_NAME = "calibration.json"
 
 def has_profile(model: Path, cache: Path) -> bool:
     """Return whether kvseq finds a profile for `model` in the folder `cache`."""
-    if not any(cache.glob("profiles/*.gguf")):
+    if not any(cache.glob("profiles/2/*.gguf")):
         return False
     host = Host(model, n_ctx=256)
     host.prefill(host.llm.tokenize(b"Does this model have a profile? A small state will tell."))

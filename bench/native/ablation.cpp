@@ -1,8 +1,8 @@
 // What each of the codec's transforms and predictors buys. They are turned on one by one, and the profile is refitted
-// each time, with the installed profile's sensitivities and step.
+// each time, with the installed profile's step.
 #include "bench.h"
 #include "calibrate/fit.h"
-#include "calibrate/trial.h"
+#include "calibrate/steps.h"
 #include "inputs.h"
 #include "model/geometry.h"
 
@@ -10,7 +10,6 @@ namespace kvseq::bench {
 namespace {
 
 using calibrate::Document;
-using calibrate::Matrix;
 using codec::ProfileDims;
 
 constexpr size_t kDocumentPrefix = 2048;
@@ -38,39 +37,6 @@ std::vector<Document> prefill_documents(const LlamaModel &model, const LlamaCont
     return documents;
 }
 
-// The metric under which a head's stored basis B is orthonormal, which is the inverse of B * transpose(B).
-Matrix metric_of(const codec::StageModel &model, const codec::Slice &slice, size_t part) {
-    const kernels::WeightsI8 stored = model.basis_weights(slice, part);
-    const float *scales = model.floats(codec::StageModel::basis_scale) + slice.part_offset(part);
-    Matrix basis(stored.outputs, stored.inputs);
-    for (size_t output = 0; output < stored.outputs; ++output) {
-        for (size_t input = 0; input < stored.inputs; ++input) {
-            basis[output][input] = scales[output] * static_cast<float>(stored.at(output, input));
-        }
-    }
-    Matrix identity(stored.outputs, stored.outputs);
-    identity.add_to_diagonal(1);
-    return solve(product(basis, basis.transposed()), identity);
-}
-
-// Recovers what calibration measured from the profile that it made, which saves measuring it again.
-calibrate::Sensitivity sensitivity_of(const codec::Profile &profile) {
-    const codec::Geometry &geometry = profile.geometry;
-    calibrate::Sensitivity sensitivity;
-    sensitivity.n_sinks = profile.n_sinks;
-    for (const codec::Heads &layer : geometry.layers) {
-        sensitivity.metrics.emplace_back(layer.n_parts());
-    }
-    for (size_t stage = 0; stage < profile.stages.size(); ++stage) {
-        const codec::Slice slice = geometry.slice(stage);
-        for (size_t part = 0; part < slice.n_parts(); ++part) {
-            const size_t head = slice.part_in_layer(part, geometry.layers[slice.layer].n_heads);
-            sensitivity.metrics[slice.layer][head] = metric_of(profile.stages[stage], slice, part);
-        }
-    }
-    return sensitivity;
-}
-
 double map_bytes(const codec::Profile &profile) {
     double bytes = 0;
     for (const codec::StageModel &stage : profile.stages) {
@@ -84,10 +50,11 @@ double map_bytes(const codec::Profile &profile) {
 struct Variant {
     const char *name;
     ProfileDims dims;
+    bool has_token_steps = true;
 };
 
-// Each variant has all that the one before it has, and the last is the whole codec.
-std::vector<Variant> variants_up_to(const ProfileDims &full) {
+// Each variant has all that the one before it has. The last but one is the whole codec.
+std::vector<Variant> variants_up_to(const ProfileDims &full, size_t width) {
     ProfileDims dims = full;
     dims.rotate = false;
     dims.along_sequence = false;
@@ -95,14 +62,18 @@ std::vector<Variant> variants_up_to(const ProfileDims &full) {
     dims.memory = 0;
 
     std::vector<Variant> variants;
-    variants.push_back({"heads weighed", dims});
+    variants.push_back({"heads weighed", dims, /*has_token_steps=*/false});
+    variants.push_back({"+ a step for each token", dims});
     dims.rotate = true;
-    variants.push_back({"+ principal axes", dims});
+    variants.push_back({"+ principal axes across heads", dims});
     dims.along_sequence = true;
     variants.push_back({"+ prediction along the sequence", dims});
     dims.across_layers = true;
     variants.push_back({"+ from the layer before", dims});
     variants.push_back({"+ from the memory of earlier layers", full});
+    dims = full;
+    dims.joint = width;
+    variants.push_back({"not used: every value joint", dims});
     return variants;
 }
 
@@ -126,7 +97,9 @@ Json ablation(const Settings &settings, const Path &fit_text, const Path &test_t
     const ModelFacts &facts = model.facts();
     const std::shared_ptr<const codec::Profile> installed = installed_profile(settings, model);
     const calibrate::Workspace workspace(Profiles(settings.store).folder(), digest(std::string("ablation")));
-    const LlamaContext context(model, model.context_params(kDocumentLength + calibrate::kQuoteTokens));
+    const llama_context_params context_params =
+        calibrate::FisherSampler::params_for_states(model.context_params(kDocumentPrefix + calibrate::kTailTokens));
+    const LlamaContext context(model, context_params);
     const std::vector<Document> fitted = prefill_documents(model, context, workspace, fit_text, kFitDocuments);
     const std::vector<Document> tested = prefill_documents(model, context, workspace, test_text, kTestDocuments);
 
@@ -141,14 +114,19 @@ Json ablation(const Settings &settings, const Path &fit_text, const Path &test_t
     const codec::Geometry geometry = geometry_of(facts, tested[0].kv.shape);
     rows.push_back(ablation_row("no profile", trials, uncalibrated_params(geometry, Level::high)));
 
-    const calibrate::Sensitivity sensitivity = sensitivity_of(*installed);
+    calibrate::Progress silent;
+    calibrate::FisherSampler sampler(model, context_params, pool);
+    const calibrate::Sensitivity sensitivity =
+        calibrate::measure_sensitivity(sampler, installed->geometry, /*window=*/0, fitted, pool, silent);
+    const double kl_per_value =
+        calibrate::expected_high_kl(sensitivity.q5_kl) / static_cast<double>(geometry.n_values());
     const codec::Geometry no_draft_geometry;
-    const uint64_t n_weights = libllama().llama_model_n_params(model.get());
-    for (const Variant &variant : variants_up_to(ProfileDims::for_model(installed->geometry, n_weights))) {
-        calibrate::Progress silent;
+    const ProfileDims full = ProfileDims::for_model(geometry, libllama().llama_model_n_params(model.get()));
+    for (const Variant &variant : variants_up_to(full, geometry.max_stage_width())) {
         codec::EncodeParams params = calibrated_params(installed, Level::high);
+        params.rate_rules.token_steps = variant.has_token_steps;
         params.profile = std::make_shared<const codec::Profile>(calibrate::fit_profile(
-            installed->geometry, no_draft_geometry, variant.dims, sensitivity, fitted, 0, pool, silent));
+            installed->geometry, no_draft_geometry, variant.dims, sensitivity, kl_per_value, fitted, 0, pool, silent));
         rows.push_back(ablation_row(variant.name, trials, params));
     }
     workspace.discard();

@@ -24,6 +24,11 @@ Json eviction();
 // Time and memory for a round trip of a synthetic state, with an 8B model's shape and profile.
 Json growth(uint32_t n_tokens, Level level);
 
+// ---- This needs a model.
+
+// How far calibration's gradients are from finite differences.
+Json gradient(const Settings &settings);
+
 // ---- These need a calibrated model.
 
 // What each transform and predictor buys. The profile is refitted on one text, with one more of them each time, and

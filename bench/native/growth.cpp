@@ -1,6 +1,7 @@
 // The codec's time and memory on a synthetic state with an 8B model's shape.
 #include "base/clock.h"
 #include "bench.h"
+#include "codec/common/profile_dims.h"
 #include "fixtures/native/synthetic.h"
 
 #include <algorithm>
@@ -58,7 +59,8 @@ LargeState make_8b_state(uint32_t n_tokens, Level level) {
     const uint32_t n_sample = std::min(n_tokens, codec::kSegmentTokens);
     const test::Synthetic sample(n_sample, {kLayers, kKvHeads, kHeadSize});
     const codec::ProfileDims dims = codec::ProfileDims::for_model(sample.geometry, kWeights);
-    codec::EncodeParams encode_params = sample.encode_params(level, /*calibrated=*/true, dims);
+    codec::EncodeParams encode_params =
+        sample.encode_params(level, /*calibrated=*/true, {codec::kNewestProfileVersion, dims.memory, dims.joint});
     encode_params.step = kStep;
     return {repeat_state(sample, n_tokens), encode_params};
 }

@@ -17,6 +17,7 @@ constexpr const char *kUsage = R"(usage: kvseq-bench BENCHMARK
   eviction
   growth TOKENS LEVEL
   turboquant MODEL STATE_IN STATE_OUT BITS
+  gradient MODEL
   ablation MODEL FIT.txt TEST.txt
   rate-rules MODEL TEXT.txt
   paper MODEL DRAFT_MODEL TEXT.txt
@@ -49,6 +50,9 @@ std::optional<Json> run_benchmark(const std::string &name, const std::vector<std
     }
     if (name == "turboquant" && arguments.size() == 4) {
         return turboquant(arguments[0], arguments[1], arguments[2], std::stoi(arguments[3]));
+    }
+    if (name == "gradient" && arguments.size() == 1) {
+        return gradient(settings_for(arguments[0]));
     }
     if (name == "ablation" && arguments.size() == 3) {
         return ablation(settings_for(arguments[0]), arguments[1], arguments[2]);

@@ -1,12 +1,12 @@
 // Tests the claims of the paper that docs/paper.md discusses, on the start of one text.
 #include "base/clock.h"
 #include "bench.h"
+#include "calibrate/algebra/matrix.h"
 #include "calibrate/floor.h"
-#include "calibrate/matrix.h"
 #include "calibrate/methods.h"
 #include "codec/common/rope.h"
-#include "codec/lossy_v1/section.h"
-#include "codec/lossy_v1/sensitivity_transform.h"
+#include "codec/lossy/section.h"
+#include "codec/lossy/sensitivity_transform.h"
 #include "entropy/token_trie.h"
 #include "inputs.h"
 #include "llama/forward.h"
@@ -105,7 +105,7 @@ calibrate::Matrix transformed_vectors(const state::Kv &kv, const codec::Profile 
     codec::read_values(kv, slice, 0, kPaperPrefix, vectors.rows());
     rope.undo(slice, 0, kPaperPrefix, vectors.rows());
     calibrate::Matrix transformed(kPaperPrefix, slice.width());
-    const codec::lossy_v1::SensitivityTransform transform(profile.stages[stage], slice);
+    const codec::lossy::SensitivityTransform transform(profile.stages[stage], slice);
     transform.apply(vectors.rows(), kPaperPrefix, transformed.rows());
     return transformed;
 }
@@ -113,12 +113,13 @@ calibrate::Matrix transformed_vectors(const state::Kv &kv, const codec::Profile 
 void add_coded_energies(std::vector<Energies> &by_position, const codec::EncodedChunk &chunk) {
     const codec::Payload payload = codec::Payload::read(chunk.payload);
     for (const View &coded : payload.sections) {
-        const auto section = codec::lossy_v1::Section::read(coded, chunk.count);
+        const auto section = codec::lossy::Section::read(coded, payload.method, chunk.count);
         std::vector<int16_t> integers(chunk.count * section.width);
         entropy::decode_residuals(section.residuals, {chunk.count, section.width}, integers.data());
         for (size_t row = 0; row < chunk.count; ++row) {
+            const float scale = section.row_steps.empty() ? 1 : codec::lossy::row_step_scale(section.row_steps[row]);
             for (size_t c = 0; c < section.width; ++c) {
-                const float residual = payload.step * static_cast<float>(integers[row * section.width + c]);
+                const float residual = payload.step * scale * static_cast<float>(integers[row * section.width + c]);
                 by_position[chunk.begin + row].left_by_default += std::pow(residual, 2);
             }
         }

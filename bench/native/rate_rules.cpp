@@ -23,13 +23,11 @@ using codec::EncodedChunk;
 using codec::EncodeParams;
 using codec::RateRules;
 
-// These lengths and counts keep the whole run to about five minutes of two cores, with a 135M model.
+// These lengths and counts keep the whole run to a few minutes of two cores, with a 135M model.
 constexpr size_t kOrdinaryLength = 1024;
 constexpr size_t kOrdinaryTexts = 5;
 constexpr size_t kSpecialLength = 512;
 constexpr size_t kSpecialTexts = 3;
-// A trial quotes from three tenths of the way in, which at this length is past the 2,048 that calibration measures.
-constexpr size_t kLongLength = 7168;
 
 // A text, and the state of its first tokens.
 struct PrefilledText {
@@ -40,10 +38,9 @@ struct PrefilledText {
     Tokens prefix() const { return prefix_of(text, kv.n_tokens); }
 };
 
-// A state to save, and a trial of all or the start of it, once that is restored.
+// A state to save, and a trial of it.
 struct Sample {
     std::shared_ptr<const PrefilledText> saved;
-    std::shared_ptr<const PrefilledText> restored;
     std::shared_ptr<const Trial> trial;
     std::shared_ptr<const codec::DeltaReference> base; // may be null
 };
@@ -68,7 +65,7 @@ class Laboratory {
   public:
     // Errors are weighted by the profile of `yardstick`.
     Laboratory(const LlamaModel &model, Tokens text, EncodeParams yardstick)
-        : facts_(model.facts()), context_(model, model.context_params(kLongLength + calibrate::kTailTokens)),
+        : facts_(model.facts()), context_(model, model.context_params(kOrdinaryLength + calibrate::kTailTokens)),
           text_(std::move(text)), yardstick_(std::move(yardstick)) {}
 
     // The `index`-th of `count` evenly spread excerpts, each long enough for a prefix of `length` and its trial.
@@ -88,11 +85,9 @@ class Laboratory {
         return result;
     }
 
-    // A sample that is restored whole.
     Sample make_sample(const std::shared_ptr<const PrefilledText> &prefilled) {
         Sample sample;
         sample.saved = prefilled;
-        sample.restored = prefilled;
         sample.trial = std::make_shared<Trial>(context_, prefilled->state.view(), facts_, prefilled->text, pool_);
         return sample;
     }
@@ -102,13 +97,7 @@ class Laboratory {
         const Tokens tokens = sample.saved->prefix();
         params.ends = {0, kv.n_tokens};
         params.base = sample.base;
-        std::vector<EncodedChunk> chunks;
-        for (uint32_t begin = 0; begin < kv.n_tokens; begin += codec::kSegmentTokens) {
-            for (EncodedChunk &chunk : codec::encode(kv, tokens, {}, begin, kv.n_tokens, params, pool_)) {
-                chunks.push_back(std::move(chunk));
-            }
-        }
-        return chunks;
+        return codec::encode(kv, tokens, {}, 0, kv.n_tokens, params, pool_);
     }
 
     double mean_bits(const Scenario &scenario, const EncodeParams &params) {
@@ -124,11 +113,11 @@ class Laboratory {
         Measurement result;
         for (const Sample &sample : scenario.samples) {
             const std::vector<EncodedChunk> chunks = encode(sample, params);
-            const Bytes state = sample.restored->state.view().copy();
+            const Bytes state = sample.saved->state.view().copy();
             const state::Kv kv = calibrate::parse_attention_kv(state, facts_.has_values);
             const double decode_seconds = decode(sample, chunks, params, kv);
             const calibrate::Score score = sample.trial->score(state);
-            const double error = codec::relative_error(sample.restored->kv, kv, 0, kv.n_tokens, yardstick_, pool_);
+            const double error = codec::relative_error(sample.saved->kv, kv, 0, kv.n_tokens, yardstick_, pool_);
             result.bits += weight * bits_per_value(sample, chunks);
             result.kl += weight * score.kl;
             result.quote_kl += weight * score.kl_quote;
@@ -146,15 +135,13 @@ class Laboratory {
         return 8 * static_cast<double>(codec::payload_bytes(chunks)) / n_values;
     }
 
-    // Decodes as many of the chunks as `kv` has room for, and returns the seconds that it took.
+    // Decodes the chunks into `kv`, and returns the seconds that it took.
     double decode(const Sample &sample, const std::vector<EncodedChunk> &chunks, const EncodeParams &params,
                   const state::Kv &kv) {
         std::vector<codec::ChunkView> path;
         for (const EncodedChunk &chunk : chunks) {
-            if (chunk.begin < kv.n_tokens) {
-                path.push_back(chunk.view());
-                path.back().base = codec::Payload::read(chunk.payload).is_delta() ? sample.base : nullptr;
-            }
+            path.push_back(chunk.view());
+            path.back().base = codec::Payload::read(chunk.payload).is_delta() ? sample.base : nullptr;
         }
         const Stopwatch decoding;
         const codec::ProfileSource profiles = [&](const Digest &) { return params.profile; };
@@ -176,19 +163,6 @@ Scenario ordinary_text(Laboratory &lab) {
     for (size_t i = 0; i < kOrdinaryTexts; ++i) {
         const Tokens text = lab.excerpt(i, kOrdinaryTexts, kOrdinaryLength);
         scenario.samples.push_back(lab.make_sample(lab.prefill(text, kOrdinaryLength)));
-    }
-    return scenario;
-}
-
-// Sizes are those of the whole saves, since any of their prefixes might be the one that is restored.
-Scenario short_prefix(Laboratory &lab, const Scenario &ordinary) {
-    Scenario scenario{"the first 256 tokens of a longer save"};
-    for (const Sample &whole : ordinary.samples) {
-        const std::shared_ptr<PrefilledText> start = lab.prefill(whole.saved->text, codec::kChunkTokens);
-        start->kv.copy_from(whole.saved->kv, 0, codec::kChunkTokens); // another batch size rounds differently
-        Sample sample = lab.make_sample(start);
-        sample.saved = whole.saved;
-        scenario.samples.push_back(sample);
     }
     return scenario;
 }
@@ -215,11 +189,6 @@ Scenario edited_prompt(Laboratory &lab, const Scenario &ordinary, const EncodePa
         scenario.samples.push_back(sample);
     }
     return scenario;
-}
-
-Scenario long_sequence(Laboratory &lab) {
-    const Tokens text = lab.excerpt(0, 1, kLongLength);
-    return {"7,168 tokens", {lab.make_sample(lab.prefill(text, kLongLength))}};
 }
 
 // Excerpts that `change` has altered before they are prefilled.
@@ -360,9 +329,9 @@ void compare_on_ordinary_text(Laboratory &lab, const EncodeParams &params, Json 
     const Scenario ordinary = ordinary_text(lab);
     Comparison usual(lab, ordinary, params, rows);
     usual.add_control();
+    usual.ablate("token_steps", [](RateRules &rules) { rules.token_steps = false; });
     usual.ablate("finer_ends", [](RateRules &rules) { rules.finer_ends = false; });
     usual.ablate("dead_zone", [](RateRules &rules) { rules.dead_zone = false; });
-    usual.ablate("adaptive_dead_zone", [](RateRules &rules) { rules.adaptive_dead_zone = false; });
     usual.ablate("error_feedback", [](RateRules &rules) { rules.error_feedback = false; });
     usual.ablate("tile_means", [](RateRules &rules) { rules.tile_means = false; });
 
@@ -372,9 +341,6 @@ void compare_on_ordinary_text(Laboratory &lab, const EncodeParams &params, Json 
     Comparison(lab, {"ordinary text, with no sinks detected", ordinary.samples}, without_detection, rows)
         .ablate("exact_first_tokens", [](RateRules &rules) { rules.exact_first_tokens = false; });
 
-    Comparison(lab, short_prefix(lab, ordinary), params, rows).ablate("finer_start", [](RateRules &rules) {
-        rules.finer_start = false;
-    });
     Comparison(lab, edited_prompt(lab, ordinary, params), params, rows).ablate("delta_dead_zone", [](RateRules &rules) {
         rules.delta_dead_zone = false;
     });
@@ -404,17 +370,13 @@ Json rate_rules(const Settings &settings, const Path &text_path) {
     capture_llama_log();
     const LlamaModel model(settings.model, settings.compute);
     const std::shared_ptr<const codec::Profile> profile = installed_profile(settings, model);
-    Laboratory lab(model, tokenize_file(model, text_path, kLongLength + kNextTokens),
+    Laboratory lab(model, tokenize_file(model, text_path, 2 * kOrdinaryLength),
                    calibrated_params(profile, Level::compact));
 
     // At `compact`, the codec's own KL stands further above the noise floor, so differences show on fewer texts.
     Json rows = Json::array();
     compare_on_ordinary_text(lab, calibrated_params(profile, Level::compact), rows);
     compare_on_unusual_text(lab, model, calibrated_params(profile, Level::compact), rows);
-
-    // This rule does much more at `high`.
-    Comparison long_context(lab, long_sequence(lab), calibrated_params(profile, Level::high), rows);
-    long_context.ablate("finer_long_context", [](RateRules &rules) { rules.finer_long_context = false; });
     return rows;
 }
 

@@ -3,7 +3,7 @@
 #include "bench.h"
 #include "codec/common/payload.h"
 #include "codec/container.h"
-#include "codec/lossy_v1/section.h"
+#include "codec/lossy/section.h"
 #include "entropy/tables.h"
 #include "kernels/gemm.h"
 #include "kernels/gemm_i7.h"
@@ -27,7 +27,8 @@ ResidualStreams residual_streams_of(View file) {
     for (const codec::ChunkView &chunk : container.chunks) {
         const codec::Payload payload = codec::Payload::read(chunk.payload);
         for (const View section_bytes : payload.sections) {
-            const codec::lossy_v1::Section section = codec::lossy_v1::Section::read(section_bytes, chunk.count);
+            const codec::lossy::Section section =
+                codec::lossy::Section::read(section_bytes, payload.method, chunk.count);
             entropy::ResidualStream stream(section.residuals, {chunk.count, section.width});
             if (stream.n_coded_groups > 0) {
                 streams.push_back(std::move(stream));
@@ -93,7 +94,7 @@ double million_symbols_per_second(const ResidualStreams &streams, Isa isa) {
 }
 
 // Each product multiplies a tile of tokens by a square matrix. codec/stages.py times ggml at the same size.
-constexpr size_t kProductRows = codec::lossy_v1::kTileTokens;
+constexpr size_t kProductRows = codec::lossy::kTileTokens;
 constexpr size_t kProductChannels = 512;
 
 template <class Multiply> Json product_row(const char *name, const Multiply &multiply) {

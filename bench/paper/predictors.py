@@ -20,7 +20,7 @@ def _calibrated_pair(bench: Bench) -> Path:
     if not (cache / profiles.REPORT_NAME).exists():
         flags = bench.size(["--tokens", FIT_TOKENS], quick=profiles.QUICK_FLAGS)
         profiles.calibrate(bench.larger_model, cache, "-md", bench.model, *flags)
-    for profile in bench.calibrated_cache(bench.model).glob("profiles/*.gguf"):
+    for profile in bench.calibrated_cache(bench.model).glob("profiles/**/*.gguf"):
         shutil.copy2(profile, cache / "profiles")
     return cache
 

@@ -19,7 +19,7 @@ void verify_profile(const store::Store &store, const Path &path, store::Findings
         return;
     }
     size_t n_records = 0;
-    if (!is_missing(store.config().folder())) {
+    if (!is_missing(store.config().first_folder())) {
         n_records = store::remove_with_profile(store, *profile_id_of(path));
     }
     real_files().remove(path);

@@ -202,6 +202,11 @@ uint64_t size_of(const Path &path) {
     return 0;
 }
 
+std::filesystem::file_time_type modified_at(const Path &path) {
+    std::error_code ignored;
+    return std::filesystem::last_write_time(path, ignored);
+}
+
 bool is_present(const Path &path) { return access(path.c_str(), F_OK) == 0; }
 
 bool is_missing(const Path &path) { return access(path.c_str(), F_OK) != 0 && means_missing(errno); }

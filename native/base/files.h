@@ -60,6 +60,9 @@ std::vector<Path> list_folder(const Path &folder);
 // Returns the size of a file in bytes, or 0 if the file does not exist.
 uint64_t size_of(const Path &path);
 
+// A file that cannot be looked at counts as the oldest.
+std::filesystem::file_time_type modified_at(const Path &path);
+
 // These return whether a file is known to exist, and whether it is known not to. Both are false if the system cannot
 // tell, as in a folder that may not be searched.
 bool is_present(const Path &path);

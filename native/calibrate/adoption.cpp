@@ -17,7 +17,9 @@ ProfilePointer find_installed(const Profiles &profiles, const std::string &model
     for (const Path &path : profiles.files()) {
         try {
             ProfilePointer profile = read_profile(path);
-            if (profile->model_name == model_name && is_adoptable(*profile, geometry)) {
+            // A fit of its own is worth the time, beside maps of an older version.
+            const bool is_newest = profile->version == codec::kNewestProfileVersion;
+            if (is_newest && profile->model_name == model_name && is_adoptable(*profile, geometry)) {
                 note("adopting ", path.filename().string(),
                      ", made for another form of this model; calibrate again for a fit of its own");
                 return profile;
@@ -43,8 +45,8 @@ ProfilePointer find_profile_to_adopt(const Settings &settings, const ModelFacts 
     }
 
     Profiles profiles(settings.store, GgmlDevice::open(settings.compute));
-    const bool asks_for_fit =
-        !settings.calibration.texts.empty() || settings.calibration.n_tokens != 0 || !settings.draft_model.empty();
+    const bool asks_for_fit = !settings.calibration.texts.empty() || settings.calibration.n_tokens != 0 ||
+                              settings.calibration.seed != 0 || !settings.draft_model.empty();
     if (asks_for_fit || profiles.current({key})) {
         return nullptr;
     }

@@ -53,10 +53,7 @@ struct LoadedModels {
         const Identity identity = Identity::of(settings, model.facts());
         linear_key = identity.profile_key();
 
-        // With a quantized cache, llama.cpp would rotate the queries that the sensitivity is computed from.
-        fitting_params = measuring_params;
-        fitting_params.type_k = GGML_TYPE_F16;
-        fitting_params.type_v = GGML_TYPE_F16;
+        fitting_params = FisherSampler::params_for_states(measuring_params);
         caches.full = probe_full_geometry(model, fitting_params);
         // A window's maps are fitted on every position, so its cache must keep the cells that it has passed.
         fitting_params.swa_full = true;
@@ -118,7 +115,7 @@ class Calibration {
         const CorpusPlan &corpus = plan_.corpus();
         return digest(join(KVSEQ_VERSION, loaded_.linear_key.hex(), digest(user_text_).hex(), " ", corpus.n_held_out,
                            " ", corpus.n_fitted, " ", loaded_.n_prefix, " ", loaded_.measuring_params.flash_attn_type,
-                           " ", compute.n_gpu_layers.value_or(-1)));
+                           " ", compute.n_gpu_layers.value_or(-1), " ", corpus.seed));
     }
 
     void require_resources() const {
@@ -220,21 +217,25 @@ class Calibration {
         progress_.begin("measuring sensitivity", plan_.sensitivity_cost());
         const Sensitivity sensitivity = recall_or_measure_sensitivity(kind, geometry);
 
+        if (kind != FitKind::window) {
+            // A window shares the full cache's step, so it takes the same scale.
+            kl_per_value_ = expected_high_kl(sensitivity.q5_kl) / static_cast<double>(geometry.n_values());
+        }
+
         const double token_cost = plan_.fitting_cost_per_token(kind);
         progress_.begin("fitting", token_cost * static_cast<double>(fitted_.size() * loaded_.n_prefix));
-        return fit_profile(geometry, draft_geometry, plan_.dims(kind), sensitivity, fitted_, token_cost, pool_,
-                           progress_);
+        return fit_profile(geometry, draft_geometry, plan_.dims(kind), sensitivity, kl_per_value_, fitted_, token_cost,
+                           pool_, progress_);
     }
 
     // The full cache's sensitivity does not depend on the predictor, so its two fits share one measurement.
     Sensitivity recall_or_measure_sensitivity(FitKind kind, const codec::Geometry &geometry) {
         const LlamaModel &model = loaded_.model;
         const bool is_window = kind == FitKind::window;
-        const Bytes bytes = workspace_.get(is_window ? "window-sensitivity" : "sensitivity", [&] {
+        const Bytes bytes = workspace_.get(is_window ? "window-gradients" : "gradients", [&] {
             const size_t window = is_window ? libllama().llama_model_n_swa(model.get()) : 0;
-            AttentionReader reader(model.options().path, geometry, window, pool_);
-            const size_t n_values = loaded_.caches.values_per_token();
-            return measure_sensitivity(model, loaded_.fitting_params, reader, n_values, fitted_, progress_).write();
+            FisherSampler sampler(model, loaded_.fitting_params, pool_);
+            return measure_sensitivity(sampler, geometry, window, fitted_, pool_, progress_).write();
         });
         return Sensitivity::read(bytes, geometry);
     }
@@ -270,6 +271,7 @@ class Calibration {
     const Workspace workspace_;
     std::vector<Document> held_out_;
     std::vector<Document> fitted_;
+    double kl_per_value_ = 0; // as fit_profile() takes it
 };
 
 } // namespace

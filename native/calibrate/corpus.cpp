@@ -2,8 +2,8 @@
 
 #include "base/threads.h"
 #include "base/utf8.h"
+#include "calibrate/algebra/softmax.h"
 #include "calibrate/openings.h"
-#include "calibrate/softmax.h"
 
 #include <algorithm>
 #include <cmath>
@@ -194,7 +194,7 @@ class CorpusWriter {
             Passage &passage = passages_[index];
             passage.index = index;
             passage.opening = index_in_genre * kGenres + genre;
-            passage.random.seed(index);
+            passage.random.seed(plan.seed * passages_.size() + index);
             passage.queue(bos_);
             passage.queue(tokenize_opening(model, passage.opening));
         }

@@ -20,7 +20,8 @@ struct CorpusPlan {
     size_t n_held_out = 0; // documents on which fidelity is measured; they come first
     size_t n_fitted = 0;   // documents on which the profile is fitted
     size_t n_tokens = 0;   // in each document, at least
-    size_t n_streams = 1;  // passages that may be sampled at once
+    uint32_t seed = 0;
+    size_t n_streams = 1; // passages that may be sampled at once
 
     size_t n_documents() const { return n_held_out + n_fitted; }
 };

@@ -1,9 +1,9 @@
 #include "calibrate/fit.h"
 
-#include "calibrate/matrix.h"
+#include "calibrate/coded_space.h"
+#include "calibrate/quantized_weights.h"
 #include "calibrate/taps.h"
-#include "codec/common/values.h"
-#include "codec/lossy_v1/encoder/lossy_encoder.h"
+#include "codec/lossy/encoder/lossy_encoder.h"
 
 #include <algorithm>
 #include <cmath>
@@ -14,57 +14,12 @@ namespace kvseq::calibrate {
 namespace {
 
 using codec::StageModel;
-using codec::lossy_v1::LossyEncoder;
+using codec::lossy::LossyEncoder;
 
 // The step that the documents are quantized with. It lies between the two levels', so that one set of maps serves both.
-constexpr float kFitStep = 1.6F;
+constexpr float kFitStep = 1.4F;
 // Roughly the share of a matched row that prediction along the sequence will remove, for each kind of match.
 constexpr std::array<float, codec::kMatchKinds> kMatchShare{0, 0.4F, 0.55F, 0.7F, 0.8F};
-
-// Matrices that are rounded to integers and laid out for the kernels, with a scale for each output.
-struct QuantizedWeights {
-    std::vector<int8_t> packed;
-    std::vector<float> scales;
-
-    // The matrix has a row for each input and a column for each output.
-    void append_i8(const Matrix &matrix) { append<kernels::WeightsI8>(matrix, INT8_MAX); }
-    void append_i7(const Matrix &matrix) { append<kernels::WeightsI7>(matrix, kernels::kMaxI7); }
-
-  private:
-    template <class Layout> void append(const Matrix &matrix, float max_integer) {
-        constexpr float kMinMagnitude = 1e-30F; // so that an output of all zeros still has a scale to divide by
-        const size_t start = packed.size();
-        packed.resize(start + matrix.values.size());
-        for (size_t output = 0; output < matrix.n_columns; ++output) {
-            float max_magnitude = kMinMagnitude;
-            for (size_t input = 0; input < matrix.n_rows; ++input) {
-                max_magnitude = std::max(max_magnitude, std::abs(matrix[input][output]));
-            }
-            const float scale = max_magnitude / max_integer;
-            scales.push_back(scale);
-            for (size_t input = 0; input < matrix.n_rows; ++input) {
-                packed[start + Layout::place(matrix.n_rows, output, input)] =
-                    static_cast<int8_t>(std::lround(matrix[input][output] / scale));
-            }
-        }
-    }
-};
-
-// Rows [first, last) of a matrix, of which there is at least one.
-Matrix rows_between(const Matrix &matrix, size_t first, size_t last) {
-    Matrix part(last - first, matrix.n_columns);
-    std::copy_n(matrix[first], part.values.size(), part.values.begin());
-    return part;
-}
-
-Matrix side_by_side(const Matrix &left, const Matrix &right) {
-    Matrix both(left.n_rows, left.n_columns + right.n_columns);
-    for (size_t row = 0; row < both.n_rows; ++row) {
-        std::copy_n(left.rows()[row], left.n_columns, both[row]);
-        std::copy_n(right[row], right.n_columns, both[row] + left.n_columns);
-    }
-    return both;
-}
 
 // Adds ridge regression's penalty to the Gram matrix of `n_samples` samples. One part of the penalty is relative to the
 // inputs' energy, and keeps the matrix well conditioned. The other acts as noise of a fixed variance on each input.
@@ -79,10 +34,10 @@ Matrix with_ridge(Matrix gram_matrix, size_t n_samples) {
 // A copy of an encoder's summary, with which it can quantize a stage a second time.
 class SavedSummary {
   public:
-    explicit SavedSummary(const codec::lossy_v1::Summary &summary)
+    explicit SavedSummary(const codec::lossy::Summary &summary)
         : values_(summary.values.view().copy()), units_(summary.units) {}
 
-    void restore(codec::lossy_v1::Summary &summary) const {
+    void restore(codec::lossy::Summary &summary) const {
         std::copy(values_.begin(), values_.end(), summary.values.data());
         summary.units = units_;
     }
@@ -92,31 +47,26 @@ class SavedSummary {
     std::vector<float> units_;
 };
 
-// Fills in a profile's stages. In every Matrix of samples here, the rows are all documents' positions in turn.
+// Fills in the predictors and axes of a profile whose stages have their coded spaces. Every Matrix here has the rows
+// of Samples, and the joint values alone.
 class StageFitter {
   public:
-    StageFitter(codec::Profile &profile, const ProfileDims &dims, const Metrics &metrics,
-                const std::vector<Document> &documents, Pool &pool);
+    StageFitter(codec::Profile &profile, const ProfileDims &dims, std::vector<CodedSpace> spaces,
+                const std::vector<Document> &documents, const Samples &samples, Pool &pool);
 
     // Stages must come in order.
     void fit_stage(size_t stage);
 
   private:
-    enum class Source : uint8_t { target_model, draft_model };
-
-    size_t n_rows() const { return document_length_ * documents_.size(); }
-    bool is_sink(size_t row) const { return row % document_length_ < codec::kSinkTokens; }
+    size_t n_rows() const { return samples_.n_rows(); }
 
     void add_encoder(const Document &document);
     void quantize_document(size_t document, size_t stage);
 
-    Matrix read_vectors(Source source, const codec::Slice &slice) const;
-    std::vector<float> fill_sinks_with_mean(Matrix &vectors) const;
     Matrix read_summaries(size_t width) const;
-    Matrix less_matched_rows(const Matrix &samples) const;
+    Matrix novel_part(size_t stage, const Matrix &samples) const;
 
     const Matrix &targets_of(size_t stage);
-    void fit_basis(size_t stage);
     Matrix fit_draft_inputs(size_t stage);
     Matrix fit_mix(size_t stage, const Matrix &summaries, QuantizedWeights &mix);
     Matrix fit_axes(size_t stage, const Matrix &unpredicted);
@@ -124,8 +74,9 @@ class StageFitter {
 
     codec::Profile &profile_;
     const ProfileDims &dims_;
-    const Metrics &metrics_;
+    const std::vector<CodedSpace> spaces_;
     const std::vector<Document> &documents_;
+    const Samples &samples_;
     Pool &pool_;
     size_t document_length_;
     std::deque<LossyEncoder> encoders_; // one for each document
@@ -133,36 +84,38 @@ class StageFitter {
     size_t summary_width_ = 0;          // of the stage before
 };
 
-StageFitter::StageFitter(codec::Profile &profile, const ProfileDims &dims, const Metrics &metrics,
-                         const std::vector<Document> &documents, Pool &pool)
-    : profile_(profile), dims_(dims), metrics_(metrics), documents_(documents), pool_(pool),
-      document_length_(documents[0].kv.n_tokens) {
+StageFitter::StageFitter(codec::Profile &profile, const ProfileDims &dims, std::vector<CodedSpace> spaces,
+                         const std::vector<Document> &documents, const Samples &samples, Pool &pool)
+    : profile_(profile), dims_(dims), spaces_(std::move(spaces)), documents_(documents), samples_(samples), pool_(pool),
+      document_length_(samples.document_length()) {
     for (const Document &document : documents) {
         add_encoder(document);
     }
 }
 
-// A document is quantized as one long chunk, at one step, and is never written out.
+// A document is quantized as one long chunk that lies far behind, and is never written out.
 void StageFitter::add_encoder(const Document &document) {
     codec::ChunkRange whole;
     whole.count = document.kv.n_tokens;
     whole.used = whole.count;
     whole.step = kFitStep;
     constexpr size_t kContextChunks = 0;
-    const size_t max_summary_width = profile_.geometry.max_stage_width() + dims_.memory;
-    codec::lossy_v1::Reconstructor reconstructor(profile_.geometry, max_summary_width, document.kv, document.tokens,
-                                                 codec::lossy_v1::RowLayout({whole}, kContextChunks), pool_);
+    codec::lossy::Reconstructor reconstructor(profile_.method(), profile_.geometry, dims_.max_joint() + dims_.memory,
+                                              document.kv, document.tokens,
+                                              codec::lossy::RowLayout({whole}, kContextChunks), pool_);
     if (document.draft) {
         reconstructor.use_side_information(*document.draft, profile_.draft);
     }
-    std::vector<bool> is_exact(profile_.n_sinks, true);
-    is_exact.resize(whole.count, false);
-    encoders_.emplace_back(std::move(reconstructor), std::move(is_exact), codec::RateRules());
+    codec::lossy::RatePlan plan;
+    plan.is_exact.resize(profile_.n_sinks, true);
+    plan.is_exact.resize(whole.count, false);
+    plan.needs.resize(whole.count);
+    encoders_.emplace_back(std::move(reconstructor), std::move(plan), codec::RateRules());
 }
 
 void StageFitter::quantize_document(size_t document, size_t stage) {
     const std::vector<View> no_context;
-    encoders_[document].quantize_stage(stage, &profile_.stages[stage], no_context, codec::lossy_v1::ReferenceRows());
+    encoders_[document].quantize_stage(stage, &profile_.stages[stage], no_context, codec::lossy::ReferenceRows());
     documents_[document].state->release();
 }
 
@@ -173,7 +126,9 @@ void StageFitter::fit_stage(size_t stage) {
 
     QuantizedWeights mix;
     const Matrix unpredicted = fit_mix(stage, summaries, mix);
-    const Matrix residuals = product(unpredicted, fit_axes(stage, unpredicted), &pool_);
+    const size_t n_joint = unpredicted.n_columns;
+    const Matrix direct = read_coded(profile_, stage, samples_, pool_).column_range(0, slice.width() - n_joint);
+    const Matrix residuals = side_by_side(product(unpredicted, fit_axes(stage, unpredicted), &pool_), direct);
 
     // A first pass, with guessed taps and no memory, shows what a decoder will have. Both are then fitted to that.
     TapFitter taps(slice.width(), slice.layer == 0);
@@ -184,16 +139,17 @@ void StageFitter::fit_stage(size_t stage) {
     for (size_t document = 0; document < documents_.size(); ++document) {
         summaries_before.emplace_back(encoders_[document].summary());
         quantize_document(document, stage);
-        const codec::lossy_v1::Reconstructor &reconstructor = encoders_[document].reconstructor();
-        taps.observe(reconstructor.matches(), reconstructor.history(),
-                     residuals.rows().at(document * document_length_));
+        const codec::lossy::Reconstructor &reconstructor = encoders_[document].reconstructor();
+        const size_t first_row = document * document_length_;
+        taps.observe(reconstructor.matches(), reconstructor.history(), residuals.rows().at(first_row),
+                     &spaces_[stage].weights[first_row]);
     }
 
     const bool is_last_stage = stage + 1 == profile_.stages.size();
     if (summaries.n_columns > 0 && dims_.memory > 0 && !is_last_stage) {
-        mix.append_i7(fit_memory(stage, summaries, read_summaries(slice.width())));
+        mix.append_i7(fit_memory(stage, summaries, read_summaries(n_joint)));
     }
-    summary_width_ = std::max(slice.width(), mix.scales.size());
+    summary_width_ = std::max(n_joint, mix.scales.size());
     model.parts[StageModel::mix] = profile_.keep(std::move(mix.packed));
     model.parts[StageModel::mix_scale] = profile_.keep(std::move(mix.scales));
     if (dims_.along_sequence) {
@@ -210,55 +166,13 @@ void StageFitter::fit_stage(size_t stage) {
     targets_.erase(stage);
 }
 
-// Returns the slice's vectors, with RoPE undone.
-Matrix StageFitter::read_vectors(Source source, const codec::Slice &slice) const {
-    const bool is_draft = source == Source::draft_model;
-    const codec::Geometry &geometry = is_draft ? profile_.draft : profile_.geometry;
-    const codec::Rope rope(geometry.frequencies, 0, document_length_, pool_);
-    Matrix vectors(n_rows(), slice.width());
-    pool_.each(documents_.size(), [&](size_t i) {
-        const Document &document = documents_[i];
-        const Rows<float> rows = vectors.rows().at(i * document_length_);
-        if (is_draft) {
-            codec::read_values(document.draft->kv, slice, 0, document_length_, rows);
-            document.draft_state->release();
-        } else {
-            codec::read_values(document.kv, slice, 0, document_length_, rows);
-            document.state->release();
-        }
-        rope.undo(slice, 0, document_length_, rows);
-    });
-    return vectors;
-}
-
-// Sinks are unlike all other rows, and would dominate a fit. So this replaces them with the mean of the others, which
-// it returns.
-std::vector<float> StageFitter::fill_sinks_with_mean(Matrix &vectors) const {
-    std::vector<float> mean(vectors.n_columns);
-    const float weight = 1 / static_cast<float>(n_rows() - codec::kSinkTokens * documents_.size());
-    for (size_t row = 0; row < n_rows(); ++row) {
-        if (is_sink(row)) {
-            continue;
-        }
-        for (size_t c = 0; c < mean.size(); ++c) {
-            mean[c] += weight * vectors[row][c];
-        }
-    }
-    for (size_t row = 0; row < n_rows(); ++row) {
-        if (is_sink(row)) {
-            std::copy(mean.begin(), mean.end(), vectors[row]);
-        }
-    }
-    return mean;
-}
-
 // Returns the first `width` values of the summaries that the encoders last wrote. The rows of sinks are zero.
 Matrix StageFitter::read_summaries(size_t width) const {
     Matrix all(n_rows(), width);
     for (size_t row = 0; row < n_rows(); ++row) {
-        const codec::lossy_v1::Summary &summary = encoders_[row / document_length_].reconstructor().summary();
+        const codec::lossy::Summary &summary = encoders_[row / document_length_].reconstructor().summary();
         const size_t position = row % document_length_;
-        const float unit = is_sink(row) ? 0 : summary.units[position];
+        const float unit = samples_.is_sink(row) ? 0 : summary.units[position];
         const uint8_t *stored = summary.rows()[position];
         for (size_t c = 0; c < width; ++c) {
             all[row][c] = unit * static_cast<float>(kernels::value_of_i7(stored[c]));
@@ -267,17 +181,15 @@ Matrix StageFitter::read_summaries(size_t width) const {
     return all;
 }
 
-// Takes from each row about what prediction along the sequence will, so that a map is fitted to the rest.
-Matrix StageFitter::less_matched_rows(const Matrix &samples) const {
+// Takes from each row about what prediction along the sequence will, so that a map is fitted to the rest. The
+// rows are then weighed for that stage.
+Matrix StageFitter::novel_part(size_t stage, const Matrix &samples) const {
     Matrix result = samples;
-    if (!dims_.along_sequence) {
-        return result;
-    }
-    for (size_t document = 0; document < documents_.size(); ++document) {
+    for (size_t document = 0; dims_.along_sequence && document < documents_.size(); ++document) {
         const size_t first_row = document * document_length_;
-        const codec::lossy_v1::TokenMatches &matches = encoders_[document].reconstructor().matches();
+        const codec::lossy::TokenMatches &matches = encoders_[document].reconstructor().matches();
         for (size_t position = 0; position < document_length_; ++position) {
-            const codec::lossy_v1::TokenMatch match = matches.rows[position];
+            const codec::lossy::TokenMatch match = matches.rows[position];
             const float *matched_row = samples[first_row + match.row];
             float *row = result[first_row + position];
             for (size_t c = 0; c < samples.n_columns; ++c) {
@@ -285,65 +197,29 @@ Matrix StageFitter::less_matched_rows(const Matrix &samples) const {
             }
         }
     }
-    return result;
+    return weigh_rows(std::move(result), spaces_[stage].weights);
 }
 
-// Returns a stage's vectors in the space that is coded, where the rows of sinks are zero. The first call for a stage
-// sets its mean and its basis.
 const Matrix &StageFitter::targets_of(size_t stage) {
-    const auto known = targets_.find(stage);
-    if (known != targets_.end()) {
-        return known->second;
+    if (targets_.count(stage) == 0) {
+        const Matrix x = read_coded(profile_, stage, samples_, pool_);
+        const size_t n_joint = spaces_[stage].joint_width;
+        targets_[stage] = x.column_range(x.n_columns - n_joint, n_joint);
     }
-    StageModel &model = profile_.stages[stage];
-    const codec::Slice slice = profile_.geometry.slice(stage);
-    Matrix vectors = read_vectors(Source::target_model, slice);
-    model.parts[StageModel::mean] = profile_.keep(fill_sinks_with_mean(vectors));
-    fit_basis(stage);
-
-    Matrix targets(n_rows(), slice.width());
-    const codec::lossy_v1::SensitivityTransform transform(model, slice);
-    pool_.each(documents_.size(), [&](size_t document) {
-        const size_t first_row = document * document_length_;
-        transform.apply(vectors.rows().at(first_row), document_length_, targets.rows().at(first_row));
-    });
-    return targets_.emplace(stage, std::move(targets)).first->second;
-}
-
-// Gives each head the basis in which its sensitivity metric is the identity.
-void StageFitter::fit_basis(size_t stage) {
-    const codec::Slice slice = profile_.geometry.slice(stage);
-    const size_t layer_heads = profile_.geometry.layers[slice.layer].n_heads;
-    QuantizedWeights basis;
-    for (size_t part = 0; part < slice.n_parts(); ++part) {
-        const size_t start = basis.packed.size();
-        basis.append_i8(
-            regularized_whitening_basis(metrics_[slice.layer][slice.part_in_layer(part, layer_heads)]).transposed());
-
-        // The encoder inverts the basis, so rounding must leave no zero on its diagonal.
-        const size_t size = slice.part_size(part);
-        for (size_t i = 0; i < size; ++i) {
-            int8_t &diagonal = basis.packed[start + kernels::WeightsI8::place(size, i, i)];
-            diagonal = std::max<int8_t>(diagonal, 1);
-        }
-    }
-    StageModel &model = profile_.stages[stage];
-    model.parts[StageModel::basis] = profile_.keep(std::move(basis.packed));
-    model.parts[StageModel::basis_scale] = profile_.keep(std::move(basis.scales));
+    return targets_[stage];
 }
 
 // Returns the draft model's vectors for a stage, with each channel at mean 0 and variance 1, and sets the stage's
 // draft_norm to do the same.
 Matrix StageFitter::fit_draft_inputs(size_t stage) {
     constexpr float kMinVariance = 1e-6F; // for a channel that never changes
-    Matrix vectors = read_vectors(Source::draft_model, codec::draft_slice(profile_.geometry, profile_.draft, stage));
-    const std::vector<float> means = fill_sinks_with_mean(vectors);
+    Matrix vectors = samples_.read_draft(profile_.draft, codec::draft_slice(profile_.geometry, profile_.draft, stage));
+    const std::vector<float> means = samples_.centre(vectors);
     const size_t width = vectors.n_columns;
 
     std::vector<float> variances(width, kMinVariance);
     for (size_t row = 0; row < n_rows(); ++row) {
         for (size_t c = 0; c < width; ++c) {
-            vectors[row][c] -= means[c];
             variances[c] += vectors[row][c] * vectors[row][c] / static_cast<float>(n_rows());
         }
     }
@@ -374,15 +250,15 @@ Matrix StageFitter::fit_mix(size_t stage, const Matrix &summaries, QuantizedWeig
         return targets;
     }
 
-    const Matrix novel_inputs = less_matched_rows(inputs);
+    const Matrix novel_inputs = novel_part(stage, inputs);
     const Matrix weights = solve(with_ridge(transposed_product(novel_inputs, novel_inputs, &pool_), n_rows()),
-                                 transposed_product(novel_inputs, less_matched_rows(targets), &pool_));
+                                 transposed_product(novel_inputs, novel_part(stage, targets), &pool_));
     if (summaries.n_columns > 0) {
-        mix.append_i7(rows_between(weights, 0, summaries.n_columns));
+        mix.append_i7(weights.row_range(0, summaries.n_columns));
     }
     if (has_draft_kv) {
         QuantizedWeights draft_mix;
-        draft_mix.append_i7(rows_between(weights, summaries.n_columns, weights.n_rows));
+        draft_mix.append_i7(weights.row_range(summaries.n_columns, weights.n_rows - summaries.n_columns));
         StageModel &model = profile_.stages[stage];
         model.parts[StageModel::draft_mix] = profile_.keep(std::move(draft_mix.packed));
         model.parts[StageModel::draft_scale] = profile_.keep(std::move(draft_mix.scales));
@@ -398,7 +274,7 @@ Matrix StageFitter::fit_axes(size_t stage, const Matrix &unpredicted) {
     const size_t width = unpredicted.n_columns;
     Matrix axes(width, width);
     if (dims_.rotate) {
-        const Matrix novel = less_matched_rows(unpredicted);
+        const Matrix novel = novel_part(stage, unpredicted);
         axes = principal_axes(transposed_product(novel, novel, &pool_));
     } else {
         axes.add_to_diagonal(1);
@@ -426,9 +302,8 @@ Matrix StageFitter::fit_memory(size_t stage, const Matrix &summaries, const Matr
     Matrix unexplained = summaries;
     unexplained.add(product(reconstructed, explained, &pool_), -1);
 
-    // The stages to come are sampled by the next two, and a later one that is at least a whole layer away.
-    const size_t far_ahead = std::max<size_t>(4, profile_.geometry.n_slices + 1);
-    const std::array<size_t, 3> later_stages{stage + 1, stage + 2, stage + far_ahead};
+    // The stages to come are sampled by the next two, and a later one.
+    const std::array<size_t, 3> later_stages{stage + 1, stage + 2, stage + 4};
     Matrix cross_products(0, summaries.n_columns);
     for (const size_t later_stage : later_stages) {
         if (later_stage < profile_.stages.size()) {
@@ -456,23 +331,25 @@ Matrix StageFitter::fit_memory(size_t stage, const Matrix &summaries, const Matr
 } // namespace
 
 double fitting_cost(const ProfileDims &dims, const codec::Geometry &geometry, uint64_t n_weights) {
-    constexpr double kCostPerProfileByte = 8; // beside that of one of the model's weights in prefill
+    constexpr double kCostPerProfileByte = 9; // beside that of one of the model's weights in prefill
     return kCostPerProfileByte * static_cast<double>(dims.profile_bytes(geometry)) / static_cast<double>(n_weights);
 }
 
 codec::Profile fit_profile(codec::Geometry geometry, const codec::Geometry &draft_geometry, const ProfileDims &dims,
-                           const Sensitivity &sensitivity, const std::vector<Document> &documents, double token_cost,
-                           Pool &pool, Progress &progress) {
+                           const Sensitivity &sensitivity, double kl_per_value, const std::vector<Document> &documents,
+                           double token_cost, Pool &pool, Progress &progress) {
     codec::Profile profile;
     profile.geometry = std::move(geometry);
-    profile.geometry.n_slices = dims.n_slices;
+    profile.geometry.n_slices = 1;
     profile.draft = draft_geometry;
-    profile.n_sinks = sensitivity.n_sinks;
+    profile.n_sinks = sensitivity.count_sinks();
     profile.stages.resize(profile.geometry.n_stages());
 
     const auto n_tokens = static_cast<double>(documents.size() * documents[0].kv.n_tokens);
     const double stage_cost = token_cost * n_tokens / static_cast<double>(profile.stages.size());
-    StageFitter fitter(profile, dims, sensitivity.metrics, documents, pool);
+    const Samples samples(documents, profile.geometry, pool);
+    StageFitter fitter(profile, dims, fit_coded_spaces(profile, dims, sensitivity, kl_per_value, samples, pool),
+                       documents, samples, pool);
     for (size_t stage = 0; stage < profile.stages.size(); ++stage) {
         fitter.fit_stage(stage);
         progress.advance(stage_cost);

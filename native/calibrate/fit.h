@@ -19,9 +19,10 @@ double fitting_cost(const ProfileDims &dims, const codec::Geometry &geometry, ui
 // Returns a profile that lacks only its names and its fidelity.
 //
 // The documents are all of one length. `draft_geometry` is that of their draft model's KV, if they have any.
+// A step of 1 will cost a KL of about `kl_per_value` for each value of a token.
 // `progress` advances by `token_cost`, which is fitting_cost(), for each of their tokens.
 codec::Profile fit_profile(codec::Geometry geometry, const codec::Geometry &draft_geometry, const ProfileDims &dims,
-                           const Sensitivity &sensitivity, const std::vector<Document> &documents, double token_cost,
-                           Pool &pool, Progress &progress);
+                           const Sensitivity &sensitivity, double kl_per_value, const std::vector<Document> &documents,
+                           double token_cost, Pool &pool, Progress &progress);
 
 } // namespace kvseq::calibrate

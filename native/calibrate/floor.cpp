@@ -1,6 +1,6 @@
 #include "calibrate/floor.h"
 
-#include "calibrate/softmax.h"
+#include "calibrate/algebra/softmax.h"
 #include "entropy/rans/wide.h"
 
 #include <algorithm>

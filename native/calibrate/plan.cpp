@@ -33,13 +33,17 @@ size_t choose_prefix_length(size_t n_ctx) {
 Plan::Plan(const LlamaModel &model, CacheGeometries caches, size_t n_prefix, const CalibrationOptions &options,
            bool is_adopting)
     : caches_(std::move(caches)), n_weights_(libllama().llama_model_n_params(model.get())),
-      n_vocabulary_(libllama().llama_vocab_n_tokens(model.vocabulary())), n_prefix_(n_prefix) {
+      n_vocabulary_(libllama().llama_vocab_n_tokens(model.vocabulary())),
+      n_stream_values_(static_cast<uint64_t>(libllama().llama_model_n_embd(model.get())) *
+                       libllama().llama_model_n_layer(model.get())),
+      n_prefix_(n_prefix) {
     const size_t n_tokens = options.n_tokens != 0 ? options.n_tokens : kDefaultFittedTokens;
     const size_t n_documents = ceil_div(n_tokens, n_prefix);
     corpus_.n_fitted = is_adopting ? 0 : n_documents;
     // Three more documents are held out for every five that were asked for.
     corpus_.n_held_out = std::min(ceil_div(3 * n_documents, 5), is_adopting ? kMaxHeldOutWhenAdopting : kMaxHeldOut);
     corpus_.n_tokens = n_prefix + kNextTokens;
+    corpus_.seed = options.seed;
     corpus_.n_streams = std::clamp<uint64_t>(kMaxSamplingBytes / stream_bytes(), 1, kMaxStreams);
 }
 
@@ -70,7 +74,7 @@ double Plan::writing_cost() const {
 
 double Plan::prefill_cost() const { return static_cast<double>(corpus_.n_documents() * n_prefix_); }
 
-double Plan::sensitivity_cost() const { return kSensitivityCost * static_cast<double>(corpus_.n_fitted); }
+double Plan::sensitivity_cost() const { return calibrate::sensitivity_cost() * static_cast<double>(corpus_.n_fitted); }
 
 double Plan::fitting_cost_per_token(FitKind kind) const { return fitting_cost(dims(kind), geometry(kind), n_weights_); }
 
@@ -104,11 +108,14 @@ uint64_t Plan::profile_bytes() const {
 uint64_t Plan::memory_bytes() const {
     const uint64_t sampling = corpus_.n_streams * stream_bytes();
 
-    // Fitting holds up to about this many matrices, each with a row of one stage's values for every fitted token.
-    constexpr uint64_t kFittingMatrices = 16;
+    // Fitting holds up to about this many matrices with a row for every fitted token: of a layer, and of its summary.
+    constexpr uint64_t kLayerMatrices = 7;
+    constexpr uint64_t kSummaryMatrices = 10;
+    const uint64_t width = caches_.full.max_stage_width();
     const codec::ProfileDims full_dims = dims(FitKind::full);
-    const uint64_t row_values = caches_.full.max_stage_width() / full_dims.n_slices + full_dims.memory;
-    const uint64_t fitting = kFittingMatrices * corpus_.n_fitted * n_prefix_ * row_values * sizeof(float);
+    const uint64_t summary_width = std::min<uint64_t>(width, full_dims.max_joint()) + full_dims.memory;
+    const uint64_t row_values = kLayerMatrices * width + kSummaryMatrices * summary_width;
+    const uint64_t fitting = corpus_.n_fitted * n_prefix_ * row_values * sizeof(float);
 
     // Measuring holds a few copies of one state, each trial's distributions, and llama.cpp's own buffers of logits.
     constexpr uint64_t kStateCopies = 4;
@@ -117,7 +124,12 @@ uint64_t Plan::memory_bytes() const {
     const uint64_t logit_bytes = sizeof(float) * n_vocabulary_ * kTailTokens;
     const uint64_t measuring = kStateCopies * state_bytes + (corpus_.n_held_out + kLogitBuffers) * logit_bytes;
 
-    return std::max({sampling, fitting, measuring}) + profile_bytes();
+    // A backward pass keeps about this many of each layer's activations for each channel of the residual stream.
+    constexpr uint64_t kActivationsPerChannel = 14;
+    const uint64_t tape = kActivationsPerChannel * n_stream_values_ * kTailTokens * sizeof(float);
+    const uint64_t differentiating = tape + state_bytes + (kLogitBuffers + 2) * logit_bytes;
+
+    return std::max({sampling, fitting, measuring, differentiating}) + profile_bytes();
 }
 
 uint64_t Plan::disk_bytes() const {

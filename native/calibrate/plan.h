@@ -51,6 +51,7 @@ class Plan {
     const CacheGeometries caches_;
     const uint64_t n_weights_;
     const uint64_t n_vocabulary_;
+    const uint64_t n_stream_values_; // the width of the residual stream, times the layers
     const size_t n_prefix_;
     CorpusPlan corpus_;
 };

@@ -1,32 +1,40 @@
-// How much KL divergence an error costs, for each head of each layer.
+// How much KL divergence an error in the cache costs, measured by gradients.
 //
-// attention.h gives how far an error moves the residual stream. Every later layer normalizes the stream before it
-// reads it, so to a good approximation the cost is the squared move over the stream's own variance at that layer.
-//
-// Measuring that factor by injecting noise does worse. Noise that shows above a quantized model's own rounding is far
-// outside the linear range, and misjudges the late layers several times over.
+// A token's Fisher information in a layer is modelled as a number, its cost, times a matrix for each head that all
+// tokens share, the head's metric. Where the codec spends its bits follows from the two.
 #pragma once
 
-#include "calibrate/attention.h"
-#include "calibrate/trial.h"
-#include "calibrate/workspace.h"
+#include "calibrate/fisher.h"
+#include "calibrate/progress.h"
 
 namespace kvseq::calibrate {
 
-// A text, and the state that prefilling its prefix gave.
-struct Document {
-    Tokens tokens; // the prefix, and at least kNextTokens more
-    std::unique_ptr<MappedFile> state;
-    state::Kv kv; // points into `state`
-    // The draft model's state for the same prefix and its KV, if the profile is to predict from a draft model.
-    std::unique_ptr<MappedFile> draft_state;
-    std::optional<codec::SideInformation> draft;
+// A token that has at least this many after it in a prefix is far behind. The others draw attention for being recent.
+constexpr size_t kRecentTokens = 128;
+
+// Where the tokens that are far behind end, among positions [first, n_prefix). In a short window, the older half stands
+// in for them.
+inline size_t end_of_far(size_t first, size_t n_prefix) {
+    return n_prefix - std::min(kRecentTokens, (n_prefix - first) / 2);
+}
+
+struct LayerSensitivity {
+    // A square matrix for each K head and then each V head. K's are for keys with RoPE undone. Their determinants
+    // multiply to 1.
+    std::vector<Matrix> metrics;
+    // By document and position: the KL for an error that has a variance of 1 in each value, under those metrics.
+    Matrix costs;
 };
 
 struct Sensitivity {
-    // The metrics are scaled so that a quantizer step of about 1 gives the `high` level.
-    Metrics metrics;
-    uint32_t n_sinks = 0; // leading tokens that must be kept exact
+    std::vector<LayerSensitivity> layers;
+    // The positions before this have left a sliding window, and have no cost. It is 0 for full attention.
+    uint32_t first_visible = 0;
+    // About the KL that a q5_0 cache adds.
+    double q5_kl = 0;
+
+    // Returns how many leading tokens cost so much that they must be kept exact.
+    uint32_t count_sinks() const;
 
     // These convert to and from the form that a workspace keeps.
     Bytes write() const;
@@ -34,14 +42,11 @@ struct Sensitivity {
 };
 
 // What measure_sensitivity() costs for each document.
-constexpr double kSensitivityCost = 1400;
+double sensitivity_cost();
 
-// Continues each document in a context with those parameters, and watches how attention reads its prefix. `n_values`
-// is the number of values that a token has in all of the model's caches. Throws KVSEQ_ERR_MODEL.
-Sensitivity measure_sensitivity(const LlamaModel &model, const llama_context_params &params, AttentionReader &reader,
-                                size_t n_values, const std::vector<Document> &documents, Progress &progress);
-
-// Returns the lower-triangular basis in which a metric, once it is regularized, is the identity.
-Matrix regularized_whitening_basis(Matrix metric);
+// Measures the cache that the documents' `kv` point at. `window` is how many tokens back its layers attend, or 0 for
+// all. Throws KVSEQ_ERR_MODEL.
+Sensitivity measure_sensitivity(FisherSampler &sampler, const codec::Geometry &geometry, size_t window,
+                                const std::vector<Document> &documents, Pool &pool, Progress &progress);
 
 } // namespace kvseq::calibrate

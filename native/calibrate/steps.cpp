@@ -16,25 +16,31 @@ namespace {
 constexpr double kMaxHighExcess = 0.005;
 constexpr double kMaxCompactExcess = 0.015;
 
-// Each level aims for this share of the KL that it is allowed above the floor. The remainder is a reserve for the
-// measurement's own noise, which matters more at `high`, and for prefixes that are cut at a position where the encoder
-// expected no end, and so did not refine the last tokens.
-constexpr double kHighAim = 0.6;
-constexpr double kCompactAim = 0.8;
+// A level aims for this share of the KL that it is allowed above the floor. The remainder is a reserve for other text,
+// and for prefixes that were stored a turn at a time.
+constexpr double kAim = 2.0 / 3;
 
-constexpr double kFirstStep = 1.3;
+// A profile's scale is such that gradients expect a step of 1 to meet the aim of `high`. q4_0's step is twice q5_0's,
+// and so is `compact`'s. Measured KL is far noisier than that expectation, so it can only make the steps finer.
+constexpr double kExpectedHighStep = 1;
+constexpr double kCompactToHigh = 2;
 constexpr double kMinStep = 0.05;
-constexpr double kMaxStep = 20;
 
-// A step that loses too much is reduced by at least these factors. The first miss is often noise.
-constexpr double kFirstBackOff = 0.96;
-constexpr double kLaterBackOff = 0.8;
-constexpr size_t kMaxAttempts = 4;
+// `compact` stands clear of the floor, so its measurement can show a margin too: it may use this share of its
+// allowance.
+constexpr double kMaxCompactShare = 0.8;
 
-// The tail of each document is evaluated after the original state and each baseline. Then it is usually evaluated after
-// five round trips through the codec: the first step, and for each level an estimate and a check.
+// A step that loses too much is reduced. The first miss is often noise, and gets a small factor. Later ones get an
+// estimate from the measurements, between the other two factors.
+constexpr double kFirstBackOff = 0.94;
+constexpr double kLaterBackOff = 0.85;
+constexpr double kMaxBackOff = 0.4;
+constexpr size_t kMaxAttempts = 5;
+
+// The tail of each document is evaluated after the original state and each baseline, and then usually once for each
+// level.
 constexpr size_t kUncodedEvaluations = 1 + kBaselines.size();
-constexpr size_t kCodedEvaluations = 5;
+constexpr size_t kCodedEvaluations = 2;
 constexpr double kRoundTripCost = 0.12; // for each token of the prefix
 
 // What a level's step has to achieve.
@@ -42,7 +48,6 @@ struct LevelTarget {
     Level level = Level::high;
     double max_kl = 0;
     double max_kl_quote = 0;
-    double aim = 0; // as kHighAim
 
     bool is_met_by(const Score &score) const { return score.kl <= max_kl && score.kl_quote <= max_kl_quote; }
 };
@@ -56,7 +61,7 @@ LevelTarget target_from_baseline(Level level, const Score &baseline, const Score
 }
 
 // Returns the targets of `high` and `compact`, in that order.
-std::array<LevelTarget, 2> level_targets(const std::map<ggml_type, Score> &baselines, double fitted_share) {
+std::array<LevelTarget, 2> level_targets(const std::map<ggml_type, Score> &baselines) {
     const Score &floor = baselines.at(GGML_TYPE_Q8_0);
     const Score &q5 = baselines.at(GGML_TYPE_Q5_0);
     const Score &q4 = baselines.at(GGML_TYPE_Q4_0);
@@ -67,11 +72,7 @@ std::array<LevelTarget, 2> level_targets(const std::map<ggml_type, Score> &basel
     const double q5_excess = std::max(q5.kl - floor.kl, floor.kl / 2);
     compact.max_kl = std::min(compact.max_kl, floor.kl + 4 * q5_excess);
 
-    // Less text shows less of what the heads can do, so a profile that was fitted on less keeps more in reserve.
-    constexpr double kCautionExponent = 0.25;
-    const double caution = std::pow(std::min(fitted_share, 1.0), kCautionExponent);
-    high.aim = kHighAim * caution;
-    compact.aim = kCompactAim * caution;
+    compact.max_kl = floor.kl + kMaxCompactShare * (compact.max_kl - floor.kl);
     return {high, compact};
 }
 
@@ -142,22 +143,22 @@ class StepSearch {
     // Returns the largest step at which neither KL should go beyond what the target aims for.
     double estimate_step(const LevelTarget &target) const {
         const KlCurve quote_curve = KlCurve::fit(quote_samples_, floor_.kl_quote);
-        const double for_tail = tail_curve().step_for_excess(target.aim * (target.max_kl - floor_.kl));
-        const double for_quote = quote_curve.step_for_excess(target.aim * (target.max_kl_quote - floor_.kl_quote));
-        return std::min({for_tail, for_quote, kMaxStep});
+        const double for_tail = tail_curve().step_for_excess(kAim * (target.max_kl - floor_.kl));
+        const double for_quote = quote_curve.step_for_excess(kAim * (target.max_kl_quote - floor_.kl_quote));
+        return std::min(for_tail, for_quote);
     }
 
-    // Returns a step that was measured to meet the target, and appends its row to `rows`. Returns 0 if none was found.
-    float find_step(const LevelTarget &target, Json &rows) {
-        double step = estimate_step(target);
+    // Returns `step`, or a finer one, that was measured to meet the target, and puts its row before the others in
+    // `rows`. Returns 0 if none was found.
+    float find_step(const LevelTarget &target, double step, Json &rows) {
         for (size_t attempt = 0; attempt < kMaxAttempts && step >= kMinStep; ++attempt) {
             const Score score = measure(step, target.level);
             if (target.is_met_by(score)) {
-                rows.push_back(report_row(name_of(target.level), score));
+                rows.insert(rows.begin(), report_row(name_of(target.level), score));
                 return static_cast<float>(step);
             }
-            const double back_off = attempt == 0 ? kFirstBackOff : kLaterBackOff;
-            step = std::min(estimate_step(target), step * back_off);
+            step = attempt == 0 ? step * kFirstBackOff
+                                : std::clamp(estimate_step(target), step * kMaxBackOff, step * kLaterBackOff);
         }
         warn("no step keeps the promise of ", name_of(target.level),
              " with these settings, so it will store losslessly");
@@ -173,6 +174,8 @@ class StepSearch {
 };
 
 } // namespace
+
+double expected_high_kl(double q5_kl) { return kAim * std::min(q5_kl, kMaxHighExcess); }
 
 double steps_cost(size_t n_documents, size_t n_prefix) {
     const double evaluation = kTailCost * kTailTokens;
@@ -190,18 +193,20 @@ Json set_steps(const std::shared_ptr<codec::Profile> &profile, double fitted_sha
         baselines[type] = trials.score_requantized(type);
         rows.push_back(report_row(cache_type_name(type), baselines[type]));
     }
-    const auto [high, compact] = level_targets(baselines, fitted_share);
+    const auto [high, compact] = level_targets(baselines);
 
-    // Three measurements outline the curve before any step is chosen: a fixed step, and then one near each level.
+    // Less text shows less of what the heads can do, so a profile that was fitted on less keeps more in reserve.
+    constexpr double kCautionExponent = 0.125;
+    const double expected_step = kExpectedHighStep * std::pow(std::min(fitted_share, 1.0), kCautionExponent);
+
     StepSearch search(profile, trials, /*floor=*/baselines.at(GGML_TYPE_Q8_0));
-    search.measure(kFirstStep, Level::high);
-    for (const LevelTarget &target : {high, compact}) {
-        search.measure(std::max(search.estimate_step(target), kMinStep), target.level);
-    }
-
     codec::Fidelity &fidelity = profile->fidelity;
-    fidelity.high_step = search.find_step(high, rows);
-    fidelity.compact_step = search.find_step(compact, rows);
+    Json level_rows = Json::array();
+    fidelity.compact_step = search.find_step(compact, kCompactToHigh * expected_step, level_rows);
+    const double high_step = fidelity.compact_step > 0 ? fidelity.compact_step / kCompactToHigh : expected_step;
+    fidelity.high_step = search.find_step(high, high_step, level_rows);
+    rows.insert(rows.end(), level_rows.begin(), level_rows.end());
+
     const KlCurve curve = search.tail_curve();
     fidelity.floor = static_cast<float>(std::max(curve.floor, 0.0));
     fidelity.gain = static_cast<float>(curve.gain);

@@ -3,9 +3,13 @@
 #pragma once
 
 #include "base/json.h"
-#include "calibrate/sensitivity.h"
+#include "calibrate/document.h"
+#include "calibrate/trial.h"
 
 namespace kvseq::calibrate {
+
+// Returns about the KL above the floor that `high` will be given, in a model where q5_0 adds `q5_kl`.
+double expected_high_kl(double q5_kl);
 
 // Returns what set_steps() usually costs.
 double steps_cost(size_t n_documents, size_t n_prefix);

@@ -12,7 +12,7 @@ namespace {
 using codec::kMatchKinds;
 using codec::kTaps;
 using codec::kTapUnit;
-using codec::lossy_v1::TapTable;
+using codec::lossy::TapTable;
 
 // In the first layer, K and V depend on the token alone, so a match predicts them exactly.
 constexpr TapTable kFirstLayerGuess{{{0, 0, 0, 0}, {0, 0, 64, 0}, {0, 0, 64, 0}, {0, 0, 64, 0}, {0, 0, 64, 0}}};
@@ -23,9 +23,9 @@ constexpr TapTable kLaterLayerGuess{{{6, 24, 0, 0}, {4, 12, 8, 22}, {3, 8, 24, 1
 constexpr float kFixedTapPenalty = 8;
 constexpr float kRelativeTapPenalty = 2e-3F;
 
-void add_products(const float *a, const float *b, float *sums, size_t count) {
+void add_products(const float *a, const float *b, float weight, float *sums, size_t count) {
     for (size_t i = 0; i < count; ++i) {
-        sums[i] += a[i] * b[i];
+        sums[i] += weight * a[i] * b[i];
     }
 }
 
@@ -58,20 +58,20 @@ TapFitter::TapFitter(size_t width, bool is_first_layer)
     }
 }
 
-void TapFitter::observe(const codec::lossy_v1::TokenMatches &matches, Rows<uint16_t> history,
-                        Rows<const float> targets) {
+void TapFitter::observe(const codec::lossy::TokenMatches &matches, Rows<uint16_t> history, Rows<const float> targets,
+                        const float *weights) {
     // Replaying the predictor over the history gives the inputs that a decoder would have.
     Matrix token_means(matches.n_token_indices, width_);
-    codec::lossy_v1::SequencePredictor predictor(matches, history, token_means.rows(), width_);
+    codec::lossy::SequencePredictor predictor(matches, history, token_means.rows(), width_);
     std::vector<float> reconstruction(width_);
     for (size_t row = matches.n_sinks; row < matches.rows.size(); ++row) {
         const std::array<const float *, kTaps> inputs = predictor.inputs(row);
         for (size_t i = 0; i < kTaps; ++i) {
             const size_t equation = matches.rows[row].kind * kTaps + i;
             for (size_t j = i; j < kTaps; ++j) {
-                add_products(inputs[i], inputs[j], input_products_[equation * kTaps + j], width_);
+                add_products(inputs[i], inputs[j], weights[row], input_products_[equation * kTaps + j], width_);
             }
-            add_products(inputs[i], targets[row], target_products_[equation], width_);
+            add_products(inputs[i], targets[row], weights[row], target_products_[equation], width_);
         }
         kernels::f16_to_f32(history[row], reconstruction.data(), width_);
         predictor.push(row, reconstruction.data());

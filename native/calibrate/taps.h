@@ -1,8 +1,8 @@
 // Fits the coefficients of prediction along the sequence by least squares, for each axis and kind of match.
 #pragma once
 
-#include "calibrate/matrix.h"
-#include "codec/lossy_v1/sequence.h"
+#include "calibrate/algebra/matrix.h"
+#include "codec/lossy/sequence.h"
 
 #include <vector>
 
@@ -16,8 +16,9 @@ class TapFitter {
     // A guess at the coefficients, which is good enough to get the reconstructions that the fit needs.
     const std::vector<int8_t> &initial() const { return initial_; }
 
-    // Adds one document's rows to the fit. `history` holds the reconstructions of its `targets`.
-    void observe(const codec::lossy_v1::TokenMatches &matches, Rows<uint16_t> history, Rows<const float> targets);
+    // Adds one document's rows to the fit, each with its weight. `history` holds the reconstructions of its `targets`.
+    void observe(const codec::lossy::TokenMatches &matches, Rows<uint16_t> history, Rows<const float> targets,
+                 const float *weights);
     std::vector<int8_t> fit() const;
 
   private:

@@ -1,7 +1,7 @@
 #include "calibrate/trial.h"
 
 #include "base/clock.h"
-#include "calibrate/softmax.h"
+#include "calibrate/algebra/softmax.h"
 #include "codec/common/values.h"
 #include "codec/container.h"
 #include "model/geometry.h"

@@ -27,9 +27,9 @@ const std::vector<Command> &all_commands() {
          warm_command},
 
         {"calibrate", "-m MODEL [--text FILE...] [flags]",
-         "Fit the compression to a model, which makes its entries about four times smaller.",
+         "Fit the compression to a model, which makes its entries about five times smaller.",
          {{Group::model, Group::context, Group::variant},
-          {"model-draft", "text", "tokens", "profile", "json"}},
+          {"model-draft", "text", "tokens", "text-seed", "profile", "json"}},
          calibrate_command},
 
         {"measure", "-m MODEL -f FILE [flags]",

@@ -114,6 +114,8 @@ const std::vector<Flag> &all_flags() {
          "calibrate on these text files of your own"},
         {Group::none, kLibrary, "tokens", "", "N",
          "how many tokens to use (default: 16384 to calibrate, 2048 to measure)"},
+        {Group::none, kLibrary, "text-seed", "", "N",
+         "the seed for the sample text that the model writes (default: 0)"},
         {Group::none, kCommand, "name", "", "NAME",
          "the conversation to resume or start"},
         {Group::none, kCommand, "system-prompt", "-sys", "TEXT",

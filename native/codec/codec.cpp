@@ -3,8 +3,8 @@
 #include "codec/codec.h"
 
 #include "codec/lossless/method.h"
-#include "codec/lossy_v1/decode.h"
-#include "codec/lossy_v1/encoder/encode.h"
+#include "codec/lossy/decode.h"
+#include "codec/lossy/encoder/encode.h"
 
 #include <algorithm>
 
@@ -15,7 +15,7 @@ Method choose_method(const EncodeJob &job) {
     if (!job.params.is_lossy(job.kv)) {
         return Method::lossless;
     }
-    return job.params.profile ? Method::calibrated : Method::uncalibrated;
+    return job.params.profile ? job.params.profile->method() : Method::uncalibrated;
 }
 
 // Returns the lossy chunks, unless their encoder asks for a comparison and lossless ones are no larger.
@@ -48,8 +48,9 @@ std::vector<EncodedChunk> encode(const state::Kv &kv, const Tokens &tokens, cons
         chunks = lossless::encode(job);
         break;
     case Method::uncalibrated:
+    case Method::calibrated_v1:
     case Method::calibrated:
-        chunks = with_lossless_fallback(lossy_v1::encode(job), job);
+        chunks = with_lossless_fallback(lossy::encode(job), job);
         break;
     }
     return chunks;
@@ -76,8 +77,9 @@ void decode(const std::vector<ChunkView> &chunks, const Tokens &tokens, const st
             lossless::decode(chain, job);
             break;
         case Method::uncalibrated:
+        case Method::calibrated_v1:
         case Method::calibrated:
-            lossy_v1::decode(chain, job);
+            lossy::decode(chain, job);
             break;
         }
     }
@@ -90,8 +92,9 @@ void check(const ChunkView &chunk, uint64_t token_bytes, const ProfileSource &pr
         lossless::check(chunk, payload, token_bytes);
         break;
     case Method::uncalibrated:
+    case Method::calibrated_v1:
     case Method::calibrated:
-        lossy_v1::check(chunk, payload, profiles);
+        lossy::check(chunk, payload, profiles);
         break;
     }
 }
@@ -105,8 +108,9 @@ Bytes shorten(const ChunkView &chunk) {
             sections.push_back(lossless::shorten_section(chunk, section));
             break;
         case Method::uncalibrated:
+        case Method::calibrated_v1:
         case Method::calibrated:
-            sections.push_back(lossy_v1::shorten_section(chunk, section));
+            sections.push_back(lossy::shorten_section(chunk, payload.method, section));
             break;
         }
     }

@@ -2,7 +2,7 @@
 
 #include "codec/common/rope.h"
 #include "codec/common/values.h"
-#include "codec/lossy_v1/sensitivity_transform.h"
+#include "codec/lossy/sensitivity_transform.h"
 #include "state/state.h"
 
 #include <numeric>
@@ -51,7 +51,7 @@ double relative_error(const state::Kv &exact, const state::Kv &other, size_t fir
     std::vector<double> ratios(geometry.n_stages());
     pool.each(ratios.size(), [&](size_t stage) {
         const Slice slice = geometry.slice(stage);
-        std::optional<lossy_v1::SensitivityTransform> transform;
+        std::optional<lossy::SensitivityTransform> transform;
         if (profile) {
             transform.emplace(profile->stages[stage], slice);
         }

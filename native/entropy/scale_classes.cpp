@@ -80,6 +80,19 @@ template <size_t N> int index_of_min(const std::array<float, N> &bits) {
     return static_cast<int>(std::min_element(bits.begin(), bits.end()) - bits.begin());
 }
 
+// Positive floats sort as their bits do. With the index in place of the lowest bits, one minimum of integers finds it,
+// and that vectorizes.
+int index_of_min_positive(const std::array<float, kOffsets> &bits) {
+    constexpr int32_t kIndexMask = 63;
+    static_assert(kOffsets <= kIndexMask + 1);
+    int32_t least = INT32_MAX;
+#pragma GCC unroll 1
+    for (int32_t i = 0; i < kOffsets; ++i) {
+        least = std::min(least, (load<int32_t>(&bits[i]) & ~kIndexMask) | i);
+    }
+    return least & kIndexMask;
+}
+
 // Fills `sums` with the sum of each group's magnitudes, row by row. Returns how many groups of columns there are up to
 // the last that is not all zero.
 size_t sum_magnitudes(const int16_t *values, size_t n_rows, size_t n_groups, std::vector<float> &sums) {
@@ -149,7 +162,7 @@ void fit_row_offsets(const Costs &costs, const std::vector<float> &sums, size_t 
                 bits[offset] += sum * bits_per_unit[offset];
             }
         }
-        classes.row_offsets[row] = index_of_min(bits) + kMinOffset;
+        classes.row_offsets[row] = index_of_min_positive(bits) + kMinOffset;
     }
 }
 

@@ -122,7 +122,8 @@ KVSEQ_API void kvseq_buffer_free(kvseq_buffer *buffer);
  * Calibration and measurement:
  *   text                   A file to calibrate or measure on. May be repeated. For kvseq_manage(), a file that
  *                          holds the prompt.
- *   tokens                 How many tokens to calibrate on, or to measure with. */
+ *   tokens                 How many tokens to calibrate on, or to measure with.
+ *   text-seed              The seed for the sample text that calibration has the model write. The default is 0. */
 typedef struct kvseq_options kvseq_options;
 
 /* Returns new options, each at its default, or NULL if there is no memory. */

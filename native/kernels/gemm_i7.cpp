@@ -39,20 +39,15 @@ I7Microkernel *choose_i7_microkernel() {
     }
 }
 
-// Gives what the inputs' bias adds to each of a panel's sums: kI7Bias times the sum of that output's weights.
-PanelSums bias_in_sums(const int8_t *panel, size_t depth) {
-    std::array<int32_t, WeightsI7::kInputsPerStep * kPanelWidth> step_sums{};
-    for (size_t step_start = 0; step_start < depth * kPanelWidth; step_start += step_sums.size()) {
-#pragma GCC unroll 1
-        for (size_t i = 0; i < step_sums.size(); ++i) {
-            step_sums[i] += panel[step_start + i];
-        }
-    }
-    PanelSums bias{};
-    for (size_t n = 0; n < kPanelWidth; ++n) {
-        bias[n] = kI7Bias * (step_sums[4 * n] + step_sums[4 * n + 1] + step_sums[4 * n + 2] + step_sums[4 * n + 3]);
-    }
-    return bias;
+// Gives what the inputs' bias adds to each of a panel's sums: its product with a row of zeros as they are stored.
+PanelSums bias_in_sums(const int8_t *panel, size_t depth, I7Microkernel *microkernel) {
+    thread_local Bytes stored_zeros;
+    stored_zeros.resize(std::max(stored_zeros.size(), depth), kI7Bias);
+    I7Rows rows{};
+    rows.fill(stored_zeros.data());
+    I7Tile sums;
+    microkernel(rows, panel, depth, sums);
+    return sums[0];
 }
 
 // A microkernel always takes a whole tile, so past the end the last row is repeated.
@@ -62,6 +57,15 @@ I7Rows rows_of_tile(Rows<const uint8_t> in, size_t first_row, size_t n_rows) {
         tile[r] = in[std::min(first_row + r, n_rows - 1)];
     }
     return tile;
+}
+
+// A byte may alias anything, so this loop only vectorizes if its pointers and its count are parameters.
+void round_to_i7(const float *__restrict from, float inverse_unit, uint8_t *__restrict to, size_t count) {
+    // With the bias every value is positive, so adding a half and truncating rounds to nearest.
+    constexpr float kBiasAndHalf = kI7Bias + 0.5F;
+    for (size_t i = 0; i < count; ++i) {
+        to[i] = static_cast<uint8_t>(static_cast<int32_t>(from[i] * inverse_unit + kBiasAndHalf));
+    }
 }
 
 } // namespace
@@ -75,12 +79,7 @@ float quantize_row_i7(const float *from, uint8_t *to, size_t count) {
             return;
         }
         unit = largest / kMaxI7;
-        const float inverse = 1 / unit;
-        // With the bias every value is positive, so adding a half and truncating rounds to nearest.
-        constexpr float kBiasAndHalf = kI7Bias + 0.5F;
-        for (size_t i = 0; i < count; ++i) {
-            to[i] = static_cast<uint8_t>(static_cast<int32_t>(from[i] * inverse + kBiasAndHalf));
-        }
+        round_to_i7(from, 1 / unit, to, count);
     });
     return unit;
 }
@@ -94,7 +93,7 @@ void multiply_i7(Rows<const uint8_t> in, const float *units, size_t rows, const 
     vectorized([=] {
         for (size_t first_output = 0; first_output < weights.outputs; first_output += kPanelWidth) {
             const int8_t *panel = weights.packed + first_output * weights.inputs;
-            const PanelSums bias = bias_in_sums(panel, weights.inputs);
+            const PanelSums bias = bias_in_sums(panel, weights.inputs, microkernel);
             for (size_t first_row = 0; first_row < rows; first_row += kI7TileRows) {
                 I7Tile sums;
                 microkernel(rows_of_tile(in, first_row, rows), panel, weights.inputs, sums);

@@ -7,7 +7,6 @@ namespace {
 
 using codec::StageModel;
 
-constexpr uint32_t kProfileVersion = 1;
 constexpr size_t kTensorAlignment = 32; // GGUF's default
 constexpr size_t kIdTensorBytes = kTensorAlignment;
 
@@ -16,6 +15,13 @@ constexpr const char *kWindowPrefix = "window.";
 
 std::string tensor_name(const char *prefix, size_t stage, size_t part) {
     return join(prefix, "stage.", stage, ".", StageModel::kNames[part]);
+}
+
+ggml_type type_of(size_t part) {
+    if (part == StageModel::order) {
+        return GGML_TYPE_I32;
+    }
+    return StageModel::is_float(part) ? GGML_TYPE_F32 : GGML_TYPE_I8;
 }
 
 // Returns a geometry with no layers if the key is absent.
@@ -77,8 +83,7 @@ class ProfileWriter {
                 if (content.size == 0) {
                     continue;
                 }
-                const ggml_type type = StageModel::is_float(part) ? GGML_TYPE_F32 : GGML_TYPE_I8;
-                declare_tensor(tensor_name(prefix, stage, part), type, content.size);
+                declare_tensor(tensor_name(prefix, stage, part), type_of(part), content.size);
                 contents_.push_back(content);
             }
         }
@@ -130,9 +135,10 @@ codec::Profile parse_profile(View file, kernels::Device *device) {
     const GgufFile gguf(file, "it", KVSEQ_ERR_FORMAT);
     const double version = gguf.number("kvseq.version");
     require_valid(version >= 1 && version <= UINT32_MAX, "a profile has no version");
-    require_supported("profile version", static_cast<uint64_t>(version), kProfileVersion);
+    require_supported("profile version", static_cast<uint64_t>(version), codec::kNewestProfileVersion);
 
     codec::Profile profile;
+    profile.version = static_cast<uint32_t>(version);
     profile.id = id_of_profile(file);
     profile.key = Digest::parse(gguf.text("kvseq.key")).value_or(Digest());
     profile.model_name = gguf.text("general.name");
@@ -147,6 +153,7 @@ codec::Profile parse_profile(View file, kernels::Device *device) {
     codec::Profile window;
     window.geometry = read_geometry(gguf, "kvseq.window_geometry");
     if (!window.geometry.layers.empty()) {
+        window.version = profile.version;
         window.id = profile.id;
         window.n_sinks = profile.n_sinks;
         read_stages(gguf, file, kWindowPrefix, device, window);
@@ -171,7 +178,7 @@ Bytes write_profile(const codec::Profile &profile) {
     gguf_context *metadata = writer.metadata();
     gguf_set_val_str(metadata, "general.type", "kvseq-profile");
     gguf_set_val_str(metadata, "general.name", profile.model_name.c_str());
-    gguf_set_val_u32(metadata, "kvseq.version", kProfileVersion);
+    gguf_set_val_u32(metadata, "kvseq.version", profile.version);
     gguf_set_val_str(metadata, "kvseq.key", profile.key.hex().c_str());
     writer.add_geometry("kvseq.geometry", profile.geometry);
     writer.add_geometry("kvseq.draft_geometry", profile.draft);

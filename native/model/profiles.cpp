@@ -23,12 +23,6 @@ bool was_checked_for_any(const codec::Profile &profile, const std::vector<Digest
     return std::find(keys.begin(), keys.end(), profile.key) != keys.end();
 }
 
-// A file that cannot be looked at counts as the oldest. Reading it will tell why.
-std::filesystem::file_time_type modified_at(const Path &path) {
-    std::error_code ignored;
-    return std::filesystem::last_write_time(path, ignored);
-}
-
 } // namespace
 
 std::optional<Digest> profile_id_of(const Path &path) {
@@ -42,11 +36,16 @@ std::optional<Digest> profile_id_of(const Path &path) {
 Profiles::Profiles(const StoreOptions &options, std::shared_ptr<kernels::Device> device)
     : folder_(options.folder() / "profiles"), named_file_(options.profile), device_(std::move(device)) {}
 
+// The first release deletes any profile in `folder_` that it cannot read, and looks in no folder below.
+Path Profiles::folder_for(uint32_t version) const { return version == 1 ? folder_ : folder_ / std::to_string(version); }
+
 std::vector<Path> Profiles::files() const {
     std::vector<std::pair<std::filesystem::file_time_type, Path>> dated;
-    for (const Path &path : list_folder(folder_)) {
-        if (profile_id_of(path)) {
-            dated.emplace_back(modified_at(path), path);
+    for (uint32_t version = 1; version <= codec::kNewestProfileVersion; ++version) {
+        for (const Path &path : list_folder(folder_for(version))) {
+            if (profile_id_of(path)) {
+                dated.emplace_back(modified_at(path), path);
+            }
         }
     }
     std::sort(dated.begin(), dated.end(), std::greater<>());
@@ -166,22 +165,25 @@ std::optional<Error> Profiles::load_error(const Digest &id) {
     }
 }
 
-Path Profiles::install(const codec::Profile &profile) const { return write(write_profile(profile), profile.key); }
+Path Profiles::install(const codec::Profile &profile) const { return write(write_profile(profile), profile); }
 
 void Profiles::import(View file, const Digest &id) const {
     const codec::Profile profile = parse_profile(file);
     require_valid(profile.id == id, "a profile does not have the id that its name gives");
-    const Path path = write(file, profile.key);
+    const Path path = write(file, profile);
     // The newest file is the current one, so this is dated before any that the user has made.
     constexpr std::chrono::hours kTwentyYears(24 * 365 * 20);
     std::filesystem::last_write_time(path, std::filesystem::file_time_type::clock::now() - kTwentyYears);
 }
 
-Path Profiles::write(View file, const Digest &key) const {
-    const Path path = folder_ / (file_name_prefix(key) + id_of_profile(file).hex() + ".gguf");
-    real_files().make_folder(folder_.parent_path());
-    real_files().make_folder(folder_);
+Path Profiles::write(View file, const codec::Profile &profile) const {
+    const Path folder = folder_for(profile.version);
+    const Path path = folder / (file_name_prefix(profile.key) + id_of_profile(file).hex() + ".gguf");
+    for (const Path &each : {folder_.parent_path(), folder_, folder}) {
+        real_files().make_folder(each);
+    }
     real_files().replace(path, {file}, /*durable=*/true);
+    real_files().sync(folder);
     real_files().sync(folder_);
     return path;
 }
@@ -211,7 +213,7 @@ void suggest_calibration(const store::Store &store, const Digest &profile_key) {
         visit.set[was_suggested] = 1;
         store.without_waiting().record({visit});
         note("this model has no profile; `kvseq calibrate -m MODEL` takes minutes, once, and makes its entries "
-             "about four times smaller");
+             "about five times smaller");
     } catch (const Error &) { // NOLINT(bugprone-empty-catch): advice is not worth a warning
     }
 }

@@ -49,7 +49,8 @@ class Profiles {
 
     ProfilePointer load(const Path &path);
     ProfilePointer newest_in_folder(const std::vector<Digest> &keys);
-    Path write(View file, const Digest &key) const;
+    Path folder_for(uint32_t version) const;
+    Path write(View file, const codec::Profile &profile) const;
     void warn_once(const Path &path, const Error &error);
 
     const Path folder_;

@@ -75,6 +75,8 @@ bool CalibrationOptions::set(const std::string &name, const std::string &value) 
         texts.push_back(parse_path(name, value));
     } else if (name == "tokens") {
         n_tokens = parse_integer(name, value, 1, 1 << 24);
+    } else if (name == "text-seed") {
+        seed = parse_integer(name, value, 0, INT32_MAX);
     } else {
         return false;
     }

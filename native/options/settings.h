@@ -43,6 +43,7 @@ struct ComputeOptions {
 struct CalibrationOptions {
     std::vector<Path> texts;
     uint32_t n_tokens = 0; // 0 for the default
+    uint32_t seed = 0;     // of the text that the model writes
 
     bool set(const std::string &name, const std::string &value);
 };

@@ -29,13 +29,29 @@ double Config::seconds_since_epoch() {
     return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
 }
 
+Path Config::record(const Digest &id) const {
+    const std::string name = id.hex() + ".rec";
+    const bool is_first_release_only = is_present(first_folder() / name) && is_missing(folder() / name);
+    return (is_first_release_only ? first_folder() : folder()) / name;
+}
+
+std::vector<Path> Config::list_files() const {
+    std::vector<Path> paths = list_folder(folder());
+    for (Path &path : list_folder(first_folder())) {
+        paths.push_back(std::move(path));
+    }
+    return paths;
+}
+
+bool Config::is_first_index_newer() const { return modified_at(first_index()) > modified_at(index()); }
+
 double Config::heat() const { return clock() / kHalfLifeSeconds; }
 
 uint64_t Config::usage(Index &index) const {
     const uint64_t record_bytes = index.record_bytes();
     // The index's file keeps its old size until the commit, and either size may be the larger.
     const uint64_t index_bytes = std::max(index.own_bytes(), size_of(this->index()));
-    const uint64_t folder_bytes = size_of(folder()) + size_of(directory);
+    const uint64_t folder_bytes = size_of(folder()) + size_of(first_folder()) + size_of(directory);
     return record_bytes + index_bytes + folder_bytes;
 }
 

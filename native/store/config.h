@@ -28,17 +28,27 @@ struct Config {
 
     static double seconds_since_epoch();
 
-    Path folder() const { return directory / "store"; }
+    // The first release keeps its files in first_folder(), and deletes any there that it cannot decode. So new files go
+    // to folder(), where it does not look. Its records stay where they are, and are indexed and evicted with the
+    // others.
+    Path first_folder() const { return directory / "store"; }
+    Path folder() const { return first_folder() / "2"; }
+    Path first_index() const { return first_folder() / "kvseq.index"; }
     Path index() const { return folder() / "kvseq.index"; }
-    Path lock_file() const { return folder() / "kvseq.lock"; }
+    Path lock_file() const { return first_folder() / "kvseq.lock"; } // which keeps that release out too
     Path marker() const { return folder() / "kvseq.changing"; }
-    Path record(const Digest &id) const { return folder() / (id.hex() + ".rec"); }
-    Path pin(const Digest &id) const { return folder() / (id.hex() + ".pin"); }
+    // These two look at the disk, to find the folder that has the record.
+    Path record(const Digest &id) const;
+    Path pin(const Digest &id) const { return record(id).replace_extension(".pin"); }
+    // Returns the paths of all that is in either folder.
+    std::vector<Path> list_files() const;
+    // Returns whether the first release has changed its index since ours last changed, and so may have added records.
+    bool is_first_index_newer() const;
 
     // Returns the heat of one visit that is made now. heat.h explains the scale.
     double heat() const;
 
-    // Returns the bytes that count against the cap: the records, the index, and the two folders themselves.
+    // Returns the bytes that count against the cap: the records, the index, and the folders themselves.
     uint64_t usage(Index &index) const;
 
     // Returns the cap. That is `max_bytes` if it is set. The default is a quarter of the space that the store could

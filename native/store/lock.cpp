@@ -1,15 +1,14 @@
 #include "store/lock.h"
 
 #include <algorithm>
-#include <system_error>
 
 namespace kvseq::store {
 
 std::unique_ptr<FileLock> WriterLock::take(const Config &config, double timeout_seconds) {
-    if (!is_present(config.folder())) {
+    if (!is_present(config.first_folder())) {
         // There are two calls so that both folders are private.
         config.files->make_folder(config.directory);
-        config.files->make_folder(config.folder());
+        config.files->make_folder(config.first_folder());
     }
     const auto keep_waiting = [&] { return should_keep_waiting(config, timeout_seconds); };
     auto held = std::make_unique<FileLock>(config.lock_file(), keep_waiting);
@@ -35,8 +34,7 @@ bool WriterLock::should_keep_waiting(const Config &config, double timeout_second
 
 // Returns how long this process has seen the folder stay the same while someone else held the lock.
 double WriterLock::seconds_unchanged(const Path &folder) {
-    std::error_code ignored;
-    const std::filesystem::file_time_type write_time = std::filesystem::last_write_time(folder, ignored);
+    const std::filesystem::file_time_type write_time = modified_at(folder);
 
     const std::scoped_lock lock(mutex_);
     if (!unchanged_for_ || write_time != last_write_time_) {

@@ -108,16 +108,17 @@ size_t remove_with_profile(const Store &store, const Digest &profile) {
 
 size_t purge(const Store &store) {
     const Config &config = store.config();
-    if (is_missing(config.folder())) {
+    if (is_missing(config.first_folder())) {
         return 0;
     }
     size_t n_records = 0;
     const auto erase_all = [&](Transaction &change) {
         // This goes by the files, because a record that is unreadable or unsupported may have no row.
-        for (const Path &path : list_folder(config.folder())) {
+        for (const Path &path : config.list_files()) {
             const std::optional<Digest> id = Digest::parse(path.stem().string());
-            if (id && path == config.record(*id)) {
+            if (id && path.extension() == ".rec") {
                 change.erase(*id);
+                config.files->remove(path); // Both folders may have a file of this name.
                 ++n_records;
             }
         }

@@ -299,15 +299,29 @@ void Store::record(const std::vector<Visit> &visits) const {
 // --- Direct access ---
 
 void Store::query(const std::function<void(Index &)> &body) const {
-    if (is_missing(config_.folder())) {
+    // Until its first change, a store that the first release made has only that release's index.
+    const bool has_own_folder = !is_missing(config_.folder());
+    if (!has_own_folder && is_missing(config_.first_folder())) {
         return;
     }
+    if (has_own_folder && config_.is_first_index_newer()) {
+        index_first_release_records();
+    }
     try {
-        Index index(config_.index(), Index::Mode::read);
+        Index index(has_own_folder ? config_.index() : config_.first_index(), Index::Mode::read);
         body(index);
     } catch (const IndexDamaged &) {
         const auto query_again = [&](Transaction &repaired) { body(repaired.index()); };
         warn_of(change_quietly(query_again, Reconcile::always, WriterLock::kShortTimeoutSeconds));
+    }
+}
+
+// A reader can do without them, so it does not wait, and it is no error if the store cannot be changed.
+void Store::index_first_release_records() const {
+    try {
+        const auto touch_index = [&](Transaction &change) { change.index().set_number("reconciled", config_.clock()); };
+        without_waiting().change(touch_index, Reconcile::always);
+    } catch (const Error &) { // NOLINT(bugprone-empty-catch): the next change finds them
     }
 }
 

@@ -149,6 +149,7 @@ class Store {
     bool can_resume(Index &index, const Match &start, const Filter &filter) const;
     bool admit_chain(Transaction &change, const RecordChain &offer) const;
     void remove_if_damaged(const Digest &id, const PayloadCheck &check) const;
+    void index_first_release_records() const;
     bool remember_warning(const std::string &message) const;
     void warn_of(const Findings &findings) const;
 

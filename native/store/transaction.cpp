@@ -32,12 +32,25 @@ void require_replaceable(const Path &path) {
     }
 }
 
+// The first release's index is copied, if there is one, to keep its counters and how much each entry was used.
+void create_folder(const Config &config) {
+    config.files->make_folder(config.folder());
+    config.files->write(config.marker(), {}); // The copy may not match the records.
+    if (is_present(config.first_index())) {
+        config.files->write(config.index(), {InputFile(config.first_index()).read_all().view()});
+    }
+    config.files->sync(config.first_folder());
+}
+
 } // namespace
 
 Findings Transaction::run(const Config &config, Reconcile when, const Body &body) {
+    if (is_missing(config.folder())) {
+        create_folder(config);
+    }
     const bool is_index_damaged = !index_opens_undamaged(config);
     const bool was_cut_off = !is_missing(config.marker());
-    if (is_index_damaged || was_cut_off) {
+    if (is_index_damaged || was_cut_off || config.is_first_index_newer()) {
         when = Reconcile::always;
     }
 
@@ -113,7 +126,7 @@ void Transaction::reconcile() {
 // `unmatched_rows`. Returns the ids that have a pin file.
 std::set<Digest> Transaction::scan_folder(std::map<Digest, Row> &unmatched_rows) {
     std::set<Digest> pin_files;
-    for (const Path &path : list_folder(config_.folder())) {
+    for (const Path &path : config_.list_files()) {
         const std::optional<std::string> intended_name = final_name_of(path);
         const Path name = intended_name ? Path(*intended_name) : path;
         const std::optional<Digest> id = Digest::parse(name.stem().string());
@@ -260,8 +273,9 @@ size_t Transaction::erase(const Digest &id) {
             pending.push_back(delta.id);
         }
 
+        const Path pin = config_.pin(next);
         config_.files->remove(config_.record(next));
-        config_.files->remove(config_.pin(next));
+        config_.files->remove(pin);
         // There is no row if the file was never indexed, or if it was reached twice: as a child and as a delta.
         if (index_->find(next)) {
             ++n_erased;

@@ -49,7 +49,7 @@ void remove_duplicates(std::vector<std::string> &messages) {
 
 VerifyReport verify(const Store &store, const PayloadCheck &check) {
     VerifyReport report;
-    if (is_missing(store.config().folder())) {
+    if (is_missing(store.config().first_folder())) {
         return report;
     }
 

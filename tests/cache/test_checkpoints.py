@@ -141,7 +141,7 @@ def test_lossless_never_takes_a_checkpoint_that_followed_a_lossy_restore(tiny, t
 
 def checkpoint_sizes(store):
     sizes = {}
-    for path in store.glob("store/*.rec"):
+    for path in store.glob("store/2/*.rec"):
         with contextlib.suppress(FileNotFoundError), path.open("rb") as file:  # a save may be thinning them
             file.seek(KIND_OFFSET)
             if file.read(1)[0] == Record.CHECKPOINT:

@@ -83,7 +83,7 @@ def test_one_store_warms_and_an_empty_one_restores(any_profile, any_model, text,
     first = run(any_model, text(300), "--shared", shared, "--dir", other, n=8)
     assert first["evaluated_tokens"] == 1
     assert first["text"] == expected
-    assert [path.name for path in other.glob("profiles/*")] == [any_profile.name]
+    assert [path.name for path in other.glob("profiles/**/*.gguf")] == [any_profile.name]
     assert report("cache", "verify", "--dir", other)["repairs"] == []
     assert run(any_model, text(300), "--dir", other)["evaluated_tokens"] == 1  # it is local now
 
@@ -303,7 +303,7 @@ def test_s3_from_the_command_and_from_python(url, tiny, text, new_machine, tmp_p
 
     other = new_machine()
     assert pykvseq_command("pull", url, "-m", model, "-p", text(300), "--dir", other)["shared_tokens"] == 300
-    assert len(list(other.glob("profiles/*"))) == 1
+    assert len(list(other.glob("profiles/**/*.gguf"))) == 1
     assert run(model, text(300), "--dir", other)["evaluated_tokens"] == 1
     assert python_evaluates(model, text(300), new_machine(), url) == 1
 

@@ -24,7 +24,7 @@ from typing import NamedTuple
 import numpy as np
 from support.llama import load, sequence_buffer
 from support.records import stored
-from support.store import change_marker, contents, index_file, install_profile, open_index
+from support.store import all_files, change_marker, contents, index_file, install_profile, open_index
 from support.texts import letters
 
 import pykvseq
@@ -234,7 +234,7 @@ class Scenario:
             indexed_sizes[f"{name}.rec"] = size
             if is_pinned:
                 indexed_sizes[f"{name}.pin"] = 0
-        sizes = {path.name: path.stat().st_size for path in (self.folder / "store").iterdir()}
+        sizes = {path.name: path.stat().st_size for path in all_files(self.folder / "store")}
         del sizes["kvseq.index"]
         del sizes["kvseq.lock"]
         assert sizes == indexed_sizes, "the index and the folder differ"

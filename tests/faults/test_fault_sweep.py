@@ -81,7 +81,7 @@ def test_no_fault_loses_anything(small, small_calibration, tmp_path):
         "gguf": {"open", "pread"},
         "tmp-*": {"open", "write", "fsync", "rename"},
         "lock": {"flock"},
-        "store": {"readdir", "fsync"},
+        "store/2": {"readdir", "fsync"},
     }
     for ending, names in calls_by_path_ending.items():
         assert names <= {call.split()[0] for call in counts if call.endswith(ending)}

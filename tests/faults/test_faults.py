@@ -12,7 +12,7 @@ from support.llama import load, prefilled
 from support.processes import python
 from support.records import Record, stored
 from support.server import LOSSLESS_SERVER, ONLY_LETTERS, post
-from support.store import contents, index_file, open_index
+from support.store import all_files, contents, index_file, open_index
 from support.texts import letters
 
 import pykvseq
@@ -220,7 +220,7 @@ def test_a_newer_index_is_left_alone(small, files, store):
             index.execute(f"PRAGMA user_version = {number}")
 
     def everything():
-        return {path: path.read_bytes() for path in (store / "store").iterdir()}
+        return {path: path.read_bytes() for path in all_files(store / "store")}
 
     set_version(2)
     before = everything()

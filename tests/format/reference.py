@@ -26,7 +26,7 @@ TILE_ROWS = 64
 N_SINKS = 4
 F16_MAX = 65504
 
-LOSSLESS, UNCALIBRATED, CALIBRATED = 0, 1, 2
+LOSSLESS, UNCALIBRATED, CALIBRATED_V1, CALIBRATED = 0, 1, 2, 3
 
 
 # == rANS ==
@@ -313,7 +313,7 @@ class LossySection(NamedTuple):
 
     integers: np.ndarray
     steps: np.ndarray  # with the step scales applied
-    tile_means: np.ndarray  # times step / 16
+    tile_means: np.ndarray  # as they are added
     exact_rows: dict
 
 
@@ -321,8 +321,13 @@ def read_lossy_section(section, chunk, stage):
     source = ByteReader(section)
     width = 16 * source.var()
 
-    head_codes = np.frombuffer(source.block(), np.uint8).astype(int)
+    coded_steps = source.block()
+    step_scales = chunk.step_scales
+    mean_shares = f32(1)
+    if chunk.method == CALIBRATED:
+        step_scales = mean_shares = read_row_steps(coded_steps, chunk.count)
     if chunk.method == UNCALIBRATED:
+        head_codes = np.frombuffer(coded_steps, np.uint8).astype(int)
         head_steps = (1 + head_codes % 8 / 8) * 2.0 ** (head_codes // 8 - 20)
         steps = np.repeat(head_steps, stage.head_sizes).astype(f32)
     else:
@@ -334,7 +339,16 @@ def read_lossy_section(section, chunk, stage):
     assert blends == b"", "the topk predictor runs the model"
     tile_means = read_tile_means(source.block(), chunk.count, width)
     integers = decode_residuals(source.remainder(), chunk.count, width)
-    return LossySection(integers, steps * chunk.step_scales, tile_means * (steps / f32(16)), exact_rows)
+    return LossySection(integers, steps * step_scales, tile_means * (steps / f32(16)) * mean_shares, exact_rows)
+
+
+def read_row_steps(data, n_rows):
+    """Return method 3's step scales, as a column."""
+    bits = BitReader(data)
+    median = bits.seg(2)
+    k = bits.take(2)
+    codes = np.array([[median + bits.seg(k)] for _ in range(n_rows)])
+    return np.array([1, 1.1892, 1.4142, 1.6818], f32)[codes % 4] * (2.0 ** (codes // 4)).astype(f32)
 
 
 def read_tile_means(data, n_rows, width):
@@ -426,15 +440,21 @@ def product(flat_weights, integers, unit, scale, g):
 
 
 def across_stages(y, m, last_summary, maps, stage):
-    """Return method 2's vectors, and the summary for the next stage."""
-    summary = np.zeros_like(y)
+    """Return the vectors of a method with a profile, and the summary for the next stage."""
+    n_joint = len(maps["axis_scale"])
+    n_direct = y.shape[1] - n_joint
+    summary = np.zeros((len(y), n_joint), f32)
     if "mix" in maps:
         summary = product(maps["mix"], *to_i7(last_summary), maps["mix_scale"], g=4)
-    x = summary[:, : y.shape[1]]  # a view, so the summary changes with it
-    x += product(maps["axes"], *to_i16(y * maps["axis_scale"]), f32(1), g=2)
-    x += m
+    joint = summary[:, :n_joint]  # a view, so the summary changes with it
+    joint += product(maps["axes"], *to_i16(y[:, :n_joint] * maps["axis_scale"]), f32(1), g=2)
+    joint += m[:, n_direct:]
+    x = np.hstack([y[:, n_joint:] + m[:, :n_direct], joint])
 
     integers, unit = to_i16(x)
+    if "order" in maps:
+        groups = integers.reshape(len(y), -1, 16)
+        integers = groups[:, np.argsort(maps["order"])].reshape(y.shape)
     squares = ByteReader(maps["basis"])
     vectors = np.empty_like(y)
     begin = 0
@@ -491,7 +511,7 @@ def decode_lossy_run(chunks, all_tokens, tensors, profile):
     """Decode consecutive chunks of one method and basis into their rows of `tensors`."""
     begin = chunks[0].begin
     end = chunks[-1].begin + chunks[-1].count
-    is_calibrated = chunks[0].method == CALIBRATED
+    is_calibrated = chunks[0].method in (CALIBRATED_V1, CALIBRATED)
     if is_calibrated:
         assert profile.id == chunks[0].basis
         geometry = profile.geometry()

@@ -12,7 +12,7 @@ from support.command import run
 from support.fidelity import kl, log_probabilities
 from support.llama import load, sequence_buffer, set_sequence
 from support.paths import TESTS
-from support.store import index_file, stats
+from support.store import stats
 
 import pykvseq
 
@@ -34,7 +34,7 @@ def expected(folder):
 def test_files(folder, golden_store, expected, small, name):
     packed = (folder / name).read_bytes()
     profile_id = pykvseq.inspect(packed)["profile"]
-    profile = next(golden_store.glob(f"profiles/*-{profile_id}.gguf"), None)
+    profile = next(golden_store.glob(f"profiles/**/*-{profile_id}.gguf"), None)
     assert xxhash.xxh3_128_hexdigest(pykvseq.decompress(packed, small("gemma3"))) == expected[name]
     assert xxhash.xxh3_128_hexdigest(reference.decompress(packed, profile)) == expected[name]
 
@@ -62,7 +62,7 @@ def test_the_store(golden_store, expected, small, keeps_index):
         assert expected["stats"].items() <= stats().items()  # the hits and misses are in the index alone
         assert pykvseq.Store().verify()["repairs"] == []
     else:
-        index_file(golden_store).unlink()
+        next(golden_store.rglob("kvseq.index")).unlink()
     assert sum(entry["pinned"] for entry in pykvseq.Store().list()["entries"]) == 1
     for prompt, level in PROMPTS.items():
         assert run(small("gemma3"), prompt, "--level", level)["evaluated_tokens"] == 1

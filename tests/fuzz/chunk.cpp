@@ -39,10 +39,19 @@ codec::EncodeParams make_delta_params() {
     return params;
 }
 
-// Holds the one profile that an input can name, and the base of every delta, which is the source itself.
+// Holds the newest profile that an input can name, and the base of every delta, which is the source itself.
 const codec::EncodeParams &delta_params() {
     static const codec::EncodeParams params = make_delta_params();
     return params;
+}
+
+const codec::EncodeParams &first_version_params() {
+    static const codec::EncodeParams params = source().encode_params(Level::high, kCalibrated, {/*version=*/1});
+    return params;
+}
+
+const codec::EncodeParams &params_with_profile(const Digest &id) {
+    return id == first_version_params().profile->id ? first_version_params() : delta_params();
 }
 
 // After the magic, a file has its body's size, the body's checksum, and the body.
@@ -56,7 +65,7 @@ void consume_file(Bytes bytes) {
     const codec::Container container = codec::Container::read(bytes);
     if (container.raw_bytes <= kMaxRawBytes) {
         Pool pool(1);
-        const codec::ProfileSource profiles = [](const Digest &) { return delta_params().profile; };
+        const codec::ProfileSource profiles = [](const Digest &id) { return params_with_profile(id).profile; };
         codec::unpack(container, profiles, nullptr, pool);
     }
 }
@@ -84,7 +93,7 @@ void consume_record(Bytes bytes) {
     if (record.header.base) {
         chunk.base = delta_params().base;
     }
-    source().decode({chunk}, delta_params(), 1);
+    source().decode({chunk}, params_with_profile(codec::profile_of(chunk.payload)), 1);
 
     chunk.used = chunk.count / 2;
     codec::shorten(chunk);
@@ -139,6 +148,7 @@ std::vector<Bytes> seeds() {
         source().encode_params(Level::compact, kUncalibrated),
         source().encode_params(Level::high, kCalibrated),
         source().encode_params(Level::replay, kUncalibrated),
+        first_version_params(),
         delta_params(),
     };
     std::vector<Bytes> all;

@@ -19,7 +19,9 @@ std::vector<Bytes> seeds() {
     profile.fidelity.high_step = 0.15F;
     const Bytes plain = write_profile(profile);
     profile.window = source().encode_params(Level::high, true).profile;
-    return {plain, write_profile(profile)};
+    codec::Profile first_version = *source().encode_params(Level::high, true, {/*version=*/1}).profile;
+    first_version.fidelity = profile.fidelity;
+    return {plain, write_profile(profile), write_profile(first_version)};
 }
 
 void consume(View given) {

@@ -56,7 +56,7 @@ def test_sigterm_while_the_queue_is_locked_still_flushes(tiny, text, tmp_path, m
 
 def test_the_store_is_intact_after_sigkill_in_a_save(any_model, text, store, disk):
     def temporary_files():
-        return list(store.glob("store/*tmp-*"))
+        return list(store.glob("store/2/*tmp-*"))
 
     with serving(any_model, *LOSSLESS_SERVER) as server:
         server.complete(text(300))

@@ -13,7 +13,7 @@ from support.paths import BUILD, ROOT
 
 FLAGS = "-c", 768, "--tokens", 4096
 # The layers that calibration runs on, as `make install` compiled them.
-LAYERS = "base", "entropy*", "kernels", "state", "codec*", "ggml", "options", "model", "engine", "llama", "calibrate"
+LAYERS = "base", "entropy*", "kernels", "state", "codec*", "ggml", "options", "model", "engine", "llama", "calibrate*"
 # Its way from the command line to those layers. The rest of `api` and `cli` changes far more often.
 ENTRY_POINTS = "cli/calibrate.cpp", "cli/flags.cpp", "api/commands.cpp"
 

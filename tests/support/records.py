@@ -48,7 +48,7 @@ class Record:
 
 def stored(store, kind=Record.CHUNK):
     """Return a cache folder's records of one kind, by position."""
-    records = [Record(path) for path in store.glob("store/*.rec")]
+    records = [Record(path) for path in store.glob("store/**/*.rec")]
     return sorted((record for record in records if record.kind == kind), key=lambda record: record.begin)
 
 

@@ -25,7 +25,7 @@ def coded_bytes():
 
 def record_files(store):
     """Return the records' paths, from the smallest file to the largest."""
-    return sorted(store.glob("store/*.rec"), key=lambda path: path.stat().st_size)
+    return sorted(store.glob("store/**/*.rec"), key=lambda path: path.stat().st_size)
 
 
 def record_bytes(store):
@@ -46,7 +46,7 @@ def contents(store):
 
 
 def index_file(store):
-    return store / "store" / "kvseq.index"
+    return store / "store" / "2" / "kvseq.index"
 
 
 def open_index(store):
@@ -56,7 +56,7 @@ def open_index(store):
 
 def change_marker(store):
     """Return the file that exists during a change, and after one that was cut off."""
-    return store / "store" / "kvseq.changing"
+    return store / "store" / "2" / "kvseq.changing"
 
 
 def install_profile(profile, store):

@@ -14,12 +14,11 @@
 namespace kvseq::codec {
 
 // A switch for each rule of rate control, so that tests and `kvseq-bench rate-rules` can measure what the rule buys.
-// Everything else leaves them all on. lossy_v1/encoder/rate_control.cpp has the rules, and the reasons for them.
+// Everything else leaves them all on. lossy/encoder/rate_control.cpp has the rules, and the reasons for them.
 struct RateRules {
     // Steps.
-    bool finer_start = true;          // the first two chunks
+    bool token_steps = true;          // each row's follows its importance
     bool finer_ends = true;           // the last tokens before each of EncodeParams::ends
-    bool finer_long_context = true;   // positions past the length that calibration measures
     bool finer_dominant_token = true; // chunks in which one token is frequent
 
     // Rows that are kept exactly.
@@ -29,11 +28,10 @@ struct RateRules {
     bool exact_outliers = true;       // rows that the quantizer cannot represent to within a step
 
     // Rounding.
-    bool dead_zone = true;          // zero takes slightly more than its share of the axis
-    bool adaptive_dead_zone = true; // and more still on axes that are nearly always zero
-    bool delta_dead_zone = true;    // and much more in a row that is predicted from a reference row
-    bool error_feedback = true;     // each position cancels part of the error of its token's earlier positions
-    bool tile_means = true;         // the mean error of every 64 rows is coded too
+    bool dead_zone = true;       // zero takes slightly more than its share of the axis
+    bool delta_dead_zone = true; // and much more in a row that is predicted from a reference row
+    bool error_feedback = true;  // each position cancels part of the error of its token's earlier positions
+    bool tile_means = true;      // the mean error of every 64 rows is coded too
 
     // Where lossless coding might be the smaller, it is tried too.
     bool lossless_fallback = true;

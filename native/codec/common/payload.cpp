@@ -66,7 +66,7 @@ bool Payload::is_coded_like(const Payload &other) const {
 }
 
 Digest Payload::profile_id() const {
-    if (method != Method::calibrated) {
+    if (!uses_profile(method)) {
         return {};
     }
     return Reader(basis).get<Digest>();

@@ -12,11 +12,14 @@ namespace kvseq::codec {
 
 // How a chunk was coded. The numbers are stored, so a new method goes at the end.
 enum class Method : uint8_t {
-    lossless,     // codec/lossless/
-    uncalibrated, // codec/lossy_v1/, without a profile
-    calibrated,   // codec/lossy_v1/, with a profile
+    lossless,      // codec/lossless/
+    uncalibrated,  // codec/lossy/, without a profile
+    calibrated_v1, // codec/lossy/, with a profile of version 1
+    calibrated,    // codec/lossy/, with a profile of version 2, and a step for each row of each stage
 };
 constexpr Method kNewestMethod = Method::calibrated;
+
+constexpr bool uses_profile(Method method) { return method == Method::calibrated_v1 || method == Method::calibrated; }
 
 // Step scales are stored as whole numbers, and this one leaves the step as it is.
 constexpr uint8_t kFullStepScale = 16;
@@ -29,7 +32,7 @@ struct Payload {
     // The quantizer's step. Only a calibrated payload has one here: uncalibrated sections have one for each head.
     float step = 0;
     // Pairs of bytes: a row, and the step scale of all rows since the previous pair's, up to and including that one.
-    // Rows after the last pair keep the full step.
+    // Rows after the last pair keep the full step. Only Method::calibrated_v1 has any.
     Bytes step_scales;
     // A delta needs positions [base_begin, base_end) of its DeltaReference. `base_end` is 0 in any other chunk.
     uint32_t base_begin = 0;

@@ -23,6 +23,7 @@ PartSizes expected_sizes(const Profile &profile, size_t stage, size_t mix_inputs
     const Slice slice = profile.geometry.slice(stage);
     const size_t width = slice.width();
     const size_t mix_outputs = profile.stages[stage].mix_weights().outputs;
+    const size_t joint = profile.version == 1 ? width : profile.stages[stage].joint_width();
 
     PartSizes sizes{};
     sizes[StageModel::mean] = width * sizeof(float);
@@ -30,25 +31,42 @@ PartSizes expected_sizes(const Profile &profile, size_t stage, size_t mix_inputs
     sizes[StageModel::basis_scale] = width * sizeof(float);
     sizes[StageModel::mix] = mix_outputs * mix_inputs;
     sizes[StageModel::mix_scale] = mix_outputs * sizeof(float);
-    sizes[StageModel::axes] = width * width;
-    sizes[StageModel::axis_scale] = width * sizeof(float);
+    sizes[StageModel::axes] = joint * joint;
+    sizes[StageModel::axis_scale] = joint * sizeof(float);
     sizes[StageModel::taps] = kMatchKinds * kTaps * width;
+    if (profile.version > 1) {
+        sizes[StageModel::order] = width / kOrderGroup * sizeof(uint32_t);
+        sizes[StageModel::importance] = StageModel::importance_size(width) * sizeof(float);
+    }
     if (!profile.draft.layers.empty()) {
         const size_t draft_width = draft_slice(profile.geometry, profile.draft, stage).width();
         sizes[StageModel::draft_norm] = 2 * draft_width * sizeof(float);
-        sizes[StageModel::draft_mix] = draft_width * width;
-        sizes[StageModel::draft_scale] = width * sizeof(float);
+        sizes[StageModel::draft_mix] = draft_width * joint;
+        sizes[StageModel::draft_scale] = joint * sizeof(float);
     }
     return sizes;
 }
 
-// A stage may have no mix. If it has one, there must be a stage before it, and an output for each of its values.
-bool is_valid_mix(size_t stage, size_t width, size_t mix_outputs) {
-    constexpr size_t kKernelOutputs = 16; // the kernel computes this many at a time
-    if (mix_outputs == 0) {
-        return true;
+// A stage may have no mix. If it has one, there must be a stage before it, and an output for each joint value.
+bool has_valid_widths(const StageModel &model, size_t stage, size_t width) {
+    const size_t joint = model.joint_width();
+    const size_t mix_outputs = model.mix_weights().outputs;
+    if (joint == 0 || joint > width || joint % kernels::kPanelWidth != 0) {
+        return false;
     }
-    return stage > 0 && mix_outputs >= width && mix_outputs % kKernelOutputs == 0;
+    return mix_outputs == 0 || (stage > 0 && mix_outputs >= joint && mix_outputs % kernels::kPanelWidth == 0);
+}
+
+bool is_permutation(const StageModel &model, size_t width) {
+    std::vector<bool> is_taken(width);
+    for (size_t column = 0; column < width; column += kOrderGroup) {
+        const size_t place = model.column_in_heads(column);
+        if (place >= width || is_taken[place]) {
+            return false;
+        }
+        is_taken[place] = true;
+    }
+    return true;
 }
 
 bool has_valid_stages(const Profile &profile) {
@@ -65,11 +83,10 @@ bool has_valid_stages(const Profile &profile) {
             }
         }
         const size_t width = profile.geometry.slice(stage).width();
-        const size_t mix_outputs = model.mix_weights().outputs;
-        if (!is_valid_mix(stage, width, mix_outputs)) {
+        if (!has_valid_widths(model, stage, width) || !is_permutation(model, width)) {
             return false;
         }
-        previous_summary_width = std::max(width, mix_outputs);
+        previous_summary_width = model.summary_width();
     }
     return true;
 }
@@ -89,9 +106,7 @@ kernels::WeightsI7 StageModel::mix_weights() const {
     return {bytes(mix), n_inputs, n_outputs, device};
 }
 
-kernels::WeightsI8 StageModel::axis_weights(const Slice &slice) const {
-    return {bytes(axes), slice.width(), slice.width(), device};
-}
+kernels::WeightsI8 StageModel::axis_weights() const { return {bytes(axes), joint_width(), joint_width(), device}; }
 
 kernels::WeightsI8 StageModel::basis_weights(const Slice &slice, size_t part) const {
     const size_t size = slice.part_size(part);
@@ -111,9 +126,9 @@ float Fidelity::step_for(double kl) const {
 }
 
 size_t Profile::summary_width() const {
-    size_t max_width = geometry.max_stage_width();
+    size_t max_width = 0;
     for (const StageModel &stage : stages) {
-        max_width = std::max(max_width, stage.mix_weights().outputs);
+        max_width = std::max(max_width, stage.summary_width());
     }
     return max_width;
 }

@@ -3,6 +3,7 @@
 
 #include "base/digest.h"
 #include "codec/common/geometry.h"
+#include "codec/common/payload.h"
 #include "kernels/gemm_i7.h"
 
 #include <array>
@@ -23,35 +24,48 @@ constexpr float kTapUnit = 1.0F / 64;
 // The first positions are attention sinks, unlike all others. Nothing is predicted from them.
 constexpr size_t kSinkTokens = 4;
 
+// A stage's values are put in order in groups of this many.
+constexpr size_t kOrderGroup = 16;
+
 // The linear maps of one stage. A token's vector there, of D values, is
 //
-//     mean + basis * x,   where   x = predicted + axes * y
-//                         and     [predicted; memory] = mix * [x; memory] of the stage before.
+//     mean + basis * x,   where x is [direct; joint], with its groups back in the heads' order,
 //
-// Only y is coded. Squared error in x approximates KL. The pair [x; memory] is called the stage's summary.
+//     [predicted; memory] = mix * [joint; memory] of the stage before,
+//     joint               = predicted + axes * the first J values of y,
+//     direct              = the other values of y.
+//
+// Only y is coded. Squared error in x approximates KL. The pair [joint; memory] is called the stage's summary.
+//
+// The J joint values are those that vary most, whichever heads they belong to. The direct ones are too small to repay
+// the two large products. In version 1, every value is joint.
 struct StageModel {
     enum Part : uint8_t {
         mean,        // f32[D]
-        basis,       // a lower-triangular 8-bit matrix for each head, one after another
+        basis,       // an 8-bit matrix for each head, one after another; lower-triangular in version 1
         basis_scale, // f32[D], by output
+        order,       // i32[D / kOrderGroup]: the place of each group of x in the heads' order; empty in version 1
         mix,         // a 7-bit matrix, which the first stage lacks
-        mix_scale,   // f32[D + memory], by output
-        axes,        // an 8-bit matrix, D by D
-        axis_scale,  // f32[D], by input
+        mix_scale,   // f32[J + memory], by output
+        axes,        // an 8-bit matrix, J by J
+        axis_scale,  // f32[J], by input
         taps,        // i8[kMatchKinds][kTaps][D]
+        importance,  // f32, which only an encoder reads: see lossy/encoder/importance.h; empty in version 1
         // The rest are empty unless the profile also predicts from H values of a draft model's KV.
         draft_norm,  // f32[2][H]: the mean and the inverse standard deviation of each of those values
-        draft_mix,   // a 7-bit matrix from those values to D outputs, which are added to `predicted`
-        draft_scale, // f32[D], by output
+        draft_mix,   // a 7-bit matrix from those values to J outputs, which are added to `predicted`
+        draft_scale, // f32[J], by output
         n_parts
     };
     // The names of the parts' tensors in a profile's file.
-    static constexpr std::array<const char *, n_parts> kNames{"mean",       "basis",     "basis_scale", "mix",
-                                                              "mix_scale",  "axes",      "axis_scale",  "taps",
-                                                              "draft_norm", "draft_mix", "draft_scale"};
+    static constexpr std::array<const char *, n_parts> kNames{
+        "mean",       "basis", "basis_scale", "order",      "mix",       "mix_scale",  "axes",
+        "axis_scale", "taps",  "importance",  "draft_norm", "draft_mix", "draft_scale"};
     static constexpr bool is_float(size_t part) {
-        return part != basis && part != mix && part != axes && part != taps && part != draft_mix;
+        return part != basis && part != order && part != mix && part != axes && part != taps && part != draft_mix;
     }
+    // The number of weights in `importance`.
+    static constexpr size_t importance_size(size_t width) { return width + width / kOrderGroup + 2; }
 
     std::array<View, n_parts> parts;
     // Where large products run, or null for the CPU. Profile::storage keeps the device alive.
@@ -60,9 +74,19 @@ struct StageModel {
     const float *floats(Part part) const { return reinterpret_cast<const float *>(parts[part].data); }
     const int8_t *bytes(Part part) const { return reinterpret_cast<const int8_t *>(parts[part].data); }
 
+    size_t joint_width() const { return parts[axis_scale].size / sizeof(float); }
+    size_t summary_width() const { return std::max(joint_width(), mix_weights().outputs); }
+    // Where the group that starts at that column of x starts in the heads' order.
+    size_t column_in_heads(size_t column) const {
+        if (parts[order].size == 0) {
+            return column;
+        }
+        return kOrderGroup * load<uint32_t>(parts[order].data + column / kOrderGroup * sizeof(uint32_t));
+    }
+
     // The matrices, as the kernels take them. `slice` is this stage's.
     kernels::WeightsI7 mix_weights() const;
-    kernels::WeightsI8 axis_weights(const Slice &slice) const;
+    kernels::WeightsI8 axis_weights() const;
     kernels::WeightsI8 basis_weights(const Slice &slice, size_t part) const;
 };
 
@@ -79,7 +103,10 @@ struct Fidelity {
     float step_for(double kl) const;
 };
 
+constexpr uint32_t kNewestProfileVersion = 2;
+
 struct Profile {
+    uint32_t version = kNewestProfileVersion;
     Digest id;  // the digest of the profile's file
     Digest key; // the weights and settings that `fidelity` was measured with
     std::string model_name;
@@ -100,6 +127,7 @@ struct Profile {
         return *owned;
     }
 
+    Method method() const { return version == 1 ? Method::calibrated_v1 : Method::calibrated; }
     // The number of values in the largest summary that a stage hands to the next.
     size_t summary_width() const;
     // Throws KVSEQ_ERR_FORMAT unless every part has the size that the geometry implies.

@@ -40,19 +40,34 @@ uint16_t *encode_with_best_isa(const Model &model, const int16_t *symbols, State
     return encode_scalar(model, symbols, states, words);
 }
 
-void decode_with_best_isa(const Model &model, States &states, View words, int16_t *symbols) {
-    size_t n_decoded = 0;
+// Returns how many groups it decoded, which is none without a vector unit.
+size_t decode_with_vectors([[maybe_unused]] const Model &model, [[maybe_unused]] States &states,
+                           [[maybe_unused]] View &words, [[maybe_unused]] int16_t *symbols) {
 #if KVSEQ_X86
     if (isa() >= Isa::avx2) {
-        n_decoded = decode_avx2(model, states, words, symbols);
+        return decode_avx2(model, states, words, symbols);
     }
 #elif KVSEQ_ARM
     if (isa() == Isa::neon) {
-        n_decoded = decode_neon(model, states, words, symbols);
+        return decode_neon(model, states, words, symbols);
     }
 #endif
-    decode_scalar(model, n_decoded, states, words, symbols);
-    require_valid(words.size == 0, "a rANS stream is too long");
+    return 0;
+}
+
+void decode_with_best_isa(const Model &model, States &states, View words, int16_t *symbols) {
+    // The vector code stops where it might read past the words, and at a low rate many groups come after that. So it
+    // gets a padded copy.
+    constexpr size_t kPaddingBytes = kMaxSets * kMaxGroupBytes;
+    Bytes padded(words.size + kPaddingBytes);
+    std::copy_n(words.data, words.size, padded.begin());
+    View unread = padded;
+    const size_t n_decoded = decode_with_vectors(model, states, unread, symbols);
+    require_valid(unread.size >= kPaddingBytes, "a rANS stream is too short");
+
+    unread.size -= kPaddingBytes;
+    decode_scalar(model, n_decoded, states, unread, symbols);
+    require_valid(unread.size == 0, "a rANS stream is too long");
 }
 
 } // namespace

@@ -28,11 +28,16 @@ TEST(one_path_may_mix_every_method) {
     constexpr uint32_t kTurnTokens = 150;
     const Synthetic source(6 * kTurnTokens);
     Chunks chunks;
-    for (const Method method : {Method::uncalibrated, Method::lossless, Method::calibrated, Method::uncalibrated,
+    for (const Method method : {Method::uncalibrated, Method::lossless, Method::calibrated, Method::calibrated_v1,
                                 Method::calibrated, Method::calibrated}) {
         extend(chunks, source, end_of(chunks) + kTurnTokens, params_for(source, method));
     }
-    const state::Built decoded = source.decode(views_of(chunks), params_for(source, Method::calibrated));
+    const auto first_version = params_for(source, Method::calibrated_v1).profile;
+    const auto newest = params_for(source, Method::calibrated).profile;
+    const ProfileSource profiles = [&](const Digest &id) { return id == newest->id ? newest : first_version; };
+    const state::Built decoded = state::build(source.layout);
+    Pool pool(2);
+    decode(views_of(chunks), source.tokens(), decoded.kv, profiles, pool);
     CHECK(distance(source.kv(), decoded.kv, kTurnTokens, 2 * kTurnTokens) == 0);
     CHECK(distance(source.kv(), decoded.kv, 2 * kTurnTokens, 6 * kTurnTokens) < kHighError);
 }

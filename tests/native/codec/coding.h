@@ -1,4 +1,4 @@
-// What the codec's tests share: the three methods, and coding a synthetic state with each.
+// What the codec's tests share: the methods, and coding a synthetic state with each.
 #pragma once
 
 #include "codec/codec.h"
@@ -11,18 +11,20 @@ namespace kvseq::test {
 
 using Chunks = std::vector<codec::EncodedChunk>;
 
-inline constexpr std::array kLossyMethods{codec::Method::uncalibrated, codec::Method::calibrated};
+inline constexpr std::array kLossyMethods{codec::Method::uncalibrated, codec::Method::calibrated_v1,
+                                          codec::Method::calibrated};
 inline constexpr std::array kAllMethods{codec::Method::lossless, codec::Method::uncalibrated,
-                                        codec::Method::calibrated};
+                                        codec::Method::calibrated_v1, codec::Method::calibrated};
 
-// A bound on the root-mean-square error at `high`. Both methods' steps are at most 0.15 on a synthetic state, and
+// A bound on the root-mean-square error at `high`. The methods' steps are about 0.15 or less on a synthetic state, and
 // uniform rounding errs by 0.29 of a step.
 constexpr double kHighError = 0.055;
 
 inline codec::EncodeParams params_for(const Synthetic &source, codec::Method method, Level lossy_level = Level::high) {
     const Level level = method == codec::Method::lossless ? Level::lossless : lossy_level;
-    const bool calibrated = method == codec::Method::calibrated;
-    return source.encode_params(level, calibrated);
+    SyntheticMaps maps;
+    maps.version = method == codec::Method::calibrated_v1 ? 1 : codec::kNewestProfileVersion;
+    return source.encode_params(level, uses_profile(method), maps);
 }
 
 inline uint32_t end_of(const Chunks &chunks) { return chunks.empty() ? 0 : chunks.back().begin + chunks.back().count; }

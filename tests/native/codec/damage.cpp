@@ -26,10 +26,10 @@ TEST(damaged_payloads_are_refused_or_decode_safely) {
     shape.n_heads = 2;
     shape.is_v_transposed = true;
     const Synthetic source(70, shape);
-    // Damage can change a payload's method, so the decoder is always offered a profile.
-    const EncodeParams with_profile = params_for(source, Method::calibrated);
     Random random(8);
     for (const Method method : kAllMethods) {
+        // Damage can change a payload's method, so the decoder is always offered a profile.
+        const EncodeParams with_profile = params_for(source, uses_profile(method) ? method : Method::calibrated);
         const EncodedChunk intact = encode_all(source, params_for(source, method))[0];
         int n_refused = 0;
         for (int attempt = 0; attempt < 600; ++attempt) {

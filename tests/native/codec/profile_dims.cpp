@@ -10,13 +10,14 @@ void check_profile_budget(size_t n_layers, const codec::Heads &heads, uint64_t n
     codec::Geometry geometry;
     geometry.layers.assign(n_layers, heads);
     const codec::ProfileDims dims = codec::ProfileDims::for_model(geometry, n_weights);
-    CHECK(dims.memory >= 128);
+    CHECK(dims.joint >= 192 && dims.memory > 0);
     CHECK(dims.profile_bytes(geometry) <= max_bytes);
 }
 
 TEST(a_profile_fits_its_budget) {
     check_profile_budget(30, codec::Heads{3, 64, 64}, 134'500'000, 14'400'000);      // SmolLM2-135M
     check_profile_budget(32, codec::Heads{5, 64, 64}, 361'800'000, 38'600'000);      // SmolLM2-360M
+    check_profile_budget(24, codec::Heads{32, 64, 64}, 1'711'000'000, 150'000'000);  // SmolLM2-1.7B
     check_profile_budget(32, codec::Heads{8, 128, 128}, 8'030'000'000, 150'000'000); // Llama 3 8B
 }
 

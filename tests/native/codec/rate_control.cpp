@@ -1,4 +1,5 @@
 // The rules of rate control do what they say, and each one's switch turns it off.
+#include "codec/lossy/section.h"
 #include "coding.h"
 
 #include <set>
@@ -15,14 +16,21 @@ double error_ratio(const Synthetic &source, EncodeParams params, const RateRules
     return usual_error / distance(source.kv(), round_trip(source, params).kv, first, last);
 }
 
-TEST(a_sequence_starts_with_finer_steps) {
-    const Synthetic source(900, kSmallShape);
-    const EncodeParams params = params_for(source, Method::calibrated);
-    RateRules without;
-    without.finer_start = false;
-    CHECK(error_ratio(source, params, without, 0, 256) < 0.7);
-    CHECK(error_ratio(source, params, without, 256, 512) < 0.95);
-    CHECK(error_ratio(source, params, without, 512, 900) > 0.97);
+// The error over positions [first, last), as a share of that in the middle of the first 2,048.
+double error_against_middle(const Synthetic &source, const state::Kv &decoded, size_t first, size_t last) {
+    return distance(source.kv(), decoded, first, last) / distance(source.kv(), decoded, 1024, 1536);
+}
+
+TEST(a_profile_of_version_1_gets_the_steps_that_it_was_measured_with) {
+    const Synthetic source(3072, kSmallShape);
+    EncodeParams params = params_for(source, Method::calibrated_v1);
+    params.ends = {0, 2000, 3072};
+    const state::Built decoded = round_trip(source, params);
+    CHECK(error_against_middle(source, decoded.kv, 0, 256) < 0.7);
+    CHECK(error_against_middle(source, decoded.kv, 256, 512) < 0.95);
+    CHECK(error_against_middle(source, decoded.kv, 512, 1024) > 0.97);
+    CHECK(error_against_middle(source, decoded.kv, 1994, 2000) < 0.6);
+    CHECK(error_against_middle(source, decoded.kv, 2048, 3000) < 0.75);
 }
 
 TEST(steps_shrink_towards_each_likely_end) {
@@ -31,18 +39,44 @@ TEST(steps_shrink_towards_each_likely_end) {
     params.ends = {0, 400, 900};
     RateRules without;
     without.finer_ends = false;
-    CHECK(error_ratio(source, params, without, 394, 400) < 0.6);
-    CHECK(error_ratio(source, params, without, 898, 900) < 0.6);
-    CHECK(error_ratio(source, params, without, 600, 700) > 0.97);
+    CHECK(error_ratio(source, params, without, 394, 400) < 0.4);
+    CHECK(error_ratio(source, params, without, 400, 404) < 0.4); // what a template adds before the next message
+    CHECK(error_ratio(source, params, without, 898, 900) < 0.4);
+    CHECK(error_ratio(source, params, without, 500, 700) > 0.95);
 }
 
-TEST(a_long_sequence_gets_finer_steps_than_calibration_measured) {
-    const Synthetic source(3072, kSmallShape);
-    const EncodeParams params = params_for(source, Method::calibrated, Level::compact);
-    RateRules without;
-    without.finer_long_context = false;
-    CHECK(error_ratio(source, params, without, 1024, 2048) == 1);
-    CHECK(error_ratio(source, params, without, 2048, 3072) < 0.9);
+// A synthetic profile's importance follows the first value of x, which at the first stage is one of V's.
+TEST(a_step_follows_its_token_within_bounds) {
+    const Synthetic source(256, {1, 1});
+    const EncodeParams params = params_for(source, Method::calibrated);
+    const auto set_v = [&](size_t position, float value) {
+        const std::vector<float> row(16, value);
+        std::vector<uint16_t> halves(row.size());
+        kernels::f32_to_f16(row.data(), halves.data(), row.size());
+        source.kv().write(source.kv().all_of(1), position, 1, halves.data(), 0);
+    };
+    const auto step_scales = [&](const EncodeParams &chosen) {
+        const Chunks chunks = encode_all(source, chosen);
+        const auto section =
+            lossy::Section::read(Payload::read(chunks[0].payload).sections[0], Method::calibrated, 256);
+        std::vector<float> scales;
+        for (const int8_t code : section.row_steps) {
+            scales.push_back(lossy::row_step_scale(code));
+        }
+        return scales;
+    };
+    set_v(100, 8);
+    set_v(101, -8);
+    set_v(102, 200);
+    set_v(103, -200);
+    const std::vector<float> scales = step_scales(params);
+    CHECK(scales[100] < 0.6 && scales[101] > 1.3);
+    CHECK(scales[102] > 0.1 && scales[102] < scales[100]);
+    CHECK(scales[103] <= 4 && scales[103] > scales[101]);
+
+    EncodeParams without = params;
+    without.rate_rules.token_steps = false;
+    CHECK(step_scales(without)[102] == 1 && step_scales(without)[103] == 1);
 }
 
 TEST(a_dominant_token_gets_finer_steps) {
@@ -149,7 +183,7 @@ TEST(each_rule_of_rounding_changes_the_bytes_and_needs_nothing_of_the_decoder) {
     EncodeParams params = params_for(source, Method::uncalibrated);
     const Chunks usual = encode_all(source, params);
     RateRules &rules = params.rate_rules;
-    for (bool *rule : {&rules.dead_zone, &rules.adaptive_dead_zone, &rules.error_feedback, &rules.tile_means}) {
+    for (bool *rule : {&rules.dead_zone, &rules.error_feedback, &rules.tile_means}) {
         *rule = false;
         const Chunks chunks = encode_all(source, params);
         *rule = true;

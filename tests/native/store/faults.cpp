@@ -126,7 +126,7 @@ void check_recovered(const Path &directory, const Tokens &tokens, uint64_t max_b
     CHECK(cache.save(tokens) == Store::Outcome::stored);
     CHECK(cache.restore(tokens, Level::high, /*counts_visit=*/true) == tokens.size());
 
-    constexpr size_t kOtherFiles = 3; // the root, the index and the lock
+    constexpr size_t kOtherFiles = 2; // the root and the index
     const size_t n_chunks = store::take_inventory(cache.store).n_chunks;
     CHECK(list_folder(cache.store.config().folder()).size() == n_chunks + kOtherFiles);
     CHECK(cache.repairs() == 0);

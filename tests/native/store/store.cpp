@@ -262,7 +262,7 @@ TEST(purge_touches_only_its_own_files) {
     for (const Path &path : foreign_files) {
         CHECK(size_of(path) == content.size());
     }
-    CHECK(list_folder(store_folder).size() == 3); // the index, the lock and photo.rec
+    CHECK(list_folder(store_folder).size() == 2); // the index and photo.rec
 }
 
 } // namespace

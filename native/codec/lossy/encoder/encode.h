@@ -1,0 +1,14 @@
+// The encoder's entry point for version 1 of the lossy codec.
+//
+// Nothing in this folder is frozen. It may write other bytes, as long as the decoder in the folder above reads them.
+#pragma once
+
+#include "codec/common/encode_job.h"
+
+namespace kvseq::codec::lossy {
+
+// The chunks are Method::calibrated if the job has a profile, and else Method::uncalibrated.
+// The job must have at least one position, and EncodeParams::is_lossy() must hold.
+LossyResult encode(const EncodeJob &job);
+
+} // namespace kvseq::codec::lossy

@@ -1,0 +1,28 @@
+"""Calibration differentiates llama.cpp's graphs. Its gradients agree with finite differences of the forward pass."""
+
+import json
+from pathlib import Path
+
+import llama_cpp
+import pytest
+from support.architectures import write_models
+from support.paths import BUILD
+from support.processes import call
+
+
+def relative_error(model):
+    environment = {"LLAMA_CPP_LIB_PATH": str(Path(llama_cpp.__file__).parent / "lib")}
+    (row,) = json.loads(call(BUILD / "wheel" / "bin" / "kvseq-bench", "gradient", model, env=environment).stdout)
+    return row["relative error"]
+
+
+# The llama has quantized weights, and so rounds its activations, which is noise in the differences.
+@pytest.mark.parametrize(("family", "tolerance"), [("llama", 0.12), ("gemma3", 0.02)])
+def test_a_small_model(small, family, tolerance):
+    assert relative_error(small(family)) < tolerance
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3", "stablelm", "qwen2vl", "gpt2", "phi3", "deepseek2"])
+def test_each_kind_of_graph(tmp_path, architecture):
+    for model in write_models(tmp_path, f"^{architecture}$"):
+        assert relative_error(model) < 0.02, model.name
