@@ -32,6 +32,7 @@ SECTIONS = (
     Section("rate_rules", "codec.ablation:measure_rate_rules", 5, "what each rule of rate control buys"),
     Section("fidelity", "codec.fidelity:measure_levels", 2, "size, fidelity and speed of each level"),
     Section("texts", "codec.fidelity:measure_other_texts", 5, "the same at other lengths and on odd texts"),
+    Section("turns", "cache.turns:measure", 4, "a prompt that is stored a turn at a time, or restored in part"),
     Section("stages", "codec.stages:measure", 1, "speed of rANS and of the matrix kernels"),
     Section("lossless", "codec.lossless:measure", 2, "time and memory of `lossless` as the state grows"),
     Section("waits", "cache.waits:measure", 2, "how long the cache holds up its host"),

@@ -16,7 +16,7 @@ constexpr size_t kGradientPrefix = 48;
 constexpr size_t kGradientTail = 16;
 constexpr size_t kDirections = 8;
 // Each value moves by this share of itself: far above f16's rounding, and nearly within the linear range.
-constexpr float kRelativeChange = 0.05F;
+constexpr float kRelativeChange = 0.03F;
 
 // A prefix, and the gradient of a random linear function of the logits that follow it.
 class DifferenceCheck {

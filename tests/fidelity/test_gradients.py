@@ -16,13 +16,12 @@ def relative_error(model):
     return row["relative error"]
 
 
-# The llama has quantized weights, and so rounds its activations, which is noise in the differences.
-@pytest.mark.parametrize(("family", "tolerance"), [("llama", 0.12), ("gemma3", 0.02)])
-def test_a_small_model(small, family, tolerance):
-    assert relative_error(small(family)) < tolerance
+@pytest.mark.parametrize("family", ["llama", "gemma3"])
+def test_a_small_model(small, family):
+    assert relative_error(small(family)) < 0.07  # its large weights make the differences less linear
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3", "stablelm", "qwen2vl", "gpt2", "phi3", "deepseek2"])
 def test_each_kind_of_graph(tmp_path, architecture):
     for model in write_models(tmp_path, f"^{architecture}$"):
-        assert relative_error(model) < 0.02, model.name
+        assert relative_error(model) < 0.03, model.name

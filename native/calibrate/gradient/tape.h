@@ -6,6 +6,7 @@
 
 #include <map>
 #include <set>
+#include <string>
 
 namespace kvseq::calibrate {
 

@@ -1,6 +1,6 @@
 // What a chain's encoder and decoder both know of the model: a profile, or only the cache's geometry.
 //
-// Frozen: this is part of version 1 of the stored format.
+// Frozen: this is part of the stored format.
 #pragma once
 
 #include "codec/common/geometry.h"

@@ -1,8 +1,8 @@
-// Version 1 of the lossy codec, which is Method::uncalibrated and Method::calibrated: the entry points that read
-// chunks. encoder/encode.h has the one that makes them. docs/codec.md explains the design.
+// The entry points that read chunks of the three lossy methods. encoder/encode.h has the one that makes them.
+// docs/codec.md explains the design.
 //
-// Frozen: every file directly in this folder is part of version 1 of the stored format. Chunks on users' disks must
-// decode to the same bits for ever. The encoder is free to change, and the build keeps these files from including it.
+// Frozen: every file directly in this folder is part of the stored format. Chunks on users' disks must decode to the
+// same bits for ever. The encoder is free to change, and the build keeps these files from including it.
 #pragma once
 
 #include "codec/common/chunk.h"

@@ -1,6 +1,6 @@
 // Decodes a chain of lossy chunks into a KV cache, one stage at a time.
 //
-// Frozen: this is part of version 1 of the stored format.
+// Frozen: this is part of the stored format.
 #pragma once
 
 #include "codec/lossy/reconstructor.h"

@@ -3,7 +3,7 @@
 // Prediction is closed-loop: the encoder must predict from exactly what the decoder will have. So LossyDecoder and
 // LossyEncoder each own a Reconstructor, and call the same steps of it.
 //
-// Frozen: this is part of version 1 of the stored format. A change may make it faster, but may not change a bit.
+// Frozen: this is part of the stored format. A change may make it faster, but may not change a bit.
 #pragma once
 
 #include "base/buffer.h"

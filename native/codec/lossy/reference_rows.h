@@ -3,7 +3,7 @@
 // After a short edit, a prompt's KV is nearly that of the prompt that it was edited from. So a row whose counterpart is
 // stored there takes the counterpart's residuals as its prediction, and mostly needs nothing more.
 //
-// Frozen: this is part of version 1 of the stored format.
+// Frozen: this is part of the stored format.
 #pragma once
 
 #include "codec/common/chunk.h"

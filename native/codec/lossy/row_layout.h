@@ -1,6 +1,6 @@
 // How the positions of a chain of chunks are numbered as rows, and grouped for the work on them.
 //
-// Frozen: tiles are part of version 1 of the stored format.
+// Frozen: tiles are part of the stored format.
 #pragma once
 
 #include "codec/common/chunk.h"

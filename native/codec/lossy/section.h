@@ -1,6 +1,6 @@
 // A section: what one lossy chunk holds for one stage.
 //
-// Frozen: this is part of version 1 of the stored format.
+// Frozen: this is part of the stored format.
 #pragma once
 
 #include "base/bytes.h"

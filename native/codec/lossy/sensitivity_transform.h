@@ -1,7 +1,7 @@
 // The sensitivity transform takes a stage's vectors to the space that is coded, where squared error approximates KL.
-// A profile stores the way back, as StageModel::mean and StageModel::basis. This is their inverse.
+// A profile stores the way back, as StageModel::mean, StageModel::basis and StageModel::order. This inverts them.
 //
-// Frozen: a decoder applies it to an expected KV, so it is part of version 1 of the stored format.
+// Frozen: a decoder applies it to an expected KV, so it is part of the stored format.
 #pragma once
 
 #include "base/rows.h"

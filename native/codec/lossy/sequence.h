@@ -1,6 +1,6 @@
 // Prediction along the sequence: each axis of a row is predicted from earlier reconstructions of the same axis.
 //
-// Frozen: this is part of version 1 of the stored format.
+// Frozen: this is part of the stored format.
 #pragma once
 
 #include "base/bytes.h"

@@ -1,4 +1,4 @@
-// The encoder's entry point for version 1 of the lossy codec.
+// The encoder's entry point for the lossy methods.
 //
 // Nothing in this folder is frozen. It may write other bytes, as long as the decoder in the folder above reads them.
 #pragma once
@@ -7,7 +7,7 @@
 
 namespace kvseq::codec::lossy {
 
-// The chunks are Method::calibrated if the job has a profile, and else Method::uncalibrated.
+// The chunks have the method of the job's profile, or without one Method::uncalibrated.
 // The job must have at least one position, and EncodeParams::is_lossy() must hold.
 LossyResult encode(const EncodeJob &job);
 
