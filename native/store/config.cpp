@@ -51,7 +51,7 @@ uint64_t Config::usage(Index &index) const {
     const uint64_t record_bytes = index.record_bytes();
     // The index's file keeps its old size until the commit, and either size may be the larger.
     const uint64_t index_bytes = std::max(index.own_bytes(), size_of(this->index()));
-    const uint64_t folder_bytes = size_of(folder()) + size_of(first_folder()) + size_of(directory);
+    const uint64_t folder_bytes = size_of(folder()) + size_of(first_folder());
     return record_bytes + index_bytes + folder_bytes;
 }
 

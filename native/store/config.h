@@ -48,7 +48,7 @@ struct Config {
     // Returns the heat of one visit that is made now. heat.h explains the scale.
     double heat() const;
 
-    // Returns the bytes that count against the cap: the records, the index, and the folders themselves.
+    // Returns the bytes that count against the cap: the records, the index, and the two folders themselves.
     uint64_t usage(Index &index) const;
 
     // Returns the cap. That is `max_bytes` if it is set. The default is a quarter of the space that the store could

@@ -181,16 +181,16 @@ def newer_root(files):
 
 def newer_method(files):
     record = Record(files["chunk"])
-    record.payload = b"\x03" + record.payload[1:]
+    record.payload = b"\x04" + record.payload[1:]
     record.write()
-    return "coding method 3"
+    return "coding method 4"
 
 
 def newer_profile(files):
     key_and_type = b"kvseq.version\x04\0\0\0"
-    body = files["profile"].read_bytes()[:-32].replace(key_and_type + b"\x01", key_and_type + b"\x02")
+    body = files["profile"].read_bytes()[:-32].replace(key_and_type + b"\x02", key_and_type + b"\x03")
     files["profile"].write_bytes(body + xxhash.xxh3_128_digest(body) + bytes(16))  # a profile ends with its id
-    return "profile version 2"
+    return "profile version 3"
 
 
 @pytest.mark.parametrize("make_newer", [newer_chunk, newer_root, newer_method, newer_profile])
@@ -277,7 +277,7 @@ import os, sqlite3, subprocess, sys, threading, pykvseq
 from disk import Disk
 from llama_server import wait_until
 
-index = os.environ["KVSEQ_DIR"] + "/store/kvseq.index"
+index = os.environ["KVSEQ_DIR"] + "/store/2/kvseq.index"
 store = pykvseq.Store()
 pin = threading.Thread(target=store.pin, args=[store.list()["entries"][0]["id"]])
 with Disk(os.environ["RULE"]).hanging("sync", "kvseq.index"):

@@ -43,12 +43,12 @@ def test_a_long_run_of_one_token_is_exact(any_profile, any_model, vocabulary, te
     assert share <= (0.6 if n_before > 0 else 1)
 
 
-@pytest.mark.parametrize(("n_others", "is_exact"), [(12, True), (14, False)])
-def test_a_chunk_is_exact_once_nine_tenths_of_its_pairs_are_equal(small, small_profile, n_others, is_exact):
-    """With 12 other tokens among 256, 0.908 of the pairs of positions hold equal tokens. With 14, 0.893 do."""
+@pytest.mark.parametrize(("n_others", "is_exact"), [(57, True), (58, False)])
+def test_a_chunk_is_exact_once_three_fifths_of_its_pairs_are_equal(small, small_profile, n_others, is_exact):
+    """With 57 other tokens among 256, 0.604 of the pairs of positions hold equal tokens. With 58, 0.598 do."""
     chunk = [100] * 256
     for i in range(n_others):
-        chunk[5 + 17 * i] = 101 + i
+        chunk[5 + 4 * i] = 101 + i
     opening = list(range(3, 259))  # a chunk of its own, which takes the sinks
     exact_positions, _ = round_trip(small(), opening + chunk, "high")
     n_exact = sum(position >= len(opening) for position in exact_positions)
