@@ -45,6 +45,18 @@ TEST(steps_shrink_towards_each_likely_end) {
     CHECK(error_ratio(source, params, without, 500, 700) > 0.95);
 }
 
+TEST(a_later_turn_gets_a_finer_step) {
+    const Synthetic source(900, kSmallShape);
+    EncodeParams params = params_for(source, Method::calibrated);
+    Chunks chunks;
+    for (const uint32_t end : {800, 900}) {
+        params.ends = {end_of(chunks), end};
+        extend(chunks, source, end, params);
+    }
+    CHECK(Payload::read(chunks.front().payload).step == params.step);
+    CHECK(Payload::read(chunks.back().payload).step < 0.9 * params.step);
+}
+
 // A synthetic profile's importance follows the first value of x, which at the first stage is one of V's.
 TEST(a_step_follows_its_token_within_bounds) {
     const Synthetic source(256, {1, 1});

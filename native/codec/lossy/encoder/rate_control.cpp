@@ -40,6 +40,9 @@ constexpr float kMinMeanImportance = 0.7F;
 // that is new since the end before. A row gets this much of the recency that calibration measured, since a step that
 // is finer for the sake of a few heads spends bits on all.
 constexpr float kRecencyShare = 0.5F;
+// That leaves a short turn's last tokens coarser than calibration measured. To keep the promise at its end, the step
+// shrinks by this much, times the share of the prefix that is old.
+constexpr float kLaterTurnReduction = 0.15F;
 // Prompts that share a message also share the few tokens with which a template starts the next.
 constexpr uint32_t kTokensPastEnd = 4;
 
@@ -131,6 +134,10 @@ void plan_steps(RatePlan &plan, const EncodeParams &params, float collisions, Ch
     const float uncalibrated_step = params.level == Level::high ? kUncalibratedStep.high : kUncalibratedStep.compact;
     chunk.step = rules.step_factor * (params.profile ? params.step : uncalibrated_step);
     if (params.profile && params.profile->method() == Method::calibrated) {
+        if (rules.finer_ends && !params.ends.empty()) {
+            const float old_share = static_cast<float>(params.ends.front()) / static_cast<float>(params.ends.back());
+            chunk.step *= 1 - kLaterTurnReduction * old_share;
+        }
         for (uint32_t position = chunk.begin; position < chunk.used_end(); ++position) {
             RowNeeds &needs = plan.needs.emplace_back();
             needs.min_mean_importance = kMinMeanImportance + kImportancePerCollision * collisions;
