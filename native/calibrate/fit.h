@@ -16,7 +16,7 @@ using codec::ProfileDims;
 // The time that fitting takes for each token, as a multiple of prefilling it with a model of that many weights.
 double fitting_cost(const ProfileDims &dims, const codec::Geometry &geometry, uint64_t n_weights);
 
-// Returns a profile that lacks only its names and its fidelity.
+// Returns a profile of the newest version, which lacks only its names and its fidelity.
 //
 // The documents are all of one length. `draft_geometry` is that of their draft model's KV, if they have any.
 // A step of 1 will cost a KL of about `kl_per_value` for each value of a token.
