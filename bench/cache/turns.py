@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import statistics
 from typing import NamedTuple
 
 from harness import texts
@@ -12,7 +11,7 @@ from harness.host import N_CONTINUATION, Host, Reference
 from harness.texts import Text
 from peers.hosts import Kvseq
 from quantized_cache import round_cache
-from report.results import BenchError, Row, Tables
+from report.results import Row, Tables, mean_row
 
 MAX_BYTES = 1 << 34
 
@@ -46,14 +45,14 @@ def _store_and_restore(bench: Bench, text: Text, n_tokens: int, way: Way) -> Row
     reader = Kvseq(bench.model, n_ctx, folder, MAX_BYTES, "high")
     n_before = reader.n_evaluated()
     seconds = seconds_to(reader.ask, tokens[: n_tokens + 1])
-    if reader.n_evaluated() - n_before > 2 and not bench.inputs.is_quick:
-        raise BenchError(f"a prompt that was stored {way.name} was prefilled again")
+    n_evaluated = reader.n_evaluated() - n_before
     bits = 16 * (1 - stats["bytes_saved_by_coding"] / stats["raw_bytes"])
-    return {"bits per value": bits, **reference.compare(reader), "first token s": seconds}
-
-
-def _mean(rows: list[Row]) -> Row:
-    return {column: statistics.fmean(row[column] for row in rows) for column in rows[0]}
+    return {
+        "bits per value": bits,
+        **reference.compare(reader),
+        "tokens evaluated": n_evaluated,
+        "first token s": seconds,
+    }
 
 
 def measure(bench: Bench) -> Tables:
@@ -66,10 +65,10 @@ def measure(bench: Bench) -> Tables:
         Way(f"as the start of {n_longer:,}", n_longer, n_longer),
     ]
     documents = bench.documents()
-    rows = [{"stored": "q5_0"} | _mean([_round_to_q5(bench, text, n_tokens) for text in documents])]
+    rows = [{"stored": "q5_0"} | mean_row([_round_to_q5(bench, text, n_tokens) for text in documents])]
     for way in ways:
         samples = [_store_and_restore(bench, text, n_tokens, way) for text in documents]
-        rows.append({"stored": way.name} | _mean(samples))
+        rows.append({"stored": way.name} | mean_row(samples))
     table = bench.table(rows, note=f"Prefixes of {n_tokens:,} tokens.")
     table.text = texts.names_of(documents)
     return {"turns": table}

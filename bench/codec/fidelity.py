@@ -7,7 +7,6 @@ KL of the result. So no figure here rests on what kvseq says of itself.
 from __future__ import annotations
 
 import filecmp
-import statistics
 from pathlib import Path
 
 import gguf
@@ -18,7 +17,7 @@ from harness.host import N_CONTINUATION, Host, Reference
 from harness.texts import Text
 from quantized_cache import round_cache
 from report.headline import BASELINE_OF_LEVEL, NO_PROFILE_SUFFIX
-from report.results import BenchError, Row, Rows, Table, Tables
+from report.results import BenchError, Row, Rows, Table, Tables, mean_row
 
 CACHE_TYPES = ("q8_0", "q5_0", "q4_0")
 LOSSY_LEVELS = tuple(BASELINE_OF_LEVEL)
@@ -70,7 +69,7 @@ class Prompt:
 
 def _summarize(samples: list[Figures]) -> Row:
     """Return the mean of one method's figures over several prompts, with its times as speed-ups over prefill."""
-    means = {column: statistics.fmean(sample[column] for sample in samples) for column in samples[0]}
+    means = mean_row(samples)
     if "prefill s" in means:
         prefill_seconds = means.pop("prefill s")
         means["compress speed-up"] = prefill_seconds / means.pop("compress s")

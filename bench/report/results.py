@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import statistics
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -42,6 +43,10 @@ class Table:
 
 
 Tables = dict[str, Table]
+
+
+def mean_row(rows: Rows) -> Row:
+    return {column: statistics.fmean(row[column] for row in rows) for column in rows[0]}
 
 
 def _rounded(cell: Any) -> Any:

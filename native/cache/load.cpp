@@ -12,8 +12,6 @@ bool is_needed_for(Range range, const store::Link &link) {
     return link.end > codec::segment_of(range.first) && link.begin < range.last;
 }
 
-void check_payload_header(const store::Record &record) { codec::Payload::read(record.payload); }
-
 // The chunks of one save share their reference, so each is loaded once.
 class DeltaReferences {
   public:

@@ -15,6 +15,8 @@ struct CacheHit {
     size_t n_in_trie = 0;                 // the prompt's tokens that are stored, whether or not they can be restored
     // At the `replay` level, a longer path of records that hold tokens and no KV. It is visited, but not restored.
     std::vector<store::Link> replay_path;
+    // For a whole prompt, its restore_limit(). `match` may be longer.
+    size_t limit = SIZE_MAX;
 
     size_t length() const { return match.length(); }
     // The id of the record that it ends with, which stands for all before it; zero for a miss.

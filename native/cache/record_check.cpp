@@ -34,6 +34,8 @@ Json json_payload(const store::Record &record) {
     return parsed;
 }
 
+void check_payload_header(const store::Record &record) { codec::Payload::read(record.payload); }
+
 store::PayloadCheck record_check(Profiles &profiles) {
     return [&profiles](const store::Record &record) { check_payload(record, profiles); };
 }

@@ -251,7 +251,8 @@ KVSEQ_API kvseq_status kvseq_begin(kvseq_cache *cache, int32_t sequence, const k
 /* What kvseq_advance() did, and what the host must do next. */
 typedef struct kvseq_step {
     /* How many of the prompt's tokens the sequence now holds. The prompt's last token is never restored, since
-     * the host needs its logits. This is less than `n_held` if the model could not be rewound to `n_held`. */
+     * the host needs its logits. This is less than `n_held` if the model could not be rewound to `n_held`, or if
+     * KV that was restored earlier is too coarse to be among this prompt's last tokens. */
     size_t n_ready;
     /* The KV after this many tokens is approximate. It equals `n_ready` unless KV was reused after an edit. */
     size_t n_exact;

@@ -1,6 +1,7 @@
 #include "session/lookup.h"
 
 #include "base/clock.h"
+#include "cache/restore_limit.h"
 #include "remote/fetch.h"
 
 namespace kvseq {
@@ -16,7 +17,11 @@ CacheHit look_up(const Lookup::Query &query) {
     if (query.dependent_draft_cache) {
         n_usable = query.dependent_draft_cache->lookup(query.tokens).length();
     }
-    return query.cache->lookup(prefix_of(query.tokens, n_usable));
+    CacheHit hit = query.cache->lookup(prefix_of(query.tokens, n_usable));
+    if (query.n_prompt) {
+        hit.limit = restore_limit(query.cache->store(), hit.match, *query.n_prompt);
+    }
+    return hit;
 }
 
 } // namespace

@@ -17,6 +17,8 @@ class Lookup {
         std::shared_ptr<const PrefixCache> dependent_draft_cache;
         Tokens tokens;     // no more than may be restored
         size_t n_held = 0; // how many of them the sequence holds already
+        // The length of the prompt that they start, if CacheHit::limit is wanted.
+        std::optional<uint32_t> n_prompt;
     };
 
     struct Result {

@@ -18,13 +18,18 @@ constexpr size_t kCatchUpBatchTokens = 128;
 Request::Request(SessionServices &services, CachedSequence target, std::optional<CachedSequence> draft_model,
                  Start start)
     : services_(services), target_(std::move(target)), draft_(std::move(draft_model)), prompt_(std::move(start.prompt)),
-      reuse_edits_(start.reuse_edits) {
+      reuse_edits_(start.reuse_edits), n_before_edit_(start.n_before_edit), n_from_store_(start.n_from_store) {
     // Approximate KV is kept only for a request that asks for it.
-    const size_t n_usable = reuse_edits_ ? start.n_held : std::min(start.n_held, start.n_before_edit);
-    n_held_ = target_.truncate(n_usable);
+    keep_at_most(reuse_edits_ ? start.n_held : std::min(start.n_held, start.n_before_edit));
+}
+
+// Removes the rest of what the sequences held when the request began.
+void Request::keep_at_most(size_t n_tokens) {
+    n_held_ = target_.truncate(n_tokens);
     n_at_start_ = n_held_;
-    if (n_held_ > start.n_before_edit) {
-        n_before_edit_ = start.n_before_edit;
+    n_from_store_ = std::min(n_from_store_, n_held_);
+    if (n_held_ <= n_before_edit_) {
+        n_before_edit_ = kAll;
     }
     if (draft_) {
         draft_->truncate(n_held_);
@@ -118,6 +123,10 @@ Request::Phase Request::look_up_target(const Deadline &deadline) {
     lookup_.reset();
     const bool has_failed_before = n_restores_ > 0 && found->hit.last_record() == found_.hit.last_record();
     found_ = std::move(*found);
+    found_.hit.match.cut(std::min(found_.hit.length(), found_.hit.limit));
+    if (n_from_store_ > found_.hit.limit) {
+        keep_at_most(found_.hit.limit);
+    }
     if (has_failed_before || !decide_to_restore()) {
         return finish_target();
     }
@@ -132,6 +141,9 @@ void Request::start_target_lookup() {
     query.cache = target_.cache;
     query.tokens = prompt_.prefix(n_fitting == 0 ? 0 : n_fitting - 1);
     query.n_held = n_held_;
+    if (!needs_checkpoints()) { // Otherwise a limit would cost all the tokens back to an earlier checkpoint.
+        query.n_prompt = prompt_.size();
+    }
     if (draft_reads_target()) {
         query.dependent_draft_cache = draft_->cache;
     }
@@ -192,6 +204,7 @@ Request::Phase Request::restore_target(const Deadline &deadline) {
         restore_seconds_ += restore_->decode_seconds();
     }
     n_held_ = restore_->n_held();
+    n_from_store_ = n_held_;
     const bool tries_again = restore_->met_bad_record() && n_restores_ < kMaxRestores;
     restore_.reset();
     if (tries_again) {

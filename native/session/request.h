@@ -14,6 +14,7 @@ class Request {
         Prompt prompt;
         size_t n_held = 0;           // how many of its tokens the target's sequence holds already
         size_t n_before_edit = kAll; // as the sequence's last request left it
+        size_t n_from_store = 0;     // likewise
         bool reuse_edits = false;
     };
     static constexpr size_t kAll = SIZE_MAX;
@@ -27,6 +28,8 @@ class Request {
 
     // The KV after this many tokens is approximate, since it was reused after an edit. kAll if none is.
     size_t n_before_edit() const { return n_before_edit_; }
+    // The KV after this many tokens is the host's own. That before may have been restored, by any request.
+    size_t n_from_store() const { return n_from_store_; }
     // How many of the prompt's tokens were held or restored, and so are not new.
     size_t n_known() const { return n_after_restore_; }
 
@@ -55,6 +58,7 @@ class Request {
     Phase splice_edit(const Deadline &deadline);
     Phase catch_up_draft(const Deadline &deadline);
 
+    void keep_at_most(size_t n_tokens);
     void start_target_lookup();
     bool decide_to_restore();
     void start_target_restore(const Deadline &deadline);
@@ -82,7 +86,8 @@ class Request {
     size_t n_held_ = 0;
     size_t n_at_start_ = 0;
     size_t n_after_restore_ = 0;
-    size_t n_before_edit_ = kAll;
+    size_t n_before_edit_;
+    size_t n_from_store_;
 
     Phase phase_ = Phase::look_up_target;
     std::optional<Lookup> lookup_;

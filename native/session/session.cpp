@@ -137,6 +137,7 @@ void Session::begin(SeqId sequence, Prompt prompt, size_t n_held, const std::opt
     start.reuse_edits = chosen.reuse_edits;
     if (slot.request) {
         start.n_before_edit = slot.request->n_before_edit();
+        start.n_from_store = slot.request->n_from_store();
     }
 
     slot.request.reset();

@@ -80,6 +80,29 @@ def test_chunks_cost_what_the_whole_file_does(profile, model, text, store):
     assert whole < record_bytes(store) < 1.15 * whole
 
 
+def test_a_prompt_that_stops_far_short_of_a_stored_one_evaluates_its_last_tokens(
+    any_calibration, any_model, text, store
+):
+    install_profile(any_calibration["profile"], store)
+    llm = load(any_model)
+    tokens = llm.tokenize(text(600).encode())[:600]
+
+    def n_evaluated(prompt):
+        llm.evaluated.clear()
+        next(llm.generate(prompt))
+        return sum(llm.evaluated)
+
+    with pykvseq.attach(llm):
+        assert n_evaluated(tokens) == 600
+        assert n_evaluated(tokens[:300]) == 1  # The context's own KV is exact.
+    for n_other, expected in [(0, 32), (5, 32), (40, 40)]:
+        with pykvseq.attach(llm):  # which empties the context
+            assert n_evaluated(tokens[:300] + [1000 + n_other] * n_other) == expected
+    with pykvseq.attach(llm):
+        assert n_evaluated(tokens) == 1
+        assert n_evaluated(tokens[:200]) == 32  # It is the same for KV that an earlier prompt restored.
+
+
 def test_a_running_cache_takes_up_a_new_profile_and_keeps_its_entries(any_calibration, any_model, model, text, store):
     llm = load(any_model)
     cache = pykvseq.attach(llm)

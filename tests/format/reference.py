@@ -250,7 +250,8 @@ def read_chunk(payload, begin, count):
     basis = source.block()
     (step,) = source.array("<f4", 1)
     step_scales = np.ones((count, 1), f32)
-    pairs = np.frombuffer(source.block(), np.uint8).reshape(-1, 2).tolist()
+    pairs_or_ends = source.block()
+    pairs = [] if method == 3 else np.frombuffer(pairs_or_ends, np.uint8).reshape(-1, 2).tolist()
     for last_row, sixteenths in reversed(pairs):
         step_scales[: last_row + 1] = sixteenths / 16
     reference_end = source.var()

@@ -19,6 +19,22 @@ size_t estimate_size(const Payload &payload) {
     return size;
 }
 
+std::vector<uint32_t> read_ends(View coded) {
+    std::vector<uint32_t> ends;
+    for (Reader in(coded); in.left() > 0;) {
+        ends.push_back(in.varint(INT32_MAX));
+    }
+    return ends;
+}
+
+Bytes write_ends(const std::vector<uint32_t> &ends) {
+    Writer out;
+    for (const uint32_t end : ends) {
+        out.varint(end);
+    }
+    return std::move(out.bytes);
+}
+
 } // namespace
 
 Payload Payload::read(View coded) {
@@ -30,7 +46,11 @@ Payload Payload::read(View coded) {
     payload.basis = in.block();
     payload.step = in.get<float>();
     require_valid(payload.step >= 0 && payload.step < kMaxStep, "a chunk's quantizer step is out of range");
-    payload.step_scales = in.block().copy();
+    if (payload.method == Method::calibrated) {
+        payload.ends = read_ends(in.block());
+    } else {
+        payload.step_scales = in.block().copy();
+    }
     payload.base_end = in.varint(INT32_MAX);
     if (payload.is_delta()) {
         payload.base_begin = in.varint(payload.base_end - 1);
@@ -48,7 +68,7 @@ Bytes Payload::write() const {
     out.put(method);
     out.block(basis);
     out.put(step);
-    out.block(step_scales);
+    out.block(method == Method::calibrated ? write_ends(ends) : step_scales);
     out.varint(base_end);
     if (is_delta()) {
         out.varint(base_begin);

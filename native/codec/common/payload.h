@@ -34,6 +34,9 @@ struct Payload {
     // Pairs of bytes: a row, and the step scale of all rows since the previous pair's, up to and including that one.
     // Rows after the last pair keep the full step. Only Method::calibrated_v1 has any.
     Bytes step_scales;
+    // The likely ends, in the chunk or soon after it, before which rows have finer steps. Only Method::calibrated has
+    // any, and decoding does not need them.
+    std::vector<uint32_t> ends;
     // A delta needs positions [base_begin, base_end) of its DeltaReference. `base_end` is 0 in any other chunk.
     uint32_t base_begin = 0;
     uint32_t base_end = 0;

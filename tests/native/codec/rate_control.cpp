@@ -1,4 +1,5 @@
 // The rules of rate control do what they say, and each one's switch turns it off.
+#include "codec/lossy/encoder/ends.h"
 #include "codec/lossy/section.h"
 #include "coding.h"
 
@@ -43,6 +44,27 @@ TEST(steps_shrink_towards_each_likely_end) {
     CHECK(error_ratio(source, params, without, 400, 404) < 0.4); // what a template adds before the next message
     CHECK(error_ratio(source, params, without, 898, 900) < 0.4);
     CHECK(error_ratio(source, params, without, 500, 700) > 0.95);
+}
+
+TEST(a_prompt_evaluates_more_tokens_the_further_it_falls_short_of_a_likely_end) {
+    const Synthetic source(900, kSmallShape);
+    for (const Method method : kLossyMethods) {
+        EncodeParams params = params_for(source, method);
+        params.ends = {0, 300, 900};
+        const Chunks chunks = encode_all(source, params);
+        const auto n_to_evaluate = [&](uint32_t n_shared, uint32_t n_prompt) {
+            const Payload payload = Payload::read(chunks[(n_shared - 1) / kChunkTokens].payload);
+            return lossy::count_tokens_to_evaluate(payload, n_shared, n_prompt);
+        };
+        CHECK(n_to_evaluate(899, 900) == 0);
+        CHECK(n_to_evaluate(900, 901) == 0);
+        CHECK(n_to_evaluate(303, 310) == 0);
+        CHECK(n_to_evaluate(280, 300) == 0); // another question of the same length
+        const bool has_ends = method == Method::calibrated;
+        CHECK(n_to_evaluate(250, 260) == (has_ends ? 10 : 0));
+        CHECK(n_to_evaluate(320, 321) == (has_ends ? 32 : 0));
+        CHECK(n_to_evaluate(600, 601) == (has_ends ? 32 : 0));
+    }
 }
 
 TEST(a_later_turn_gets_a_finer_step) {

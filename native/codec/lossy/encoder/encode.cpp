@@ -3,6 +3,7 @@
 #include "codec/common/alignment.h"
 #include "codec/common/rope.h"
 #include "codec/lossy/coding_model.h"
+#include "codec/lossy/encoder/ends.h"
 #include "codec/lossy/encoder/lossy_encoder.h"
 #include "codec/lossy/encoder/rate_control.h"
 #include "codec/lossy/reference_rows.h"
@@ -56,6 +57,9 @@ std::vector<Payload> make_headers(const EncodeJob &job, const RatePlan &plan, co
             headers[i].step = plan.chunks[i].step;
         }
         headers[i].step_scales = plan.chunks[i].step_scales;
+        if (common_header.method == Method::calibrated && job.params.rate_rules.finer_ends) {
+            headers[i].ends = ends_near(job.params.ends, plan.chunks[i]);
+        }
         if (base && alignment.shifts[i]) {
             headers[i].base_begin = base->chunks.at(0).begin;
             headers[i].base_end = base->tokens.size();

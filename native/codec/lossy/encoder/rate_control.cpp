@@ -1,6 +1,7 @@
 #include "codec/lossy/encoder/rate_control.h"
 
 #include "base/cpu.h"
+#include "codec/lossy/encoder/ends.h"
 #include "codec/lossy/encoder/importance.h"
 #include "codec/lossy/encoder/ordered_sum.h"
 #include "codec/lossy/encoder/sinks.h"
@@ -35,16 +36,10 @@ constexpr float kFinestRowStep = -16;
 // same, so a chunk's importances are raised together until their mean is at least this.
 constexpr float kMinMeanImportance = 0.7F;
 
-// finer_ends: what follows a prefix attends most to its last tokens, so they count for more towards each likely end.
-// Older tokens serve every end that follows, and the last ones serve one. So an end counts by the share of its prefix
-// that is new since the end before. A row gets this much of the recency that calibration measured, since a step that
-// is finer for the sake of a few heads spends bits on all.
-constexpr float kRecencyShare = 0.5F;
-// That leaves a short turn's last tokens coarser than calibration measured. To keep the promise at its end, the step
-// shrinks by this much, times the share of the prefix that is old.
+// finer_ends: ends.h adds to the importance of the tokens before each likely end. It leaves a short turn's last tokens
+// coarser than calibration measured. To keep the promise at its end, the step shrinks by this much, times the share of
+// the prefix that is old.
 constexpr float kLaterTurnReduction = 0.15F;
-// Prompts that share a message also share the few tokens with which a template starts the next.
-constexpr uint32_t kTokensPastEnd = 4;
 
 // finer_dominant_token: the positions of one token err alike, and attention adds those errors up. So a chunk's
 // least mean importance grows with its collision probability, which is about 0.02 in prose and 0.06 in a log. Without
@@ -114,18 +109,6 @@ float collision_probability(const Tokens &tokens, const ChunkRange &chunk) {
         ++n_earlier;
     }
     return 2 * static_cast<float>(n_equal_pairs) / static_cast<float>(count * (count - 1));
-}
-
-// RowNeeds::recency for one position.
-float recency_at(const std::vector<uint32_t> &ends, uint32_t position) {
-    float sum = 0;
-    for (size_t i = 1; i < ends.size(); ++i) {
-        if (position < ends[i] + kTokensPastEnd) {
-            const float new_share = static_cast<float>(ends[i] - ends[i - 1]) / static_cast<float>(ends[i]);
-            sum += new_share * recency(ends[i] - 1 - std::min(position, ends[i] - 1));
-        }
-    }
-    return kRecencyShare * sum;
 }
 
 // Sets the chunk's step, and with Method::calibrated appends its rows' needs to the plan.
