@@ -4,6 +4,7 @@
 
 #include "base/bytes.h"
 
+#include <functional>
 #include <new>
 #include <sys/mman.h>
 #include <utility>
@@ -20,11 +21,15 @@ template <class T> class Buffer {
     Buffer() = default;
 
     // Allocates `count` elements, all of whose bytes are zero. Throws std::bad_alloc.
-    explicit Buffer(size_t count) : count_(count) {
+    explicit Buffer(size_t count) : Buffer(count, kNoFile) {}
+
+    // Maps the start of an open file, so that changes reach it.
+    Buffer(size_t count, int descriptor) : count_(count) {
         if (count == 0) {
             return;
         }
-        void *pages = mmap(nullptr, mapped_bytes(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        const int flags = descriptor == kNoFile ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED;
+        void *pages = mmap(nullptr, mapped_bytes(), PROT_READ | PROT_WRITE, flags, descriptor, 0);
         if (pages == MAP_FAILED) {
             throw std::bad_alloc();
         }
@@ -61,6 +66,8 @@ template <class T> class Buffer {
     View view() const { return {data_, count_ * sizeof(T)}; }
 
   private:
+    static constexpr int kNoFile = -1;
+
     // AddressSanitizer does not watch mapped pages by itself, so its builds put a poisoned region after the array.
 #ifdef KVSEQ_ASAN
     static constexpr size_t kGuardBytes = 1 << 16;
@@ -73,5 +80,8 @@ template <class T> class Buffer {
     T *data_ = nullptr;
     size_t count_ = 0;
 };
+
+// Returns that many bytes, which are zero. Wherever one is taken, it may be empty.
+using Allocator = std::function<Buffer<uint8_t>(size_t)>;
 
 } // namespace kvseq

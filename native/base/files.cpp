@@ -87,12 +87,6 @@ bool sync_descriptor(int descriptor) {
     return fsync(descriptor) == 0;
 }
 
-std::string unique_temporary_suffix() {
-    // The counter starts at random, because machines that share a folder can have the same process ids.
-    static std::atomic<unsigned> counter{std::random_device()()};
-    return join(kTemporaryMarker, getpid(), "-", counter++);
-}
-
 int open_for_locking(const Path &path) {
     const int flags = std::filesystem::is_directory(path) ? O_RDONLY : O_RDWR | O_CREAT;
     return open_or_fail(path, flags, "write");
@@ -143,8 +137,7 @@ void Files::remove(const Path &path) {
 }
 
 void Files::replace(const Path &path, const std::vector<View> &parts, bool durable) {
-    const std::string suffix = unique_temporary_suffix();
-    const Path temporary = path.string() + suffix;
+    const Path temporary = temporary_name_for(path);
     try {
         write(temporary, parts);
         if (durable) {
@@ -155,9 +148,9 @@ void Files::replace(const Path &path, const std::vector<View> &parts, bool durab
         unlink(temporary.c_str());
         // The message should name the file that the user knows, and not the temporary one.
         std::string message = error.what();
-        const size_t suffix_at = message.find(suffix);
-        if (suffix_at != std::string::npos) {
-            message.erase(suffix_at, suffix.size());
+        const size_t name_at = message.find(temporary.string());
+        if (name_at != std::string::npos) {
+            message.replace(name_at, temporary.string().size(), path.string());
         }
         throw Error(error.status(), message);
     }
@@ -166,6 +159,12 @@ void Files::replace(const Path &path, const std::vector<View> &parts, bool durab
 Files &real_files() {
     static Files files;
     return files;
+}
+
+Path temporary_name_for(const Path &path) {
+    // The counter starts at random, because machines that share a folder can have the same process ids.
+    static std::atomic<unsigned> counter{std::random_device()()};
+    return join(path.string(), kTemporaryMarker, getpid(), "-", counter++);
 }
 
 std::optional<std::string> final_name_of(const Path &path) {

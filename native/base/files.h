@@ -51,7 +51,9 @@ class Files {
 // Returns the Files that everything but a test uses. What it creates is private.
 Files &real_files();
 
-// If `path` is a temporary file that Files::replace() left behind, returns the name that it was meant to get.
+// Returns a new name beside `path`, for a file that is to be renamed to it.
+Path temporary_name_for(const Path &path);
+// If `path` is such a file, returns the name that it was meant to get.
 std::optional<std::string> final_name_of(const Path &path);
 
 // Returns the entries of a folder, or none if the folder does not exist.

@@ -7,6 +7,7 @@
 #include "base/pages.h"
 #include "cli/commands.h"
 #include "cli/interrupt.h"
+#include "cli/mapped_output.h"
 #include "cli/report.h"
 #include "statefile/statefile.h"
 
@@ -34,22 +35,35 @@ template <class Process> auto process_input(const Arguments &arguments, const Pr
     }
 }
 
-// Writes the file that -o names. If `durable`, it waits until the content is on the disk.
-void write_output(const Arguments &arguments, View content, bool durable) {
-    const Path path = arguments.value("output");
-    catch_interrupts(); // The write then finishes, and leaves no temporary file behind.
-
+bool is_standard_output(const Path &path) {
     std::error_code ignored;
-    if (path == "-" || std::filesystem::equivalent(path, "/dev/stdout", ignored)) {
+    return path == "-" || std::filesystem::equivalent(path, "/dev/stdout", ignored);
+}
+
+// Returns the file that the output replaces. If the path is a symbolic link, that is its target, so the link stays.
+// A pipe or a device cannot be replaced.
+std::optional<Path> file_to_replace(const Path &path) {
+    std::error_code ignored;
+    if (is_standard_output(path)) {
+        return std::nullopt;
+    }
+    if (!is_present(path)) {
+        return path;
+    }
+    if (std::filesystem::is_regular_file(path, ignored)) {
+        return std::filesystem::canonical(path);
+    }
+    return std::nullopt;
+}
+
+// If `durable`, this waits until the content is on the disk.
+void write_output(const Path &path, View content, bool durable) {
+    if (const std::optional<Path> file = file_to_replace(path)) {
+        real_files().replace(*file, {content}, durable);
+    } else if (is_standard_output(path)) {
         // It is not opened anew, since the shell may have opened it to append. main() reports a failure.
         std::cout.write(reinterpret_cast<const char *>(content.data), static_cast<std::streamsize>(content.size));
-    } else if (!is_present(path)) {
-        real_files().replace(path, {content}, durable);
-    } else if (std::filesystem::is_regular_file(path, ignored)) {
-        // If the path is a symbolic link, its target is replaced and the link stays.
-        real_files().replace(std::filesystem::canonical(path), {content}, durable);
     } else {
-        // A pipe or a device cannot be replaced.
         real_files().write(path, {content});
     }
 }
@@ -61,17 +75,28 @@ int compress_command(const Arguments &arguments) {
     arguments.require("output");
     const Bytes packed =
         process_input(arguments, [&](View input) { return compress(arguments.options(), input, release_pages); });
-    write_output(arguments, packed, /*durable=*/true);
+    catch_interrupts(); // The write then finishes, and leaves no temporary file behind.
+    write_output(arguments.value("output"), packed, /*durable=*/true);
     return kExitSuccess;
 }
 
 int decompress_command(const Arguments &arguments) {
     arguments.require("model");
     arguments.require("output");
-    const Buffer<uint8_t> state =
-        process_input(arguments, [&](View input) { return decompress(arguments.options(), input, release_pages); });
-    // The state can be made again from its .kvsq file, so it is not worth waiting for the disk.
-    write_output(arguments, state.view(), /*durable=*/false);
+    const Path path = arguments.value("output");
+    std::optional<MappedOutput> mapped;
+    Allocator allocate;
+    if (const std::optional<Path> file = file_to_replace(path)) {
+        allocate = [&output = mapped.emplace(*file)](size_t size) { return output.allocate(size); };
+    }
+    const Buffer<uint8_t> state = process_input(
+        arguments, [&](View input) { return decompress(arguments.options(), input, release_pages, allocate); });
+
+    catch_interrupts();
+    if (!mapped || !mapped->commit()) {
+        // The state can be made again from its .kvsq file, so it is not worth waiting for the disk.
+        write_output(path, state.view(), /*durable=*/false);
+    }
     return kExitSuccess;
 }
 

@@ -118,7 +118,8 @@ Container Container::read(View file) {
 }
 
 Buffer<uint8_t> unpack(const Container &container, const ProfileSource &profiles, const state::Converter *converter,
-                       Pool &pool, const SideInformation *side_information, const ReleaseInput &release) {
+                       Pool &pool, const SideInformation *side_information, const ReleaseInput &release,
+                       const Allocator &allocate) {
     Buffer<uint8_t> checkpoint = decode_checkpoint(container.checkpoint, container.tokens, profiles, converter, pool);
     if (container.is_opaque()) {
         require_valid(checkpoint.size() == container.raw_bytes, "a .kvsq file's sizes disagree");
@@ -127,7 +128,7 @@ Buffer<uint8_t> unpack(const Container &container, const ProfileSource &profiles
 
     state::Layout layout = container.layout;
     layout.trailer = checkpoint.view().copy();
-    state::Built built = state::build(layout);
+    state::Built built = state::build(layout, allocate);
     built.kv.converter = converter;
     if (has_only_lossless_chunks(container)) {
         read_exact_chunks(Chain(container.chunks), built.kv, pool, release);

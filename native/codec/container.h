@@ -38,8 +38,10 @@ Bytes pack(View state, const state::Parsed &parsed, const Digest &weights, Encod
 Bytes with_forward(View file, View forward);
 
 // Decodes the state. If there are no chunks, its attention cache is left as zeros. `converter` is for the types other
-// than f16. If all the chunks are lossless, `release` gets their sections once they are decoded.
+// than f16. If all the chunks are lossless, `release` gets their sections once they are decoded. `allocate` is
+// called for the result, unless the state is opaque.
 Buffer<uint8_t> unpack(const Container &container, const ProfileSource &profiles, const state::Converter *converter,
-                       Pool &pool, const SideInformation *side_information = nullptr, const ReleaseInput &release = {});
+                       Pool &pool, const SideInformation *side_information = nullptr, const ReleaseInput &release = {},
+                       const Allocator &allocate = {});
 
 } // namespace kvseq::codec

@@ -117,9 +117,10 @@ std::vector<uint8_t *> write_tensors(Cursor &out, const Layout &layout) {
 
 } // namespace
 
-Built build(const Layout &layout) {
+Built build(const Layout &layout, const Allocator &allocate) {
+    const size_t size = state_bytes(layout);
     Built built;
-    built.bytes = Buffer<uint8_t>(state_bytes(layout));
+    built.bytes = allocate ? allocate(size) : Buffer<uint8_t>(size);
     Cursor out(built.bytes.data());
     out.raw(layout.head.before_tokens);
     out.raw(layout.head.tokens);

@@ -129,6 +129,6 @@ struct Built {
 };
 
 // Builds a state whose tensors are zero, to be filled through the result's `kv`.
-Built build(const Layout &layout);
+Built build(const Layout &layout, const Allocator &allocate = {});
 
 } // namespace kvseq::state

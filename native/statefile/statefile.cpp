@@ -104,7 +104,8 @@ Bytes compress(const Settings &given, View state, const ReleaseInput &release) {
     return packed;
 }
 
-Buffer<uint8_t> decompress(const Settings &settings, View packed, const ReleaseInput &release) {
+Buffer<uint8_t> decompress(const Settings &settings, View packed, const ReleaseInput &release,
+                           const Allocator &allocate) {
     const Digest weights = FileDigests(settings.store.open()).of(settings.model.path);
     const codec::Container container = codec::Container::read(packed);
     if (container.weights != weights) {
@@ -116,7 +117,8 @@ Buffer<uint8_t> decompress(const Settings &settings, View packed, const ReleaseI
     if (container.forward.size != 0 || container.level == Level::replay) {
         return unpack_with_forward_pass(settings, container, profiles, pool);
     }
-    return codec::unpack(container, profiles.source(), &converter(), pool, /*side_information=*/nullptr, release);
+    return codec::unpack(container, profiles.source(), &converter(), pool, /*side_information=*/nullptr, release,
+                         allocate);
 }
 
 Json inspect(View packed) {

@@ -9,8 +9,10 @@
 namespace kvseq {
 
 // kvseq.h describes these. Lossless coding passes `release` the parts of the input that it is done with.
+// If `allocate` is called, it is once, and for the result.
 Bytes compress(const Settings &settings, View state, const ReleaseInput &release = {});
-Buffer<uint8_t> decompress(const Settings &settings, View packed, const ReleaseInput &release = {});
+Buffer<uint8_t> decompress(const Settings &settings, View packed, const ReleaseInput &release = {},
+                           const Allocator &allocate = {});
 Json inspect(View packed);
 
 } // namespace kvseq

@@ -1,5 +1,6 @@
 """compress, decompress and inspect take every form of state that llama.cpp saves, and name what they refuse."""
 
+import resource
 import struct
 
 import llama_cpp
@@ -114,6 +115,28 @@ def test_the_commands_round_trip(short_state, model, tmp_path):
     assert restored.read_bytes() == short_state
     assert report("inspect", packed)["bytes"] == packed.stat().st_size
     assert "sequence file" in kvseq("inspect", packed).stdout
+
+
+def test_decompressing_replaces_the_target_of_a_link_and_leaves_no_other_file(short_state, model, tmp_path):
+    folder = tmp_path / "files"
+    folder.mkdir()
+    packed, target, link = folder / "packed", folder / "target", folder / "link"
+    packed.write_bytes(pykvseq.compress(short_state, model))
+    target.write_text("precious")
+    link.symlink_to(target)
+    words = "decompress", packed, "-m", model, "-o", link
+
+    def limit_file_size():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (len(short_state) // 2,) * 2)
+
+    assert start(*words, preexec_fn=limit_file_size).wait() == 1
+    assert target.read_text() == "precious"
+
+    kvseq(*words)
+    assert link.is_symlink()
+    assert target.read_bytes() == pykvseq.decompress(packed.read_bytes(), model)
+    assert target.stat().st_mode & 0o777 == 0o600
+    assert set(folder.iterdir()) == {packed, target, link}
 
 
 @pytest.mark.parametrize("name", ["-", "/dev/stdout"])
