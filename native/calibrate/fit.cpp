@@ -59,6 +59,7 @@ class StageFitter {
 
   private:
     size_t n_rows() const { return samples_.n_rows(); }
+    size_t document_length() const { return samples_.document_length(); }
 
     void add_encoder(const Document &document);
     void quantize_document(size_t document, size_t stage);
@@ -78,7 +79,6 @@ class StageFitter {
     const std::vector<Document> &documents_;
     const Samples &samples_;
     Pool &pool_;
-    size_t document_length_;
     std::deque<LossyEncoder> encoders_; // one for each document
     std::map<size_t, Matrix> targets_;  // by stage: this one's, and those that the memory has looked ahead to
     size_t summary_width_ = 0;          // of the stage before
@@ -86,8 +86,8 @@ class StageFitter {
 
 StageFitter::StageFitter(codec::Profile &profile, const ProfileDims &dims, std::vector<CodedSpace> spaces,
                          const std::vector<Document> &documents, const Samples &samples, Pool &pool)
-    : profile_(profile), dims_(dims), spaces_(std::move(spaces)), documents_(documents), samples_(samples), pool_(pool),
-      document_length_(samples.document_length()) {
+    : profile_(profile), dims_(dims), spaces_(std::move(spaces)), documents_(documents), samples_(samples),
+      pool_(pool) {
     for (const Document &document : documents) {
         add_encoder(document);
     }
@@ -140,7 +140,7 @@ void StageFitter::fit_stage(size_t stage) {
         summaries_before.emplace_back(encoders_[document].summary());
         quantize_document(document, stage);
         const codec::lossy::Reconstructor &reconstructor = encoders_[document].reconstructor();
-        const size_t first_row = document * document_length_;
+        const size_t first_row = document * document_length();
         taps.observe(reconstructor.matches(), reconstructor.history(), residuals.rows().at(first_row),
                      &spaces_[stage].weights[first_row]);
     }
@@ -170,8 +170,8 @@ void StageFitter::fit_stage(size_t stage) {
 Matrix StageFitter::read_summaries(size_t width) const {
     Matrix all(n_rows(), width);
     for (size_t row = 0; row < n_rows(); ++row) {
-        const codec::lossy::Summary &summary = encoders_[row / document_length_].reconstructor().summary();
-        const size_t position = row % document_length_;
+        const codec::lossy::Summary &summary = encoders_[row / document_length()].reconstructor().summary();
+        const size_t position = row % document_length();
         const float unit = samples_.is_sink(row) ? 0 : summary.units[position];
         const uint8_t *stored = summary.rows()[position];
         for (size_t c = 0; c < width; ++c) {
@@ -186,9 +186,9 @@ Matrix StageFitter::read_summaries(size_t width) const {
 Matrix StageFitter::novel_part(size_t stage, const Matrix &samples) const {
     Matrix result = samples;
     for (size_t document = 0; dims_.along_sequence && document < documents_.size(); ++document) {
-        const size_t first_row = document * document_length_;
+        const size_t first_row = document * document_length();
         const codec::lossy::TokenMatches &matches = encoders_[document].reconstructor().matches();
-        for (size_t position = 0; position < document_length_; ++position) {
+        for (size_t position = 0; position < document_length(); ++position) {
             const codec::lossy::TokenMatch match = matches.rows[position];
             const float *matched_row = samples[first_row + match.row];
             float *row = result[first_row + position];
@@ -340,7 +340,6 @@ codec::Profile fit_profile(codec::Geometry geometry, const codec::Geometry &draf
                            double token_cost, Pool &pool, Progress &progress) {
     codec::Profile profile;
     profile.geometry = std::move(geometry);
-    profile.geometry.n_slices = 1;
     profile.draft = draft_geometry;
     profile.n_sinks = sensitivity.count_sinks();
     profile.stages.resize(profile.geometry.n_stages());

@@ -17,24 +17,20 @@ Samples::Samples(const std::vector<Document> &documents, const codec::Geometry &
     }
 }
 
-Matrix Samples::read(const codec::Slice &slice) const {
-    Matrix vectors(n_rows(), slice.width());
-    pool_.each(documents_.size(), [&](size_t i) {
-        const Rows<float> rows = vectors.rows().at(i * document_length_);
-        codec::read_values(documents_[i].kv, slice, 0, document_length_, rows);
-        documents_[i].state->release();
-        rope_.undo(slice, 0, document_length_, rows);
-    });
-    return vectors;
-}
+Matrix Samples::read(const codec::Slice &slice) const { return read_from(Source::model, slice, rope_); }
 
 Matrix Samples::read_draft(const codec::Geometry &draft_geometry, const codec::Slice &slice) const {
-    const codec::Rope rope(draft_geometry.frequencies, 0, document_length_, pool_);
+    return read_from(Source::draft_model, slice, codec::Rope(draft_geometry.frequencies, 0, document_length_, pool_));
+}
+
+Matrix Samples::read_from(Source source, const codec::Slice &slice, const codec::Rope &rope) const {
+    const bool is_draft = source == Source::draft_model;
     Matrix vectors(n_rows(), slice.width());
     pool_.each(documents_.size(), [&](size_t i) {
+        const Document &document = documents_[i];
         const Rows<float> rows = vectors.rows().at(i * document_length_);
-        codec::read_values(documents_[i].draft.value().kv, slice, 0, document_length_, rows);
-        documents_[i].draft_state->release();
+        codec::read_values(is_draft ? document.draft.value().kv : document.kv, slice, 0, document_length_, rows);
+        (is_draft ? document.draft_state : document.state)->release();
         rope.undo(slice, 0, document_length_, rows);
     });
     return vectors;

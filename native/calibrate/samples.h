@@ -24,6 +24,9 @@ class Samples {
     std::vector<float> centre(Matrix &vectors) const;
 
   private:
+    enum class Source : uint8_t { model, draft_model };
+    Matrix read_from(Source source, const codec::Slice &slice, const codec::Rope &rope) const;
+
     const std::vector<Document> &documents_;
     Pool &pool_;
     size_t document_length_;

@@ -4,6 +4,7 @@
 #include "codec/common/rope.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <numeric>
 #include <random>
@@ -55,7 +56,7 @@ class LayerMeter {
         }
     }
 
-    // `gradient` and `vectors` have RoPE undone, and a row for each position. Returns q5_0's share of the KL.
+    // Both matrices have a row for each position, and `gradient` has RoPE undone. Returns q5_0's share of the KL.
     double add(size_t document, const Matrix &gradient, const Matrix &vectors) {
         std::vector<Matrix> parts;
         double q5_kl = 0;
@@ -216,16 +217,18 @@ Sensitivity measure_sensitivity(FisherSampler &sampler, const codec::Geometry &g
 uint32_t Sensitivity::count_sinks() const {
     // An exact token takes the bytes of 20 coded ones, and pays for them when it costs about as much as this many.
     constexpr double kMinSinkCost = 30;
+    std::array<double, codec::kSinkTokens> relative_costs{};
+    for (const LayerSensitivity &layer : layers) {
+        const Matrix &costs = layer.costs;
+        const float of_others = costs.column_range(codec::kSinkTokens, costs.n_columns - codec::kSinkTokens).mean();
+        for (size_t position = 0; position < codec::kSinkTokens; ++position) {
+            const float of_position = costs.column_range(position, 1).mean();
+            relative_costs[position] += of_position / of_others / static_cast<double>(layers.size());
+        }
+    }
     uint32_t n_sinks = 1; // The first token is always a sink.
     for (uint32_t position = 1; position < codec::kSinkTokens; ++position) {
-        double relative_cost = 0;
-        for (const LayerSensitivity &layer : layers) {
-            const Matrix of_position = layer.costs.column_range(position, 1);
-            const Matrix of_others =
-                layer.costs.column_range(codec::kSinkTokens, layer.costs.n_columns - codec::kSinkTokens);
-            relative_cost += of_position.mean() / of_others.mean() / static_cast<double>(layers.size());
-        }
-        if (relative_cost > kMinSinkCost) {
+        if (relative_costs[position] > kMinSinkCost) {
             n_sinks = position + 1;
         }
     }

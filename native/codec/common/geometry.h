@@ -46,14 +46,6 @@ struct Heads {
 struct Slice : Heads {
     uint32_t layer = 0;
     uint32_t first_head = 0;
-
-    // The index of one of the slice's parts among all parts of its layer, which has `layer_heads` heads.
-    size_t part_in_layer(size_t part, size_t layer_heads) const {
-        if (part < n_heads) {
-            return first_head + part;
-        }
-        return layer_heads + first_head + (part - n_heads);
-    }
 };
 
 struct Geometry {

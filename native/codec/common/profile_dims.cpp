@@ -7,8 +7,6 @@
 namespace kvseq::codec {
 namespace {
 
-// The kernels take multiples of this many values.
-constexpr size_t kWidthMultiple = 16;
 // The memory is this share of the joint values.
 constexpr double kMemoryShare = 0.25;
 // Decoding a token may take this many multiply-adds in the two large maps, for each of the model's weights.
@@ -69,11 +67,11 @@ ProfileDims ProfileDims::for_model(const Geometry &geometry, uint64_t n_weights,
     const auto max_products = static_cast<uint64_t>(share * kMaxProductsPerWeight * static_cast<double>(n_weights));
     ProfileDims dims;
     dims.draft_width = draft_width;
-    for (dims.joint = geometry.max_stage_width();; dims.joint -= kWidthMultiple) {
+    for (dims.joint = geometry.max_stage_width();; dims.joint -= kernels::kPanelWidth) {
         const auto memory = static_cast<size_t>(kMemoryShare * static_cast<double>(dims.joint));
-        dims.memory = memory / kWidthMultiple * kWidthMultiple;
+        dims.memory = memory / kernels::kPanelWidth * kernels::kPanelWidth;
         const bool is_quick = geometry.layers.size() * large_map_weights(dims) <= max_products;
-        if (dims.joint <= kWidthMultiple || (is_quick && dims.profile_bytes(geometry) <= max_bytes)) {
+        if (dims.joint <= kernels::kPanelWidth || (is_quick && dims.profile_bytes(geometry) <= max_bytes)) {
             return dims;
         }
     }

@@ -85,7 +85,7 @@ Rope::Rope(const std::vector<float> &frequencies, size_t first, size_t count, Po
     });
 }
 
-void Rope::rotate(const Heads &heads, size_t n_heads, size_t position, float *row, float direction) const {
+void Rope::rotate(const Heads &heads, size_t position, float *row, float direction) const {
     if (heads.pairing == Pairing::none) {
         return;
     }
@@ -93,7 +93,7 @@ void Rope::rotate(const Heads &heads, size_t n_heads, size_t position, float *ro
     const bool ends_head = heads.pairing == Pairing::adjacent_last || heads.pairing == Pairing::halves_last;
     const size_t first_channel = ends_head ? heads.head_k - 2 * n_pairs_ : 0;
     const float *cosines = table_.data() + 2 * (position - first_) * n_pairs_;
-    vectorized([=, head_size = heads.head_k, n_pairs = n_pairs_] {
+    vectorized([=, n_heads = heads.n_heads, head_size = heads.head_k, n_pairs = n_pairs_] {
         const Angles angles{cosines, cosines + n_pairs, n_pairs, direction};
         for (size_t head = 0; head < n_heads; ++head) {
             float *channels = row + head * head_size + first_channel;
@@ -106,17 +106,15 @@ void Rope::rotate(const Heads &heads, size_t n_heads, size_t position, float *ro
     });
 }
 
-void Rope::undo(const Heads &heads, size_t position, float *head) const { rotate(heads, 1, position, head, kBackward); }
-
 void Rope::undo(const Slice &slice, size_t first, size_t count, Rows<float> rows) const {
     for (size_t row = 0; row < count; ++row) {
-        rotate(slice, slice.n_heads, first + row, rows[row], kBackward);
+        rotate(slice, first + row, rows[row], kBackward);
     }
 }
 
 void Rope::apply(const Slice &slice, size_t first, size_t count, Rows<float> rows) const {
     for (size_t row = 0; row < count; ++row) {
-        rotate(slice, slice.n_heads, first + row, rows[row], kForward);
+        rotate(slice, first + row, rows[row], kForward);
     }
 }
 

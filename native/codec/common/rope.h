@@ -18,16 +18,13 @@ class Rope {
     // so nothing drifts with length.
     Rope(const std::vector<float> &frequencies, size_t first, size_t count, Pool &pool);
 
-    // Rotates one K head, or one query head, back to position 0.
-    void undo(const Heads &heads, size_t position, float *head) const;
-
     // `rows` holds the slice's vectors for positions [first, first + count). Only their K heads change.
     void undo(const Slice &slice, size_t first, size_t count, Rows<float> rows) const;
     void apply(const Slice &slice, size_t first, size_t count, Rows<float> rows) const;
 
   private:
-    // Rotates the first `n_heads` heads of a row. `direction` is 1 to apply RoPE, and -1 to undo it.
-    void rotate(const Heads &heads, size_t n_heads, size_t position, float *row, float direction) const;
+    // Rotates the K heads of a row. `direction` is 1 to apply RoPE, and -1 to undo it.
+    void rotate(const Heads &heads, size_t position, float *row, float direction) const;
 
     size_t first_;
     size_t n_pairs_;
