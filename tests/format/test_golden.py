@@ -30,13 +30,16 @@ def expected(folder):
     return json.loads((folder / "expected.json").read_text())
 
 
-@pytest.mark.parametrize("name", ["lossless.kvsq", "q8_0.kvsq", "uncalibrated.kvsq", "calibrated.kvsq"])
-def test_files(folder, golden_store, expected, small, name):
-    packed = (folder / name).read_bytes()
-    profile_id = pykvseq.inspect(packed)["profile"]
-    profile = next(golden_store.glob(f"profiles/**/*-{profile_id}.gguf"), None)
-    assert xxhash.xxh3_128_hexdigest(pykvseq.decompress(packed, small("gemma3"))) == expected[name]
-    assert xxhash.xxh3_128_hexdigest(reference.decompress(packed, profile)) == expected[name]
+def test_files(folder, golden_store, expected, small, tiny):
+    names = {path.name for path in folder.glob("*.kvsq")} - {"replay.kvsq", "topk.kvsq"}
+    assert len(names) >= 4
+    for name in names:
+        packed = (folder / name).read_bytes()
+        model = tiny("gemma3") if name == "memory.kvsq" else small("gemma3")
+        profile_id = pykvseq.inspect(packed)["profile"]
+        profile = next(golden_store.glob(f"profiles/**/*-{profile_id}.gguf"), None)
+        assert xxhash.xxh3_128_hexdigest(pykvseq.decompress(packed, model)) == expected[name], name
+        assert xxhash.xxh3_128_hexdigest(reference.decompress(packed, profile)) == expected[name], name
 
 
 @pytest.mark.parametrize(("name", "family"), [("replay.kvsq", "gemma3"), ("topk.kvsq", "llama")])

@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 
 import llama_cpp
+import models
 import tiny_models
 import xxhash
 from support.command import LOSSLESS, kvseq
@@ -64,6 +65,11 @@ def write(folder, scratch):
     plain_model = tiny_models.tiny(scratch / "rewinds.gguf", "llama")
     kvseq("calibrate", "-m", plain_model, "-c", 512, "--tokens", 2048)
     compress("topk.kvsq", plain_model, BODY[:60], "--predictor", "topk")
+
+    # Only a model with this many weights has a profile with both a memory and direct values.
+    larger_model = tiny_models.tiny(scratch / "larger.gguf", "gemma3", vocabulary_from=models.fetch())
+    kvseq("calibrate", "-m", larger_model, "-c", 512, "--tokens", 2048)
+    compress("memory.kvsq", larger_model, BODY[:120], flash_attn=True)
 
     stats = pykvseq.Store().stats()
     expected["stats"] = {name: stats[name] for name in ("chunks", "tokens", "hits", "misses")}
