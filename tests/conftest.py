@@ -18,7 +18,6 @@ from disk import Disk, build_interposer
 from hypothesis import settings
 from support.calibration import short_calibration
 from support.command import report
-from support.llama import requantize
 from support.marks import in_full
 from support.once import Once
 from support.store import install_profile
@@ -70,7 +69,7 @@ def model(once):
 @pytest.fixture(scope="session")
 def requantized(model, once):
     """The same model with Q5_0 weights."""
-    return Path(once("requantized", lambda folder: requantize(model, folder / "q5.gguf", "Q5_0")))
+    return Path(once("requantized", lambda folder: models.requantize(model, folder / "q5.gguf", "Q5_0")))
 
 
 @pytest.fixture(scope="session")

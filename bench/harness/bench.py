@@ -17,6 +17,7 @@ from harness.commands import kvseq_report
 from harness.texts import Text
 
 LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+WIDE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
 Size = TypeVar("Size")
 
@@ -57,6 +58,13 @@ class Bench:
         if self.inputs.is_quick:
             return self.model
         return models.fetch(LARGER_MODEL)
+
+    @functools.cached_property
+    def wide_model(self) -> Path:
+        """SmolLM2-1.7B at Q4_K_M, whose layers are as wide as those of the models that people run."""
+        if self.inputs.is_quick:
+            return self.model
+        return models.fetch_q4_k_m(WIDE_MODEL)
 
     def _tiny_model(self) -> Path:
         """Return a random model with SmolLM2's vocabulary and chat template."""

@@ -11,7 +11,7 @@ import pytest
 import tiny_models
 from support.command import by_level, report, run
 from support.fidelity import kl, log_probabilities
-from support.llama import load, requantize, sequence_buffer, set_sequence
+from support.llama import load, sequence_buffer, set_sequence
 from support.store import install_profile, record_files, stored_tokens
 from support.texts import PROSE
 
@@ -107,7 +107,7 @@ def test_other_real_weights(model, text, tmp_path, weights):
     if weights == "gpt2":
         tiny_models.gpt2(path)
     else:
-        requantize(model, path, weights)
+        models.requantize(model, path, weights)
     report("calibrate", "-m", path, "-c", 1024, "--tokens", 6144, timeout=3600)
     (tmp_path / "text").write_text(text(4000))
     rows = by_level(report("measure", "-m", path, "-f", tmp_path / "text", "-c", 1024))

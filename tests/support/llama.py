@@ -71,12 +71,3 @@ def save_state(model, path, text, **options):
     llm.eval(tokens)
     save_sequence_file(llm, path, tokens)
     return llm
-
-
-def requantize(model, path, file_type):
-    """Write the model's weights as another of llama.cpp's file types, such as "Q5_0". Return `path`."""
-    params = llama_cpp.llama_model_quantize_default_params()
-    params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{file_type}")
-    params.allow_requantize = True
-    assert llama_cpp.llama_model_quantize(bytes(model), bytes(path), ctypes.byref(params)) == 0
-    return path
