@@ -16,9 +16,9 @@ constexpr size_t kMaxDocumentPrefix = 2048;
 constexpr size_t kMaxHeldOut = 5;
 constexpr size_t kMaxHeldOutWhenAdopting = 3;
 
-// The passages that are sampled at once are limited in number, and in the size of their caches together.
+// Sampling is quicker with more passages at once. Their caches may take this much memory, or what fitting takes anyway.
 constexpr size_t kMaxStreams = 32;
-constexpr uint64_t kMaxSamplingBytes = 1'600'000'000;
+constexpr uint64_t kSamplingBytes = 1'600'000'000;
 
 } // namespace
 
@@ -44,7 +44,8 @@ Plan::Plan(const LlamaModel &model, CacheGeometries caches, size_t n_prefix, con
     corpus_.n_held_out = std::min(ceil_div(3 * n_documents, 5), is_adopting ? kMaxHeldOutWhenAdopting : kMaxHeldOut);
     corpus_.n_tokens = n_prefix + kNextTokens;
     corpus_.seed = options.seed;
-    corpus_.n_streams = std::clamp<uint64_t>(kMaxSamplingBytes / stream_bytes(), 1, kMaxStreams);
+    corpus_.n_streams =
+        std::clamp<uint64_t>(std::max(kSamplingBytes, fitting_bytes()) / stream_bytes(), 1, kMaxStreams);
 }
 
 double Plan::fitted_share() const {
@@ -105,9 +106,7 @@ uint64_t Plan::profile_bytes() const {
     return dims(FitKind::full).profile_bytes(caches_.full) + dims(FitKind::window).profile_bytes(caches_.window);
 }
 
-uint64_t Plan::memory_bytes() const {
-    const uint64_t sampling = corpus_.n_streams * stream_bytes();
-
+uint64_t Plan::fitting_bytes() const {
     // Fitting holds up to about this many matrices with a row for every fitted token: of a layer, and of its summary.
     constexpr uint64_t kLayerMatrices = 7;
     constexpr uint64_t kSummaryMatrices = 10;
@@ -115,7 +114,11 @@ uint64_t Plan::memory_bytes() const {
     const codec::ProfileDims full_dims = dims(FitKind::full);
     const uint64_t summary_width = std::min<uint64_t>(width, full_dims.max_joint()) + full_dims.memory;
     const uint64_t row_values = kLayerMatrices * width + kSummaryMatrices * summary_width;
-    const uint64_t fitting = corpus_.n_fitted * n_prefix_ * row_values * sizeof(float);
+    return corpus_.n_fitted * n_prefix_ * row_values * sizeof(float);
+}
+
+uint64_t Plan::memory_bytes() const {
+    const uint64_t sampling = corpus_.n_streams * stream_bytes();
 
     // Measuring holds a few copies of one state, each trial's distributions, and llama.cpp's own buffers of logits.
     constexpr uint64_t kStateCopies = 4;
@@ -129,7 +132,7 @@ uint64_t Plan::memory_bytes() const {
     const uint64_t tape = kActivationsPerChannel * n_stream_values_ * kTailTokens * sizeof(float);
     const uint64_t differentiating = tape + state_bytes + (kLogitBuffers + 2) * logit_bytes;
 
-    return std::max({sampling, fitting, measuring, differentiating}) + profile_bytes();
+    return std::max({sampling, fitting_bytes(), measuring, differentiating}) + profile_bytes();
 }
 
 uint64_t Plan::disk_bytes() const {

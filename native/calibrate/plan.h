@@ -46,6 +46,7 @@ class Plan {
     const codec::Geometry &geometry(FitKind kind) const;
     double fit_cost(FitKind kind) const;
     uint64_t stream_bytes() const;
+    uint64_t fitting_bytes() const;
     uint64_t profile_bytes() const;
 
     const CacheGeometries caches_;
