@@ -59,8 +59,8 @@ LargeState make_8b_state(uint32_t n_tokens, Level level) {
     const uint32_t n_sample = std::min(n_tokens, codec::kSegmentTokens);
     const test::Synthetic sample(n_sample, {kLayers, kKvHeads, kHeadSize});
     const codec::ProfileDims dims = codec::ProfileDims::for_model(sample.geometry, kWeights);
-    codec::EncodeParams encode_params =
-        sample.encode_params(level, /*calibrated=*/true, {codec::kNewestProfileVersion, dims.memory, dims.joint});
+    codec::EncodeParams encode_params = sample.encode_params(
+        level, /*calibrated=*/true, {codec::kNewestProfileVersion, dims.memory, dims.joint, dims.predicts_direct});
     encode_params.step = kStep;
     return {repeat_state(sample, n_tokens), encode_params};
 }

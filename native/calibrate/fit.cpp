@@ -9,6 +9,7 @@
 #include <cmath>
 #include <deque>
 #include <map>
+#include <numeric>
 
 namespace kvseq::calibrate {
 namespace {
@@ -31,7 +32,33 @@ Matrix with_ridge(Matrix gram_matrix, size_t n_samples) {
     return gram_matrix;
 }
 
-// A copy of an encoder's summary, with which it can quantize a stage a second time.
+// Returns StageModel::summary_scale for these joint values, with room for a memory whose values are of their mean size.
+//
+// A summary's row is rounded to 7 bits with one unit, and a model's values can differ in size by a thousand times. So
+// each is scaled most of the way to a variance of 1: not all of it, since unfamiliar text makes some small ones large.
+std::vector<float> summary_scales(const Matrix &joint, size_t n_memory) {
+    constexpr float kPowerOfVariance = -0.375F;
+    constexpr float kMinVariance = 0.1F; // about what quantizing adds
+    std::vector<float> scales = column_mean_squares(joint);
+    const float mean_variance = std::accumulate(scales.begin(), scales.end(), 0.0F) / static_cast<float>(scales.size());
+    scales.resize(joint.n_columns + n_memory, mean_variance);
+    for (float &scale : scales) {
+        scale = std::pow(kMinVariance + scale, kPowerOfVariance);
+    }
+    return scales;
+}
+
+// Turns weights for a stage's joint values and memory into weights for its summary, which has them scaled.
+Matrix for_summary_of(const StageModel &model, Matrix weights) {
+    for (size_t input = 0; input < weights.n_rows; ++input) {
+        for (size_t output = 0; output < weights.n_columns; ++output) {
+            weights[input][output] /= model.floats(StageModel::summary_scale)[input];
+        }
+    }
+    return weights;
+}
+
+// A copy of an encoder's summary, with which it can quantize a stage again.
 class SavedSummary {
   public:
     explicit SavedSummary(const codec::lossy::Summary &summary)
@@ -47,8 +74,8 @@ class SavedSummary {
     std::vector<float> units_;
 };
 
-// Fills in the predictors and axes of a profile whose stages have their coded spaces. Every Matrix here has the rows
-// of Samples, and the joint values alone.
+// Fills in the predictors and axes of a profile whose stages have their coded spaces. A Matrix of samples has the rows
+// of Samples. A stage's targets are its joint values.
 class StageFitter {
   public:
     StageFitter(codec::Profile &profile, const ProfileDims &dims, std::vector<CodedSpace> spaces,
@@ -62,9 +89,10 @@ class StageFitter {
     size_t document_length() const { return samples_.document_length(); }
 
     void add_encoder(const Document &document);
-    void quantize_document(size_t document, size_t stage);
+    void quantize_documents(size_t stage, const std::vector<SavedSummary> &summaries_before);
 
-    Matrix read_summaries(size_t width) const;
+    Matrix read_summaries(size_t stage) const;
+    Matrix regress(size_t stage, const Matrix &inputs, const Matrix &targets) const;
     Matrix novel_part(size_t stage, const Matrix &samples) const;
 
     const Matrix &targets_of(size_t stage);
@@ -72,6 +100,8 @@ class StageFitter {
     Matrix fit_mix(size_t stage, const Matrix &summaries, QuantizedWeights &mix);
     Matrix fit_axes(size_t stage, const Matrix &unpredicted);
     Matrix fit_memory(size_t stage, const Matrix &summaries, const Matrix &reconstructed);
+    Matrix fit_direct_mix(size_t stage, const Matrix &summaries, Matrix direct);
+    void fit_taps(size_t stage, TapFitter &taps, const Matrix &residuals);
 
     codec::Profile &profile_;
     const ProfileDims &dims_;
@@ -81,7 +111,6 @@ class StageFitter {
     Pool &pool_;
     std::deque<LossyEncoder> encoders_; // one for each document
     std::map<size_t, Matrix> targets_;  // by stage: this one's, and those that the memory has looked ahead to
-    size_t summary_width_ = 0;          // of the stage before
 };
 
 StageFitter::StageFitter(codec::Profile &profile, const ProfileDims &dims, std::vector<CodedSpace> spaces,
@@ -113,72 +142,85 @@ void StageFitter::add_encoder(const Document &document) {
     encoders_.emplace_back(std::move(reconstructor), std::move(plan), codec::RateRules());
 }
 
-void StageFitter::quantize_document(size_t document, size_t stage) {
+// Quantizes a stage with the maps that it has so far.
+void StageFitter::quantize_documents(size_t stage, const std::vector<SavedSummary> &summaries_before) {
     const std::vector<View> no_context;
-    encoders_[document].quantize_stage(stage, &profile_.stages[stage], no_context, codec::lossy::ReferenceRows());
-    documents_[document].state->release();
+    for (size_t document = 0; document < documents_.size(); ++document) {
+        summaries_before[document].restore(encoders_[document].summary());
+        encoders_[document].quantize_stage(stage, &profile_.stages[stage], no_context, codec::lossy::ReferenceRows());
+        documents_[document].state->release();
+    }
 }
 
 void StageFitter::fit_stage(size_t stage) {
     StageModel &model = profile_.stages[stage];
     const codec::Slice slice = profile_.geometry.slice(stage);
-    const Matrix summaries = read_summaries(dims_.across_layers ? summary_width_ : 0);
+    const Matrix summaries = stage > 0 && dims_.across_layers ? read_summaries(stage - 1) : Matrix(n_rows(), 0);
+    std::vector<SavedSummary> summaries_before;
+    for (LossyEncoder &encoder : encoders_) {
+        summaries_before.emplace_back(encoder.summary());
+    }
 
     QuantizedWeights mix;
-    const Matrix unpredicted = fit_mix(stage, summaries, mix);
-    const size_t n_joint = unpredicted.n_columns;
-    const Matrix direct = read_coded(profile_, stage, samples_, pool_).column_range(0, slice.width() - n_joint);
-    const Matrix residuals = side_by_side(product(unpredicted, fit_axes(stage, unpredicted), &pool_), direct);
+    Matrix joint_residuals = fit_mix(stage, summaries, mix);
+    joint_residuals = product(joint_residuals, fit_axes(stage, joint_residuals), &pool_);
+    const size_t n_joint = joint_residuals.n_columns;
 
-    // A first pass, with guessed taps and no memory, shows what a decoder will have. Both are then fitted to that.
+    // A first pass, with guessed taps, shows what joint values a decoder will have. The maps that read them come next.
     TapFitter taps(slice.width(), slice.layer == 0);
+    const std::vector<float> scales = summary_scales(targets_of(stage), dims_.memory);
     model.parts[StageModel::taps] = taps.initial();
     model.parts[StageModel::mix] = mix.packed;
     model.parts[StageModel::mix_scale] = mix.scales;
-    std::vector<SavedSummary> summaries_before;
-    for (size_t document = 0; document < documents_.size(); ++document) {
-        summaries_before.emplace_back(encoders_[document].summary());
-        quantize_document(document, stage);
-        const codec::lossy::Reconstructor &reconstructor = encoders_[document].reconstructor();
-        const size_t first_row = document * document_length();
-        taps.observe(reconstructor.matches(), reconstructor.history(), residuals.rows().at(first_row),
-                     &spaces_[stage].weights[first_row]);
-    }
+    model.parts[StageModel::summary_scale] = View(scales.data(), n_joint * sizeof(float));
+    quantize_documents(stage, summaries_before);
+    Matrix own_summaries = read_summaries(stage);
 
     const bool is_last_stage = stage + 1 == profile_.stages.size();
     if (summaries.n_columns > 0 && dims_.memory > 0 && !is_last_stage) {
-        mix.append_i7(fit_memory(stage, summaries, read_summaries(n_joint)));
+        const Matrix weights = fit_memory(stage, summaries, own_summaries);
+        mix.append_i7(for_summary_of(profile_.stages[stage - 1], weights));
+        own_summaries = side_by_side(own_summaries, product(summaries, weights, &pool_));
     }
-    summary_width_ = std::max(n_joint, mix.scales.size());
     model.parts[StageModel::mix] = profile_.keep(std::move(mix.packed));
     model.parts[StageModel::mix_scale] = profile_.keep(std::move(mix.scales));
-    if (dims_.along_sequence) {
-        model.parts[StageModel::taps] = profile_.keep(taps.fit());
-    } else {
-        model.parts[StageModel::taps] = profile_.keep(std::vector<int8_t>(taps.initial().size(), 0));
-    }
+    model.parts[StageModel::summary_scale] =
+        profile_.keep(std::vector<float>(scales.data(), scales.data() + own_summaries.n_columns));
 
-    // A second pass, with the final maps, leaves the summaries that the next stage is fitted to.
-    for (size_t document = 0; document < documents_.size(); ++document) {
-        summaries_before[document].restore(encoders_[document].summary());
-        quantize_document(document, stage);
+    Matrix direct = read_coded(profile_, stage, samples_, pool_).column_range(0, slice.width() - n_joint);
+    if (dims_.predicts_direct && direct.n_columns > 0) {
+        direct = fit_direct_mix(stage, own_summaries, std::move(direct));
+        quantize_documents(stage, summaries_before);
     }
+    fit_taps(stage, taps, side_by_side(joint_residuals, direct));
+
+    // The last pass, with the final maps, leaves the summaries that the next stage is fitted to.
+    quantize_documents(stage, summaries_before);
     targets_.erase(stage);
 }
 
-// Returns the first `width` values of the summaries that the encoders last wrote. The rows of sinks are zero.
-Matrix StageFitter::read_summaries(size_t width) const {
-    Matrix all(n_rows(), width);
+// Returns the joint values and the memory that the encoders last wrote, at that stage. The rows of sinks are zero.
+Matrix StageFitter::read_summaries(size_t stage) const {
+    const StageModel &model = profile_.stages[stage];
+    const float *scales = model.floats(StageModel::summary_scale);
+    Matrix all(n_rows(), model.summary_width());
     for (size_t row = 0; row < n_rows(); ++row) {
         const codec::lossy::Summary &summary = encoders_[row / document_length()].reconstructor().summary();
         const size_t position = row % document_length();
         const float unit = samples_.is_sink(row) ? 0 : summary.units[position];
         const uint8_t *stored = summary.rows()[position];
-        for (size_t c = 0; c < width; ++c) {
-            all[row][c] = unit * static_cast<float>(kernels::value_of_i7(stored[c]));
+        for (size_t c = 0; c < all.n_columns; ++c) {
+            all[row][c] = unit * static_cast<float>(kernels::value_of_i7(stored[c])) / scales[c];
         }
     }
     return all;
+}
+
+// Returns the weights that best predict the targets' novel part from the inputs'.
+Matrix StageFitter::regress(size_t stage, const Matrix &inputs, const Matrix &targets) const {
+    const Matrix novel_inputs = novel_part(stage, inputs);
+    return solve(with_ridge(transposed_product(novel_inputs, novel_inputs, &pool_), n_rows()),
+                 transposed_product(novel_inputs, novel_part(stage, targets), &pool_));
 }
 
 // Takes from each row about what prediction along the sequence will, so that a map is fitted to the rest. The
@@ -217,15 +259,10 @@ Matrix StageFitter::fit_draft_inputs(size_t stage) {
     const std::vector<float> means = samples_.centre(vectors);
     const size_t width = vectors.n_columns;
 
-    std::vector<float> variances(width, kMinVariance);
-    for (size_t row = 0; row < n_rows(); ++row) {
-        for (size_t c = 0; c < width; ++c) {
-            variances[c] += vectors[row][c] * vectors[row][c] / static_cast<float>(n_rows());
-        }
-    }
+    const std::vector<float> variances = column_mean_squares(vectors);
     std::vector<float> inverse_deviations(width);
     for (size_t c = 0; c < width; ++c) {
-        inverse_deviations[c] = 1 / std::sqrt(variances[c]);
+        inverse_deviations[c] = 1 / std::sqrt(kMinVariance + variances[c]);
     }
     for (size_t row = 0; row < n_rows(); ++row) {
         for (size_t c = 0; c < width; ++c) {
@@ -250,11 +287,9 @@ Matrix StageFitter::fit_mix(size_t stage, const Matrix &summaries, QuantizedWeig
         return targets;
     }
 
-    const Matrix novel_inputs = novel_part(stage, inputs);
-    const Matrix weights = solve(with_ridge(transposed_product(novel_inputs, novel_inputs, &pool_), n_rows()),
-                                 transposed_product(novel_inputs, novel_part(stage, targets), &pool_));
+    const Matrix weights = regress(stage, inputs, targets);
     if (summaries.n_columns > 0) {
-        mix.append_i7(weights.row_range(0, summaries.n_columns));
+        mix.append_i7(for_summary_of(profile_.stages[stage - 1], weights.row_range(0, summaries.n_columns)));
     }
     if (has_draft_kv) {
         QuantizedWeights draft_mix;
@@ -315,7 +350,7 @@ Matrix StageFitter::fit_memory(size_t stage, const Matrix &summaries, const Matr
     Matrix weights = best_predictors(with_ridge(transposed_product(unexplained, unexplained, &pool_), n_rows()),
                                      cross_products.transposed(), std::min(dims_.memory, summaries.n_columns), pool_);
 
-    // A summary's whole row is rounded with one unit, so each value of the memory is made as large as the others.
+    // Each value of the memory is made as large as the joint ones are in the mean, which summary_scales() expects.
     constexpr float kMinEnergy = 1e-12F;
     const Matrix memory = product(summaries, weights, &pool_);
     const Matrix memory_gram = transposed_product(memory, memory, &pool_);
@@ -326,6 +361,31 @@ Matrix StageFitter::fit_memory(size_t stage, const Matrix &summaries, const Matr
         }
     }
     return weights;
+}
+
+// Regresses the direct values on the stage's own summaries, and returns what is left of them.
+Matrix StageFitter::fit_direct_mix(size_t stage, const Matrix &summaries, Matrix direct) {
+    StageModel &model = profile_.stages[stage];
+    const Matrix weights = regress(stage, summaries, direct);
+    QuantizedWeights direct_mix;
+    direct_mix.append_i7(for_summary_of(model, weights));
+    model.parts[StageModel::direct_mix] = profile_.keep(std::move(direct_mix.packed));
+    model.parts[StageModel::direct_scale] = profile_.keep(std::move(direct_mix.scales));
+
+    direct.add(product(summaries, weights, &pool_), -1);
+    return direct;
+}
+
+// Fits the stage's taps to predict the residuals from the history that the encoders last wrote.
+void StageFitter::fit_taps(size_t stage, TapFitter &taps, const Matrix &residuals) {
+    for (size_t document = 0; document < documents_.size(); ++document) {
+        const codec::lossy::Reconstructor &reconstructor = encoders_[document].reconstructor();
+        const size_t first_row = document * document_length();
+        taps.observe(reconstructor.matches(), reconstructor.history(), residuals.rows().at(first_row),
+                     &spaces_[stage].weights[first_row]);
+    }
+    std::vector<int8_t> fitted = dims_.along_sequence ? taps.fit() : std::vector<int8_t>(taps.initial().size(), 0);
+    profile_.stages[stage].parts[StageModel::taps] = profile_.keep(std::move(fitted));
 }
 
 } // namespace

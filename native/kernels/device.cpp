@@ -129,7 +129,7 @@ bool multiply_on_device(const Product &product) {
 }
 
 bool multiply_i7_on_device(Rows<const uint8_t> in, const float *units, size_t rows, const WeightsI7 &weights,
-                           const float *scales, Rows<float> out) {
+                           const float *scales, Rows<float> out, bool accumulate) {
     const size_t depth = weights.inputs;
     if (!should_use(weights.device, rows, depth)) {
         return false;
@@ -147,7 +147,7 @@ bool multiply_i7_on_device(Rows<const uint8_t> in, const float *units, size_t ro
         const float *row_sums = sums->data() + r * weights.outputs;
         for (size_t n = 0; n < weights.outputs; ++n) {
             const auto sum = static_cast<int32_t>(row_sums[n]);
-            out[r][n] = static_cast<float>(sum) * (units[r] * scales[n]);
+            out[r][n] = (accumulate ? out[r][n] : 0) + static_cast<float>(sum) * (units[r] * scales[n]);
         }
     }
     return true;

@@ -31,6 +31,6 @@ class Device {
 // the CPU must do the product.
 bool multiply_on_device(const Product &product);
 bool multiply_i7_on_device(Rows<const uint8_t> in, const float *units, size_t rows, const WeightsI7 &weights,
-                           const float *scales, Rows<float> out);
+                           const float *scales, Rows<float> out, bool accumulate);
 
 } // namespace kvseq::kernels

@@ -85,8 +85,8 @@ float quantize_row_i7(const float *from, uint8_t *to, size_t count) {
 }
 
 void multiply_i7(Rows<const uint8_t> in, const float *units, size_t rows, const WeightsI7 &weights, const float *scales,
-                 Rows<float> out) {
-    if (multiply_i7_on_device(in, units, rows, weights, scales, out)) {
+                 Rows<float> out, bool accumulate) {
+    if (multiply_i7_on_device(in, units, rows, weights, scales, out, accumulate)) {
         return;
     }
     I7Microkernel *microkernel = choose_i7_microkernel();
@@ -100,9 +100,12 @@ void multiply_i7(Rows<const uint8_t> in, const float *units, size_t rows, const 
                 for (size_t r = 0; r < std::min(kI7TileRows, rows - first_row); ++r) {
                     float *__restrict to = out[first_row + r] + first_output;
                     const float unit = units[first_row + r];
+                    if (!accumulate) {
+                        std::fill_n(to, kPanelWidth, 0.0F);
+                    }
 #pragma GCC unroll 1
                     for (size_t n = 0; n < kPanelWidth; ++n) {
-                        to[n] = static_cast<float>(sums[r][n] - bias[n]) * (unit * scales[first_output + n]);
+                        to[n] += static_cast<float>(sums[r][n] - bias[n]) * (unit * scales[first_output + n]);
                     }
                 }
             }

@@ -22,7 +22,8 @@ float quantize_row_i7(const float *from, uint8_t *to, size_t count);
 inline int value_of_i7(uint8_t stored) { return stored - kI7Bias; }
 
 // out[r][n] = units[r] * scales[n] * (sum over k of value_of_i7(in[r][k]) * weights(n, k)). The sum is exact.
+// With `accumulate`, the product is added to `out`.
 void multiply_i7(Rows<const uint8_t> in, const float *units, size_t rows, const WeightsI7 &weights, const float *scales,
-                 Rows<float> out);
+                 Rows<float> out, bool accumulate = false);
 
 } // namespace kvseq::kernels

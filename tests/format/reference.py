@@ -446,11 +446,16 @@ def across_stages(y, m, last_summary, maps, stage):
     n_direct = y.shape[1] - n_joint
     summary = np.zeros((len(y), n_joint), f32)
     if "mix" in maps:
-        summary = product(maps["mix"], *to_i7(last_summary), maps["mix_scale"], g=4)
+        summary = product(maps["mix"], *last_summary, maps["mix_scale"], g=4)
     joint = summary[:, :n_joint]  # a view, so the summary changes with it
     joint += product(maps["axes"], *to_i16(y[:, :n_joint] * maps["axis_scale"]), f32(1), g=2)
     joint += m[:, n_direct:]
-    x = np.hstack([y[:, n_joint:] + m[:, :n_direct], joint])
+    rounded_summary = to_i7(summary * maps.get("summary_scale", f32(1)))
+
+    direct = y[:, n_joint:]
+    if "direct_mix" in maps:
+        direct = product(maps["direct_mix"], *rounded_summary, maps["direct_scale"], g=4) + direct
+    x = np.hstack([direct + m[:, :n_direct], joint])
 
     integers, unit = to_i16(x)
     if "order" in maps:
@@ -464,7 +469,7 @@ def across_stages(y, m, last_summary, maps, stage):
         basis = squares.array("i1", size * size)
         vectors[:, head] = maps["mean"][head] + product(basis, integers[:, head], unit, maps["basis_scale"][head], g=2)
         begin += size
-    return vectors, summary
+    return vectors, rounded_summary
 
 
 def apply_rope(vectors, positions, frequencies, stage):

@@ -33,3 +33,20 @@ def test_with_a_profile(any_profile, any_model, text):
     packed = pykvseq.compress(state_of(any_model, text(270)), any_model)
     assert pykvseq.inspect(packed)["profile"] in any_profile.name
     assert reference.decompress(packed, any_profile) == pykvseq.decompress(packed, any_model)
+
+
+def test_direct_values_are_predicted_from_the_joint_ones(small, small_profile, monkeypatch):
+    """K and V are linear in one narrow stream, so the joint values hold much of the others."""
+    across_stages = reference.across_stages
+    ratios = []
+
+    def compare_energies(y, m, last_summary, maps, stage):
+        vectors, summary = across_stages(y, m, last_summary, maps, stage)
+        left = y[:, len(maps["axis_scale"]) :]
+        predicted = reference.product(maps["direct_mix"], *summary, maps["direct_scale"], g=4)
+        ratios.append(left.var() / (left + predicted).var())
+        return vectors, summary
+
+    monkeypatch.setattr(reference, "across_stages", compare_energies)
+    reference.decompress(pykvseq.compress(state_of(small(), PROSE[:300]), small()), small_profile)
+    assert ratios and max(ratios) < 0.9

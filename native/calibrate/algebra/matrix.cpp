@@ -131,6 +131,16 @@ Matrix weigh_rows(Matrix matrix, const std::vector<float> &weights) {
     return matrix;
 }
 
+std::vector<float> column_mean_squares(const Matrix &matrix) {
+    std::vector<float> mean_squares(matrix.n_columns);
+    for (size_t row = 0; row < matrix.n_rows; ++row) {
+        for (size_t c = 0; c < matrix.n_columns; ++c) {
+            mean_squares[c] += matrix[row][c] * matrix[row][c] / static_cast<float>(matrix.n_rows);
+        }
+    }
+    return mean_squares;
+}
+
 float dot(const float *a, const float *b, size_t count) {
     const auto size = static_cast<Eigen::Index>(count);
     return Eigen::VectorXf::Map(a, size).dot(Eigen::VectorXf::Map(b, size));

@@ -45,6 +45,7 @@ Matrix side_by_side(const Matrix &left, const Matrix &right);
 
 // Multiplies each row by the square root of its weight, which weighs it in a sum of squares.
 Matrix weigh_rows(Matrix matrix, const std::vector<float> &weights);
+std::vector<float> column_mean_squares(const Matrix &matrix);
 
 float dot(const float *a, const float *b, size_t count);
 

@@ -22,8 +22,9 @@ size_t basis_offset(const Slice &slice, size_t part) {
 PartSizes expected_sizes(const Profile &profile, size_t stage, size_t mix_inputs) {
     const Slice slice = profile.geometry.slice(stage);
     const size_t width = slice.width();
-    const size_t mix_outputs = profile.stages[stage].mix_weights().outputs;
-    const size_t joint = profile.version == 1 ? width : profile.stages[stage].joint_width();
+    const StageModel &model = profile.stages[stage];
+    const size_t mix_outputs = model.mix_weights().outputs;
+    const size_t joint = profile.version == 1 ? width : model.joint_width();
 
     PartSizes sizes{};
     sizes[StageModel::mean] = width * sizeof(float);
@@ -37,6 +38,13 @@ PartSizes expected_sizes(const Profile &profile, size_t stage, size_t mix_inputs
     if (profile.version > 1) {
         sizes[StageModel::order] = width / kOrderGroup * sizeof(uint32_t);
         sizes[StageModel::importance] = StageModel::importance_size(width) * sizeof(float);
+        if (model.parts[StageModel::summary_scale].size > 0) {
+            sizes[StageModel::summary_scale] = model.summary_width() * sizeof(float);
+        }
+        if (model.parts[StageModel::direct_mix].size > 0 && joint < width) {
+            sizes[StageModel::direct_mix] = (width - joint) * model.summary_width();
+            sizes[StageModel::direct_scale] = (width - joint) * sizeof(float);
+        }
     }
     if (!profile.draft.layers.empty()) {
         const size_t draft_width = draft_slice(profile.geometry, profile.draft, stage).width();
@@ -104,6 +112,10 @@ kernels::WeightsI7 StageModel::mix_weights() const {
     const size_t n_outputs = parts[mix_scale].size / sizeof(float);
     const size_t n_inputs = n_outputs > 0 ? parts[mix].size / n_outputs : 0;
     return {bytes(mix), n_inputs, n_outputs, device};
+}
+
+kernels::WeightsI7 StageModel::direct_weights() const {
+    return {bytes(direct_mix), summary_width(), parts[direct_scale].size / sizeof(float), device};
 }
 
 kernels::WeightsI8 StageModel::axis_weights() const { return {bytes(axes), joint_width(), joint_width(), device}; }

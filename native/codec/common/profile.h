@@ -31,14 +31,15 @@ constexpr size_t kOrderGroup = 16;
 //
 //     mean + basis * x,   where x is [direct; joint], with its groups back in the heads' order,
 //
-//     [predicted; memory] = mix * [joint; memory] of the stage before,
+//     [predicted; memory] = mix * the summary of the stage before,
 //     joint               = predicted + axes * the first J values of y,
-//     direct              = the other values of y.
+//     summary             = summary_scale * [joint; memory], rounded to 7 bits,
+//     direct              = direct_mix * summary + the other values of y.
 //
-// Only y is coded. Squared error in x approximates KL. The pair [joint; memory] is called the stage's summary.
+// Only y is coded. Squared error in x approximates KL.
 //
 // The J joint values are those that vary most, whichever heads they belong to. The direct ones are too small to repay
-// the two large products. In version 1, every value is joint.
+// the two square products. In version 1, every value is joint.
 struct StageModel {
     enum Part : uint8_t {
         mean,        // f32[D]
@@ -51,6 +52,10 @@ struct StageModel {
         axis_scale,  // f32[J], by input
         taps,        // i8[kMatchKinds][kTaps][D]
         importance,  // f32, which only an encoder reads: see lossy/encoder/importance.h; empty in version 1
+        // These may be empty, and always are in version 1.
+        summary_scale, // f32[J + memory]; as if all 1
+        direct_mix,    // a 7-bit matrix from the summary to the D - J direct values; as if all 0
+        direct_scale,  // f32[D - J], by output
         // The rest are empty unless the profile also predicts from H values of a draft model's KV.
         draft_norm,  // f32[2][H]: the mean and the inverse standard deviation of each of those values
         draft_mix,   // a 7-bit matrix from those values to J outputs, which are added to `predicted`
@@ -59,10 +64,11 @@ struct StageModel {
     };
     // The names of the parts' tensors in a profile's file.
     static constexpr std::array<const char *, n_parts> kNames{
-        "mean",       "basis", "basis_scale", "order",      "mix",       "mix_scale",  "axes",
-        "axis_scale", "taps",  "importance",  "draft_norm", "draft_mix", "draft_scale"};
+        "mean", "basis",      "basis_scale",   "order",      "mix",          "mix_scale",  "axes",      "axis_scale",
+        "taps", "importance", "summary_scale", "direct_mix", "direct_scale", "draft_norm", "draft_mix", "draft_scale"};
     static constexpr bool is_float(size_t part) {
-        return part != basis && part != order && part != mix && part != axes && part != taps && part != draft_mix;
+        return part != basis && part != order && part != mix && part != axes && part != taps && part != direct_mix &&
+               part != draft_mix;
     }
     // The number of weights in `importance`.
     static constexpr size_t importance_size(size_t width) { return width + width / kOrderGroup + 2; }
@@ -86,6 +92,7 @@ struct StageModel {
 
     // The matrices, as the kernels take them. `slice` is this stage's.
     kernels::WeightsI7 mix_weights() const;
+    kernels::WeightsI7 direct_weights() const;
     kernels::WeightsI8 axis_weights() const;
     kernels::WeightsI8 basis_weights(const Slice &slice, size_t part) const;
 };

@@ -9,12 +9,12 @@ namespace {
 
 // The memory is this share of the joint values.
 constexpr double kMemoryShare = 0.25;
-// Decoding a token may take this many multiply-adds in the two large maps, for each of the model's weights.
+// Decoding a token may take this many multiply-adds in the large maps, for each of the model's weights.
 constexpr double kMaxProductsPerWeight = 0.04;
 
 // Allowances for what a GGUF file holds besides the tensors' data: keys, names and padding.
 constexpr size_t kFileOverhead = 1024;
-constexpr size_t kStageOverhead = 768;
+constexpr size_t kStageOverhead = 1024;
 constexpr size_t kDraftOverhead = 256;
 
 // A profile may take a tenth of the model at Q8_0, but no more than 150 MB until that is a very small part of it.
@@ -28,21 +28,25 @@ double profile_budget(uint64_t n_weights) {
     return std::min(kSmallModelShare * model_bytes, std::max(kMediumModelBytes, kLargeModelShare * model_bytes));
 }
 
-// The weights of a stage's mix and of its axes, in the mean over the stages.
-uint64_t large_map_weights(const ProfileDims &dims) {
+// The weights of a stage's mix, axes and direct_mix. Stages whose joint values have this root mean square have no more.
+uint64_t large_map_weights(const ProfileDims &dims, size_t width) {
     const size_t summary_width = dims.joint + dims.memory;
-    return summary_width * summary_width + dims.joint * dims.joint;
+    const size_t n_predicted_direct = dims.predicts_direct ? width - std::min(width, dims.joint) : 0;
+    return summary_width * summary_width + dims.joint * dims.joint + summary_width * n_predicted_direct;
 }
 
 uint64_t stage_bytes(const ProfileDims &dims, const Heads &layer) {
     const size_t width = layer.width();
-    uint64_t bytes = kStageOverhead + large_map_weights(dims);
+    uint64_t bytes = kStageOverhead + large_map_weights(dims, width);
     bytes += 2 * width * sizeof(float);                          // mean and basis_scale
     bytes += width * std::max(layer.head_k, layer.head_v);       // basis
     bytes += width / kOrderGroup * sizeof(uint32_t);             // order
-    bytes += (2 * dims.joint + dims.memory) * sizeof(float);     // axis_scale and mix_scale
+    bytes += (3 * dims.joint + 2 * dims.memory) * sizeof(float); // axis_scale, mix_scale and summary_scale
     bytes += kMatchKinds * kTaps * width;                        // taps
     bytes += StageModel::importance_size(width) * sizeof(float); // importance
+    if (dims.predicts_direct) {
+        bytes += width * sizeof(float); // direct_scale, at most
+    }
     if (dims.draft_width > 0) {
         bytes += kDraftOverhead;
         bytes += 2 * dims.draft_width * sizeof(float); // draft_norm
@@ -70,7 +74,10 @@ ProfileDims ProfileDims::for_model(const Geometry &geometry, uint64_t n_weights,
     for (dims.joint = geometry.max_stage_width();; dims.joint -= kernels::kPanelWidth) {
         const auto memory = static_cast<size_t>(kMemoryShare * static_cast<double>(dims.joint));
         dims.memory = memory / kernels::kPanelWidth * kernels::kPanelWidth;
-        const bool is_quick = geometry.layers.size() * large_map_weights(dims) <= max_products;
+        // Where most values are direct, they take most of the bits, and much of what they hold is in the joint ones.
+        dims.predicts_direct = 2 * dims.joint < geometry.max_stage_width();
+        const bool is_quick =
+            geometry.layers.size() * large_map_weights(dims, geometry.max_stage_width()) <= max_products;
         if (dims.joint <= kernels::kPanelWidth || (is_quick && dims.profile_bytes(geometry) <= max_bytes)) {
             return dims;
         }

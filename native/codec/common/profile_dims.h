@@ -6,9 +6,10 @@
 namespace kvseq::codec {
 
 struct ProfileDims {
-    size_t joint = 0;       // the root mean square, over the layers, of how many values are joint
-    size_t memory = 0;      // how many values each stage hands to the next, besides its own
-    size_t draft_width = 0; // how many values of a draft model's KV each stage reads
+    size_t joint = 0;             // the root mean square, over the layers, of how many values are joint
+    size_t memory = 0;            // how many values each stage hands to the next, besides its own
+    size_t draft_width = 0;       // how many values of a draft model's KV each stage reads
+    bool predicts_direct = false; // whether the direct values are predicted from the joint ones
 
     // Which transforms and predictors are fitted. Only the ablation benchmark turns any of them off.
     bool across_layers = true;

@@ -3,8 +3,59 @@
 #include "codec/common/values.h"
 
 #include <algorithm>
+#include <cstring>
 
 namespace kvseq::codec::lossy {
+
+void undo_sensitivity_transform(const Reconstructor &reconstructor, const Batch &batch, Rows<float> values) {
+    const StageModel &model = *reconstructor.model();
+    const Slice &slice = reconstructor.slice();
+    RowsI16 &rounded = reconstructor.scratch_i16();
+    std::vector<int16_t> in_order(slice.width());
+    std::vector<size_t> places;
+    for (size_t column = 0; column < slice.width(); column += kOrderGroup) {
+        places.push_back(model.column_in_heads(column));
+    }
+    for (size_t row = 0; row < batch.n_rows; ++row) {
+        rounded.units[row] = kernels::quantize_row_i16(values[row], in_order.data(), slice.width());
+        int16_t *in_heads = rounded.rows()[row];
+        for (size_t group = 0; group < places.size(); ++group) {
+            // Unlike std::copy_n, this is compiled to two moves.
+            std::memcpy(in_heads + places[group], &in_order[group * kOrderGroup], kOrderGroup * sizeof(int16_t));
+        }
+        std::copy_n(model.floats(StageModel::mean), slice.width(), values[row]);
+    }
+    for (size_t part = 0; part < slice.n_parts(); ++part) {
+        const size_t offset = slice.part_offset(part);
+        kernels::Product product;
+        product.in = rounded.rows().at(0, offset);
+        product.units = rounded.units.data();
+        product.rows = batch.n_rows;
+        product.depth = slice.part_size(part);
+        product.weights = model.basis_weights(slice, part);
+        product.scales = model.floats(StageModel::basis_scale) + offset;
+        product.out = values.at(0, offset);
+        product.accumulate = true;
+        kernels::multiply(product);
+    }
+}
+
+void write_tile(const Reconstructor &reconstructor, const Tile &tile, Rows<float> vectors) {
+    const state::Kv &kv = reconstructor.kv();
+    const Slice &slice = reconstructor.slice();
+    const RowLayout &layout = reconstructor.layout();
+    const size_t first_position = layout.position_of(tile.first_row);
+    reconstructor.rope().apply(slice, first_position, tile.n_rows, vectors);
+    write_values(kv, slice, first_position, tile.n_rows, vectors);
+
+    const Section &section = reconstructor.section(tile.chunk);
+    for (size_t i = 0; i < section.exact_rows.size(); ++i) {
+        const size_t position = layout.chunks[tile.chunk].begin + section.exact_rows[i];
+        if (position >= first_position && position < first_position + tile.n_rows) {
+            write_exact(kv, slice, position, &section.exact_bytes[i * exact_size(kv, slice)]);
+        }
+    }
+}
 
 void LossyDecoder::decode_stage(size_t stage, const StageModel *model, const std::vector<View> &sections,
                                 ReferenceRows reference_rows) {
@@ -16,7 +67,7 @@ void LossyDecoder::decode_stage(size_t stage, const StageModel *model, const std
     const size_t n_columns = reconstructor_.has_reference_rows() ? reconstructor_.width() : n_live_columns;
     const size_t n_chunks = reconstructor_.layout().chunks.size();
     reconstructor_.for_each_column_block(
-        n_columns, [&](ColumnBlock &block) { reconstructor_.reconstruct_residuals(n_chunks, block); });
+        0, n_columns, [&](ColumnBlock &block) { reconstructor_.reconstruct_residuals(n_chunks, block); });
 
     if (reconstructor_.expected_kv()) {
         reconstructor_.prepare_transform();
@@ -46,64 +97,20 @@ void LossyDecoder::decode_batch(const Batch &batch) {
         reconstructor_.predict_values(batch, values);
     }
 
-    reconstructor_.add_residuals(batch, values);
-    for (const Tile &tile : batch.tiles) {
-        const Rows<float> tile_values = values.at(batch.offset_of(tile));
-        reconstructor_.add_tile_mean(tile, tile_values);
-        reconstructor_.write_summary(tile, tile_values);
+    if (reconstructor_.model()) {
+        reconstructor_.add_joint_residuals(batch, values);
+        reconstructor_.add_tile_means(batch, reconstructor_.joint(), values);
+        reconstructor_.write_summary(batch, values);
+        reconstructor_.add_direct_prediction(batch, values);
     }
+    reconstructor_.add_direct_residuals(batch, values);
+    reconstructor_.add_tile_means(batch, reconstructor_.direct(), values);
 
     if (reconstructor_.model()) {
-        undo_sensitivity_transform(batch, values);
+        undo_sensitivity_transform(reconstructor_, batch, values);
     }
     for (const Tile &tile : batch.tiles) {
-        write_tile(tile, values.at(batch.offset_of(tile)));
-    }
-}
-
-// Replaces each row x with mean + basis * x.
-void LossyDecoder::undo_sensitivity_transform(const Batch &batch, Rows<float> values) const {
-    const StageModel &model = *reconstructor_.model();
-    const Slice &slice = reconstructor_.slice();
-    RowsI16 &rounded = reconstructor_.scratch_i16();
-    std::vector<int16_t> in_order(slice.width());
-    for (size_t row = 0; row < batch.n_rows; ++row) {
-        rounded.units[row] = kernels::quantize_row_i16(values[row], in_order.data(), slice.width());
-        for (size_t column = 0; column < slice.width(); column += kOrderGroup) {
-            std::copy_n(&in_order[column], kOrderGroup, rounded.rows()[row] + model.column_in_heads(column));
-        }
-        std::copy_n(model.floats(StageModel::mean), slice.width(), values[row]);
-    }
-    for (size_t part = 0; part < slice.n_parts(); ++part) {
-        const size_t offset = slice.part_offset(part);
-        kernels::Product product;
-        product.in = rounded.rows().at(0, offset);
-        product.units = rounded.units.data();
-        product.rows = batch.n_rows;
-        product.depth = slice.part_size(part);
-        product.weights = model.basis_weights(slice, part);
-        product.scales = model.floats(StageModel::basis_scale) + offset;
-        product.out = values.at(0, offset);
-        product.accumulate = true;
-        kernels::multiply(product);
-    }
-}
-
-// Applies RoPE and writes the tile into the cache, and then overwrites those of its rows that were kept exactly.
-void LossyDecoder::write_tile(const Tile &tile, Rows<float> vectors) const {
-    const state::Kv &kv = reconstructor_.kv();
-    const Slice &slice = reconstructor_.slice();
-    const RowLayout &layout = reconstructor_.layout();
-    const size_t first_position = layout.position_of(tile.first_row);
-    reconstructor_.rope().apply(slice, first_position, tile.n_rows, vectors);
-    write_values(kv, slice, first_position, tile.n_rows, vectors);
-
-    const Section &section = reconstructor_.section(tile.chunk);
-    for (size_t i = 0; i < section.exact_rows.size(); ++i) {
-        const size_t position = layout.chunks[tile.chunk].begin + section.exact_rows[i];
-        if (position >= first_position && position < first_position + tile.n_rows) {
-            write_exact(kv, slice, position, &section.exact_bytes[i * exact_size(kv, slice)]);
-        }
+        write_tile(reconstructor_, tile, values.at(batch.offset_of(tile)));
     }
 }
 

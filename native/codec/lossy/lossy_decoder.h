@@ -9,6 +9,13 @@
 
 namespace kvseq::codec::lossy {
 
+// These two follow the steps that a decoder shares with an encoder.
+
+// Replaces each row x with mean + basis * x.
+void undo_sensitivity_transform(const Reconstructor &reconstructor, const Batch &batch, Rows<float> values);
+// Applies RoPE and writes the tile into the cache, and then overwrites those of its rows that were kept exactly.
+void write_tile(const Reconstructor &reconstructor, const Tile &tile, Rows<float> vectors);
+
 class LossyDecoder {
   public:
     // The output rows of the reconstructor's layout are written to its KV cache.
@@ -19,14 +26,12 @@ class LossyDecoder {
     void decode_stage(size_t stage, const StageModel *model, const std::vector<View> &sections,
                       ReferenceRows reference_rows);
 
-    // Every row's residuals at the stage just decoded, as f16.
-    Rows<const uint16_t> residuals() const { return reconstructor_.history(); }
+    // It is at the stage just decoded.
+    const Reconstructor &reconstructor() const { return reconstructor_; }
 
   private:
     size_t read_sections(const std::vector<View> &sections);
     void decode_batch(const Batch &batch);
-    void undo_sensitivity_transform(const Batch &batch, Rows<float> values) const;
-    void write_tile(const Tile &tile, Rows<float> vectors) const;
 
     Reconstructor reconstructor_;
 };

@@ -141,15 +141,16 @@ float Reconstructor::step_scale(size_t chunk, size_t row) const {
     return layout_.chunks[chunk].step_scale(row);
 }
 
-void Reconstructor::for_each_column_block(size_t n_columns, const std::function<void(ColumnBlock &)> &body) {
+void Reconstructor::for_each_column_block(size_t begin, size_t end, const std::function<void(ColumnBlock &)> &body) {
     constexpr size_t kMinBlockWidth = 64;    // enough work to hide the cost of a row's calls
     constexpr size_t kCacheLineColumns = 32; // threads must not write to the same line of the history
+    const size_t n_columns = end - begin;
     const size_t width_per_thread = ceil_div(n_columns, pool_.size());
     const size_t block_width = round_up(std::max(width_per_thread, kMinBlockWidth), kCacheLineColumns);
 
     pool_.each(ceil_div(n_columns, block_width), [&](size_t i) {
-        const size_t first = i * block_width;
-        const size_t width = std::min(block_width, n_columns - first);
+        const size_t first = begin + i * block_width;
+        const size_t width = std::min(block_width, end - first);
         const Rows<float> token_means{&token_means_[first * matches_.n_token_indices], width};
         ColumnBlock block{first, width, SequencePredictor(matches_, history().at(0, first), token_means, width)};
         body(block);
@@ -221,14 +222,8 @@ void Reconstructor::add_draft_prediction(const Batch &batch, Rows<float> joint) 
                         inputs, units.data());
 
     const kernels::WeightsI7 weights{model_->bytes(StageModel::draft_mix), heads.width(), model_->joint_width()};
-    const Rows<float> prediction = scratch(Scratch::temporary);
-    kernels::multiply_i7(inputs, units.data(), batch.n_rows, weights, model_->floats(StageModel::draft_scale),
-                         prediction);
-    for (size_t row = 0; row < batch.n_rows; ++row) {
-        for (size_t c = 0; c < weights.outputs; ++c) {
-            joint[row][c] += prediction[row][c];
-        }
-    }
+    kernels::multiply_i7(inputs, units.data(), batch.n_rows, weights, model_->floats(StageModel::draft_scale), joint,
+                         /*accumulate=*/true);
 }
 
 void Reconstructor::blend_expected(const Batch &batch, Rows<const float> expected, Rows<float> values) const {
@@ -246,27 +241,15 @@ void Reconstructor::blend_expected(const Batch &batch, Rows<const float> expecte
     }
 }
 
-void Reconstructor::add_residuals(const Batch &batch, Rows<float> values) const {
+void Reconstructor::add_joint_residuals(const Batch &batch, Rows<float> values) const {
     const Rows<const uint16_t> residuals = history().at(batch.first_row);
-    if (!model_) {
-        // Nothing was predicted across stages, and there are no axes to rotate from.
-        for (size_t row = 0; row < batch.n_rows; ++row) {
-            kernels::f16_to_f32(residuals[row], values[row], width_);
-        }
-        return;
-    }
-
-    const size_t n_joint = model_->joint_width();
-    const size_t n_live = count_live_columns(residuals, batch.n_rows, n_joint);
+    const size_t n_live = count_live_columns(residuals, batch.n_rows, joint_width());
     const float *axis_scales = model_->floats(StageModel::axis_scale);
     float *scaled = scratch(Scratch::temporary).data;
     RowsI16 &rounded = scratch_i16();
     for (size_t row = 0; row < batch.n_rows; ++row) {
-        kernels::f16_to_f32(residuals[row], scaled, width_);
-        vectorized([=, direct = values[row], n_direct = direct_width()] {
-            for (size_t c = 0; c < n_direct; ++c) {
-                direct[c] += scaled[n_joint + c];
-            }
+        kernels::f16_to_f32(residuals[row], scaled, n_live);
+        vectorized([=] {
             for (size_t c = 0; c < n_live; ++c) {
                 scaled[c] *= axis_scales[c];
             }
@@ -289,33 +272,78 @@ float Reconstructor::tile_mean_share(const Tile &tile, size_t row) const {
     return method_ == Method::calibrated ? step_scale(tile.chunk, tile.index * kTileTokens + row) : 1;
 }
 
-void Reconstructor::add_tile_mean(const Tile &tile, Rows<float> values) const {
+void Reconstructor::add_tile_means(const Batch &batch, ValueRange range, Rows<float> values) const {
+    for (const Tile &tile : batch.tiles) {
+        add_tile_mean(tile, range, values.at(batch.offset_of(tile)));
+    }
+}
+
+void Reconstructor::add_tile_mean(const Tile &tile, ValueRange range, Rows<float> values) const {
     std::vector<float> steps = steps_of(tile.chunk);
-    const int16_t *integers = &sections_[tile.chunk].tile_means[tile.index * width_];
-    float *mean = steps.data(); // each column's mean takes the place of its step
-    vectorized([&, values, mean, integers, n_rows = tile.n_rows, width = width_] {
+    const int16_t *integers = &sections_[tile.chunk].tile_means[tile.index * width_] + range.first_in_x;
+    float *mean = steps.data() + range.first_in_x; // each column's mean takes the place of its step
+    vectorized([&, out = values.at(0, range.first_in_x), mean, integers, n_rows = tile.n_rows, width = range.width] {
         for (size_t c = 0; c < width; ++c) {
             mean[c] *= kTileMeanStep * static_cast<float>(integers[c]);
         }
         for (size_t row = 0; row < n_rows; ++row) {
             const float share = tile_mean_share(tile, row);
             for (size_t c = 0; c < width; ++c) {
-                values[row][c] += mean[c] * share;
+                out[row][c] += mean[c] * share;
             }
         }
     });
 }
 
-void Reconstructor::write_summary(const Tile &tile, Rows<const float> values) {
-    if (!model_) {
+void Reconstructor::write_summary(const Batch &batch, Rows<const float> values) {
+    const size_t width = model_->summary_width();
+    const bool is_scaled = model_->parts[StageModel::summary_scale].size > 0;
+    const float *scales = model_->floats(StageModel::summary_scale);
+    float *scaled = scratch(Scratch::temporary).data;
+    const size_t first = batch.first_row - layout_.n_context_rows;
+    for (size_t row = 0; row < batch.n_rows; ++row) {
+        // predict_values() left the memory after each row's joint values.
+        const float *summary = values[row] + direct_width();
+        if (is_scaled) {
+            vectorized([=] { std::transform(summary, summary + width, scales, scaled, std::multiplies<>()); });
+            summary = scaled;
+        }
+        summary_.units[first + row] = kernels::quantize_row_i7(summary, summary_.rows()[first + row], width);
+    }
+}
+
+void Reconstructor::add_direct_prediction(const Batch &batch, Rows<float> values) const {
+    const kernels::WeightsI7 weights = model_->direct_weights();
+    if (weights.outputs == 0) {
         return;
     }
-    // predict_values() left the memory after each row's own values.
-    const size_t summary_width = model_->summary_width();
-    const size_t first = tile.first_row - layout_.n_context_rows;
-    for (size_t row = 0; row < tile.n_rows; ++row) {
-        summary_.units[first + row] =
-            kernels::quantize_row_i7(values[row] + direct_width(), summary_.rows()[first + row], summary_width);
+    // The expected KV has taken its share of the prediction already.
+    const size_t first = batch.first_row - layout_.n_context_rows;
+    std::vector<float> units(&summary_.units[first], &summary_.units[first] + batch.n_rows);
+    for (const Tile &tile : batch.tiles) {
+        for (size_t i = 0; expected_kv_ && i < tile.n_rows; ++i) {
+            units[batch.offset_of(tile) + i] *= 1 - sections_[tile.chunk].blend(tile.index * kTileTokens + i);
+        }
+    }
+    kernels::multiply_i7(summary_.rows().at(first), units.data(), batch.n_rows, weights,
+                         model_->floats(StageModel::direct_scale), values, /*accumulate=*/true);
+}
+
+void Reconstructor::add_direct_residuals(const Batch &batch, Rows<float> values) const {
+    const Rows<const uint16_t> history_rows = history().at(batch.first_row, joint_width());
+    float *residuals = scratch(Scratch::temporary).data;
+    for (size_t row = 0; row < batch.n_rows; ++row) {
+        if (!model_) {
+            // Nothing was predicted across stages.
+            kernels::f16_to_f32(history_rows[row], values[row], width_);
+            continue;
+        }
+        kernels::f16_to_f32(history_rows[row], residuals, direct_width());
+        vectorized([residuals, direct = values[row], width = direct_width()] {
+            for (size_t c = 0; c < width; ++c) {
+                direct[c] += residuals[c];
+            }
+        });
     }
 }
 
@@ -337,10 +365,12 @@ Rows<float> Reconstructor::scratch(Scratch which) const {
 }
 
 RowsI16 &Reconstructor::scratch_i16() const {
+    // Rows that lie a power of two apart would compete for a few sets of the CPU's caches.
+    constexpr size_t kPadding = 32;
     thread_local RowsI16 buffer;
-    buffer.values.resize(max_batch_rows_ * width_);
+    buffer.stride = width_ + kPadding;
+    buffer.values.resize(max_batch_rows_ * buffer.stride);
     buffer.units.resize(max_batch_rows_);
-    buffer.stride = width_;
     return buffer;
 }
 

@@ -47,6 +47,13 @@ struct RowsI16 {
 // For each row, the residuals of its reference row as f16, or null. The vector is empty if no chunk is a delta.
 using ReferenceRows = std::vector<const uint16_t *>;
 
+// A stage's joint values or its direct ones, which lie in one order in x and in the other in y.
+struct ValueRange {
+    size_t first_in_x = 0;
+    size_t first_in_y = 0;
+    size_t width = 0;
+};
+
 // Consecutive columns that one thread takes through all rows, and their predictor.
 struct ColumnBlock {
     size_t first;
@@ -58,7 +65,8 @@ struct ColumnBlock {
 //
 //   1. by chunk, the sections are entropy-decoded into integers;
 //   2. by block of columns, the integers become residuals, through prediction along the sequence;
-//   3. by batch of rows, the residuals become values, through prediction from the stage before.
+//   3. by batch of rows, the residuals become values, through prediction from the stage before: first the joint
+//      values, and then the direct ones, which may be predicted from those.
 //
 // In StageModel's terms, the residuals are y and the values are x. Without a profile, the two are the same.
 class Reconstructor {
@@ -80,19 +88,21 @@ class Reconstructor {
     // all zero. Throws KVSEQ_ERR_FORMAT.
     size_t read_section(size_t chunk, View coded);
 
-    // Step 2. Cuts columns [0, n_columns) into a block for each thread, and calls `body` with each.
-    void for_each_column_block(size_t n_columns, const std::function<void(ColumnBlock &)> &body);
+    // Step 2. Cuts columns [begin, end) into a block for each thread, and calls `body` with each.
+    void for_each_column_block(size_t begin, size_t end, const std::function<void(ColumnBlock &)> &body);
     // Predicts the block's residuals in one row, from its reference row if it has one, and else from earlier rows.
     void predict_residuals(size_t chunk, size_t row, ColumnBlock &block, float *out) const;
     // Replaces the integers of the first `n_chunks` chunks with their residuals, in the history.
     void reconstruct_residuals(size_t n_chunks, ColumnBlock &block) const;
 
-    // Step 3, in order. The rows of `values` are the batch's or the tile's, and lie row_stride() apart.
+    // Step 3, in order. The rows of `values` are the batch's, and lie row_stride() apart.
     void predict_values(const Batch &batch, Rows<float> values) const;
     void blend_expected(const Batch &batch, Rows<const float> expected, Rows<float> values) const;
-    void add_residuals(const Batch &batch, Rows<float> values) const;
-    void add_tile_mean(const Tile &tile, Rows<float> values) const;
-    void write_summary(const Tile &tile, Rows<const float> values);
+    void add_joint_residuals(const Batch &batch, Rows<float> values) const;
+    void add_tile_means(const Batch &batch, ValueRange range, Rows<float> values) const; // once for each range
+    void write_summary(const Batch &batch, Rows<const float> values);
+    void add_direct_prediction(const Batch &batch, Rows<float> values) const;
+    void add_direct_residuals(const Batch &batch, Rows<float> values) const;
 
     // Reads a batch of any state that the geometry fits, in the space that is coded. It overwrites Scratch::values.
     void read_transformed(const state::Kv &kv, const Batch &batch, Rows<float> out) const;
@@ -118,7 +128,10 @@ class Reconstructor {
     // What holds for the current stage.
     const Slice &slice() const { return slice_; }
     size_t width() const { return width_; }
-    size_t direct_width() const { return model_ ? width_ - model_->joint_width() : width_; }
+    size_t joint_width() const { return model_ ? model_->joint_width() : 0; }
+    size_t direct_width() const { return width_ - joint_width(); }
+    ValueRange joint() const { return {direct_width(), 0, joint_width()}; }
+    ValueRange direct() const { return {0, joint_width(), direct_width()}; }
     size_t row_stride() const { return direct_width() + summary_.stride; }
     const StageModel *model() const { return model_; }
     const std::vector<Batch> &batches() const { return batches_; }
@@ -140,6 +153,7 @@ class Reconstructor {
   private:
     void load_taps();
     void add_draft_prediction(const Batch &batch, Rows<float> joint) const;
+    void add_tile_mean(const Tile &tile, ValueRange range, Rows<float> values) const;
 
     Method method_;
     const Geometry &geometry_;

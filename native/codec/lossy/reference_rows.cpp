@@ -77,7 +77,7 @@ ReferenceRows ReferenceDecoder::decode_stage(size_t stage) {
     ReferenceRows rows;
     rows.reserve(locations_.size());
     for (const Location &location : locations_) {
-        rows.push_back(location.decoder ? location.decoder->residuals()[location.row] : nullptr);
+        rows.push_back(location.decoder ? location.decoder->reconstructor().history()[location.row] : nullptr);
     }
     return rows;
 }

@@ -151,5 +151,45 @@ TEST(undoing_rope_saves_bytes) {
     CHECK(with_rope_undone < 0.93 * coded_size(encode_all(source, params)));
 }
 
+// Gives the first stage a residual of hundreds of steps on its first axis, which leans towards the others by `lean`.
+EncodeParams with_large_first_residual(const Synthetic &source, int8_t lean) {
+    EncodeParams params = params_for(source, Method::calibrated);
+    const auto profile = std::make_shared<Profile>(*params.profile);
+    StageModel &model = profile->stages[0];
+    const Slice slice = profile->geometry.slice(0);
+    const size_t n_joint = model.joint_width();
+
+    std::vector<int8_t> axes(model.bytes(StageModel::axes), model.bytes(StageModel::axes) + n_joint * n_joint);
+    size_t large_value = 0;
+    for (size_t value = 0; value < n_joint; ++value) {
+        int8_t &weight = axes[kernels::WeightsI8::place(n_joint, value, /*input=*/0)];
+        large_value = weight != 0 ? value : large_value;
+        weight = weight != 0 ? weight : lean;
+    }
+    model.parts[StageModel::axes] = profile->keep(std::move(axes));
+
+    const size_t column = model.column_in_heads(slice.width() - n_joint) + large_value;
+    const size_t head = column / slice.head_k;
+    std::vector<float> mean(model.floats(StageModel::mean), model.floats(StageModel::mean) + slice.width());
+    for (size_t c = 0; c < slice.head_k; ++c) {
+        mean[head * slice.head_k + c] +=
+            0.5F * static_cast<float>(model.basis_weights(slice, head).at(c, column % slice.head_k));
+    }
+    model.parts[StageModel::mean] = profile->keep(std::move(mean));
+    params.profile = profile;
+    return params;
+}
+
+TEST(axes_that_are_not_quite_orthogonal_add_little_error) {
+    const Synthetic source(256);
+    const auto error_with = [&](int8_t lean) {
+        EncodeParams params = with_large_first_residual(source, lean);
+        params.rate_rules.exact_outliers = false; // These two would hide some of it.
+        params.rate_rules.tile_means = false;
+        return distance(source.kv(), round_trip(source, params).kv, 0, 256);
+    };
+    CHECK(error_with(1) < 1.2 * error_with(0)); // What is left goes with the square of the lean.
+}
+
 } // namespace
 } // namespace kvseq::test

@@ -51,7 +51,7 @@ void fill_with_portable_values(const state::Kv &kv) {
 
 // A change to rate control changes this digest. Nothing else should.
 TEST(every_machine_writes_the_same_bytes) {
-    const std::string digest_on_x86_64 = "ebcd10760dede87978b2cbfb41dc89dc";
+    const std::string digest_on_x86_64 = "1dac4aed6ae2e1452302ca005a705092";
     const Synthetic source(300);
     fill_with_portable_values(source.kv());
 

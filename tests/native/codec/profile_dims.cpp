@@ -21,5 +21,16 @@ TEST(a_profile_fits_its_budget) {
     check_profile_budget(32, codec::Heads{8, 128, 128}, 8'030'000'000, 150'000'000); // Llama 3 8B
 }
 
+bool predicts_direct(size_t n_layers, const codec::Heads &heads, uint64_t n_weights) {
+    codec::Geometry geometry;
+    geometry.layers.assign(n_layers, heads);
+    return codec::ProfileDims::for_model(geometry, n_weights).predicts_direct;
+}
+
+TEST(direct_values_are_predicted_where_they_are_most_of_a_layer) {
+    CHECK(predicts_direct(24, codec::Heads{32, 64, 64}, 1'711'000'000));
+    CHECK(!predicts_direct(30, codec::Heads{3, 64, 64}, 134'500'000));
+}
+
 } // namespace
 } // namespace kvseq::test

@@ -17,6 +17,10 @@ bool all_within(const float *values, size_t count, float limit) {
     return largest <= limit;
 }
 
+void subtract(const float *a, const float *b, float *differences, size_t count) {
+    vectorized([=] { std::transform(a, a + count, b, differences, std::minus<>()); });
+}
+
 } // namespace
 
 LossyEncoder::LossyEncoder(Reconstructor reconstructor, RatePlan plan, const RateRules &rules)
@@ -56,20 +60,43 @@ void LossyEncoder::quantize_stage(size_t stage, const StageModel *model, const s
             mark_exact_rows(tile);
             predict_importances(tile);
         }
-        compute_residuals(batches[i]);
+        if (model) {
+            compute_joint_residuals(batches[i]);
+        }
     });
 
     const size_t n_output_chunks = layout.chunks.size() - layout.n_context_chunks;
     pool.each(n_output_chunks, [&](size_t i) { choose_steps(layout.n_context_chunks + i); });
-    if (reconstructor_.has_reference_rows()) {
-        pool.each(layout.tiles.size(), [&](size_t i) { choose_roundings(layout.tiles[i]); });
+    if (model) {
+        quantize_joint_values();
     }
+    if (reconstructor_.direct_width() > 0) {
+        quantize_direct_values();
+    }
+}
 
-    reconstructor_.for_each_column_block(reconstructor_.width(), [&](ColumnBlock &block) {
-        reconstructor_.reconstruct_residuals(layout.n_context_chunks, block);
-        quantize_block(block);
+// Reconstructs the joint values as a decoder will, since the direct ones and the next stage are predicted from them.
+void LossyEncoder::quantize_joint_values() {
+    quantize_residuals(reconstructor_.joint());
+    const std::vector<Batch> &batches = reconstructor_.batches();
+    reconstructor_.pool().each(batches.size(), [&](size_t i) {
+        const Rows<float> batch_values = values(batches[i].first_row);
+        reconstructor_.add_joint_residuals(batches[i], batch_values);
+        correct_batch(batches[i], reconstructor_.joint());
+        reconstructor_.add_tile_means(batches[i], reconstructor_.joint(), batch_values);
+        reconstructor_.write_summary(batches[i], batch_values);
+        reconstructor_.add_direct_prediction(batches[i], batch_values);
     });
-    pool.each(batches.size(), [&](size_t i) { finish_batch(batches[i]); });
+}
+
+void LossyEncoder::quantize_direct_values() {
+    const std::vector<Batch> &batches = reconstructor_.batches();
+    reconstructor_.pool().each(batches.size(), [&](size_t i) { compute_direct_residuals(batches[i]); });
+    quantize_residuals(reconstructor_.direct());
+    reconstructor_.pool().each(batches.size(), [&](size_t i) {
+        reconstructor_.add_direct_residuals(batches[i], values(batches[i].first_row));
+        correct_batch(batches[i], reconstructor_.direct());
+    });
 }
 
 // Inverts the stage's maps, reads the context's sections, and starts an empty section for each chunk of the output.
@@ -156,43 +183,84 @@ void LossyEncoder::predict_importances(const Tile &tile) {
     }
 }
 
-// Leaves the batch's unquantized residuals in the history, where quantize_block() will replace them.
-void LossyEncoder::compute_residuals(const Batch &batch) {
-    const size_t width = reconstructor_.width();
+// These two leave the batch's unquantized residuals in the history, where quantize_block() will replace them.
+
+void LossyEncoder::compute_joint_residuals(const Batch &batch) {
     const size_t n_direct = reconstructor_.direct_width();
-    const size_t n_joint = width - n_direct;
-    const Rows<uint16_t> history = reconstructor_.history().at(batch.first_row);
+    const size_t n_joint = reconstructor_.joint_width();
     const Rows<float> differences = reconstructor_.scratch(Reconstructor::Scratch::values);
-    RowsI16 &rounded = reconstructor_.scratch_i16();
+    const Rows<float> residuals = reconstructor_.scratch(Reconstructor::Scratch::temporary);
     for (size_t i = 0; i < batch.n_rows; ++i) {
-        const float *target = targets(batch.first_row)[i];
-        const float *predicted = values(batch.first_row)[i];
-        float *difference = differences[i];
-        vectorized([=] {
-            for (size_t c = 0; c < width; ++c) {
-                difference[c] = target[c] - predicted[c];
-            }
-        });
-        kernels::f32_to_f16(difference, history[i] + n_joint, n_direct);
-        rounded.set(i, difference + n_direct, n_joint);
+        const size_t row = batch.first_row + i;
+        subtract(targets(row).data + n_direct, values(row).data + n_direct, differences[i], n_joint);
+        std::fill_n(residuals[i], n_joint, 0.0F);
     }
 
-    const StageModel *model = reconstructor_.model();
-    if (!model) {
-        return; // Every value is direct.
+    // Axes of 8 bits are orthogonal only to a few parts in a thousand, and the leading residuals can be thousands of
+    // steps. So those are found first, and what a decoder will make of them is taken out before the rest are.
+    constexpr size_t kAxesPerLeadingOne = 8;
+    const size_t n_leading = round_up(n_joint / kAxesPerLeadingOne, kernels::kPanelWidth);
+    add_projections(differences, batch.n_rows, n_leading, residuals);
+    subtract_along_axes(residuals, batch.n_rows, n_leading, differences);
+    add_projections(differences, batch.n_rows, n_joint, residuals);
+
+    for (size_t i = 0; i < batch.n_rows; ++i) {
+        kernels::f32_to_f16(residuals[i], reconstructor_.history()[batch.first_row + i], n_joint);
+    }
+}
+
+void LossyEncoder::compute_direct_residuals(const Batch &batch) {
+    const ValueRange direct = reconstructor_.direct();
+    float *differences = reconstructor_.scratch(Reconstructor::Scratch::values).data;
+    for (size_t row = batch.first_row; row < batch.first_row + batch.n_rows; ++row) {
+        subtract(targets(row).data, values(row).data, differences, direct.width);
+        kernels::f32_to_f16(differences, reconstructor_.history()[row] + direct.first_in_y, direct.width);
+    }
+}
+
+// Adds each vector's coordinates on the first `n_axes` axes to its row of `coordinates`.
+void LossyEncoder::add_projections(Rows<const float> vectors, size_t n_rows, size_t n_axes,
+                                   Rows<float> coordinates) const {
+    const StageModel &model = *reconstructor_.model();
+    const size_t n_joint = model.joint_width();
+    RowsI16 &rounded = reconstructor_.scratch_i16();
+    for (size_t row = 0; row < n_rows; ++row) {
+        rounded.set(row, vectors[row], n_joint);
     }
     kernels::Product product;
     product.in = rounded.rows();
     product.units = rounded.units.data();
-    product.rows = batch.n_rows;
+    product.rows = n_rows;
     product.depth = n_joint;
-    product.weights = kernels::WeightsI8{inverse_axes_.data(), n_joint, n_joint, model->device};
-    product.scales = model->floats(StageModel::axis_scale);
-    product.out = differences;
+    product.weights = kernels::WeightsI8{inverse_axes_.data(), n_joint, n_axes, model.device};
+    product.scales = model.floats(StageModel::axis_scale);
+    product.out = coordinates;
+    product.accumulate = true;
     kernels::multiply(product);
-    for (size_t i = 0; i < batch.n_rows; ++i) {
-        kernels::f32_to_f16(differences[i], history[i], n_joint);
+}
+
+// Takes from each vector the one that has those coordinates on the first `n_axes` axes.
+void LossyEncoder::subtract_along_axes(Rows<const float> coordinates, size_t n_rows, size_t n_axes,
+                                       Rows<float> vectors) const {
+    const StageModel &model = *reconstructor_.model();
+    const float *axis_scales = model.floats(StageModel::axis_scale);
+    RowsI16 &rounded = reconstructor_.scratch_i16();
+    std::vector<float> scaled(n_axes);
+    for (size_t row = 0; row < n_rows; ++row) {
+        for (size_t axis = 0; axis < n_axes; ++axis) {
+            scaled[axis] = -coordinates[row][axis] * axis_scales[axis];
+        }
+        rounded.set(row, scaled.data(), n_axes);
     }
+    kernels::Product product;
+    product.in = rounded.rows();
+    product.units = rounded.units.data();
+    product.rows = n_rows;
+    product.depth = n_axes;
+    product.weights = model.axis_weights();
+    product.out = vectors;
+    product.accumulate = true;
+    kernels::multiply(product);
 }
 
 // With a profile of version 1, the plan has all the steps already.
@@ -213,9 +281,21 @@ void LossyEncoder::choose_steps(size_t chunk) {
     }
 }
 
+void LossyEncoder::quantize_residuals(ValueRange range) {
+    const RowLayout &layout = reconstructor_.layout();
+    if (reconstructor_.has_reference_rows()) {
+        reconstructor_.pool().each(layout.tiles.size(), [&](size_t i) { choose_roundings(layout.tiles[i], range); });
+    }
+    reconstructor_.for_each_column_block(range.first_in_y, range.first_in_y + range.width, [&](ColumnBlock &block) {
+        reconstructor_.reconstruct_residuals(layout.n_context_chunks, block);
+        quantize_block(block);
+    });
+}
+
 // Rows that have no reference row keep the default rounding.
-void LossyEncoder::choose_roundings(const Tile &tile) {
-    const size_t width = reconstructor_.width();
+void LossyEncoder::choose_roundings(const Tile &tile, ValueRange range) {
+    const size_t first = range.first_in_y;
+    const size_t width = range.width;
     const std::vector<float> steps = reconstructor_.steps_of(tile.chunk);
     std::vector<float> errors(width);
     std::vector<float> reference(width);
@@ -225,10 +305,10 @@ void LossyEncoder::choose_roundings(const Tile &tile) {
             continue;
         }
         const float step_scale = reconstructor_.step_scale(tile.chunk, tile.index * kTileTokens + i);
-        kernels::f16_to_f32(reconstructor_.history()[row], errors.data(), width);
-        kernels::f16_to_f32(reconstructor_.reference_row(row), reference.data(), width);
+        kernels::f16_to_f32(reconstructor_.history()[row] + first, errors.data(), width);
+        kernels::f16_to_f32(reconstructor_.reference_row(row) + first, reference.data(), width);
         for (size_t c = 0; c < width; ++c) {
-            errors[c] = (errors[c] - reference[c]) / (steps[c] * step_scale);
+            errors[c] = (errors[c] - reference[c]) / (steps[first + c] * step_scale);
         }
         roundings_[output_index(row)] = reference_row_rounding(rules_, errors.data(), width);
     }
@@ -263,9 +343,9 @@ void LossyEncoder::quantize_block(ColumnBlock &block) {
     }
 }
 
-// Reconstructs the batch as a decoder will, corrects it, and hands it on to the next stage.
-void LossyEncoder::finish_batch(const Batch &batch) {
-    reconstructor_.add_residuals(batch, values(batch.first_row));
+// Chooses the tile means of reconstructed values, and marks the rows that are too far from their targets as exact.
+void LossyEncoder::correct_batch(const Batch &batch, ValueRange range) {
+    const size_t first = range.first_in_x;
     for (const Tile &tile : batch.tiles) {
         const std::vector<float> steps = reconstructor_.steps_of(tile.chunk);
         std::vector<float> shares(tile.n_rows);
@@ -274,16 +354,13 @@ void LossyEncoder::finish_batch(const Batch &batch) {
         }
         QuantizedTile quantized;
         quantized.shares = shares.data();
-        quantized.targets = targets(tile.first_row);
-        quantized.values = values(tile.first_row);
+        quantized.targets = targets(tile.first_row).at(0, first);
+        quantized.values = values(tile.first_row).at(0, first);
         quantized.n_rows = tile.n_rows;
-        quantized.width = reconstructor_.width();
-        quantized.steps = steps.data();
-        int16_t *tile_mean = &reconstructor_.section(tile.chunk).tile_means[tile.index * quantized.width];
-        correct_tile(rules_, quantized, &is_exact_[output_index(tile.first_row)], tile_mean);
-
-        reconstructor_.add_tile_mean(tile, values(tile.first_row));
-        reconstructor_.write_summary(tile, values(tile.first_row));
+        quantized.width = range.width;
+        quantized.steps = &steps[first];
+        int16_t *tile_mean = &reconstructor_.section(tile.chunk).tile_means[tile.index * reconstructor_.width()];
+        correct_tile(rules_, quantized, &is_exact_[output_index(tile.first_row)], tile_mean + first);
     }
 }
 

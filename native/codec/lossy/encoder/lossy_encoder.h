@@ -34,11 +34,19 @@ class LossyEncoder {
     void choose_blends(const Tile &tile, Rows<const float> expected);
     void mark_exact_rows(const Tile &tile);
     void predict_importances(const Tile &tile);
-    void compute_residuals(const Batch &batch);
     void choose_steps(size_t chunk);
-    void choose_roundings(const Tile &tile);
+    void quantize_joint_values();
+    void quantize_direct_values();
+
+    // The steps of the last two.
+    void compute_joint_residuals(const Batch &batch);
+    void compute_direct_residuals(const Batch &batch);
+    void add_projections(Rows<const float> vectors, size_t n_rows, size_t n_axes, Rows<float> coordinates) const;
+    void subtract_along_axes(Rows<const float> coordinates, size_t n_rows, size_t n_axes, Rows<float> vectors) const;
+    void quantize_residuals(ValueRange range);
+    void choose_roundings(const Tile &tile, ValueRange range);
     void quantize_block(ColumnBlock &block);
-    void finish_batch(const Batch &batch);
+    void correct_batch(const Batch &batch, ValueRange range);
 
     Bytes write_section(size_t chunk) const;
 
