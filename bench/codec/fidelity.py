@@ -114,6 +114,10 @@ def measure_larger_model(bench: Bench) -> Tables:
     return {"fidelity_360m": _table_of_levels(bench, bench.larger_model)}
 
 
+def measure_wide_model(bench: Bench) -> Tables:
+    return {"fidelity_1700m": _table_of_levels(bench, bench.wide_model)}
+
+
 def _rows_beside_baselines(bench: Bench, label: str, documents: list[Text], n_tokens: int) -> Rows:
     means = _measure_methods(bench, bench.model, documents, n_tokens, all_methods=False)
     return [

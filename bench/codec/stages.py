@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from pathlib import Path
 
 import llama_cpp
 from harness.bench import Bench
@@ -53,15 +54,36 @@ def _measure_kernels(bench: Bench) -> Rows:
     return rows
 
 
-def _measure_entropy_coder(bench: Bench) -> Rows:
+def _save_state(bench: Bench) -> Path:
     n_tokens = bench.size(2048, quick=128)
     state = bench.scratch / "state"
-    packed = bench.scratch / "state.kvsq"
     host = Host(bench.model, n_tokens)
     host.prefill(bench.tokens(n_tokens)[:n_tokens])
     host.save(state)
     host.close()
+    return state
 
+
+def _measure_decoder(bench: Bench, state: Path, kernels: Rows) -> Rows:
+    """Time each step, beside the best product's time for its multiply-adds, or memcpy's for its output."""
+    macs_per_second = 1e9 * max(row["rate"] for row in kernels if row["unit"] == "GMAC/s")
+    bytes_per_second = 1e9 * max(row["rate"] for row in kernels if row["unit"] == "GB/s")
+    packed = bench.scratch / "state.kvsq"
+    cache = bench.empty_cache()
+    kvseq("compress", state, "-m", bench.model, "--dir", cache, "-o", packed)
+    return [
+        {
+            "step": step["step"],
+            "time ms": 1e3 * step["seconds"],
+            "limit ms": 1e3 * (step["MACs"] / macs_per_second + step["bytes"] / bytes_per_second),
+            "limited by": "the best product" if step["MACs"] else "memcpy",
+        }
+        for step in native_bench("decoder", packed, cache=cache)
+    ]
+
+
+def _measure_entropy_coder(bench: Bench, state: Path) -> Rows:
+    packed = bench.scratch / "state.kvsq"
     rows = []
     for suffix, cache in ((NO_PROFILE_SUFFIX, bench.uncalibrated_cache()), ("", bench.empty_cache())):
         for level in ("high", "compact"):
@@ -72,4 +94,10 @@ def _measure_entropy_coder(bench: Bench) -> Rows:
 
 
 def measure(bench: Bench) -> Tables:
-    return {"entropy": bench.table(_measure_entropy_coder(bench)), "kernels": Table(_measure_kernels(bench))}
+    state = _save_state(bench)
+    kernels = _measure_kernels(bench)
+    return {
+        "decoder": bench.table(_measure_decoder(bench, state, kernels)),
+        "entropy": bench.table(_measure_entropy_coder(bench, state)),
+        "kernels": Table(kernels),
+    }

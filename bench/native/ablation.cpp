@@ -2,9 +2,12 @@
 // each time, with the installed profile's step.
 #include "bench.h"
 #include "calibrate/fit.h"
+#include "calibrate/gradient/weights.h"
 #include "calibrate/steps.h"
+#include "estimates.h"
 #include "inputs.h"
 #include "model/geometry.h"
+#include "state/state.h"
 
 namespace kvseq::bench {
 namespace {
@@ -37,6 +40,34 @@ std::vector<Document> prefill_documents(const LlamaModel &model, const LlamaCont
     return documents;
 }
 
+// Gives the documents their tokens' embeddings in the place of a draft model's KV, as one layer, whose geometry this
+// returns.
+codec::Geometry add_embeddings(const LlamaModel &model, const calibrate::Workspace &workspace,
+                               std::vector<Document> &documents, Pool &pool) {
+    constexpr uint32_t kHeadSize = 16;
+    const auto width = static_cast<uint32_t>(libllama().llama_model_n_embd(model.get()));
+    const codec::Geometry geometry{{{width / (2 * kHeadSize), kHeadSize, kHeadSize}}};
+    state::Layout layout = state::parse(documents[0].state->view()).layout;
+    layout.shape.tensors.assign(2, {state::kTypeF16, /*row_bytes=*/width});
+
+    const calibrate::ModelWeights weights(model.options().path);
+    calibrate::Matrix one(1, 1);
+    one.add_to_diagonal(1);
+    for (Document &document : documents) {
+        const state::Built built = state::build(layout);
+        for (size_t position = 0; position < kDocumentPrefix; ++position) {
+            calibrate::Matrix embedding = weights.multiply(one, "token_embd.weight", document.tokens[position], pool);
+            codec::write_values(built.kv, geometry.whole(0), position, /*count=*/1, embedding.rows());
+        }
+        const std::string name = "embeddings-" + digest(document.tokens).hex();
+        workspace.put(name, built.bytes.view());
+        document.draft_state = workspace.open(name);
+        document.draft = {codec::SideInformation::Kind::draft,
+                          calibrate::parse_attention_kv(document.draft_state->view(), /*has_values=*/true)};
+    }
+    return geometry;
+}
+
 double map_bytes(const codec::Profile &profile) {
     double bytes = 0;
     for (const codec::StageModel &stage : profile.stages) {
@@ -53,8 +84,8 @@ struct Variant {
     bool has_token_steps = true;
 };
 
-// Each variant has all that the one before it has. The last but one is the whole codec.
-std::vector<Variant> variants_up_to(const ProfileDims &full, size_t width) {
+// Each variant has all that the one before it has. The last is the whole codec.
+std::vector<Variant> variants_up_to(const ProfileDims &full) {
     ProfileDims dims = full;
     dims.rotate = false;
     dims.along_sequence = false;
@@ -71,16 +102,16 @@ std::vector<Variant> variants_up_to(const ProfileDims &full, size_t width) {
     dims.across_layers = true;
     variants.push_back({"+ from the layer before", dims});
     variants.push_back({"+ from the memory of earlier layers", full});
-    dims = full;
-    dims.joint = width;
-    variants.push_back({"not used: every value joint", dims});
     return variants;
 }
 
-Json ablation_row(const char *name, const std::vector<calibrate::Trial> &trials, const codec::EncodeParams &params) {
+Json ablation_row(const char *name, const std::vector<Document> &documents, const std::vector<calibrate::Trial> &trials,
+                  codec::EncodeParams params) {
     calibrate::Score mean;
-    for (const calibrate::Trial &trial : trials) {
-        mean.add(trial.score_coded(params), 1 / static_cast<double>(trials.size()));
+    for (size_t i = 0; i < trials.size(); ++i) {
+        const std::optional<codec::SideInformation> &embeddings = documents[i].draft;
+        params.side_information = embeddings ? &*embeddings : nullptr;
+        mean.add(trials[i].score_coded(params), 1 / static_cast<double>(trials.size()));
     }
     return {{"codec", name},
             {"bits per value", mean.bits},
@@ -100,8 +131,8 @@ Json ablation(const Settings &settings, const Path &fit_text, const Path &test_t
     const llama_context_params context_params =
         calibrate::FisherSampler::params_for_states(model.context_params(kDocumentPrefix + calibrate::kTailTokens));
     const LlamaContext context(model, context_params);
-    const std::vector<Document> fitted = prefill_documents(model, context, workspace, fit_text, kFitDocuments);
-    const std::vector<Document> tested = prefill_documents(model, context, workspace, test_text, kTestDocuments);
+    std::vector<Document> fitted = prefill_documents(model, context, workspace, fit_text, kFitDocuments);
+    std::vector<Document> tested = prefill_documents(model, context, workspace, test_text, kTestDocuments);
 
     Pool pool(0);
     std::vector<calibrate::Trial> trials;
@@ -112,7 +143,7 @@ Json ablation(const Settings &settings, const Path &fit_text, const Path &test_t
 
     Json rows = Json::array();
     const codec::Geometry geometry = geometry_of(facts, tested[0].kv.shape);
-    rows.push_back(ablation_row("no profile", trials, uncalibrated_params(geometry, Level::high)));
+    rows.push_back(ablation_row("no profile", tested, trials, uncalibrated_params(geometry, Level::high)));
 
     calibrate::Progress silent;
     calibrate::FisherSampler sampler(model, context_params, pool);
@@ -120,15 +151,33 @@ Json ablation(const Settings &settings, const Path &fit_text, const Path &test_t
         calibrate::measure_sensitivity(sampler, installed->geometry, /*window=*/0, fitted, pool, silent);
     const double kl_per_value =
         calibrate::expected_high_kl(sensitivity.q5_kl) / static_cast<double>(geometry.n_values());
-    const codec::Geometry no_draft_geometry;
-    const ProfileDims full = ProfileDims::for_model(geometry, libllama().llama_model_n_params(model.get()));
-    for (const Variant &variant : variants_up_to(full, geometry.max_stage_width())) {
+    const auto fit = [&](const ProfileDims &dims, const codec::Geometry &draft_geometry = {}) {
         codec::EncodeParams params = calibrated_params(installed, Level::high);
-        params.rate_rules.token_steps = variant.has_token_steps;
         params.profile = std::make_shared<const codec::Profile>(calibrate::fit_profile(
-            installed->geometry, no_draft_geometry, variant.dims, sensitivity, kl_per_value, fitted, 0, pool, silent));
-        rows.push_back(ablation_row(variant.name, trials, params));
+            installed->geometry, draft_geometry, dims, sensitivity, kl_per_value, fitted, 0, pool, silent));
+        return params;
+    };
+
+    const ProfileDims full = ProfileDims::for_model(geometry, libllama().llama_model_n_params(model.get()));
+    codec::EncodeParams params;
+    for (const Variant &variant : variants_up_to(full)) {
+        params = fit(variant.dims);
+        params.rate_rules.token_steps = variant.has_token_steps;
+        rows.push_back(ablation_row(variant.name, tested, trials, params));
     }
+
+    const double bits = rows.back()["bits per value"];
+    const Savings savings = estimate_savings(params, fitted, tested, pool);
+    rows.push_back({{"codec", "not used: learned entropy contexts"}, {"bits per value", bits - savings.by_contexts}});
+    rows.push_back({{"codec", "not used: a nonlinear predictor"}, {"bits per value", bits - savings.by_network}});
+
+    ProfileDims all_joint = full;
+    all_joint.joint = geometry.max_stage_width();
+    rows.push_back(ablation_row("not used: every value joint", tested, trials, fit(all_joint)));
+
+    add_embeddings(model, workspace, tested, pool);
+    const codec::Geometry embeddings = add_embeddings(model, workspace, fitted, pool);
+    rows.push_back(ablation_row("not used: the token's embedding", tested, trials, fit(full, embeddings)));
     workspace.discard();
     return rows;
 }

@@ -16,6 +16,8 @@ namespace kvseq::bench {
 
 // The speed and efficiency of rANS, on the residuals of a lossy .kvsq file.
 Json entropy(const Path &packed);
+// The time and the work of each of the decoder's steps, on a .kvsq file whose profile is in the cache's folder.
+Json decoder(const Path &packed);
 // The speed of the codec's kernels, on one thread.
 Json kernels();
 // The speed of the store's lookups, and how well it chooses what to evict.

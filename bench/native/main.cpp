@@ -13,6 +13,7 @@ constexpr const char *kUsage = R"(usage: kvseq-bench BENCHMARK
 
   entropy FILE.kvsq
   kernels
+  decoder FILE.kvsq
   lookup
   eviction
   growth TOKENS LEVEL
@@ -22,7 +23,7 @@ constexpr const char *kUsage = R"(usage: kvseq-bench BENCHMARK
   rate-rules MODEL TEXT.txt
   paper MODEL DRAFT_MODEL TEXT.txt
 
-The last three need the model's profile, in the cache's folder ($KVSEQ_DIR).
+`decoder` and the last three need the model's profile, in the cache's folder ($KVSEQ_DIR).
 )";
 
 Settings settings_for(const Path &model) {
@@ -35,6 +36,9 @@ Settings settings_for(const Path &model) {
 std::optional<Json> run_benchmark(const std::string &name, const std::vector<std::string> &arguments) {
     if (name == "entropy" && arguments.size() == 1) {
         return entropy(arguments[0]);
+    }
+    if (name == "decoder" && arguments.size() == 1) {
+        return decoder(arguments[0]);
     }
     if (name == "kernels" && arguments.empty()) {
         return kernels();
