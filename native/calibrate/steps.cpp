@@ -26,9 +26,9 @@ constexpr double kExpectedHighStep = 1;
 constexpr double kCompactToHigh = 2;
 constexpr double kMinStep = 0.05;
 
-// `compact` stands clear of the floor, so its measurement can show a margin too: it may use this share of its
-// allowance.
-constexpr double kMaxCompactShare = 0.8;
+// The gradients take every error to be independent of the others, and can promise too much. So the KL that is measured
+// must show a margin too: a level may use this share of what it is allowed above the floor.
+constexpr double kMaxShare = 0.8;
 
 // A step that loses too much is reduced. The first miss is often noise, and gets a small factor. Later ones get an
 // estimate from the measurements, between the other two factors.
@@ -72,7 +72,8 @@ std::array<LevelTarget, 2> level_targets(const std::map<ggml_type, Score> &basel
     const double q5_excess = std::max(q5.kl - floor.kl, floor.kl / 2);
     compact.max_kl = std::min(compact.max_kl, floor.kl + 4 * q5_excess);
 
-    compact.max_kl = floor.kl + kMaxCompactShare * (compact.max_kl - floor.kl);
+    high.max_kl = floor.kl + kMaxShare * (high.max_kl - floor.kl);
+    compact.max_kl = floor.kl + kMaxShare * (compact.max_kl - floor.kl);
     return {high, compact};
 }
 
