@@ -1,7 +1,7 @@
-// Matrix products in 7 bits by 7, for prediction across layers.
+// Matrix products in 7 bits by 7, for prediction across layers and within one.
 //
-// A prediction only has to be good and repeatable: the encoder codes whatever error it leaves. Rounding its inputs this
-// far costs about 0.3% in bytes, and lets a CPU's byte multiplies run without saturating.
+// A prediction only has to be good and repeatable: the encoder codes whatever error it leaves. Rounding inputs of like
+// size this far costs under 1% in bytes, and lets a CPU's byte multiplies run without saturating.
 #pragma once
 
 #include "kernels/gemm.h"

@@ -49,4 +49,4 @@ def test_direct_values_are_predicted_from_the_joint_ones(small, small_profile, m
 
     monkeypatch.setattr(reference, "across_stages", compare_energies)
     reference.decompress(pykvseq.compress(state_of(small(), PROSE[:300]), small()), small_profile)
-    assert ratios and max(ratios) < 0.9
+    assert max(ratios) < 0.9
