@@ -3,6 +3,7 @@
 #include "bench.h"
 #include "calibrate/fit.h"
 #include "calibrate/gradient/weights.h"
+#include "calibrate/held_out.h"
 #include "calibrate/steps.h"
 #include "estimates.h"
 #include "inputs.h"
@@ -105,14 +106,8 @@ std::vector<Variant> variants_up_to(const ProfileDims &full) {
     return variants;
 }
 
-Json ablation_row(const char *name, const std::vector<Document> &documents, const std::vector<calibrate::Trial> &trials,
-                  codec::EncodeParams params) {
-    calibrate::Score mean;
-    for (size_t i = 0; i < trials.size(); ++i) {
-        const std::optional<codec::SideInformation> &embeddings = documents[i].draft;
-        params.side_information = embeddings ? &*embeddings : nullptr;
-        mean.add(trials[i].score_coded(params), 1 / static_cast<double>(trials.size()));
-    }
+Json ablation_row(const char *name, const calibrate::HeldOutTrials &trials, const codec::EncodeParams &params) {
+    const calibrate::Score mean = trials.score_coded(params);
     return {{"codec", name},
             {"bits per value", mean.bits},
             {"KL", mean.kl},
@@ -135,17 +130,13 @@ Json ablation(const Settings &settings, const Path &fit_text, const Path &test_t
     std::vector<Document> tested = prefill_documents(model, context, workspace, test_text, kTestDocuments);
 
     Pool pool(0);
-    std::vector<calibrate::Trial> trials;
-    trials.reserve(tested.size());
-    for (const Document &document : tested) {
-        trials.emplace_back(context, document.state->view(), facts, document.tokens, pool);
-    }
+    calibrate::Progress silent;
+    const calibrate::HeldOutTrials trials(context, facts, tested, pool, silent, /*score_cost=*/0);
 
     Json rows = Json::array();
     const codec::Geometry geometry = geometry_of(facts, tested[0].kv.shape);
-    rows.push_back(ablation_row("no profile", tested, trials, uncalibrated_params(geometry, Level::high)));
+    rows.push_back(ablation_row("no profile", trials, uncalibrated_params(geometry, Level::high)));
 
-    calibrate::Progress silent;
     calibrate::FisherSampler sampler(model, context_params, pool);
     const calibrate::Sensitivity sensitivity =
         calibrate::measure_sensitivity(sampler, installed->geometry, /*window=*/0, fitted, pool, silent);
@@ -163,7 +154,7 @@ Json ablation(const Settings &settings, const Path &fit_text, const Path &test_t
     for (const Variant &variant : variants_up_to(full)) {
         params = fit(variant.dims);
         params.rate_rules.token_steps = variant.has_token_steps;
-        rows.push_back(ablation_row(variant.name, tested, trials, params));
+        rows.push_back(ablation_row(variant.name, trials, params));
     }
 
     const double bits = rows.back()["bits per value"];
@@ -173,11 +164,11 @@ Json ablation(const Settings &settings, const Path &fit_text, const Path &test_t
 
     ProfileDims all_joint = full;
     all_joint.joint = geometry.max_stage_width();
-    rows.push_back(ablation_row("not used: every value joint", tested, trials, fit(all_joint)));
+    rows.push_back(ablation_row("not used: every value joint", trials, fit(all_joint)));
 
     add_embeddings(model, workspace, tested, pool);
     const codec::Geometry embeddings = add_embeddings(model, workspace, fitted, pool);
-    rows.push_back(ablation_row("not used: the token's embedding", tested, trials, fit(full, embeddings)));
+    rows.push_back(ablation_row("not used: the token's embedding", trials, fit(full, embeddings)));
     workspace.discard();
     return rows;
 }

@@ -3,6 +3,7 @@
 #include "calibrate/algebra/matrix.h"
 #include "codec/lossy/lossy_decoder.h"
 #include "entropy/tables.h"
+#include "fixtures/native/synthetic.h"
 #include "state/state.h"
 
 #include <algorithm>
@@ -95,10 +96,7 @@ CodedDocuments code_documents(const codec::EncodeParams &params, const std::vect
     for (const calibrate::Document &document : documents) {
         const std::vector<codec::EncodedChunk> chunks =
             codec::encode(document.kv, document.tokens, /*earlier=*/{}, 0, document.kv.n_tokens, params, pool);
-        std::vector<codec::ChunkView> views;
-        for (const codec::EncodedChunk &chunk : chunks) {
-            views.push_back(chunk.view());
-        }
+        const std::vector<codec::ChunkView> views = test::views_of(chunks);
         const codec::Chain chain(views);
         const state::Built out = state::build(state::parse(document.state->view()).layout);
         codec::lossy::LossyDecoder decoder({profile.method(), profile.geometry, profile.summary_width(), out.kv,

@@ -136,10 +136,14 @@ Json kernels() {
     const std::vector<float> ones(kSize * kSize, 1); // These serve as every scale, and as both float matrices.
     std::vector<float> outputs(kProductRows * kSize);
 
-    const auto multiply_i7 = [&] {
-        kernels::multiply_i7({inputs_i7.data(), kSize}, ones.data(), kProductRows, {weights.data(), kSize, kSize},
-                             ones.data(), {outputs.data(), kSize});
-    };
+    kernels::ProductI7 product_i7;
+    product_i7.in = {inputs_i7.data(), kSize};
+    product_i7.units = ones.data();
+    product_i7.rows = kProductRows;
+    product_i7.weights = {weights.data(), kSize, kSize};
+    product_i7.scales = ones.data();
+    product_i7.out = {outputs.data(), kSize};
+    const auto multiply_i7 = [&] { kernels::multiply(product_i7); };
     kernels::Product product;
     product.in = {inputs_i16.data(), kSize};
     product.units = ones.data();

@@ -89,7 +89,7 @@ class StageFitter {
     size_t document_length() const { return samples_.document_length(); }
 
     void add_encoder(const Document &document);
-    void quantize_documents(size_t stage, const std::vector<SavedSummary> &summaries_before);
+    void quantize_documents(size_t stage);
 
     Matrix read_summaries(size_t stage) const;
     Matrix regress(size_t stage, const Matrix &inputs, const Matrix &targets) const;
@@ -99,6 +99,7 @@ class StageFitter {
     Matrix fit_draft_inputs(size_t stage);
     Matrix fit_mix(size_t stage, const Matrix &summaries, QuantizedWeights &mix);
     Matrix fit_axes(size_t stage, const Matrix &unpredicted);
+    Matrix fit_summary(size_t stage, const Matrix &summaries, QuantizedWeights mix);
     Matrix fit_memory(size_t stage, const Matrix &summaries, const Matrix &reconstructed);
     Matrix fit_direct_mix(size_t stage, const Matrix &summaries, Matrix direct);
     void fit_taps(size_t stage, TapFitter &taps, const Matrix &residuals);
@@ -109,8 +110,9 @@ class StageFitter {
     const std::vector<Document> &documents_;
     const Samples &samples_;
     Pool &pool_;
-    std::deque<LossyEncoder> encoders_; // one for each document
-    std::map<size_t, Matrix> targets_;  // by stage: this one's, and those that the memory has looked ahead to
+    std::deque<LossyEncoder> encoders_;          // one for each document
+    std::vector<SavedSummary> summaries_before_; // each encoder's, from before the current stage
+    std::map<size_t, Matrix> targets_;           // by stage: this one's, and those that the memory has looked ahead to
 };
 
 StageFitter::StageFitter(codec::Profile &profile, const ProfileDims &dims, std::vector<CodedSpace> spaces,
@@ -143,37 +145,53 @@ void StageFitter::add_encoder(const Document &document) {
 }
 
 // Quantizes a stage with the maps that it has so far.
-void StageFitter::quantize_documents(size_t stage, const std::vector<SavedSummary> &summaries_before) {
+void StageFitter::quantize_documents(size_t stage) {
     const std::vector<View> no_context;
     for (size_t document = 0; document < documents_.size(); ++document) {
-        summaries_before[document].restore(encoders_[document].summary());
+        summaries_before_[document].restore(encoders_[document].summary());
         encoders_[document].quantize_stage(stage, &profile_.stages[stage], no_context, codec::lossy::ReferenceRows());
         documents_[document].state->release();
     }
 }
 
+// The documents are quantized after each group of maps, since the next group is fitted to what a decoder will have.
 void StageFitter::fit_stage(size_t stage) {
     StageModel &model = profile_.stages[stage];
     const codec::Slice slice = profile_.geometry.slice(stage);
     const Matrix summaries = stage > 0 && dims_.across_layers ? read_summaries(stage - 1) : Matrix(n_rows(), 0);
-    std::vector<SavedSummary> summaries_before;
+    summaries_before_.clear();
     for (LossyEncoder &encoder : encoders_) {
-        summaries_before.emplace_back(encoder.summary());
+        summaries_before_.emplace_back(encoder.summary());
     }
 
     QuantizedWeights mix;
     Matrix joint_residuals = fit_mix(stage, summaries, mix);
     joint_residuals = product(joint_residuals, fit_axes(stage, joint_residuals), &pool_);
-    const size_t n_joint = joint_residuals.n_columns;
-
-    // A first pass, with guessed taps, shows what joint values a decoder will have. The maps that read them come next.
     TapFitter taps(slice.width(), slice.layer == 0);
-    const std::vector<float> scales = summary_scales(targets_of(stage), dims_.memory);
     model.parts[StageModel::taps] = taps.initial();
+    const Matrix own_summaries = fit_summary(stage, summaries, std::move(mix));
+
+    const size_t n_direct = slice.width() - joint_residuals.n_columns;
+    Matrix direct = read_coded(profile_, stage, samples_, pool_).column_range(0, n_direct);
+    if (dims_.predicts_direct && n_direct > 0) {
+        direct = fit_direct_mix(stage, own_summaries, std::move(direct));
+        quantize_documents(stage);
+    }
+
+    fit_taps(stage, taps, side_by_side(joint_residuals, direct));
+    quantize_documents(stage);
+    targets_.erase(stage);
+}
+
+// Adds the memory's weights to `mix`, sets the stage's mix and summary_scale, and returns the stage's own summaries.
+Matrix StageFitter::fit_summary(size_t stage, const Matrix &summaries, QuantizedWeights mix) {
+    StageModel &model = profile_.stages[stage];
+    const Matrix &joint = targets_of(stage);
+    std::vector<float> scales = summary_scales(joint, dims_.memory);
     model.parts[StageModel::mix] = mix.packed;
     model.parts[StageModel::mix_scale] = mix.scales;
-    model.parts[StageModel::summary_scale] = View(scales.data(), n_joint * sizeof(float));
-    quantize_documents(stage, summaries_before);
+    model.parts[StageModel::summary_scale] = View(scales.data(), joint.n_columns * sizeof(float));
+    quantize_documents(stage);
     Matrix own_summaries = read_summaries(stage);
 
     const bool is_last_stage = stage + 1 == profile_.stages.size();
@@ -182,21 +200,11 @@ void StageFitter::fit_stage(size_t stage) {
         mix.append_i7(for_summary_of(profile_.stages[stage - 1], weights));
         own_summaries = side_by_side(own_summaries, product(summaries, weights, &pool_));
     }
+    scales.resize(own_summaries.n_columns);
     model.parts[StageModel::mix] = profile_.keep(std::move(mix.packed));
     model.parts[StageModel::mix_scale] = profile_.keep(std::move(mix.scales));
-    model.parts[StageModel::summary_scale] =
-        profile_.keep(std::vector<float>(scales.data(), scales.data() + own_summaries.n_columns));
-
-    Matrix direct = read_coded(profile_, stage, samples_, pool_).column_range(0, slice.width() - n_joint);
-    if (dims_.predicts_direct && direct.n_columns > 0) {
-        direct = fit_direct_mix(stage, own_summaries, std::move(direct));
-        quantize_documents(stage, summaries_before);
-    }
-    fit_taps(stage, taps, side_by_side(joint_residuals, direct));
-
-    // The last pass, with the final maps, leaves the summaries that the next stage is fitted to.
-    quantize_documents(stage, summaries_before);
-    targets_.erase(stage);
+    model.parts[StageModel::summary_scale] = profile_.keep(std::move(scales));
+    return own_summaries;
 }
 
 // Returns the joint values and the memory that the encoders last wrote, at that stage. The rows of sinks are zero.

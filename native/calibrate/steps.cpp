@@ -1,6 +1,7 @@
 #include "calibrate/steps.h"
 
 #include "base/log.h"
+#include "calibrate/held_out.h"
 #include "calibrate/kl_curve.h"
 #include "calibrate/report.h"
 #include "options/cache_types.h"
@@ -65,62 +66,19 @@ std::array<LevelTarget, 2> level_targets(const std::map<ggml_type, Score> &basel
     const Score &floor = baselines.at(GGML_TYPE_Q8_0);
     const Score &q5 = baselines.at(GGML_TYPE_Q5_0);
     const Score &q4 = baselines.at(GGML_TYPE_Q4_0);
-    LevelTarget high = target_from_baseline(Level::high, q5, floor, kMaxHighExcess);
+    const LevelTarget high = target_from_baseline(Level::high, q5, floor, kMaxHighExcess);
     LevelTarget compact = target_from_baseline(Level::compact, q4, floor, kMaxCompactExcess);
 
     // q4_0's step is twice q5_0's, so it should cost four times the KL. If it costs more, one text has had bad luck.
     const double q5_excess = std::max(q5.kl - floor.kl, floor.kl / 2);
     compact.max_kl = std::min(compact.max_kl, floor.kl + 4 * q5_excess);
 
-    high.max_kl = floor.kl + kMaxShare * (high.max_kl - floor.kl);
-    compact.max_kl = floor.kl + kMaxShare * (compact.max_kl - floor.kl);
-    return {high, compact};
+    std::array targets{high, compact};
+    for (LevelTarget &target : targets) {
+        target.max_kl = floor.kl + kMaxShare * (target.max_kl - floor.kl);
+    }
+    return targets;
 }
-
-// The held-out documents, each with its trial. Every score is a mean over all of them.
-class HeldOutTrials {
-  public:
-    HeldOutTrials(const LlamaContext &context, const ModelFacts &facts, const std::vector<Document> &documents,
-                  Pool &pool, Progress &progress)
-        : documents_(documents), progress_(progress) {
-        trials_.reserve(documents.size());
-        for (const Document &document : documents) {
-            trials_.emplace_back(context, document.state->view(), facts, document.tokens, pool);
-            document.state->release();
-            progress.advance(kTailCost * kTailTokens);
-        }
-    }
-
-    Score score_requantized(ggml_type type) const {
-        return mean_score([&](const Trial &trial, const Document &) { return trial.score_requantized(type); });
-    }
-
-    Score score_coded(codec::EncodeParams params) const {
-        return mean_score([&](const Trial &trial, const Document &document) {
-            params.side_information = document.draft ? &*document.draft : nullptr;
-            return trial.score_coded(params);
-        });
-    }
-
-  private:
-    Score mean_score(const std::function<Score(const Trial &, const Document &)> &score_one) const {
-        Score mean;
-        for (size_t i = 0; i < trials_.size(); ++i) {
-            mean.add(score_one(trials_[i], documents_[i]), 1 / static_cast<double>(trials_.size()));
-            documents_[i].state->release();
-            const double document_cost = steps_cost(1, trials_[i].tokens().size());
-            progress_.advance(document_cost / (kUncodedEvaluations + kCodedEvaluations));
-        }
-        if (!std::isfinite(mean.kl)) {
-            fail(KVSEQ_ERR_MODEL, "cannot calibrate this model: its logits are not finite");
-        }
-        return mean;
-    }
-
-    const std::vector<Document> &documents_;
-    Progress &progress_;
-    std::vector<Trial> trials_;
-};
 
 // Tries steps, and estimates from all its measurements so far which step to try next.
 class StepSearch {
@@ -187,7 +145,9 @@ double steps_cost(size_t n_documents, size_t n_prefix) {
 
 Json set_steps(const std::shared_ptr<codec::Profile> &profile, double fitted_share, const LlamaContext &context,
                const ModelFacts &facts, const std::vector<Document> &documents, Pool &pool, Progress &progress) {
-    const HeldOutTrials trials(context, facts, documents, pool, progress);
+    const double score_cost =
+        steps_cost(1, documents[0].kv.n_tokens + kTailTokens) / (kUncodedEvaluations + kCodedEvaluations);
+    const HeldOutTrials trials(context, facts, documents, pool, progress, score_cost);
     Json rows = Json::array();
     std::map<ggml_type, Score> baselines;
     for (const ggml_type type : kBaselines) {

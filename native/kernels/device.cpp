@@ -128,26 +128,27 @@ bool multiply_on_device(const Product &product) {
     return true;
 }
 
-bool multiply_i7_on_device(Rows<const uint8_t> in, const float *units, size_t rows, const WeightsI7 &weights,
-                           const float *scales, Rows<float> out, bool accumulate) {
+bool multiply_on_device(const ProductI7 &product) {
+    const WeightsI7 &weights = product.weights;
     const size_t depth = weights.inputs;
-    if (!should_use(weights.device, rows, depth)) {
+    if (!should_use(weights.device, product.rows, depth)) {
         return false;
     }
-    std::vector<float> values(rows * depth);
-    for (size_t r = 0; r < rows; ++r) {
-        std::transform(in[r], in[r] + depth, &values[r * depth], value_of_i7);
+    std::vector<float> values(product.rows * depth);
+    for (size_t r = 0; r < product.rows; ++r) {
+        std::transform(product.in[r], product.in[r] + depth, &values[r * depth], value_of_i7);
     }
     const auto sums = checked_sums(*weights.device, unpack_weights(weights, depth), values, depth);
     if (!sums) {
         return false;
     }
 
-    for (size_t r = 0; r < rows; ++r) {
+    for (size_t r = 0; r < product.rows; ++r) {
         const float *row_sums = sums->data() + r * weights.outputs;
         for (size_t n = 0; n < weights.outputs; ++n) {
             const auto sum = static_cast<int32_t>(row_sums[n]);
-            out[r][n] = (accumulate ? out[r][n] : 0) + static_cast<float>(sum) * (units[r] * scales[n]);
+            const float before = product.accumulate ? product.out[r][n] : 0.0F;
+            product.out[r][n] = before + static_cast<float>(sum) * (product.units[r] * product.scales[n]);
         }
     }
     return true;

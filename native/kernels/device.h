@@ -27,10 +27,9 @@ class Device {
     virtual void disable(const std::string &why) = 0;
 };
 
-// These do what multiply() and multiply_i7() do, on the weights' device. They return false, having written nothing, if
-// the CPU must do the product.
+// These do what multiply() does, on the weights' device. They return false, having written nothing, if the CPU must do
+// the product.
 bool multiply_on_device(const Product &product);
-bool multiply_i7_on_device(Rows<const uint8_t> in, const float *units, size_t rows, const WeightsI7 &weights,
-                           const float *scales, Rows<float> out, bool accumulate);
+bool multiply_on_device(const ProductI7 &product);
 
 } // namespace kvseq::kernels

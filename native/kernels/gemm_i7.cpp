@@ -59,6 +59,31 @@ I7Rows rows_of_tile(Rows<const uint8_t> in, size_t first_row, size_t n_rows) {
     return tile;
 }
 
+// The product is a copy, so that the compiler need not reload its members after each store.
+void multiply_on_cpu(const ProductI7 product, I7Microkernel *microkernel) {
+    const WeightsI7 &weights = product.weights;
+    for (size_t first_output = 0; first_output < weights.outputs; first_output += kPanelWidth) {
+        const int8_t *panel = weights.packed + first_output * weights.inputs;
+        const float *scales = product.scales + first_output;
+        const PanelSums bias = bias_in_sums(panel, weights.inputs, microkernel);
+        for (size_t first_row = 0; first_row < product.rows; first_row += kI7TileRows) {
+            I7Tile sums;
+            microkernel(rows_of_tile(product.in, first_row, product.rows), panel, weights.inputs, sums);
+            for (size_t r = 0; r < std::min(kI7TileRows, product.rows - first_row); ++r) {
+                float *__restrict out = product.out[first_row + r] + first_output;
+                const float unit = product.units[first_row + r];
+                if (!product.accumulate) {
+                    std::fill_n(out, kPanelWidth, 0.0F);
+                }
+#pragma GCC unroll 1
+                for (size_t n = 0; n < kPanelWidth; ++n) {
+                    out[n] += static_cast<float>(sums[r][n] - bias[n]) * (unit * scales[n]);
+                }
+            }
+        }
+    }
+}
+
 // A byte may alias anything, so this loop only vectorizes if its pointers and its count are parameters.
 void round_to_i7(const float *__restrict from, float inverse_unit, uint8_t *__restrict to, size_t count) {
     // With the bias every value is positive, so adding a half and truncating rounds to nearest.
@@ -84,33 +109,12 @@ float quantize_row_i7(const float *from, uint8_t *to, size_t count) {
     return unit;
 }
 
-void multiply_i7(Rows<const uint8_t> in, const float *units, size_t rows, const WeightsI7 &weights, const float *scales,
-                 Rows<float> out, bool accumulate) {
-    if (multiply_i7_on_device(in, units, rows, weights, scales, out, accumulate)) {
+void multiply(const ProductI7 &product) {
+    if (multiply_on_device(product)) {
         return;
     }
     I7Microkernel *microkernel = choose_i7_microkernel();
-    vectorized([=] {
-        for (size_t first_output = 0; first_output < weights.outputs; first_output += kPanelWidth) {
-            const int8_t *panel = weights.packed + first_output * weights.inputs;
-            const PanelSums bias = bias_in_sums(panel, weights.inputs, microkernel);
-            for (size_t first_row = 0; first_row < rows; first_row += kI7TileRows) {
-                I7Tile sums;
-                microkernel(rows_of_tile(in, first_row, rows), panel, weights.inputs, sums);
-                for (size_t r = 0; r < std::min(kI7TileRows, rows - first_row); ++r) {
-                    float *__restrict to = out[first_row + r] + first_output;
-                    const float unit = units[first_row + r];
-                    if (!accumulate) {
-                        std::fill_n(to, kPanelWidth, 0.0F);
-                    }
-#pragma GCC unroll 1
-                    for (size_t n = 0; n < kPanelWidth; ++n) {
-                        to[n] += static_cast<float>(sums[r][n] - bias[n]) * (unit * scales[first_output + n]);
-                    }
-                }
-            }
-        }
-    });
+    vectorized([&] { multiply_on_cpu(product, microkernel); });
 }
 
 } // namespace kvseq::kernels

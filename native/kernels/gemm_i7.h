@@ -21,9 +21,17 @@ using WeightsI7 = PackedWeights<4>;
 float quantize_row_i7(const float *from, uint8_t *to, size_t count);
 inline int value_of_i7(uint8_t stored) { return stored - kI7Bias; }
 
-// out[r][n] = units[r] * scales[n] * (sum over k of value_of_i7(in[r][k]) * weights(n, k)). The sum is exact.
-// With `accumulate`, the product is added to `out`.
-void multiply_i7(Rows<const uint8_t> in, const float *units, size_t rows, const WeightsI7 &weights, const float *scales,
-                 Rows<float> out, bool accumulate = false);
+// The product of rows from quantize_row_i7() and 7-bit weights. The sum is exact:
+//     out[r][n] = units[r] * scales[n] * (sum over k of value_of_i7(in[r][k]) * weights.at(n, k))
+struct ProductI7 {
+    Rows<const uint8_t> in;
+    const float *units = nullptr;
+    size_t rows = 0;
+    WeightsI7 weights;
+    const float *scales = nullptr;
+    Rows<float> out;
+    bool accumulate = false; // whether to add to `out`, or to overwrite it
+};
+void multiply(const ProductI7 &product);
 
 } // namespace kvseq::kernels

@@ -27,15 +27,10 @@ void undo_sensitivity_transform(const Reconstructor &reconstructor, const Batch 
     }
     for (size_t part = 0; part < slice.n_parts(); ++part) {
         const size_t offset = slice.part_offset(part);
-        kernels::Product product;
-        product.in = rounded.rows().at(0, offset);
-        product.units = rounded.units.data();
-        product.rows = batch.n_rows;
-        product.depth = slice.part_size(part);
-        product.weights = model.basis_weights(slice, part);
+        kernels::Product product =
+            rounded.added_to(values.at(0, offset), batch.n_rows, model.basis_weights(slice, part));
+        product.in = product.in.at(0, offset);
         product.scales = model.floats(StageModel::basis_scale) + offset;
-        product.out = values.at(0, offset);
-        product.accumulate = true;
         kernels::multiply(product);
     }
 }

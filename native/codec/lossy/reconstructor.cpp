@@ -34,6 +34,18 @@ size_t count_live_columns(Rows<const uint16_t> f16_rows, size_t n_rows, size_t w
 
 } // namespace
 
+kernels::Product RowsI16::added_to(Rows<float> out, size_t n_rows, const kernels::WeightsI8 &weights) {
+    kernels::Product product;
+    product.in = rows();
+    product.units = units.data();
+    product.rows = n_rows;
+    product.depth = weights.inputs;
+    product.weights = weights;
+    product.out = out;
+    product.accumulate = true;
+    return product;
+}
+
 Reconstructor::Reconstructor(Method method, const Geometry &geometry, size_t summary_width, const state::Kv &kv,
                              const Tokens &tokens, RowLayout layout, Pool &pool)
     : method_(method), geometry_(geometry), kv_(kv), pool_(pool), layout_(std::move(layout)),
@@ -196,6 +208,16 @@ void Reconstructor::reconstruct_residuals(size_t n_chunks, ColumnBlock &block) c
     }
 }
 
+// Returns a product that has the batch's summaries as its input, and nothing else yet.
+kernels::ProductI7 Reconstructor::summary_product(const Batch &batch) const {
+    const size_t first = batch.first_row - layout_.n_context_rows;
+    kernels::ProductI7 product;
+    product.in = summary_.rows().at(first);
+    product.units = &summary_.units[first];
+    product.rows = batch.n_rows;
+    return product;
+}
+
 void Reconstructor::predict_values(const Batch &batch, Rows<float> values) const {
     const kernels::WeightsI7 mix = model_ ? model_->mix_weights() : kernels::WeightsI7();
     const size_t n_unpredicted = mix.outputs > 0 ? direct_width() : width_;
@@ -204,9 +226,11 @@ void Reconstructor::predict_values(const Batch &batch, Rows<float> values) const
     }
     const Rows<float> joint = values.at(0, direct_width());
     if (mix.outputs > 0) {
-        const size_t first = batch.first_row - layout_.n_context_rows;
-        kernels::multiply_i7(summary_.rows().at(first), &summary_.units[first], batch.n_rows, mix,
-                             model_->floats(StageModel::mix_scale), joint);
+        kernels::ProductI7 product = summary_product(batch);
+        product.weights = mix;
+        product.scales = model_->floats(StageModel::mix_scale);
+        product.out = joint;
+        kernels::multiply(product);
     }
     if (draft_kv_) {
         add_draft_prediction(batch, joint);
@@ -221,9 +245,15 @@ void Reconstructor::add_draft_prediction(const Batch &batch, Rows<float> joint) 
     quantize_draft_rows(*draft_kv_, heads, *draft_rope_, *model_, layout_.position_of(batch.first_row), batch.n_rows,
                         inputs, units.data());
 
-    const kernels::WeightsI7 weights{model_->bytes(StageModel::draft_mix), heads.width(), model_->joint_width()};
-    kernels::multiply_i7(inputs, units.data(), batch.n_rows, weights, model_->floats(StageModel::draft_scale), joint,
-                         /*accumulate=*/true);
+    kernels::ProductI7 product;
+    product.in = inputs;
+    product.units = units.data();
+    product.rows = batch.n_rows;
+    product.weights = {model_->bytes(StageModel::draft_mix), heads.width(), model_->joint_width()};
+    product.scales = model_->floats(StageModel::draft_scale);
+    product.out = joint;
+    product.accumulate = true;
+    kernels::multiply(product);
 }
 
 void Reconstructor::blend_expected(const Batch &batch, Rows<const float> expected, Rows<float> values) const {
@@ -257,14 +287,8 @@ void Reconstructor::add_joint_residuals(const Batch &batch, Rows<float> values) 
         rounded.set(row, scaled, n_live);
     }
 
-    kernels::Product product;
-    product.in = rounded.rows();
-    product.units = rounded.units.data();
-    product.rows = batch.n_rows;
+    kernels::Product product = rounded.added_to(values.at(0, direct_width()), batch.n_rows, model_->axis_weights());
     product.depth = n_live;
-    product.weights = model_->axis_weights();
-    product.out = values.at(0, direct_width());
-    product.accumulate = true;
     kernels::multiply(product);
 }
 
@@ -313,31 +337,40 @@ void Reconstructor::write_summary(const Batch &batch, Rows<const float> values) 
 }
 
 void Reconstructor::add_direct_prediction(const Batch &batch, Rows<float> values) const {
-    const kernels::WeightsI7 weights = model_->direct_weights();
-    if (weights.outputs == 0) {
+    kernels::ProductI7 product = summary_product(batch);
+    product.weights = model_->direct_weights();
+    if (product.weights.outputs == 0) {
         return;
     }
-    // The expected KV has taken its share of the prediction already.
-    const size_t first = batch.first_row - layout_.n_context_rows;
-    std::vector<float> units(&summary_.units[first], &summary_.units[first] + batch.n_rows);
-    for (const Tile &tile : batch.tiles) {
-        for (size_t i = 0; expected_kv_ && i < tile.n_rows; ++i) {
-            units[batch.offset_of(tile) + i] *= 1 - sections_[tile.chunk].blend(tile.index * kTileTokens + i);
+    product.scales = model_->floats(StageModel::direct_scale);
+    product.out = values;
+    product.accumulate = true;
+
+    std::vector<float> reduced_units;
+    if (expected_kv_) {
+        // The expected KV has taken its share of the prediction already.
+        for (const Tile &tile : batch.tiles) {
+            for (size_t i = 0; i < tile.n_rows; ++i) {
+                const float unexplained = 1 - sections_[tile.chunk].blend(tile.index * kTileTokens + i);
+                reduced_units.push_back(product.units[batch.offset_of(tile) + i] * unexplained);
+            }
         }
+        product.units = reduced_units.data();
     }
-    kernels::multiply_i7(summary_.rows().at(first), units.data(), batch.n_rows, weights,
-                         model_->floats(StageModel::direct_scale), values, /*accumulate=*/true);
+    kernels::multiply(product);
 }
 
 void Reconstructor::add_direct_residuals(const Batch &batch, Rows<float> values) const {
     const Rows<const uint16_t> history_rows = history().at(batch.first_row, joint_width());
+    if (!model_) {
+        // Nothing was predicted across stages.
+        for (size_t row = 0; row < batch.n_rows; ++row) {
+            kernels::f16_to_f32(history_rows[row], values[row], width_);
+        }
+        return;
+    }
     float *residuals = scratch(Scratch::temporary).data;
     for (size_t row = 0; row < batch.n_rows; ++row) {
-        if (!model_) {
-            // Nothing was predicted across stages.
-            kernels::f16_to_f32(history_rows[row], values[row], width_);
-            continue;
-        }
         kernels::f16_to_f32(history_rows[row], residuals, direct_width());
         vectorized([residuals, direct = values[row], width = direct_width()] {
             for (size_t c = 0; c < width; ++c) {

@@ -42,6 +42,8 @@ struct RowsI16 {
     void set(size_t row, const float *from, size_t count) {
         units[row] = kernels::quantize_row_i16(from, rows()[row], count);
     }
+    // The product that adds the first `n_rows` rows, times all of those weights, to `out`.
+    kernels::Product added_to(Rows<float> out, size_t n_rows, const kernels::WeightsI8 &weights);
 };
 
 // For each row, the residuals of its reference row as f16, or null. The vector is empty if no chunk is a delta.
@@ -153,6 +155,7 @@ class Reconstructor {
   private:
     void load_taps();
     void add_draft_prediction(const Batch &batch, Rows<float> joint) const;
+    kernels::ProductI7 summary_product(const Batch &batch) const;
     void add_tile_mean(const Tile &tile, ValueRange range, Rows<float> values) const;
 
     Method method_;

@@ -87,8 +87,14 @@ void check_i7_product(const std::vector<float> &values, const kernels::WeightsI7
 
     const std::vector<float> scales(weights.outputs, 1);
     std::vector<float> out(n_rows * weights.outputs);
-    kernels::multiply_i7({stored.data(), depth}, units.data(), n_rows, weights, scales.data(),
-                         {out.data(), weights.outputs});
+    kernels::ProductI7 product;
+    product.in = {stored.data(), depth};
+    product.units = units.data();
+    product.rows = n_rows;
+    product.weights = weights;
+    product.scales = scales.data();
+    product.out = {out.data(), weights.outputs};
+    kernels::multiply(product);
 
     for (size_t r = 0; r < n_rows; ++r) {
         for (size_t n = 0; n < weights.outputs; ++n) {

@@ -108,7 +108,7 @@ void LossyEncoder::prepare_stage(const std::vector<View> &context_sections) {
     std::vector<std::function<void()>> tasks;
     if (model) {
         tasks.emplace_back([&] { reconstructor_.prepare_transform(); });
-        tasks.emplace_back([&] { inverse_axes_ = kernels::transpose(model->axis_weights()); });
+        tasks.emplace_back([&] { projection_.emplace(*model); });
     }
     for (size_t chunk = 0; chunk < layout.n_context_chunks; ++chunk) {
         tasks.emplace_back([&, chunk] { reconstructor_.read_section(chunk, context_sections[chunk]); });
@@ -193,17 +193,8 @@ void LossyEncoder::compute_joint_residuals(const Batch &batch) {
     for (size_t i = 0; i < batch.n_rows; ++i) {
         const size_t row = batch.first_row + i;
         subtract(targets(row).data + n_direct, values(row).data + n_direct, differences[i], n_joint);
-        std::fill_n(residuals[i], n_joint, 0.0F);
     }
-
-    // Axes of 8 bits are orthogonal only to a few parts in a thousand, and the leading residuals can be thousands of
-    // steps. So those are found first, and what a decoder will make of them is taken out before the rest are.
-    constexpr size_t kAxesPerLeadingOne = 8;
-    const size_t n_leading = round_up(n_joint / kAxesPerLeadingOne, kernels::kPanelWidth);
-    add_projections(differences, batch.n_rows, n_leading, residuals);
-    subtract_along_axes(residuals, batch.n_rows, n_leading, differences);
-    add_projections(differences, batch.n_rows, n_joint, residuals);
-
+    projection_.value().apply(differences, batch.n_rows, residuals, reconstructor_.scratch_i16());
     for (size_t i = 0; i < batch.n_rows; ++i) {
         kernels::f32_to_f16(residuals[i], reconstructor_.history()[batch.first_row + i], n_joint);
     }
@@ -216,51 +207,6 @@ void LossyEncoder::compute_direct_residuals(const Batch &batch) {
         subtract(targets(row).data, values(row).data, differences, direct.width);
         kernels::f32_to_f16(differences, reconstructor_.history()[row] + direct.first_in_y, direct.width);
     }
-}
-
-// Adds each vector's coordinates on the first `n_axes` axes to its row of `coordinates`.
-void LossyEncoder::add_projections(Rows<const float> vectors, size_t n_rows, size_t n_axes,
-                                   Rows<float> coordinates) const {
-    const StageModel &model = *reconstructor_.model();
-    const size_t n_joint = model.joint_width();
-    RowsI16 &rounded = reconstructor_.scratch_i16();
-    for (size_t row = 0; row < n_rows; ++row) {
-        rounded.set(row, vectors[row], n_joint);
-    }
-    kernels::Product product;
-    product.in = rounded.rows();
-    product.units = rounded.units.data();
-    product.rows = n_rows;
-    product.depth = n_joint;
-    product.weights = kernels::WeightsI8{inverse_axes_.data(), n_joint, n_axes, model.device};
-    product.scales = model.floats(StageModel::axis_scale);
-    product.out = coordinates;
-    product.accumulate = true;
-    kernels::multiply(product);
-}
-
-// Takes from each vector the one that has those coordinates on the first `n_axes` axes.
-void LossyEncoder::subtract_along_axes(Rows<const float> coordinates, size_t n_rows, size_t n_axes,
-                                       Rows<float> vectors) const {
-    const StageModel &model = *reconstructor_.model();
-    const float *axis_scales = model.floats(StageModel::axis_scale);
-    RowsI16 &rounded = reconstructor_.scratch_i16();
-    std::vector<float> scaled(n_axes);
-    for (size_t row = 0; row < n_rows; ++row) {
-        for (size_t axis = 0; axis < n_axes; ++axis) {
-            scaled[axis] = -coordinates[row][axis] * axis_scales[axis];
-        }
-        rounded.set(row, scaled.data(), n_axes);
-    }
-    kernels::Product product;
-    product.in = rounded.rows();
-    product.units = rounded.units.data();
-    product.rows = n_rows;
-    product.depth = n_axes;
-    product.weights = model.axis_weights();
-    product.out = vectors;
-    product.accumulate = true;
-    kernels::multiply(product);
 }
 
 // With a profile of version 1, the plan has all the steps already.

@@ -3,9 +3,11 @@
 
 #include "base/buffer.h"
 #include "codec/common/encode_params.h"
+#include "codec/lossy/encoder/projection.h"
 #include "codec/lossy/encoder/rate_control.h"
 #include "codec/lossy/reconstructor.h"
 
+#include <optional>
 #include <vector>
 
 namespace kvseq::codec::lossy {
@@ -34,15 +36,13 @@ class LossyEncoder {
     void choose_blends(const Tile &tile, Rows<const float> expected);
     void mark_exact_rows(const Tile &tile);
     void predict_importances(const Tile &tile);
+    void compute_joint_residuals(const Batch &batch);
     void choose_steps(size_t chunk);
     void quantize_joint_values();
     void quantize_direct_values();
 
     // The steps of the last two.
-    void compute_joint_residuals(const Batch &batch);
     void compute_direct_residuals(const Batch &batch);
-    void add_projections(Rows<const float> vectors, size_t n_rows, size_t n_axes, Rows<float> coordinates) const;
-    void subtract_along_axes(Rows<const float> coordinates, size_t n_rows, size_t n_axes, Rows<float> vectors) const;
     void quantize_residuals(ValueRange range);
     void choose_roundings(const Tile &tile, ValueRange range);
     void quantize_block(ColumnBlock &block);
@@ -61,7 +61,7 @@ class LossyEncoder {
     RatePlan plan_;
 
     // The rest are the current stage's.
-    std::vector<int8_t> inverse_axes_; // StageModel::axes, transposed
+    std::optional<AxisProjection> projection_;
     // These have an entry for each output row.
     Buffer<float> targets_; // the cache's values, in the space that is coded
     Buffer<float> values_;  // first their prediction across stages, and in the end their reconstruction
