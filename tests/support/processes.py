@@ -26,7 +26,7 @@ def call(*words, env=None, **options):
         errors="replace",
         **options,
     )
-    assert done.returncode == 0, f"{str(words)[-300:]}\n{done.stderr[-3000:]}"
+    assert done.returncode == 0, f"{str(words)[-300:]}\nstatus {done.returncode}\n{done.stderr[-3000:]}"
     return done
 
 
