@@ -85,6 +85,11 @@ target_compile_definitions(kvseq_api PRIVATE KVSEQ_VERSION="${PROJECT_VERSION}")
 
 add_library(kvseq SHARED $<TARGET_OBJECTS:kvseq_api>)
 target_link_libraries(kvseq PRIVATE kvseq_api)
+# A thread may outlive its session, so dlclose() must leave the code in place. macOS does so for any library that has
+# thread-local variables, as this one has.
+if(NOT APPLE)
+  target_link_options(kvseq PRIVATE LINKER:-z,nodelete)
+endif()
 target_include_directories(kvseq PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
 
 # ---- The command ----

@@ -103,6 +103,36 @@ with locked(store) if sys.argv[2] == "lock" else disk.hanging("sync", "/"):
     assert "another process holds" not in in_child(program, small(), stall).stderr
 
 
+def test_a_thread_that_is_left_behind_survives_closing_the_library(small, disk):
+    """Python closes the library as it exits, which can be before a thread has ended.
+
+    glibc keeps a library loaded anyway if it is the first in C++, or a thread has used the lossy codec's buffers. So
+    llama_cpp is imported first, and the level is `lossless`.
+    """
+    program = """
+import llama_cpp, os, sys, pykvseq
+from disk import Disk
+from llama_server import wait_until
+from pykvseq._native import ffi, lib
+from support.llama import load, prefilled
+from support.texts import letters
+
+llm = load(sys.argv[1])
+cache = pykvseq.attach(llm, level="lossless")
+cache.flush()
+threads = lambda: set(os.listdir("/proc/self/task"))
+earlier = threads()
+with Disk(os.environ["RULE"]).hanging("sync", "/"):
+    prefilled(llm, letters(200))
+    lib.kvseq_flush(cache._session._handle, 0.5)
+    cache.close()
+    assert threads() - earlier
+    ffi.dlclose(lib)
+wait_until(lambda: not threads() - earlier)
+"""
+    python(program, small(), timeout=HUNG_SECONDS)
+
+
 @pytest.mark.parametrize("stall", [*in_full("lock"), "sync"])
 def test_sigterm_ends_the_server_whatever_holds_a_save(small, store, disk, stall):
     stalled = locked(store) if stall == "lock" else disk.hanging("sync", store)
