@@ -10,6 +10,8 @@
 #define KVSEQ_X86 1
 // Marks a function that may only be called if isa() is at least Isa::avx2.
 #define KVSEQ_AVX2 __attribute__((target("avx2,f16c,bmi,bmi2,lzcnt,popcnt")))
+// The same for Isa::avx512.
+#define KVSEQ_AVX512 __attribute__((target("avx512f,avx512vnni")))
 #else
 #define KVSEQ_X86 0
 #endif
@@ -27,7 +29,7 @@ enum class Isa : uint8_t {
     scalar,
     neon,   // with the dot products of ARMv8.2
     avx2,   // with F16C, BMI2 and LZCNT
-    avx512, // AVX2, and the integer products of AVX-512 VNNI
+    avx512, // AVX2, and for matrix products AVX-512 with VNNI
 };
 
 // Returns the instruction set in use. That is best_isa(), unless use_isa() chose another or the environment variable
@@ -43,6 +45,9 @@ void use_isa(Isa choice);
 #if KVSEQ_X86
 // `flatten` inlines the body and all that it calls, so that they are compiled for AVX2 too.
 template <class Body> KVSEQ_AVX2 __attribute__((flatten, noinline)) void compiled_for_avx2(const Body &body) { body(); }
+template <class Body> KVSEQ_AVX512 __attribute__((flatten, noinline)) void compiled_for_avx512(const Body &body) {
+    body();
+}
 #endif
 
 // Runs `body`, which holds plain loops. The compiler vectorizes one copy of it for each instruction set.

@@ -24,7 +24,7 @@ KVSEQ_AVX2 inline void add_i16_products(__m256i &sums, __m256i inputs, __m256i w
 
 template <size_t NRows>
 KVSEQ_AVX2 __attribute__((noinline)) void multiply_i16_rows(Rows<const int16_t> in, const int16_t *panel, size_t depth,
-                                                            I16Tile &sums) {
+                                                            PanelSums *sums) {
     __m256i left_sums[NRows] = {};
     __m256i right_sums[NRows] = {};
 #pragma GCC unroll 2
@@ -66,20 +66,27 @@ KVSEQ_AVX2 inline void add_i7_products(__m256i &sums, __m256i inputs0, const __m
 
 } // namespace
 
-void microkernel_i16_avx2(Rows<const int16_t> in, size_t rows, const int16_t *panel, size_t depth, I16Tile &sums) {
+void microkernel_i16_avx2(const I16Block &tile, PanelSums *sums) {
     // The sums stay in registers only if the number of rows is a constant.
     static constexpr std::array kByRows{multiply_i16_rows<1>, multiply_i16_rows<2>, multiply_i16_rows<3>,
                                         multiply_i16_rows<4>, multiply_i16_rows<5>, multiply_i16_rows<6>};
     static_assert(kByRows.size() == kI16TileRows);
-    kByRows[rows - 1](in, panel, depth, sums);
+    kByRows[tile.n_rows - 1](tile.in, tile.panels.data, tile.depth, sums);
 }
 
-KVSEQ_AVX2 void microkernel_i7_avx2(const I7Rows &rows, const int8_t *panel, size_t depth, I7Tile &sums) {
-    const I7Rows in = rows; // A copy stays in registers.
+KVSEQ_AVX2 void microkernel_i7_avx2(const I7Block &tile, PanelSums *sums) {
+    const auto in = padded_rows<kI7TileRows>(tile.in, tile.n_rows);
+    const int8_t *panel = tile.panels.data;
     const __m256i ones = _mm256_set1_epi16(1);
-    __m256i left_sums[kI7TileRows] = {};
-    __m256i right_sums[kI7TileRows] = {};
-    for (size_t k = 0; k < depth; k += 8) {
+    // The sums are zeroed in a loop, because with `= {}` GCC would clear them in memory first.
+    __m256i left_sums[kI7TileRows];
+    __m256i right_sums[kI7TileRows];
+#pragma GCC unroll 4
+    for (size_t r = 0; r < kI7TileRows; ++r) {
+        left_sums[r] = _mm256_setzero_si256();
+        right_sums[r] = _mm256_setzero_si256();
+    }
+    for (size_t k = 0; k < tile.depth; k += 8) {
         const auto *weights = reinterpret_cast<const __m256i *>(panel + k * kPanelWidth);
         const __m256i left0 = _mm256_loadu_si256(weights);
         const __m256i right0 = _mm256_loadu_si256(weights + 1);

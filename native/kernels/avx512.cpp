@@ -1,4 +1,4 @@
-// The microkernels for AVX-512 with VNNI, whose one instruction multiplies a step of inputs and adds to the sums.
+// The block kernels for AVX-512 with VNNI, whose one instruction multiplies a step of inputs and adds to the sums.
 //
 // GCC keeps the sums in memory if the rows are a loop or the multiply-adds are intrinsics. So the rows are a parameter
 // pack, where `(statement, ...)` repeats the statement for each Row, and the multiply-adds are in assembly.
@@ -8,18 +8,16 @@
 #include <immintrin.h>
 #include <utility>
 
-#define KVSEQ_AVX512 __attribute__((target("avx512f,avx512vnni")))
-
 namespace kvseq::kernels {
 namespace {
 
 // One register holds the sums of a whole panel.
 using SumVector = int32_t __attribute__((vector_size(kPanelWidth * sizeof(int32_t))));
 
-// Even and odd steps have sums of their own, so that a multiply-add need not wait for the one before it.
+// Loads limit the speed, so a tile has both of a block's panels, and each input that is loaded serves two of them.
 struct RowSums {
-    SumVector even{};
-    SumVector odd{};
+    SumVector left{};
+    SumVector right{};
 };
 
 // Adds to each sum its two weights times the two 16-bit inputs.
@@ -38,39 +36,42 @@ KVSEQ_AVX512 inline SumVector add_step(SumVector sums, __m512i weights, const ui
     return sums;
 }
 
-template <class Input, class Weight, size_t NRows, size_t... Row>
-KVSEQ_AVX512 inline void multiply_tile(const std::array<const Input *, NRows> rows, const Weight *panel, size_t depth,
-                                       std::array<PanelSums, NRows> &out, std::index_sequence<Row...>) {
+// Multiplies the block's rows from `first` on, one for each Row. A block of one panel has it twice.
+template <class Input, class Weight, size_t... Row>
+KVSEQ_AVX512 void multiply_tile(const Block<Input, Weight> &block, size_t first, BlockSums &out,
+                                std::index_sequence<Row...>) {
     constexpr size_t kStep = sizeof(int32_t) / sizeof(Input);
-    RowSums sums[NRows];
-    for (size_t k = 0; k < depth; k += 2 * kStep) {
-        const __m512i even_weights = _mm512_loadu_si512(panel + k * kPanelWidth);
-        const __m512i odd_weights = _mm512_loadu_si512(panel + (k + kStep) * kPanelWidth);
-        ((sums[Row] = {add_step(sums[Row].even, even_weights, rows[Row] + k),
-                       add_step(sums[Row].odd, odd_weights, rows[Row] + k + kStep)}),
+    const auto rows = padded_rows<sizeof...(Row)>(block.in.at(first), block.n_rows - first);
+    const Weight *left_panel = block.panels[0];
+    const Weight *right_panel = block.panels[block.n_panels - 1];
+    RowSums sums[sizeof...(Row)];
+    for (size_t k = 0; k < block.depth; k += kStep) {
+        const __m512i left = _mm512_loadu_si512(left_panel + k * kPanelWidth);
+        const __m512i right = _mm512_loadu_si512(right_panel + k * kPanelWidth);
+        ((sums[Row] = {add_step(sums[Row].left, left, rows[Row] + k), add_step(sums[Row].right, right, rows[Row] + k)}),
          ...);
     }
-    (_mm512_storeu_si512(out[Row].data(), reinterpret_cast<__m512i>(sums[Row].even + sums[Row].odd)), ...);
+    (_mm512_store_si512(out[0][first + Row].data(), reinterpret_cast<__m512i>(sums[Row].left)), ...);
+    (_mm512_store_si512(out[1][first + Row].data(), reinterpret_cast<__m512i>(sums[Row].right)), ...);
 }
 
-// Fills up a short tile by repeating its last row.
-template <size_t... Row>
-std::array<const int16_t *, sizeof...(Row)> padded_rows(Rows<const int16_t> in, size_t rows,
-                                                        std::index_sequence<Row...>) {
-    return {in[std::min(Row, rows - 1)]...};
+template <class Block> void multiply_block(const Block &block, BlockSums &sums) {
+    constexpr size_t kTileRows = 8;
+    constexpr size_t kShortTileRows = 2;
+    for (size_t first = 0; first < block.n_rows; first += kTileRows) {
+        if (block.n_rows - first > kShortTileRows) {
+            multiply_tile(block, first, sums, std::make_index_sequence<kTileRows>());
+        } else {
+            multiply_tile(block, first, sums, std::make_index_sequence<kShortTileRows>());
+        }
+    }
 }
 
 } // namespace
 
-KVSEQ_AVX512 void microkernel_i16_avx512(Rows<const int16_t> in, size_t rows, const int16_t *panel, size_t depth,
-                                         I16Tile &sums) {
-    constexpr auto kRows = std::make_index_sequence<kI16TileRows>();
-    multiply_tile(padded_rows(in, rows, kRows), panel, depth, sums, kRows);
-}
+void multiply_block_avx512(const I16Block &block, BlockSums &sums) { multiply_block(block, sums); }
 
-KVSEQ_AVX512 void microkernel_i7_avx512(const I7Rows &rows, const int8_t *panel, size_t depth, I7Tile &sums) {
-    multiply_tile(rows, panel, depth, sums, std::make_index_sequence<kI7TileRows>());
-}
+void multiply_block_avx512(const I7Block &block, BlockSums &sums) { multiply_block(block, sums); }
 
 } // namespace kvseq::kernels
 #endif

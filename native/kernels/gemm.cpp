@@ -35,69 +35,72 @@ float sum_of_magnitudes(const float *values, size_t count) {
     return sums[0];
 }
 
-void microkernel_i16_scalar(Rows<const int16_t> in, size_t rows, const int16_t *panel, size_t depth, I16Tile &sums) {
-    for (size_t r = 0; r < rows; ++r) {
+void microkernel_i16_scalar(const I16Block &tile, PanelSums *sums) {
+    for (size_t r = 0; r < tile.n_rows; ++r) {
         PanelSums row_sums{};
-        for (size_t k = 0; k < depth; k += 2) {
-            const int16_t *weights = panel + k * kPanelWidth;
+        for (size_t k = 0; k < tile.depth; k += 2) {
+            const int16_t *weights = tile.panels.data + k * kPanelWidth;
             for (size_t n = 0; n < kPanelWidth; ++n) {
-                row_sums[n] += in[r][k] * weights[2 * n] + in[r][k + 1] * weights[2 * n + 1];
+                row_sums[n] += tile.in[r][k] * weights[2 * n] + tile.in[r][k + 1] * weights[2 * n + 1];
             }
         }
         sums[r] = row_sums;
     }
 }
 
-I16Microkernel *choose_i16_microkernel() {
+BlockKernel<I16Block> *choose_i16_kernel() {
     switch (isa()) {
 #if KVSEQ_X86
     case Isa::avx512:
-        return microkernel_i16_avx512;
+        return multiply_block_avx512;
     case Isa::avx2:
-        return microkernel_i16_avx2;
+        return by_tiles<kI16TileRows, microkernel_i16_avx2>;
 #elif KVSEQ_ARM
     case Isa::neon:
-        return microkernel_i16_neon;
+        return by_tiles<kI16TileRows, microkernel_i16_neon>;
 #endif
     default:
-        return microkernel_i16_scalar;
+        return by_tiles<kI16TileRows, microkernel_i16_scalar>;
     }
 }
 
-// Gives this thread's buffer for a panel that is widened to 16 bits. Widening it once serves every row.
-int16_t *panel_buffer(size_t depth) {
+// Gives this thread's buffer for a block's panels, when they are widened to 16 bits. Widening once serves every row.
+Rows<int16_t> panel_buffer(size_t depth) {
     struct alignas(64) Step {
         std::array<int16_t, WeightsI8::kInputsPerStep * kPanelWidth> weights;
     };
     thread_local std::vector<Step> steps;
-    steps.resize(depth / WeightsI8::kInputsPerStep);
-    return reinterpret_cast<int16_t *>(steps.data());
+    steps.resize(kBlockPanels * depth / WeightsI8::kInputsPerStep);
+    return {reinterpret_cast<int16_t *>(steps.data()), depth * kPanelWidth};
 }
 
 // The product is a copy, so that the compiler need not reload its members after each store.
-void multiply_on_cpu(const Product product, I16Microkernel *microkernel) {
+void multiply_on_cpu(const Product product, BlockKernel<I16Block> *kernel) {
     const WeightsI8 &weights = product.weights;
-    int16_t *panel = panel_buffer(product.depth);
-    for (size_t first_output = 0; first_output < weights.outputs; first_output += kPanelWidth) {
-        std::copy_n(weights.packed + first_output * weights.inputs, product.depth * kPanelWidth, panel);
-        std::array<float, kPanelWidth> scales{};
-        for (size_t n = 0; n < kPanelWidth; ++n) {
-            scales[n] = product.scales ? product.scales[first_output + n] : 1;
+    const Rows<int16_t> panels = panel_buffer(product.depth);
+    std::array<float, kPanelWidth> ones{};
+    ones.fill(1);
+    for (size_t first_output = 0; first_output < weights.outputs; first_output += kBlockPanels * kPanelWidth) {
+        I16Block block;
+        block.panels = panels;
+        block.n_panels = std::min(kBlockPanels, (weights.outputs - first_output) / kPanelWidth);
+        block.depth = product.depth;
+        for (size_t panel = 0; panel < block.n_panels; ++panel) {
+            const size_t output = first_output + panel * kPanelWidth;
+            std::copy_n(weights.packed + output * weights.inputs, panels.stride, panels[panel]);
         }
 
-        for (size_t first_row = 0; first_row < product.rows; first_row += kI16TileRows) {
-            const size_t n_rows = std::min(kI16TileRows, product.rows - first_row);
-            alignas(32) I16Tile sums;
-            microkernel(product.in.at(first_row), n_rows, panel, product.depth, sums);
-            for (size_t r = 0; r < n_rows; ++r) {
-                float *__restrict out = product.out[first_row + r] + first_output;
-                const float unit = product.units[first_row + r];
-                if (!product.accumulate) {
-                    std::fill_n(out, kPanelWidth, 0.0F);
-                }
-#pragma GCC unroll 1
-                for (size_t n = 0; n < kPanelWidth; ++n) {
-                    out[n] += static_cast<float>(sums[r][n]) * (unit * scales[n]);
+        for (size_t first_row = 0; first_row < product.rows; first_row += kBlockRows) {
+            block.in = product.in.at(first_row);
+            block.n_rows = std::min(kBlockRows, product.rows - first_row);
+            BlockSums sums;
+            kernel(block, sums);
+            for (size_t r = 0; r < block.n_rows; ++r) {
+                for (size_t panel = 0; panel < block.n_panels; ++panel) {
+                    const size_t output = first_output + panel * kPanelWidth;
+                    const float *scales = product.scales ? product.scales + output : ones.data();
+                    scale_sums(sums[panel][r], product.units[first_row + r], scales, product.accumulate,
+                               product.out[first_row + r] + output);
                 }
             }
         }
@@ -151,8 +154,8 @@ void multiply(const Product &product) {
     if (multiply_on_device(product)) {
         return;
     }
-    I16Microkernel *microkernel = choose_i16_microkernel();
-    vectorized([&] { multiply_on_cpu(product, microkernel); });
+    BlockKernel<I16Block> *kernel = choose_i16_kernel();
+    vectorized([&] { multiply_on_cpu(product, kernel); });
 }
 
 } // namespace kvseq::kernels

@@ -10,74 +10,73 @@
 namespace kvseq::kernels {
 namespace {
 
-void microkernel_i7_scalar(const I7Rows &rows, const int8_t *panel, size_t depth, I7Tile &sums) {
-    sums = {};
-    for (size_t r = 0; r < kI7TileRows; ++r) {
-        for (size_t k = 0; k < depth; k += 4) {
-            const uint8_t *in = rows[r] + k;
+void microkernel_i7_scalar(const I7Block &tile, PanelSums *sums) {
+    for (size_t r = 0; r < tile.n_rows; ++r) {
+        PanelSums row_sums{};
+        for (size_t k = 0; k < tile.depth; k += 4) {
+            const uint8_t *in = tile.in[r] + k;
             for (size_t n = 0; n < kPanelWidth; ++n) {
-                const int8_t *weights = panel + k * kPanelWidth + 4 * n;
-                sums[r][n] += in[0] * weights[0] + in[1] * weights[1] + in[2] * weights[2] + in[3] * weights[3];
+                const int8_t *weights = tile.panels.data + k * kPanelWidth + 4 * n;
+                row_sums[n] += in[0] * weights[0] + in[1] * weights[1] + in[2] * weights[2] + in[3] * weights[3];
             }
         }
+        sums[r] = row_sums;
     }
 }
 
-I7Microkernel *choose_i7_microkernel() {
+BlockKernel<I7Block> *choose_i7_kernel() {
     switch (isa()) {
 #if KVSEQ_X86
     case Isa::avx512:
-        return microkernel_i7_avx512;
+        return multiply_block_avx512;
     case Isa::avx2:
-        return microkernel_i7_avx2;
+        return by_tiles<kI7TileRows, microkernel_i7_avx2>;
 #elif KVSEQ_ARM
     case Isa::neon:
-        return microkernel_i7_neon;
+        return by_tiles<kI7TileRows, microkernel_i7_neon>;
 #endif
     default:
-        return microkernel_i7_scalar;
+        return by_tiles<kI7TileRows, microkernel_i7_scalar>;
     }
 }
 
-// Gives what the inputs' bias adds to each of a panel's sums: its product with a row of zeros as they are stored.
-PanelSums bias_in_sums(const int8_t *panel, size_t depth, I7Microkernel *microkernel) {
+// Gives what the inputs' bias adds to each of a block's sums: its panels' product with a row of zeros as they are
+// stored.
+std::array<PanelSums, kBlockPanels> bias_in_sums(I7Block block, BlockKernel<I7Block> *kernel) {
     thread_local Bytes stored_zeros;
-    stored_zeros.resize(std::max(stored_zeros.size(), depth), kI7Bias);
-    I7Rows rows{};
-    rows.fill(stored_zeros.data());
-    I7Tile sums;
-    microkernel(rows, panel, depth, sums);
-    return sums[0];
-}
-
-// A microkernel always takes a whole tile, so past the end the last row is repeated.
-I7Rows rows_of_tile(Rows<const uint8_t> in, size_t first_row, size_t n_rows) {
-    I7Rows tile{};
-    for (size_t r = 0; r < kI7TileRows; ++r) {
-        tile[r] = in[std::min(first_row + r, n_rows - 1)];
-    }
-    return tile;
+    stored_zeros.resize(std::max(stored_zeros.size(), block.depth), kI7Bias);
+    block.in = {stored_zeros.data(), block.depth};
+    block.n_rows = 1;
+    BlockSums sums;
+    kernel(block, sums);
+    return {sums[0][0], sums[block.n_panels - 1][0]};
 }
 
 // The product is a copy, so that the compiler need not reload its members after each store.
-void multiply_on_cpu(const ProductI7 product, I7Microkernel *microkernel) {
+void multiply_on_cpu(const ProductI7 product, BlockKernel<I7Block> *kernel) {
     const WeightsI7 &weights = product.weights;
-    for (size_t first_output = 0; first_output < weights.outputs; first_output += kPanelWidth) {
-        const int8_t *panel = weights.packed + first_output * weights.inputs;
-        const float *scales = product.scales + first_output;
-        const PanelSums bias = bias_in_sums(panel, weights.inputs, microkernel);
-        for (size_t first_row = 0; first_row < product.rows; first_row += kI7TileRows) {
-            I7Tile sums;
-            microkernel(rows_of_tile(product.in, first_row, product.rows), panel, weights.inputs, sums);
-            for (size_t r = 0; r < std::min(kI7TileRows, product.rows - first_row); ++r) {
-                float *__restrict out = product.out[first_row + r] + first_output;
-                const float unit = product.units[first_row + r];
-                if (!product.accumulate) {
-                    std::fill_n(out, kPanelWidth, 0.0F);
-                }
+    for (size_t first_output = 0; first_output < weights.outputs; first_output += kBlockPanels * kPanelWidth) {
+        I7Block block;
+        block.panels = {weights.packed + first_output * weights.inputs, kPanelWidth * weights.inputs};
+        block.n_panels = std::min(kBlockPanels, (weights.outputs - first_output) / kPanelWidth);
+        block.depth = weights.inputs;
+        const std::array<PanelSums, kBlockPanels> bias = bias_in_sums(block, kernel);
+
+        for (size_t first_row = 0; first_row < product.rows; first_row += kBlockRows) {
+            block.in = product.in.at(first_row);
+            block.n_rows = std::min(kBlockRows, product.rows - first_row);
+            BlockSums sums;
+            kernel(block, sums);
+            for (size_t r = 0; r < block.n_rows; ++r) {
+                for (size_t panel = 0; panel < block.n_panels; ++panel) {
+                    const size_t output = first_output + panel * kPanelWidth;
+                    PanelSums &row_sums = sums[panel][r];
 #pragma GCC unroll 1
-                for (size_t n = 0; n < kPanelWidth; ++n) {
-                    out[n] += static_cast<float>(sums[r][n] - bias[n]) * (unit * scales[n]);
+                    for (size_t n = 0; n < kPanelWidth; ++n) {
+                        row_sums[n] -= bias[panel][n];
+                    }
+                    scale_sums(row_sums, product.units[first_row + r], product.scales + output, product.accumulate,
+                               product.out[first_row + r] + output);
                 }
             }
         }
@@ -113,8 +112,8 @@ void multiply(const ProductI7 &product) {
     if (multiply_on_device(product)) {
         return;
     }
-    I7Microkernel *microkernel = choose_i7_microkernel();
-    vectorized([&] { multiply_on_cpu(product, microkernel); });
+    BlockKernel<I7Block> *kernel = choose_i7_kernel();
+    vectorized([&] { multiply_on_cpu(product, kernel); });
 }
 
 } // namespace kvseq::kernels

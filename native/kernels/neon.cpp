@@ -15,21 +15,21 @@
 
 namespace kvseq::kernels {
 
-void microkernel_i16_neon(Rows<const int16_t> in, size_t rows, const int16_t *panel, size_t depth, I16Tile &sums) {
+void microkernel_i16_neon(const I16Block &tile, PanelSums *sums) {
+    const auto tile_rows = padded_rows<kI16TileRows>(tile.in, tile.n_rows);
+    const int16_t *panel = tile.panels.data;
     // This takes eight outputs at a time, since all 16 leave GCC too few registers.
     for (size_t first_output = 0; first_output < kPanelWidth; first_output += 8) {
         // The sums are zeroed in a loop, because with `= {}` GCC would keep them in memory.
         int32x4_t left_sums[kI16TileRows];
         int32x4_t right_sums[kI16TileRows];
-        const int16_t *tile_rows[kI16TileRows];
 #pragma GCC unroll 6
         for (size_t r = 0; r < kI16TileRows; ++r) {
             left_sums[r] = vdupq_n_s32(0);
             right_sums[r] = vdupq_n_s32(0);
-            tile_rows[r] = in[std::min(r, rows - 1)]; // A short tile repeats its last row.
         }
 
-        for (size_t k = 0; k < depth; k += 2) {
+        for (size_t k = 0; k < tile.depth; k += 2) {
             // This load separates the weights of input k from those of input k + 1.
             const int16x8x2_t weights = vld2q_s16(panel + k * kPanelWidth + 2 * first_output);
             const int16x8_t weights0 = weights.val[0];
@@ -52,10 +52,12 @@ void microkernel_i16_neon(Rows<const int16_t> in, size_t rows, const int16_t *pa
     }
 }
 
-KVSEQ_DOT void microkernel_i7_neon(const I7Rows &rows, const int8_t *panel, size_t depth, I7Tile &sums) {
+KVSEQ_DOT void microkernel_i7_neon(const I7Block &tile, PanelSums *sums) {
+    const auto rows = padded_rows<kI7TileRows>(tile.in, tile.n_rows);
+    const int8_t *panel = tile.panels.data;
     constexpr size_t kVectors = kPanelWidth / 4;
     int32x4_t totals[kI7TileRows][kVectors] = {};
-    for (size_t k = 0; k < depth; k += 8) {
+    for (size_t k = 0; k < tile.depth; k += 8) {
         // The dot product wants both factors signed. The stored inputs are at most 127, so they can be read that way.
         int8x8_t inputs[kI7TileRows];
 #pragma GCC unroll 4

@@ -109,7 +109,7 @@ void check_i7_product(const std::vector<float> &values, const kernels::WeightsI7
 }
 
 TEST(products_are_exact_even_at_the_limits) {
-    constexpr size_t kRows = 11;
+    constexpr size_t kRows = 83; // more than a block, and no whole number of tiles
     constexpr size_t kOutputs = 48;
     Random random(2);
     for (const size_t n_inputs : {16, 96, 2048}) {
@@ -125,9 +125,9 @@ TEST(products_are_exact_even_at_the_limits) {
 }
 
 TEST(i7_products_are_exact_even_at_the_limits) {
-    constexpr size_t kRows = 7;
+    constexpr size_t kRows = 81;
     constexpr size_t kInputs = 1024;
-    constexpr size_t kOutputs = 32;
+    constexpr size_t kOutputs = 48;
     Random random(3);
     const std::vector<int8_t> packed =
         weights_after_constant_panel(random, kInputs, kOutputs, -kernels::kMaxI7, kernels::kMaxI7);
