@@ -14,7 +14,6 @@ constexpr size_t kMinDocumentPrefix = 256;
 constexpr size_t kMaxDocumentPrefix = 2048;
 
 constexpr size_t kMaxHeldOut = 5;
-constexpr size_t kMaxHeldOutWhenAdopting = 3;
 
 // Sampling is quicker with more passages at once. Their caches may take this much memory, or what fitting takes anyway.
 constexpr size_t kMaxStreams = 32;
@@ -41,7 +40,7 @@ Plan::Plan(const LlamaModel &model, CacheGeometries caches, size_t n_prefix, con
     const size_t n_documents = ceil_div(n_tokens, n_prefix);
     corpus_.n_fitted = is_adopting ? 0 : n_documents;
     // Three more documents are held out for every five that were asked for.
-    corpus_.n_held_out = std::min(ceil_div(3 * n_documents, 5), is_adopting ? kMaxHeldOutWhenAdopting : kMaxHeldOut);
+    corpus_.n_held_out = std::min(ceil_div(3 * n_documents, 5), kMaxHeldOut);
     corpus_.n_tokens = n_prefix + kNextTokens;
     corpus_.seed = options.seed;
     corpus_.n_streams =
