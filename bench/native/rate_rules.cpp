@@ -167,6 +167,16 @@ Scenario ordinary_text(Laboratory &lab) {
     return scenario;
 }
 
+Scenario short_prompt(Laboratory &lab) {
+    constexpr size_t kShortLength = 256;
+    Scenario scenario{"a prompt of 256 tokens"};
+    for (size_t i = 0; i < kOrdinaryTexts; ++i) {
+        const Tokens text = lab.excerpt(i, kOrdinaryTexts, kShortLength);
+        scenario.samples.push_back(lab.make_sample(lab.prefill(text, kShortLength)));
+    }
+    return scenario;
+}
+
 // Each prompt has a few tokens replaced near its start, and is coded against the original.
 Scenario edited_prompt(Laboratory &lab, const Scenario &ordinary, const EncodeParams &params) {
     constexpr size_t kEditPosition = 20;
@@ -349,6 +359,9 @@ void compare_on_ordinary_text(Laboratory &lab, const EncodeParams &params, Json 
 void compare_on_unusual_text(Laboratory &lab, const LlamaModel &model, const EncodeParams &params, Json &rows) {
     const int32_t zero = model.tokenizer().tokenize("0").back();
     const int32_t end_of_text = model.tokenizer().tokenize("<|endoftext|>").back();
+
+    Comparison shorter(lab, short_prompt(lab), params, rows);
+    shorter.ablate("finer_short_prefix", [](RateRules &rules) { rules.finer_short_prefix = false; });
 
     Comparison dominant(lab, dominant_token(lab, zero), params, rows);
     dominant.ablate("finer_dominant_token", [](RateRules &rules) { rules.finer_dominant_token = false; });

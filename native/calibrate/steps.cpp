@@ -91,6 +91,7 @@ class StepSearch {
         params.level = level;
         params.profile = profile_;
         params.step = static_cast<float>(step);
+        params.rate_rules.finer_short_prefix = false; // The step must also serve prefixes longer than these.
         const Score score = trials_.score_coded(params);
         tail_samples_.push_back({step, score.kl});
         quote_samples_.push_back({step, score.kl_quote});

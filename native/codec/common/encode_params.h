@@ -19,6 +19,7 @@ struct RateRules {
     // Steps.
     bool token_steps = true;          // each row's follows its importance
     bool finer_ends = true;           // the last tokens before each of EncodeParams::ends
+    bool finer_short_prefix = true;   // all of a prefix that is much shorter than calibration's
     bool finer_dominant_token = true; // chunks in which one token is frequent
 
     // Rows that are kept exactly.

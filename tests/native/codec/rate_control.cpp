@@ -68,15 +68,29 @@ TEST(a_prompt_evaluates_more_tokens_the_further_it_falls_short_of_a_likely_end) 
 }
 
 TEST(a_later_turn_gets_a_finer_step) {
-    const Synthetic source(900, kSmallShape);
+    const Synthetic source(1200, kSmallShape);
     EncodeParams params = params_for(source, Method::calibrated);
     Chunks chunks;
-    for (const uint32_t end : {800, 900}) {
+    for (const uint32_t end : {1100, 1200}) {
         params.ends = {end_of(chunks), end};
         extend(chunks, source, end, params);
     }
     CHECK(Payload::read(chunks.front().payload).step == params.step);
     CHECK(Payload::read(chunks.back().payload).step < 0.9 * params.step);
+}
+
+TEST(a_short_prefix_gets_a_finer_step) {
+    const Synthetic source(64, kSmallShape);
+    EncodeParams params = params_for(source, Method::calibrated);
+    const auto step_with_end = [&](uint32_t end) {
+        params.ends = {0, end};
+        return Payload::read(encode_all(source, params).front().payload).step;
+    };
+    CHECK(step_with_end(64) == params.step / 2);
+    CHECK(step_with_end(1024) == params.step);
+    CHECK(step_with_end(4096) == params.step);
+    params.rate_rules.finer_short_prefix = false;
+    CHECK(step_with_end(64) == params.step);
 }
 
 // A synthetic profile's importance follows the first value of x, which at the first stage is one of V's.

@@ -41,6 +41,10 @@ constexpr float kMinMeanImportance = 0.7F;
 // the prefix that is old.
 constexpr float kLaterTurnReduction = 0.15F;
 
+// finer_short_prefix: attention is spread over fewer tokens in a short prefix, so an error in each costs more than
+// calibration measured. Below this length, the step goes with the fourth root of the length.
+constexpr float kShortPrefixTokens = 1024;
+
 // finer_dominant_token: the positions of one token err alike, and attention adds those errors up. So a chunk's
 // least mean importance grows with its collision probability, which is about 0.02 in prose and 0.06 in a log. Without
 // importances, the step shrinks with it, by this much if the chunk holds one token alone.
@@ -111,16 +115,25 @@ float collision_probability(const Tokens &tokens, const ChunkRange &chunk) {
     return 2 * static_cast<float>(n_equal_pairs) / static_cast<float>(count * (count - 1));
 }
 
+// The factor on every step that depends on the prefix's length, and on how much of it was stored before.
+float step_factor_of_prefix(const RateRules &rules, const std::vector<uint32_t> &ends) {
+    if (ends.empty()) {
+        return 1;
+    }
+    const auto length = static_cast<float>(ends.back());
+    const float old_share = static_cast<float>(ends.front()) / length;
+    const float for_later_turn = rules.finer_ends ? 1 - kLaterTurnReduction * old_share : 1;
+    const float for_length = rules.finer_short_prefix ? std::sqrt(std::sqrt(length / kShortPrefixTokens)) : 1;
+    return std::min(for_later_turn, for_length);
+}
+
 // Sets the chunk's step, and with Method::calibrated appends its rows' needs to the plan.
 void plan_steps(RatePlan &plan, const EncodeParams &params, float collisions, ChunkRange &chunk) {
     const RateRules &rules = params.rate_rules;
     const float uncalibrated_step = params.level == Level::high ? kUncalibratedStep.high : kUncalibratedStep.compact;
     chunk.step = rules.step_factor * (params.profile ? params.step : uncalibrated_step);
     if (params.profile && params.profile->method() == Method::calibrated) {
-        if (rules.finer_ends && !params.ends.empty()) {
-            const float old_share = static_cast<float>(params.ends.front()) / static_cast<float>(params.ends.back());
-            chunk.step *= 1 - kLaterTurnReduction * old_share;
-        }
+        chunk.step *= step_factor_of_prefix(rules, params.ends);
         for (uint32_t position = chunk.begin; position < chunk.used_end(); ++position) {
             RowNeeds &needs = plan.needs.emplace_back();
             needs.min_mean_importance = kMinMeanImportance + kImportancePerCollision * collisions;
