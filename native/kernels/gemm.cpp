@@ -1,6 +1,6 @@
 // The product of 16-bit rows and 8-bit weights.
 //
-// `#pragma GCC unroll 1` keeps a loop over a panel's width from being unrolled, so that GCC vectorizes it as a whole.
+// `#pragma GCC unroll 1` keeps a short loop from being unrolled, so that GCC vectorizes it as a whole.
 #include "kernels/gemm.h"
 
 #include "kernels/device.h"
@@ -78,8 +78,6 @@ Rows<int16_t> panel_buffer(size_t depth) {
 void multiply_on_cpu(const Product product, BlockKernel<I16Block> *kernel) {
     const WeightsI8 &weights = product.weights;
     const Rows<int16_t> panels = panel_buffer(product.depth);
-    std::array<float, kPanelWidth> ones{};
-    ones.fill(1);
     for (size_t first_output = 0; first_output < weights.outputs; first_output += kBlockPanels * kPanelWidth) {
         I16Block block;
         block.panels = panels;
@@ -89,21 +87,7 @@ void multiply_on_cpu(const Product product, BlockKernel<I16Block> *kernel) {
             const size_t output = first_output + panel * kPanelWidth;
             std::copy_n(weights.packed + output * weights.inputs, panels.stride, panels[panel]);
         }
-
-        for (size_t first_row = 0; first_row < product.rows; first_row += kBlockRows) {
-            block.in = product.in.at(first_row);
-            block.n_rows = std::min(kBlockRows, product.rows - first_row);
-            BlockSums sums;
-            kernel(block, sums);
-            for (size_t r = 0; r < block.n_rows; ++r) {
-                for (size_t panel = 0; panel < block.n_panels; ++panel) {
-                    const size_t output = first_output + panel * kPanelWidth;
-                    const float *scales = product.scales ? product.scales + output : ones.data();
-                    scale_sums(sums[panel][r], product.units[first_row + r], scales, product.accumulate,
-                               product.out[first_row + r] + output);
-                }
-            }
-        }
+        multiply_panels(product, first_output, block, kernel, /*bias=*/{});
     }
 }
 

@@ -1,4 +1,3 @@
-// `#pragma GCC unroll 1` keeps a short loop from being unrolled, so that GCC vectorizes it as a whole.
 #include "kernels/gemm_i7.h"
 
 #include "kernels/device.h"
@@ -60,26 +59,7 @@ void multiply_on_cpu(const ProductI7 product, BlockKernel<I7Block> *kernel) {
         block.panels = {weights.packed + first_output * weights.inputs, kPanelWidth * weights.inputs};
         block.n_panels = std::min(kBlockPanels, (weights.outputs - first_output) / kPanelWidth);
         block.depth = weights.inputs;
-        const std::array<PanelSums, kBlockPanels> bias = bias_in_sums(block, kernel);
-
-        for (size_t first_row = 0; first_row < product.rows; first_row += kBlockRows) {
-            block.in = product.in.at(first_row);
-            block.n_rows = std::min(kBlockRows, product.rows - first_row);
-            BlockSums sums;
-            kernel(block, sums);
-            for (size_t r = 0; r < block.n_rows; ++r) {
-                for (size_t panel = 0; panel < block.n_panels; ++panel) {
-                    const size_t output = first_output + panel * kPanelWidth;
-                    PanelSums &row_sums = sums[panel][r];
-#pragma GCC unroll 1
-                    for (size_t n = 0; n < kPanelWidth; ++n) {
-                        row_sums[n] -= bias[panel][n];
-                    }
-                    scale_sums(row_sums, product.units[first_row + r], product.scales + output, product.accumulate,
-                               product.out[first_row + r] + output);
-                }
-            }
-        }
+        multiply_panels(product, first_output, block, kernel, bias_in_sums(block, kernel));
     }
 }
 

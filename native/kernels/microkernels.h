@@ -61,13 +61,38 @@ std::array<const Input *, TileRows> padded_rows(Rows<const Input> in, size_t n_r
 }
 
 // Turns one row's sums for a panel into that part of a product.
-inline void scale_sums(const PanelSums &sums, float unit, const float *scales, bool accumulate, float *__restrict out) {
+inline void scale_sums(const PanelSums &sums, const PanelSums &bias, float unit, const float *scales, bool accumulate,
+                       float *__restrict out) {
     if (!accumulate) {
         std::fill_n(out, kPanelWidth, 0.0F);
     }
 #pragma GCC unroll 1 // so that GCC vectorizes the loop as a whole
     for (size_t n = 0; n < kPanelWidth; ++n) {
-        out[n] += static_cast<float>(sums[n]) * (unit * scales[n]);
+        out[n] += static_cast<float>(sums[n] - bias[n]) * (unit * scales[n]);
+    }
+}
+
+// Computes a product's outputs for the block's panels, which start at `first_output`, in all rows. `bias` is taken from
+// each row's sums.
+template <class AnyProduct, class Block>
+void multiply_panels(const AnyProduct &product, size_t first_output, Block block, BlockKernel<Block> *kernel,
+                     const std::array<PanelSums, kBlockPanels> &bias) {
+    std::array<float, kBlockPanels * kPanelWidth> scales{};
+    for (size_t n = 0; n < block.n_panels * kPanelWidth; ++n) {
+        scales[n] = product.scales ? product.scales[first_output + n] : 1;
+    }
+    for (size_t first_row = 0; first_row < product.rows; first_row += kBlockRows) {
+        block.in = product.in.at(first_row);
+        block.n_rows = std::min(kBlockRows, product.rows - first_row);
+        BlockSums sums;
+        kernel(block, sums);
+        for (size_t r = 0; r < block.n_rows; ++r) {
+            float *out = product.out[first_row + r] + first_output;
+            for (size_t panel = 0; panel < block.n_panels; ++panel) {
+                scale_sums(sums[panel][r], bias[panel], product.units[first_row + r], &scales[panel * kPanelWidth],
+                           product.accumulate, out + panel * kPanelWidth);
+            }
+        }
     }
 }
 
