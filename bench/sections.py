@@ -43,6 +43,6 @@ SECTIONS = (
     Section("fidelity_360m", "codec.fidelity:measure_larger_model", 4, "the levels on SmolLM2-360M"),
     Section("fidelity_1700m", "codec.fidelity:measure_wide_model", 10, "the levels on SmolLM2-1.7B at Q4_K_M"),
     Section("paper", "paper.predictors:measure", 15, "the paper's predictors and claims, on SmolLM2-360M"),
-    Section("calibration", "codec.calibration:measure", 22, "time and memory of default calibrations"),
+    Section("calibration", "codec.calibration:measure", 55, "time and memory of default calibrations"),
     Section("calibration_8b", "codec.large_model:measure_calibration", 60, "a calibration's memory at an 8B shape"),
 )

@@ -10,7 +10,7 @@ from report.results import Table, Tables
 def measure(bench: Bench) -> Tables:
     models = [bench.model]
     if not bench.inputs.model and not bench.inputs.is_quick:
-        models.append(bench.larger_model)
+        models += [bench.larger_model, bench.wide_model]
     rows = []
     for model in models:
         # The folder is new, since a calibration that finds a profile adopts its maps and fits nothing.
