@@ -29,6 +29,9 @@ target_sources(kvseq_base PRIVATE ${llama}/vendor/hash/sha256/sha256.c)
 set_source_files_properties(${llama}/vendor/hash/sha256/sha256.c PROPERTIES COMPILE_OPTIONS -w)
 find_package(Iconv REQUIRED)
 target_link_libraries(kvseq_base PRIVATE Iconv::Iconv)
+if(APPLE)
+  target_link_libraries(kvseq_base PRIVATE "-framework IOKit")
+endif()
 kvseq_layer(entropy/rans HOT USES base)
 kvseq_layer(entropy HOT USES entropy/rans)
 kvseq_layer(kernels HOT USES base)
@@ -53,6 +56,14 @@ kvseq_layer(remote USES cache)
 kvseq_layer(session USES remote)
 kvseq_layer(admin USES remote)
 
+kvseq_layer(calibrate/algebra HOT USES kernels)
+target_include_directories(kvseq_calibrate_algebra SYSTEM PRIVATE ${KVSEQ_EIGEN_INCLUDE})
+kvseq_layer(calibrate/common HOT USES calibrate/algebra model)
+kvseq_layer(calibrate/automatic USES calibrate/common cache)
+target_compile_definitions(kvseq_calibrate_automatic PRIVATE KVSEQ_VERSION="${PROJECT_VERSION}")
+# This file holds arithmetic too. Having options of its own also keeps it out of the layer's batch.
+set_property(SOURCE calibrate/automatic/transformer.cpp PROPERTY COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
+
 # ---- The layers that call libllama. Only they can include llama.h. ----
 
 kvseq_layer(llama USES engine)
@@ -70,17 +81,11 @@ target_compile_definitions(kvseq_llama PRIVATE
 
 kvseq_layer(statefile USES llama)
 
-kvseq_layer(calibrate/algebra HOT USES kernels)
-target_include_directories(kvseq_calibrate_algebra SYSTEM PRIVATE ${KVSEQ_EIGEN_INCLUDE})
-kvseq_layer(calibrate/gradient HOT USES calibrate/algebra llama)
+kvseq_layer(calibrate/gradient HOT USES calibrate/common llama)
 kvseq_layer(calibrate USES calibrate/gradient)
 target_compile_definitions(kvseq_calibrate PRIVATE KVSEQ_VERSION="${PROJECT_VERSION}")
-# These files hold arithmetic too. Having options of their own also keeps them out of the layer's batch.
-set(calibrate_hot coded_space.cpp fisher.cpp fit.cpp importance_fit.cpp samples.cpp taps.cpp)
-list(TRANSFORM calibrate_hot PREPEND calibrate/)
-set_property(SOURCE ${calibrate_hot} PROPERTY COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
 
-kvseq_layer(api USES session admin statefile calibrate)
+kvseq_layer(api USES session admin statefile calibrate calibrate/automatic)
 target_compile_definitions(kvseq_api PRIVATE KVSEQ_VERSION="${PROJECT_VERSION}")
 
 add_library(kvseq SHARED $<TARGET_OBJECTS:kvseq_api>)

@@ -37,6 +37,9 @@ def _make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--level", metavar="VALUE", help="the worst level to accept (default: high)")
     parser.add_argument("--namespace", metavar="VALUE", help="the prompt's namespace")
     parser.add_argument("--shared-timeout", metavar="VALUE", help="seconds to wait in all (default: 3600)")
+    parser.add_argument(
+        "--publish-profile", action="store_true", help="allow publishing a profile that was fitted on your prompts"
+    )
     _add_identity_flags(parser)
     return parser
 

@@ -7,13 +7,14 @@ prefix of a prompt into the context just before that, and to save the context's 
 from __future__ import annotations
 
 import atexit
+import contextlib
 import inspect
 import os
 import threading
 import time
 import weakref
 from collections.abc import Generator, Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from llama_cpp import Llama
@@ -35,6 +36,8 @@ def attach(
     level: Level = "high",
     max_size: int | str | None = None,
     *,
+    hot_size: int | str | None = None,
+    auto_calibrate: bool | Literal["all"] | None = None,
     namespace: str | None = None,
     reuse_edits: bool = False,
     deltas: bool = False,
@@ -53,6 +56,10 @@ def attach(
         level: The fidelity to store at, which is also the lowest to restore.
         max_size: The store's size cap, in bytes or as text such as "20G". Default: KVSEQ_MAX_SIZE, or else a
             quarter of the space available on the disk, up to 20 GiB.
+        hot_size: How much of that new KV may take before it is compressed; 0 compresses it at once. Default:
+            KVSEQ_HOT_SIZE, or else a quarter of the cap.
+        auto_calibrate: Whether to fit a profile on that KV while `llm` is idle. "all" fits on prompts that have a
+            namespace too. Default: KVSEQ_AUTO_CALIBRATE, or else True.
         namespace: A name that keeps users apart. Entries are shared within one namespace only.
         reuse_edits: After a short edit to a stored prompt, reuse the KV that follows the edit. That KV is approximate.
         deltas: Code near-duplicate prompts against each other. They get smaller, and can exceed the level's KL.
@@ -79,6 +86,8 @@ def attach(
             directory=directory,
             level=level,
             max_size=max_size,
+            hot_size=hot_size,
+            auto_calibrate=auto_calibrate,
             namespace=namespace,
             shared=shared,
             shared_timeout=shared_timeout,
@@ -165,6 +174,7 @@ class Cache:
         # Llama.close unwinds this stack, so the cache closes before the context is freed.
         llm._stack.callback(self.close)
         _open_caches.add(self)
+        session.set_idle(True)
 
     def _uninstall(self) -> Session | None:
         """Remove the hooks, and return the session without closing it."""
@@ -208,7 +218,7 @@ class Cache:
 
     def _on_eval(self, llm: Llama, original: Method, /, tokens: Sequence[int]) -> None:
         """Evaluate the tokens, note whether they can be saved, and report the time that they took."""
-        with self._lock:
+        with self._lock, self._busy():
             self._trim_cacheable(llm)
             n_before = llm.n_tokens
             start_time = time.perf_counter()
@@ -239,6 +249,18 @@ class Cache:
             self._cacheable = NO_TOKENS
             self._holds_restored_tokens = False
         return original(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _busy(self) -> Iterator[None]:
+        """Pause the session's idle work for the block, and so for a few seconds after it. The caller holds the lock."""
+        session = self._session
+        if session:
+            session.set_idle(False)
+        try:
+            yield
+        finally:
+            if session:
+                session.set_idle(True)
 
     def _propose_draft_tokens(self, tokens: Tokens, max_tokens: int) -> Tokens:
         with self._lock:
@@ -286,7 +308,7 @@ class Cache:
 
     def _advance(self, llm: Llama, session: Session, prompt: Tokens, n_held: int) -> int:
         """Let the session do what is due after `n_held` tokens, and return the position where it is next needed."""
-        with self._lock:
+        with self._lock, self._busy():
             self._forget_context(llm)
             step = session.advance(n_held)
 

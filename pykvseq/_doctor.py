@@ -95,10 +95,12 @@ def _check_store(report: Report, given: flags.Flags) -> None:
         return
     limit = f" of at most {stats['max_bytes'] / 1e9:.1f} GB" if stats["max_bytes"] else ""
     report.found("store", f"{folder}: {stats['entries']} entries, in {stats['bytes'] / 1e6:.1f} MB{limit}")
+    report.found("raw tier", f"{stats['hot_bytes'] / 1e6:.1f} MB is not compressed yet")
 
-    n_profiles = len(list(folder.glob("profiles/**/*.gguf")))
-    advice = "A model without one is cached too, in about five times the bytes: see `kvseq calibrate --help`."
-    report.found("profiles", f"{n_profiles or 'none'}. {advice}")
+    for model in stats["models"]:
+        report.found("calibration", f"{model['model']}: {model['calibration']}")
+    if not stats["models"]:
+        report.found("calibration", "no model has entries yet. Most calibrate by themselves, once they have enough.")
 
 
 async def _check_model(report: Report, given: flags.Flags, program: str, server_help: str) -> None:

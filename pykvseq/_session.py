@@ -80,8 +80,12 @@ class Session:
         """Report how long a prefill took, from which the cache decides when a restore is worth its time."""
         lib.kvseq_note_prefill(self._handle, n_tokens, seconds)
 
+    def set_idle(self, is_idle: bool) -> None:
+        """Say whether the cache may calibrate and compress in the background. Any thread may call this."""
+        lib.kvseq_set_idle(self._handle, is_idle)
+
     def is_saving(self) -> bool:
-        """Return whether any save is still being compressed or written."""
+        """Return whether any save is still being written."""
         return bool(lib.kvseq_is_saving(self._handle))
 
     def store_size(self) -> int:

@@ -40,6 +40,14 @@ class Store:
         """Check every file, and remove or rebuild what is damaged."""
         return self._manage("verify")
 
+    def compact(self, model: PathLike | None = None, **flags: object) -> Report:
+        """Compress all that is stored raw, after calibrating each model that has enough of it and no profile.
+
+        That can take minutes. Pass `model` if its file has moved.
+        """
+        options = _native.options(**self._settings, model=model, **flags)
+        return _native.call_for_report(lib.kvseq_compact, options, ffi.NULL, ffi.NULL)
+
     def pin(self, entry: str | None = None, *, prompt: str | None = None, **flags: object) -> Report:
         """Protect an entry from eviction."""
         return self._manage("pin", entry, prompt, **flags)
@@ -59,7 +67,8 @@ class Store:
     def push(self, shared: PathLike, entry: str | None = None, *, prompt: str | None = None, **flags: object) -> Report:
         """Publish an entry to a shared store, which is a folder or an fsspec URL.
 
-        Whoever can read the shared store can then read the prompt.
+        Whoever can read the shared store can then read the prompt. An entry that needs a profile which was fitted on
+        your prompts is refused, unless you pass `publish_profile=True`.
         """
         return self._manage("push", entry, prompt, shared=shared, **flags)
 

@@ -30,6 +30,8 @@ def _make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--kvseq-dir", metavar="DIR", help="the cache's folder (default: $KVSEQ_DIR)")
     parser.add_argument("--kvseq-level", metavar="LEVEL", default="high", help="as for kvseq run (default: high)")
     parser.add_argument("--kvseq-max-size", metavar="SIZE", help="the cache's cap (default: $KVSEQ_MAX_SIZE)")
+    parser.add_argument("--kvseq-hot-size", metavar="SIZE", help="as kvseq run's --hot-size")
+    parser.add_argument("--kvseq-auto-calibrate", metavar="on|off|all", help="as kvseq run's --auto-calibrate")
     parser.add_argument("--kvseq-shared", metavar="URL", help="a shared store to restore from: a folder or a URL")
     parser.add_argument("--kvseq-deltas", action="store_true", help="as kvseq run's --deltas")
     return parser
@@ -70,6 +72,8 @@ def main() -> None:
         "directory": flags.kvseq_dir,
         "level": flags.kvseq_level,
         "max_size": flags.kvseq_max_size,
+        "hot_size": flags.kvseq_hot_size,
+        "auto_calibrate": flags.kvseq_auto_calibrate,
         "shared": flags.kvseq_shared,
         "deltas": flags.kvseq_deltas,
     }

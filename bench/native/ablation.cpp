@@ -1,10 +1,13 @@
 // What each of the codec's transforms and predictors buys. They are turned on one by one, and the profile is refitted
 // each time, with the installed profile's step.
 #include "bench.h"
-#include "calibrate/fit.h"
-#include "calibrate/gradient/weights.h"
-#include "calibrate/held_out.h"
-#include "calibrate/steps.h"
+#include "calibrate/common/fit.h"
+#include "calibrate/common/held_out.h"
+#include "calibrate/common/steps.h"
+#include "calibrate/common/weights.h"
+#include "calibrate/context_trial.h"
+#include "calibrate/fisher.h"
+#include "calibrate/plan.h"
 #include "estimates.h"
 #include "inputs.h"
 #include "model/geometry.h"
@@ -25,7 +28,7 @@ constexpr size_t kTestDocuments = 2;
 std::vector<Document> prefill_documents(const LlamaModel &model, const LlamaContext &context,
                                         const calibrate::Workspace &workspace, const Path &path, size_t count) {
     const Tokens text = tokenize_file(model, path, count * kDocumentLength);
-    calibrate::Progress silent;
+    Progress silent;
     std::vector<Document> documents(count);
     for (size_t i = 0; i < count; ++i) {
         Document &document = documents[i];
@@ -122,7 +125,7 @@ Json ablation(const Settings &settings, const Path &fit_text, const Path &test_t
     const LlamaModel model(settings.model, settings.compute);
     const ModelFacts &facts = model.facts();
     const std::shared_ptr<const codec::Profile> installed = installed_profile(settings, model);
-    const calibrate::Workspace workspace(Profiles(settings.store).folder(), digest(std::string("ablation")));
+    const calibrate::Workspace workspace(Profiles(settings.store).folder(), random_digest());
     const llama_context_params context_params =
         calibrate::FisherSampler::params_for_states(model.context_params(kDocumentPrefix + calibrate::kTailTokens));
     const LlamaContext context(model, context_params);
@@ -130,8 +133,8 @@ Json ablation(const Settings &settings, const Path &fit_text, const Path &test_t
     std::vector<Document> tested = prefill_documents(model, context, workspace, test_text, kTestDocuments);
 
     Pool pool(0);
-    calibrate::Progress silent;
-    const calibrate::HeldOutTrials trials(context, facts, tested, pool, silent, /*score_cost=*/0);
+    Progress silent;
+    const calibrate::HeldOutTrials trials(calibrate::tails_in(context), facts, tested, pool, silent);
 
     Json rows = Json::array();
     const codec::Geometry geometry = geometry_of(facts, tested[0].kv.shape);
@@ -139,7 +142,8 @@ Json ablation(const Settings &settings, const Path &fit_text, const Path &test_t
 
     calibrate::FisherSampler sampler(model, context_params, pool);
     const calibrate::Sensitivity sensitivity =
-        calibrate::measure_sensitivity(sampler, installed->geometry, /*window=*/0, fitted, pool, silent);
+        calibrate::measure_sensitivity({installed->geometry, /*window=*/0, fitted, calibrate::kTailsPerDocument},
+                                       std::ref(sampler), workspace, pool, silent);
     const double kl_per_value =
         calibrate::expected_high_kl(sensitivity.q5_kl) / static_cast<double>(geometry.n_values());
     const auto fit = [&](const ProfileDims &dims, const codec::Geometry &draft_geometry = {}) {

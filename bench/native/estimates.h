@@ -2,7 +2,7 @@
 // some documents, and tried on those of others.
 #pragma once
 
-#include "calibrate/document.h"
+#include "calibrate/common/document.h"
 #include "codec/codec.h"
 
 namespace kvseq::bench {

@@ -1,8 +1,8 @@
 // Checks calibration's gradients against finite differences of llama.cpp's own forward pass.
 #include "bench.h"
 #include "calibrate/cache_geometries.h"
+#include "calibrate/context_trial.h"
 #include "calibrate/fisher.h"
-#include "calibrate/trial.h"
 #include "codec/common/values.h"
 #include "model/profiles.h"
 
@@ -29,7 +29,7 @@ class DifferenceCheck {
             document_.tokens.push_back(
                 static_cast<int32_t>(checksum(std::to_string(i)) % vocabulary_size(context_.get())));
         }
-        calibrate::Progress silent;
+        Progress silent;
         calibrate::prefill(context_, document_.tokens, kGradientPrefix, silent);
         workspace.put("state", copy_state(context_.get(), 0).view());
         document_.state = workspace.open("state");
@@ -37,7 +37,7 @@ class DifferenceCheck {
 
         const Tokens tail(document_.tokens.begin() + kGradientPrefix, document_.tokens.end());
         const auto keep = [&](size_t layer, calibrate::Matrix gradient) { gradients_[layer] = std::move(gradient); };
-        logit_weights_ = calibrate::FisherSampler(model, params_, pool_).sample(document_, tail, /*seed=*/0, keep);
+        logit_weights_ = calibrate::FisherSampler(model, params_, pool_)(document_, tail, /*seed=*/0, keep);
     }
 
     // Returns the root-mean-square error of the changes that the gradient predicts, relative to the measured ones.

@@ -31,7 +31,7 @@ Json curve_row(const std::string &method, const calibrate::Score &score) {
 
 // Leaves the prefix's state in the context. Storing only the tokens is exact, and restoring is a prefill.
 calibrate::Score score_replay(const LlamaContext &context, const Tokens &text) {
-    calibrate::Progress silent;
+    Progress silent;
     const Stopwatch prefilling;
     calibrate::prefill(context, text, kPaperPrefix, silent);
     calibrate::Score score;
@@ -211,7 +211,7 @@ Json paper(const Settings &settings, const Path &text_path) {
     const Buffer<uint8_t> state = copy_state(context.get(), 0);
     const state::Kv kv = calibrate::parse_attention_kv(state.view(), facts.has_values);
     const codec::Geometry geometry = geometry_of(facts, kv.shape);
-    const calibrate::Trial trial(context, state.view(), facts, text, pool);
+    const calibrate::Trial trial(calibrate::tails_in(context), state.view(), facts, text, pool);
     add_predictor_rows(curve, settings, model, geometry, trial);
 
     for (const int bits : {3, 4}) {
@@ -223,14 +223,14 @@ Json paper(const Settings &settings, const Path &text_path) {
         curve.push_back(curve_row(join("TurboQuant ", bits), alone));
 
         // The codec is given the quantized state, but its result is scored against the original.
-        const calibrate::Trial of_quantized(context, quantized, facts, text, pool);
+        const calibrate::Trial of_quantized(calibrate::tails_in(context), quantized, facts, text, pool);
         calibrate::Score size_and_time;
         calibrate::Score both = trial.score(of_quantized.round_trip(high, size_and_time).view());
         both.add(size_and_time, 1);
         curve.push_back(curve_row(join("TurboQuant ", bits, ", then high"), both));
     }
 
-    calibrate::Progress silent;
+    Progress silent;
     const calibrate::EntropyFloor floor = calibrate::measure_floor(context, trial.prefix(), silent);
     const Json floor_row{{"surprisal", floor.surprisal}, {"coded", floor.coded}, {"raw", 8 * kv.shape.token_bytes()}};
 

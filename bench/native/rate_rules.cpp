@@ -5,7 +5,7 @@
 // is compared too: it has no noise, but it cannot see errors that add up in attention.
 #include "base/clock.h"
 #include "bench.h"
-#include "calibrate/trial.h"
+#include "calibrate/context_trial.h"
 #include "codec/distance.h"
 #include "inputs.h"
 #include "model/ggml_types.h"
@@ -76,7 +76,7 @@ class Laboratory {
     }
 
     std::shared_ptr<PrefilledText> prefill(const Tokens &text, size_t length) {
-        calibrate::Progress silent;
+        Progress silent;
         calibrate::prefill(context_, text, length, silent);
         auto result = std::make_shared<PrefilledText>();
         result->text = text;
@@ -88,7 +88,8 @@ class Laboratory {
     Sample make_sample(const std::shared_ptr<const PrefilledText> &prefilled) {
         Sample sample;
         sample.saved = prefilled;
-        sample.trial = std::make_shared<Trial>(context_, prefilled->state.view(), facts_, prefilled->text, pool_);
+        sample.trial = std::make_shared<Trial>(calibrate::tails_in(context_), prefilled->state.view(), facts_,
+                                               prefilled->text, pool_);
         return sample;
     }
 

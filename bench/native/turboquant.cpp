@@ -1,7 +1,7 @@
 // TurboQuant's per-vector quantizer (arXiv 2504.19874), from its description: keep each head's norm, rotate
 // its direction at random, and round each coordinate to the Lloyd-Max levels of a Gaussian.
 #include "bench.h"
-#include "calibrate/trial.h"
+#include "calibrate/context_trial.h"
 #include "codec/common/values.h"
 #include "model/geometry.h"
 

@@ -103,13 +103,13 @@ class EntryActions {
             return store_.path_to(is_checkpoint ? row->parent : row->id, row->end);
         }
         const IdentifiedPrompt named = identify(*request_.prompt);
-        StoreOptions without_deltas = settings_.store;
-        without_deltas.is_self_contained = true;
-        std::vector<store::Match> paths = paths_holding(without_deltas.open(), named);
-        if (paths.empty()) { // take a delta, so that publish() can say why that will not do
-            StoreOptions with_deltas = settings_.store;
-            with_deltas.is_self_contained = false;
-            paths = require_any(paths_holding(with_deltas.open(), named));
+        StoreOptions publishable = settings_.store;
+        publishable.is_self_contained = true;
+        std::vector<store::Match> paths = paths_holding(publishable.open(), named, Profiles(publishable).hidden_ids());
+        if (paths.empty()) { // take any other, so that publish() can say why that will not do
+            StoreOptions any = settings_.store;
+            any.is_self_contained = false;
+            paths = require_any(paths_holding(any.open(), named));
         }
         store::Match chosen = paths.front();
         for (const store::Match &path : paths) { // from the best level to the smallest

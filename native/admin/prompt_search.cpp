@@ -66,14 +66,15 @@ std::vector<StoredRoot> stored_roots(const store::Store &store, const Identity &
     return roots;
 }
 
-std::vector<store::Match> paths_holding(const store::Store &store, const IdentifiedPrompt &named) {
+std::vector<store::Match> paths_holding(const store::Store &store, const IdentifiedPrompt &named,
+                                        const std::set<Digest> &hidden_profiles) {
     std::vector<store::Match> paths;
     for (const StoredRoot &root : stored_roots(store, named.identity)) {
         if (!root.differences.empty()) {
             continue;
         }
         for (const Level level : {Level::lossless, Level::high, Level::compact, Level::replay}) {
-            store::Match match = store.match(root.id, named.prompt.tokens, {level});
+            store::Match match = store.match(root.id, named.prompt.tokens, {level, hidden_profiles});
             if (match.length() == named.prompt.size() && match.path.back().level == level) {
                 paths.push_back(std::move(match));
             }

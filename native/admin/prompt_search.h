@@ -29,6 +29,8 @@ struct StoredRoot {
 std::vector<StoredRoot> stored_roots(const store::Store &store, const Identity &identity);
 
 // The paths that hold all of the prompt under its identity: one for each root and level that has it, the best first.
-std::vector<store::Match> paths_holding(const store::Store &store, const IdentifiedPrompt &named);
+// None of them needs any of `hidden_profiles`.
+std::vector<store::Match> paths_holding(const store::Store &store, const IdentifiedPrompt &named,
+                                        const std::set<Digest> &hidden_profiles = {});
 
 } // namespace kvseq

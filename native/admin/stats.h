@@ -8,4 +8,7 @@ namespace kvseq {
 
 Json report_stats(const StoreOptions &options);
 
+// Its "models": where the calibration of each stands.
+Json report_models(const StoreOptions &options);
+
 } // namespace kvseq

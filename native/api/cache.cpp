@@ -1,5 +1,6 @@
 // kvseq.h: a cache on a context. This is where a Session is joined to an engine.
 #include "api/boundary.h"
+#include "calibrate/automatic/automatic.h"
 #include "engine/callback_engine.h"
 #include "engine/gguf_vocabulary.h"
 #include "llama/context.h"
@@ -49,7 +50,8 @@ kvseq_status kvseq_attach(const kvseq_options *options, llama_context *context, 
                                                           GgmlDevice::open(settings.compute));
         HostContext target = open_host_context(settings, context, *params, /*reads_target=*/false);
         auto tokenizer = std::make_shared<const LlamaTokenizer>(libllama().llama_get_model(context));
-        *cache = new kvseq_cache(std::move(resources), std::move(target), std::move(tokenizer));
+        *cache =
+            new kvseq_cache(std::move(resources), std::move(target), std::move(tokenizer), calibrate::calibrate_if_due);
     });
 }
 
@@ -76,7 +78,8 @@ kvseq_status kvseq_attach_engine(const kvseq_options *options, const kvseq_engin
         if (const std::optional<state::Layout> &attention = target.engine->format().attention) {
             set_cache_types(target.model.context, attention->shape);
         }
-        *cache = new kvseq_cache(std::move(resources), std::move(target), std::move(vocabulary));
+        *cache = new kvseq_cache(std::move(resources), std::move(target), std::move(vocabulary),
+                                 calibrate::calibrate_if_due);
     });
 }
 
@@ -139,6 +142,12 @@ uint64_t kvseq_store_size(const kvseq_cache *cache) {
 void kvseq_note_prefill(kvseq_cache *cache, size_t n_tokens, double seconds) {
     if (cache) {
         cache->note_prefill(n_tokens, seconds);
+    }
+}
+
+void kvseq_set_idle(kvseq_cache *cache, int is_idle) {
+    if (cache) {
+        guarded([&] { cache->set_idle(is_idle != 0); });
     }
 }
 

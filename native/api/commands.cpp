@@ -1,9 +1,11 @@
 // kvseq.h: the functions that need no host's context, each of which is one of the command's subcommands.
+#include "admin/compact.h"
 #include "admin/manage.h"
 #include "api/boundary.h"
+#include "calibrate/automatic/automatic.h"
 #include "calibrate/calibrate.h"
+#include "calibrate/common/workspace.h"
 #include "calibrate/measure.h"
-#include "calibrate/workspace.h"
 #include "llama/model.h"
 #include "statefile/statefile.h"
 
@@ -39,6 +41,12 @@ kvseq_status kvseq_manage(const kvseq_options *options, const char *action, cons
         hooks.discard_calibration_files = calibrate::discard_workspaces;
         return manage(settings, std::move(request), hooks);
     });
+}
+
+kvseq_status kvseq_compact(const kvseq_options *options, kvseq_progress_fn progress, void *user,
+                           kvseq_buffer **report) {
+    return return_report(
+        report, [&] { return compact_store(*required(options), calibrate::calibrate_if_due, {progress, user}); });
 }
 
 kvseq_status kvseq_calibrate(const kvseq_options *options, kvseq_progress_fn progress, void *user,

@@ -1,5 +1,7 @@
 #include "base/digest.h"
 
+#include <algorithm>
+#include <random>
 #include <string_view>
 
 #define XXH_INLINE_ALL
@@ -50,6 +52,13 @@ Digest secure_digest(View data) {
     std::array<unsigned char, SHA256_DIGEST_SIZE> full{};
     sha256_hash(full.data(), data.data, data.size);
     return load<Digest>(full.data());
+}
+
+Digest random_digest() {
+    std::random_device random;
+    std::array<uint32_t, sizeof(Digest) / sizeof(uint32_t)> words{};
+    std::generate(words.begin(), words.end(), std::ref(random));
+    return load<Digest>(words.data());
 }
 
 } // namespace kvseq

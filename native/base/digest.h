@@ -32,4 +32,7 @@ uint64_t checksum(View data);
 // Returns the first half of SHA-256. Use it where a crafted collision could give one user another's data.
 Digest secure_digest(View data);
 
+// Returns a digest that no other call returns, in any process.
+Digest random_digest();
+
 } // namespace kvseq

@@ -60,7 +60,7 @@ void check_stop(const std::atomic<bool> *stop) {
     }
 }
 
-Pool::Pool(int n_threads) {
+Pool::Pool(int n_threads, std::function<void()> before_task) : before_task_(std::move(before_task)) {
     const int n_wanted = n_threads > 0 ? n_threads : default_threads();
     workers_.reserve(n_wanted);
     for (int i = 1; i < n_wanted; ++i) {
@@ -86,7 +86,7 @@ Pool::~Pool() {
 
 void Pool::each(size_t count, const std::function<void(size_t)> &task) {
     if (count == 1) {
-        task(0);
+        run_task(task, 0);
         return;
     }
     {
@@ -132,11 +132,18 @@ void Pool::worker_loop() {
     }
 }
 
+void Pool::run_task(const std::function<void(size_t)> &task, size_t index) const {
+    if (before_task_) {
+        before_task_();
+    }
+    task(index);
+}
+
 // Claims and runs tasks of the current round until none is left.
 void Pool::run_tasks() {
     for (size_t i = next_task_++; i < n_tasks_; i = next_task_++) {
         try {
-            (*task_)(i);
+            run_task(*task_, i);
         } catch (...) {
             const std::scoped_lock lock(mutex_);
             if (!first_failure_) {

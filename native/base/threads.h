@@ -23,7 +23,9 @@ void lower_thread_priority();
 class Pool {
   public:
     // `n_threads` includes the calling thread. If it is 0 or less, the pool has default_threads().
-    explicit Pool(int n_threads);
+    //
+    // A thread calls `before_task`, if that is given, before each task. It may block, to pause the job, or throw.
+    explicit Pool(int n_threads, std::function<void()> before_task = {});
     ~Pool();
     Pool(const Pool &) = delete;
     Pool &operator=(const Pool &) = delete;
@@ -38,7 +40,9 @@ class Pool {
   private:
     void worker_loop();
     void run_tasks();
+    void run_task(const std::function<void(size_t)> &task, size_t index) const;
 
+    const std::function<void()> before_task_;
     std::vector<std::thread> workers_;
     std::mutex mutex_;
     std::condition_variable changed_;

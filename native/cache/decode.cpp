@@ -1,5 +1,7 @@
 #include "cache/decode.h"
 
+#include "cache/raw_chunk.h"
+#include "cache/record_check.h"
 #include "model/ggml_types.h"
 
 namespace kvseq {
@@ -24,26 +26,102 @@ state::Shape draft_kv_shape(const codec::Profile &profile) {
     return shape;
 }
 
-state::Built ChunkDecoder::decode(const LoadedChunks &loaded, size_t first, const state::Layout &layout, SeqId sequence,
-                                  View trailer) const {
-    state::Layout of_range = layout.for_range(sequence, tokens_, loaded.start_of(first), loaded.end());
+state::Built ChunkDecoder::allocate(Range range, const state::Layout &layout, SeqId sequence, View trailer) const {
+    state::Layout of_range = layout.for_range(sequence, tokens_, range.first, range.last);
     of_range.trailer = trailer.copy();
     state::Built built = state::build(of_range);
     add_converter(built.kv);
-    decode_into(built.kv, loaded);
     return built;
+}
+
+state::Built ChunkDecoder::read(const store::Match &path, Range range, const state::Layout &layout, SeqId sequence,
+                                View trailer) const {
+    const auto holds_first = [&](const store::Link &link) { return link.end > range.first; };
+    const size_t first = std::find_if(path.path.begin(), path.path.end(), holds_first)->begin;
+    state::Built built = allocate({first, range.last}, layout, sequence, trailer);
+    for (const Range &compressed : read_raw_chunks(built.kv, path)) {
+        const size_t end = read_compressed_chunks(built.kv, path, compressed);
+        if (end == first) {
+            return {};
+        }
+        if (end < compressed.last) {
+            state::Built shorter = allocate({first, end}, layout, sequence, trailer);
+            shorter.kv.copy_from(built.kv, first, end);
+            return shorter;
+        }
+    }
+    return built;
+}
+
+// Each thread holds one record at a time. One that has been compressed since the lookup is left, as is a bad one.
+std::vector<Range> ChunkDecoder::read_raw_chunks(const state::Kv &out, const store::Match &path) const {
+    std::vector<store::Link> links;
+    for (store::Link link : path.path) {
+        link.end = std::min(link.end, out.end());
+        if (link.begin >= out.begin && link.begin < link.end) {
+            links.push_back(link);
+        }
+    }
+    pool_.each(links.size(), [&](size_t i) {
+        check_stop(&stop_);
+        store::Link &link = links[i];
+        if (link.is_raw) {
+            const std::optional<store::Record> record = resources_.store.read(link.id, check_payload_header);
+            link.is_raw = record && record->header.coding == store::Coding::raw && record->header.end() >= link.end &&
+                          RawChunk::read(*record).description.shape == out.shape;
+            if (link.is_raw) {
+                RawChunk::read(*record).copy_to(out, link.end);
+            }
+        }
+    });
+
+    std::vector<Range> left;
+    for (const store::Link &link : links) {
+        if (link.is_raw) {
+            continue;
+        }
+        if (left.empty() || left.back().last != link.begin) {
+            left.push_back({link.begin, link.begin});
+        }
+        left.back().last = link.end;
+    }
+    return left;
+}
+
+size_t ChunkDecoder::read_compressed_chunks(const state::Kv &out, const store::Match &path, Range range) const {
+    const LoadedChunks loaded = load_chunks(resources_.store, path, range);
+    if (loaded.end() <= range.first) {
+        return range.first;
+    }
+    try {
+        decode_into(out, loaded);
+    } catch (const Error &error) {
+        // Records that each pass the check may still not decode together. If lookups went on finding them, good ones
+        // would never be stored in their place.
+        if (error.status() == KVSEQ_ERR_FORMAT && check_chunks(resources_, path, {range.first, loaded.end()})) {
+            resources_.store.exclude_record(loaded.records.back().header.id);
+        }
+        throw;
+    }
+    return loaded.end();
 }
 
 // Each profile may predict from another draft model, so this takes one profile's chunks at a time.
 void ChunkDecoder::decode_into(const state::Kv &out, const LoadedChunks &loaded) const {
     const std::vector<store::Record> &records = loaded.records;
+    const auto is_raw = [&](size_t i) { return records[i].header.coding == store::Coding::raw; };
     size_t first = 0;
     while (first < records.size()) {
         size_t last = first + 1;
-        while (last < records.size() && records[last].header.profile == records[first].header.profile) {
-            ++last;
+        if (is_raw(first)) {
+            RawChunk::read(records[first]).copy_to(out, loaded.chunks[first].used_end());
+        } else {
+            const Digest &profile = records[first].header.profile;
+            while (last < records.size() && !is_raw(last) && records[last].header.profile == profile) {
+                ++last;
+            }
+            decode_with_one_profile(out, loaded, first, last);
         }
-        decode_with_one_profile(out, loaded, first, last);
         first = last;
     }
 }

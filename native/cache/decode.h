@@ -1,4 +1,4 @@
-// Decodes loaded chunks into llama.cpp states.
+// Reads stored chunks into llama.cpp states.
 //
 // A chunk may have been predicted from a draft model's stored KV, which is then decoded first. The base of such a
 // chunk is the draft model's chunk that holds its last position, so it is evicted and removed as a delta is.
@@ -24,15 +24,22 @@ class ChunkDecoder {
     ChunkDecoder(CacheResources &resources, const Tokens &tokens, Pool &pool, const std::atomic<bool> &stop)
         : resources_(resources), tokens_(tokens), pool_(pool), stop_(stop) {}
 
-    // A state for `sequence` that is laid out as `layout` and ends with `trailer`. It holds the loaded positions, from
-    // the start of the chunk that holds position `first`.
-    state::Built decode(const LoadedChunks &loaded, size_t first, const state::Layout &layout, SeqId sequence,
-                        View trailer = {}) const;
+    // Returns a state for `sequence` that is laid out as `layout` and ends with `trailer`. It holds a range of a path,
+    // from the start of the chunk that holds the range's first position. It stops short at a record that cannot be
+    // read, and has no tokens if that is the first.
+    state::Built read(const store::Match &path, Range range, const state::Layout &layout, SeqId sequence,
+                      View trailer = {}) const;
 
     // The draft model's KV at the positions of those chunks, which follow one another.
     state::Built decode_draft_kv(const codec::Profile &profile, const std::vector<DraftedChunk> &chunks) const;
 
   private:
+    state::Built allocate(Range range, const state::Layout &layout, SeqId sequence, View trailer) const;
+    // Copies the raw chunks that lie in `out`, and returns the ranges that are left.
+    std::vector<Range> read_raw_chunks(const state::Kv &out, const store::Match &path) const;
+    // Loads and decodes a range of `out`, and returns how far that got.
+    size_t read_compressed_chunks(const state::Kv &out, const store::Match &path, Range range) const;
+
     // `out` starts where one of the chunks does. Those before it only serve for prediction.
     void decode_into(const state::Kv &out, const LoadedChunks &loaded) const;
     // The same for the chunks at indices [first, last), which have one profile.

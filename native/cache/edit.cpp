@@ -61,10 +61,9 @@ struct EditDecoder {
         const state::Layout &layout = *cache->format().attention;
         const Range in_original{edit.margin_begin + edit.shift, edit.reused.last + edit.shift};
         Pool pool(cache->resources().n_threads);
-        const LoadedChunks loaded = load_chunks(cache->store(), edit.original, in_original);
         const codec::EncodeParams params = cache->encode_params();
         std::optional<state::Kv> evaluated = state::parse(evaluated_state->view(), layout.shape.has_values()).kv;
-        if (loaded.end() != in_original.last || !evaluated || evaluated->end() != edit.reused.first) {
+        if (!evaluated || evaluated->end() != edit.reused.first) {
             return;
         }
         add_converter(*evaluated);
@@ -73,12 +72,16 @@ struct EditDecoder {
         }
 
         const ChunkDecoder decoder(cache->resources(), edit.original_tokens, pool, channel.cancelled());
+        state::Built original = decoder.read(edit.original, in_original, layout, sequence);
+        if (original.kv.end() != in_original.last) {
+            return;
+        }
         StatePart part;
         part.attention = state::build(layout.for_range(sequence, prompt, evaluated->begin, edit.reused.last));
         state::Kv &spliced = part.attention.kv;
         add_converter(spliced);
-        move_to_new_positions(decoder.decode(loaded, in_original.first, layout, sequence).kv, in_original, spliced,
-                              params, pool);
+        move_to_new_positions(original.kv, in_original, spliced, params, pool);
+        original = {};
         if (edit_matters(*evaluated, spliced, params, pool)) {
             return;
         }

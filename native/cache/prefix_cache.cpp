@@ -46,6 +46,23 @@ codec::EncodeParams PrefixCache::encode_params() const {
     return params;
 }
 
+bool PrefixCache::may_store_raw() const {
+    const CacheOptions &options = resources_->options;
+    const StoreOptions &store_options = resources_->store_options;
+    return !options.makes_deltas && options.predictor == Predictor::linear && store_options.profile.empty() &&
+           !store_options.is_self_contained;
+}
+
+RawChunk::Description PrefixCache::describe_raw_chunks() const {
+    RawChunk::Description description;
+    description.shape = format_.attention->shape;
+    description.geometry = geometry_;
+    if (format_.is_basis_known) {
+        description.profile_keys = identity_.profile_keys();
+    }
+    return description;
+}
+
 CacheHit PrefixCache::lookup(const Tokens &tokens) const {
     CacheHit hit;
     if (const std::optional<Digest> root_id = root_.find(store())) {
@@ -70,7 +87,7 @@ CacheHit PrefixCache::lookup(const Tokens &tokens) const {
 
 // Only a path that was found tells which profiles matter. So this searches again whenever one of them fails to load.
 store::Match PrefixCache::match(const Digest &root_id, const Tokens &tokens, Level worst) const {
-    store::Filter filter{worst};
+    store::Filter filter{worst, resources_->profiles.hidden_ids()};
     bool met_unreadable_profile = false;
     while (true) {
         store::Match found = store().match(root_id, tokens, filter, recent_paths_.start_for(root_id, worst, tokens));

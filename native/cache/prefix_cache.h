@@ -1,6 +1,7 @@
 // One identity's entries in the store, and what of a prompt they can restore.
 #pragma once
 
+#include "cache/raw_chunk.h"
 #include "cache/recent_paths.h"
 #include "cache/resources.h"
 #include "cache/root.h"
@@ -41,6 +42,11 @@ class PrefixCache {
     Level checkpoint_level() const;
     // How to encode new KV, with the profile that is current now.
     codec::EncodeParams encode_params() const;
+
+    // Whether new KV may go to the raw tier. It may not if compressing it takes more than a raw chunk records.
+    bool may_store_raw() const;
+    // What a raw chunk records of this cache. Its `ends` are left to the caller.
+    RawChunk::Description describe_raw_chunks() const;
 
     // The longest prefix of `tokens` that can be restored.
     CacheHit lookup(const Tokens &tokens) const;

@@ -21,10 +21,12 @@ store::Match RecentPaths::start_for(const Digest &root, Level worst, const Token
         if (entry.root != root || entry.worst != worst) {
             continue;
         }
-        const size_t n_links = count_links_within(entry.path, common_prefix(entry.tokens, tokens));
-        if (n_links >= kMinLinksSkipped && entry.path[n_links - 1].end + kMaxTokensAfterStart >= tokens.size()) {
+        const std::vector<store::Link> &path = entry.match.path;
+        const size_t n_links = count_links_within(path, common_prefix(entry.tokens, tokens));
+        if (n_links >= kMinLinksSkipped && path[n_links - 1].end + kMaxTokensAfterStart >= tokens.size()) {
             store::Match start;
-            start.path.assign(entry.path.data(), entry.path.data() + n_links);
+            start.path.assign(path.data(), path.data() + n_links);
+            start.n_compactions = entry.match.n_compactions;
             return start;
         }
     }
@@ -41,7 +43,7 @@ void RecentPaths::remember(const Digest &root, Level worst, const Tokens &tokens
     };
     const std::scoped_lock lock(mutex_);
     entries_.remove_if(is_earlier_turn);
-    entries_.push_front({root, worst, tokens, match.path});
+    entries_.push_front({root, worst, tokens, match});
     if (entries_.size() > kMaxRecentPaths) {
         entries_.pop_back();
     }

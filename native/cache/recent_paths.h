@@ -21,7 +21,7 @@ class RecentPaths {
         Digest root;
         Level worst;
         Tokens tokens;
-        std::vector<store::Link> path;
+        store::Match match;
     };
 
     std::mutex mutex_;

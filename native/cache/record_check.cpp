@@ -1,5 +1,6 @@
 #include "cache/record_check.h"
 
+#include "cache/raw_chunk.h"
 #include "codec/checkpoint.h"
 
 namespace kvseq {
@@ -19,6 +20,8 @@ void check_payload(const store::Record &record, Profiles &profiles) {
         json_payload(record);
     } else if (header.kind == store::Kind::checkpoint) {
         codec::verify_checkpoint(record.payload, own_profile);
+    } else if (header.coding == store::Coding::raw) {
+        RawChunk::read(record);
     } else if (header.kind == store::Kind::chunk && header.level != Level::replay) {
         const auto n_tokens = static_cast<uint32_t>(header.tokens.size());
         const codec::ChunkView chunk{header.begin, /*count=*/n_tokens, /*used=*/n_tokens, record.payload};
@@ -34,7 +37,13 @@ Json json_payload(const store::Record &record) {
     return parsed;
 }
 
-void check_payload_header(const store::Record &record) { codec::Payload::read(record.payload); }
+void check_payload_header(const store::Record &record) {
+    if (record.header.coding == store::Coding::raw) {
+        RawChunk::read(record);
+    } else {
+        codec::Payload::read(record.payload);
+    }
+}
 
 store::PayloadCheck record_check(Profiles &profiles) {
     return [&profiles](const store::Record &record) { check_payload(record, profiles); };

@@ -12,8 +12,9 @@ bool any_has_base(const RecordWriter::Records &records) {
 
 } // namespace
 
-RecordWriter::RecordWriter(const PrefixCache &cache, const Save &save, const std::atomic<bool> &stop)
+RecordWriter::RecordWriter(const PrefixCache &cache, const Save &save, Pool &pool, const std::atomic<bool> &stop)
     : cache_(cache), save_(save), stop_(stop), store_(cache.store().until(stop)),
+      compactor_(cache.resources(), pool, stop), may_store_raw_(cache.may_store_raw()),
       may_use_bases_(!cache.resources().store_options.is_self_contained) {}
 
 void RecordWriter::append_all(const NextRecords &next) {
@@ -38,7 +39,7 @@ void RecordWriter::append_all(const NextRecords &next) {
         // If `next` did not go on from the other writer's record, this process cannot use it, and needs its own.
         offer.allows_duplicate = first.edge() == contested_edge;
 
-        switch (store_.append(offer)) {
+        switch (make_room_and_append(offer)) {
         case store::Store::Outcome::stored:
             for (const store::Record &record : offer.records) {
                 bytes_written_ += record.payload.size();
@@ -52,13 +53,27 @@ void RecordWriter::append_all(const NextRecords &next) {
             ++n_retries;
             break;
         case store::Store::Outcome::full:
-            if (!any_has_base(offer.records)) {
+            if (first.coding == store::Coding::raw) {
+                may_store_raw_ = false;
+            } else if (any_has_base(offer.records)) {
+                may_use_bases_ = false; // so that the base itself can be evicted to make room
+            } else {
                 throw store_.refuse(keys_from(first.begin));
             }
-            may_use_bases_ = false; // so that the base itself can be evicted to make room
             break;
         }
     }
+}
+
+// The raw tier must never be the reason for an eviction, so raw chunks are compressed first.
+store::Store::Outcome RecordWriter::make_room_and_append(const store::RecordChain &offer) const {
+    const uint64_t bytes = offer.bytes();
+    if (offer.records.front().header.coding != store::Coding::raw) {
+        compactor_.make_room_for(bytes);
+    } else if (!compactor_.compress_until([&](const store::RawTier &tier) { return tier.has_room_for(bytes); })) {
+        return store::Store::Outcome::full;
+    }
+    return store_.append(offer);
 }
 
 store::Match RecordWriter::stored_path(const Digest &root, const Tokens &tokens) const {

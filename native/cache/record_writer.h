@@ -1,6 +1,7 @@
 // Appends the records of one save to the trie, while other threads and processes may be changing it.
 #pragma once
 
+#include "cache/compaction.h"
 #include "cache/save.h"
 
 namespace kvseq {
@@ -16,13 +17,16 @@ class RecordWriter {
     // Each retry means that another writer changed the path meanwhile.
     static constexpr int kMaxRetries = 4;
 
-    RecordWriter(const PrefixCache &cache, const Save &save, const std::atomic<bool> &stop);
+    RecordWriter(const PrefixCache &cache, const Save &save, Pool &pool, const std::atomic<bool> &stop);
 
     const PrefixCache &cache() const { return cache_; }
     const Save &save() const { return save_; }
     const std::atomic<bool> &stop() const { return stop_; }
     // The cache's store, whose waits for the lock end when the save is stopped.
     const store::Store &store() const { return store_; }
+    const Compactor &compactor() const { return compactor_; }
+    // Whether new chunks may be raw. That ends once the tier has refused one.
+    bool may_store_raw() const { return may_store_raw_; }
     // Whether new chunks may be coded against another entry, or against a draft model's KV.
     bool may_use_bases() const { return may_use_bases_; }
 
@@ -39,12 +43,15 @@ class RecordWriter {
     Digest key_at(size_t n_tokens) const;
 
   private:
+    store::Store::Outcome make_room_and_append(const store::RecordChain &offer) const;
     std::vector<Digest> keys_from(size_t first) const;
 
     const PrefixCache &cache_;
     const Save &save_;
     const std::atomic<bool> &stop_;
     const store::Store store_;
+    const Compactor compactor_;
+    bool may_store_raw_;
     bool may_use_bases_;
     uint64_t bytes_written_ = 0;
 };

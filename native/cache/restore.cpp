@@ -46,6 +46,7 @@ Restore::State Restore::step(const Deadline &deadline) {
                 decoder_has_ended_ = true;
                 return finish();
             case PartChannel::Event::timed_out:
+                has_timed_out_ = true;
                 store_.warn_once(join("not restored: ", reads_.abandon(decoder_).what()));
                 return finish();
             }

@@ -42,7 +42,8 @@ class Restore {
     // How many tokens the sequence holds.
     size_t n_held() const { return n_held_; }
     bool is_complete() const { return n_held_ == tokens_.size(); }
-    double decode_seconds() const { return channel_->decode_seconds(); }
+    // The decoder's own time, until it was done or was given up on.
+    double decode_seconds() const { return has_timed_out_ ? timeout_ : channel_->decode_seconds(); }
     // Whether the decoder ended early because of a record, so that another lookup may find a way around that.
     bool met_bad_record() const { return decoder_has_ended_ && !is_complete(); }
 
@@ -68,6 +69,7 @@ class Restore {
     bool has_checkpoint_ = false;
     bool has_asked_for_room_ = false;
     bool decoder_has_ended_ = false;
+    bool has_timed_out_ = false;
 };
 
 } // namespace kvseq

@@ -20,7 +20,7 @@ uint32_t Save::first_message_end() const {
 
 void write_save(const PrefixCache &cache, const Save &save, const std::atomic<bool> &stop) {
     Pool pool(cache.resources().n_threads);
-    RecordWriter writer(cache, save, stop);
+    RecordWriter writer(cache, save, pool, stop);
     const uint32_t first_new_position = save_chunks(writer, pool);
     save_checkpoints(writer, first_new_position, pool);
 }

@@ -41,6 +41,8 @@ Bytes encode_checkpoint(const RecordWriter &writer, View state, const std::optio
 }
 
 void defer(const RecordWriter &writer, const Digest &root, const store::Match &path, store::Record record) {
+    store::DeferredCheckpoints &deferred = writer.cache().resources().deferred_checkpoints;
+    writer.compactor().make_room_for(deferred.bytes() + record.file_size()); // Adding one may write others.
     store::DeferredCheckpoints::Conversation conversation;
     conversation.root = root;
     conversation.tokens = writer.save().tokens;
@@ -48,7 +50,7 @@ void defer(const RecordWriter &writer, const Digest &root, const store::Match &p
     conversation.last_user_end = writer.save().last_user_end;
     conversation.checkpoints.push_back(
         {std::make_shared<store::Record>(std::move(record)), writer.key_at(path.length()), path});
-    writer.cache().resources().deferred_checkpoints.add(writer.store(), std::move(conversation));
+    deferred.add(writer.store(), std::move(conversation));
 }
 
 // Returns no record if there is one already, or its chunks are not stored, or it was deferred.

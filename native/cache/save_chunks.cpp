@@ -11,14 +11,14 @@ namespace {
 
 using Records = RecordWriter::Records;
 
-// Tokens that are encoded and written at a time. This bounds a save's working memory, and what is lost if it is cut
-// off. Fewer would weaken the quantizer's error feedback below what calibration measured.
-constexpr size_t kBatchTokens = 2048;
+// Raw chunks are copied and written this many bytes at a time, or one at a time if they are larger.
+constexpr uint64_t kRawBatchBytes = 32 << 20;
 
 // The stored path that new chunks go on from.
 struct StoredPrefix {
     store::Match path;
-    LoadedChunks history; // its chunks in the last segment, from which the new ones are predicted
+    bool is_continued_raw = false;
+    LoadedChunks history; // from which the new ones are predicted, if they are compressed
 };
 
 // What a batch is predicted from besides that history: a near-duplicate, or a draft model's KV, or neither.
@@ -78,14 +78,39 @@ class ChunkSaver {
         if (!stored) {
             return {};
         }
-        Range batch;
-        batch.first = stored->path.length();
-        batch.last = std::min(save_.tokens.size(), round_up(batch.first + 1, kBatchTokens));
         first_new_position_ = std::min(first_new_position_, stored->path.length());
+        return stored->is_continued_raw ? raw_batch(root, stored->path) : compressed_batch(root, *stored);
+    }
+
+  private:
+    Records raw_batch(const Digest &root, const store::Match &stored) const {
+        RawChunk::Description description = cache_.describe_raw_chunks();
+        description.ends = likely_ends(/*first=*/0);
+        Records records;
+        Digest parent = parent_after(root, stored);
+        uint64_t bytes = 0;
+        for (const codec::ChunkRange &range : codec::cut_into_chunks(stored.length(), save_.tokens.size())) {
+            store::Record &record = records.emplace_back();
+            record.header.coding = store::Coding::raw;
+            record.payload = RawChunk::write(description, *kv_, range.begin, range.count);
+            complete(record, parent, range.begin, range.count);
+            parent = record.header.id;
+            bytes += record.payload.size();
+            if (bytes + record.payload.size() > kRawBatchBytes) {
+                break;
+            }
+        }
+        return records;
+    }
+
+    Records compressed_batch(const Digest &root, const StoredPrefix &stored) const {
+        Range batch;
+        batch.first = stored.path.length();
+        batch.last = std::min(save_.tokens.size(), round_up(batch.first + 1, kBatchTokens));
 
         codec::EncodeParams params = cache_.encode_params();
-        params.ends = likely_ends();
-        const Bases bases = choose_bases(root, stored->path, batch, params);
+        params.ends = likely_ends(first_new_position_);
+        const Bases bases = choose_bases(root, stored.path, batch, params);
         state::Built draft_kv;
         codec::SideInformation side_information;
         if (bases.draft_path.length() > 0) {
@@ -98,10 +123,15 @@ class ChunkSaver {
         if (!params.profile && params.is_lossy(*kv_) && save_.can_calibrate) {
             suggest_calibration(writer_.store(), cache_.identity().profile_key());
         }
-        return make_records(encode(*stored, batch, params, bases), parent_after(root, stored->path), bases);
+        return make_records(encode(stored, batch, params, bases), root, stored, bases);
     }
 
-  private:
+    // If the tier cannot hold all the tokens from there on, the first of them would be compressed at once anyway.
+    bool goes_to_raw_tier(size_t first) const {
+        const uint64_t bytes = (save_.tokens.size() - first) * kv_->shape.token_bytes();
+        return writer_.may_store_raw() && store::RawTier::of(writer_.store()).could_hold(bytes);
+    }
+
     // Returns nothing if there is nothing to add to it.
     std::optional<StoredPrefix> load_stored_prefix(const Digest &root) const {
         // Reading removes a damaged record, so the next try finds a shorter path.
@@ -115,12 +145,12 @@ class ChunkSaver {
             if (n_stored < kv_->begin) {
                 return std::nullopt; // what the copy goes on from has been evicted since
             }
-            if (cache_.chunk_level() == Level::lossless) {
-                return stored; // lossless chunks are predicted from no others
+            stored.is_continued_raw = goes_to_raw_tier(n_stored);
+            if (stored.is_continued_raw || cache_.chunk_level() == Level::lossless) {
+                return stored; // such chunks are predicted from no others
             }
-            stored.history = load_chunks(cache_.store(), stored.path, {n_stored, n_stored});
-            const bool starts_segment = codec::segment_of(n_stored) == n_stored;
-            if (starts_segment || stored.history.end() == n_stored) {
+            if (std::optional<LoadedChunks> history = load_history(cache_.store(), stored.path)) {
+                stored.history = std::move(*history);
                 return stored;
             }
         }
@@ -128,10 +158,10 @@ class ChunkSaver {
     }
 
     // A new chat goes on from the system prompt, a repeat from the prompt, and the next turn from the answer.
-    std::vector<uint32_t> likely_ends() const {
+    std::vector<uint32_t> likely_ends(uint32_t first) const {
         constexpr uint32_t kMinTokensBeforeLastEnd = 8;
         const auto n_tokens = static_cast<uint32_t>(save_.tokens.size());
-        std::vector<uint32_t> ends{first_new_position_};
+        std::vector<uint32_t> ends{first};
         for (const uint32_t end : {save_.first_message_end(), static_cast<uint32_t>(save_.n_prompt)}) {
             if (end > ends.back() && end + kMinTokensBeforeLastEnd <= n_tokens) {
                 ends.push_back(end);
@@ -188,6 +218,12 @@ class ChunkSaver {
         if (const std::optional<Digest> root = draft_cache.root().find(writer_.store())) {
             path = draft_cache.match(*root, prefix_of(save_.tokens, batch.last), draft_cache.chunk_level());
         }
+        for (const store::Link &link : path.path) {
+            if (link.is_raw && link.end > batch.first) { // Its values will change when it is compressed.
+                path.cut(link.begin);
+                break;
+            }
+        }
         const std::vector<Digest> keys = cache_.identity().profile_keys(draft_cache.identity().weights);
         codec::EncodeParams with_draft = params;
         use_profile(with_draft, cache_.resources().profiles.current(keys));
@@ -218,21 +254,28 @@ class ChunkSaver {
         }
     }
 
-    Records make_records(std::vector<codec::EncodedChunk> chunks, Digest parent, const Bases &bases) const {
+    Records make_records(std::vector<codec::EncodedChunk> chunks, const Digest &root, const StoredPrefix &stored,
+                         const Bases &bases) const {
         Records records;
+        Digest parent = parent_after(root, stored.path);
         for (codec::EncodedChunk &chunk : chunks) {
             store::Record record;
-            // Even a chunk that is coded exactly may have been computed on lossy KV that this session restored.
-            record.header.level = cache_.chunk_level();
+            record.header.coding = coding_of(chunk, !records.empty() || !stored.history.chunks.empty());
             record.header.profile = codec::profile_of(chunk.payload);
             record.header.base = bases.needed_by(chunk);
-            record.header.raw_bytes = chunk.count * kv_->shape.token_bytes();
             record.payload = std::move(chunk.payload);
-            writer_.place(record, parent, chunk.begin, chunk.begin + chunk.count);
+            complete(record, parent, chunk.begin, chunk.count);
             parent = record.header.id;
             records.push_back(std::move(record));
         }
         return records;
+    }
+
+    void complete(store::Record &record, const Digest &parent, uint32_t begin, uint32_t count) const {
+        // Even a chunk that is stored exactly may have been computed on lossy KV that this session restored.
+        record.header.level = cache_.chunk_level();
+        record.header.raw_bytes = count * kv_->shape.token_bytes();
+        writer_.place(record, parent, begin, begin + count);
     }
 
     const RecordWriter &writer_;

@@ -1,4 +1,4 @@
-// The first half of a save: encodes the attention KV that is not yet stored, as chunks.
+// The first half of a save: stores the attention KV that is not yet stored, as raw or compressed chunks.
 #pragma once
 
 #include "cache/record_writer.h"

@@ -43,15 +43,16 @@ struct PrefixDecoder {
         const bool joins_checkpoint = hit.checkpoint && plan.joins_checkpoint;
         const View trailer = joins_checkpoint ? state::body_of(checkpoint.view()) : View();
 
+        const ChunkDecoder decoder(cache->resources(), tokens, pool, channel.cancelled());
         for (const Range &range : plan.attention) {
-            const LoadedChunks loaded = load_chunks(cache->store(), hit.match, range);
-            const bool adds_tokens = loaded.end() > std::max(range.first, n_held);
-            const bool is_cut_short = loaded.end() < range.last;
+            StatePart part;
+            part.attention = decoder.read(hit.match, range, *cache->format().attention, sequence, trailer);
+            const size_t end = part.attention.kv.end();
+            const bool adds_tokens = end > std::max(range.first, n_held);
+            const bool is_cut_short = end < range.last;
             if (!adds_tokens || (is_cut_short && hit.checkpoint)) {
                 return;
             }
-            StatePart part;
-            part.attention = decode_attention(loaded, range.first, trailer, pool, channel.cancelled());
             part.has_checkpoint = joins_checkpoint;
             channel.send(std::move(part));
             if (is_cut_short) {
@@ -90,22 +91,6 @@ struct PrefixDecoder {
             throw;
         }
     }
-
-    state::Built decode_attention(const LoadedChunks &loaded, size_t first, View trailer, Pool &pool,
-                                  const std::atomic<bool> &stop) const {
-        try {
-            const ChunkDecoder decoder(cache->resources(), tokens, pool, stop);
-            return decoder.decode(loaded, first, *cache->format().attention, sequence, trailer);
-        } catch (const Error &error) {
-            // Records that each pass the check may still not decode together. If lookups went on finding them, good
-            // ones would never be stored in their place.
-            if (error.status() == KVSEQ_ERR_FORMAT &&
-                check_chunks(cache->resources(), hit.match, {first, loaded.end()})) {
-                cache->store().exclude_record(loaded.records.back().header.id);
-            }
-            throw;
-        }
-    }
 };
 
 } // namespace
@@ -121,12 +106,24 @@ RestoreSource stored_prefix(std::shared_ptr<const PrefixCache> cache, const Cach
     return source;
 }
 
-double decoding_work(const Engine &engine, Range missing) {
+DecodingWork decoding_work(const Engine &engine, const store::Match &path, Range missing) {
     // The tokens before the first, back to the start of its segment, are decoded too, but with no matrix products.
     constexpr double kHistoryTokenCost = 0.4;
     const size_t first = engine.plan_writes(missing).first_position();
-    const size_t n_history = first - codec::segment_of(first);
-    return static_cast<double>(missing.last - first) + kHistoryTokenCost * static_cast<double>(n_history);
+    DecodingWork work;
+    for (const store::Link &link : path.path) {
+        const auto count_within = [&](size_t begin, size_t end) {
+            return static_cast<double>(std::clamp<size_t>(link.end, begin, end) -
+                                       std::clamp<size_t>(link.begin, begin, end));
+        };
+        if (link.is_raw) {
+            work.raw += count_within(first, missing.last);
+        } else {
+            work.compressed +=
+                count_within(first, missing.last) + kHistoryTokenCost * count_within(codec::segment_of(first), first);
+        }
+    }
+    return work;
 }
 
 } // namespace kvseq

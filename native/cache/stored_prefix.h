@@ -11,7 +11,13 @@ namespace kvseq {
 RestoreSource stored_prefix(std::shared_ptr<const PrefixCache> cache, const CacheHit &hit, const Prompt &prompt,
                             const Engine &engine, SeqId sequence, size_t n_held);
 
-// The work of decoding the `missing` positions for that engine, in tokens.
-double decoding_work(const Engine &engine, Range missing);
+// The work of a restore, in tokens of each kind of chunk.
+struct DecodingWork {
+    double compressed = 0;
+    double raw = 0;
+};
+
+// The work of restoring the `missing` positions of a path to that engine.
+DecodingWork decoding_work(const Engine &engine, const store::Match &path, Range missing);
 
 } // namespace kvseq

@@ -17,9 +17,9 @@ ProfilePointer find_installed(const Profiles &profiles, const std::string &model
     for (const Path &path : profiles.files()) {
         try {
             ProfilePointer profile = read_profile(path);
-            // A fit of its own is worth the time, beside maps of an older version.
-            const bool is_newest = profile->version == codec::kNewestProfileVersion;
-            if (is_newest && profile->model_name == model_name && is_adoptable(*profile, geometry)) {
+            // A fit of its own is worth the time, beside maps of an older version or automatic ones.
+            const bool is_best = profile->version == codec::kNewestProfileVersion && !profile->is_private;
+            if (is_best && profile->model_name == model_name && is_adoptable(*profile, geometry)) {
                 note("adopting ", path.filename().string(),
                      ", made for another form of this model; calibrate again for a fit of its own");
                 return profile;

@@ -1,14 +1,17 @@
 #include "calibrate/calibrate.h"
 
+#include "base/log.h"
 #include "base/text.h"
 #include "calibrate/adoption.h"
 #include "calibrate/cache_geometries.h"
+#include "calibrate/common/fit.h"
+#include "calibrate/common/resources.h"
+#include "calibrate/common/sensitivity.h"
+#include "calibrate/common/steps.h"
+#include "calibrate/context_trial.h"
 #include "calibrate/corpus.h"
-#include "calibrate/fit.h"
+#include "calibrate/fisher.h"
 #include "calibrate/plan.h"
-#include "calibrate/resources.h"
-#include "calibrate/sensitivity.h"
-#include "calibrate/steps.h"
 #include "llama/device.h"
 #include "llama/forward.h"
 #include "model/identity.h"
@@ -231,13 +234,10 @@ class Calibration {
     // The full cache's sensitivity does not depend on the predictor, so its two fits share one measurement.
     Sensitivity recall_or_measure_sensitivity(FitKind kind, const codec::Geometry &geometry) {
         const LlamaModel &model = loaded_.model;
-        const bool is_window = kind == FitKind::window;
-        const Bytes bytes = workspace_.get(is_window ? "window-gradients" : "gradients", [&] {
-            const size_t window = is_window ? libllama().llama_model_n_swa(model.get()) : 0;
-            FisherSampler sampler(model, loaded_.fitting_params, pool_);
-            return measure_sensitivity(sampler, geometry, window, fitted_, pool_, progress_).write();
-        });
-        return Sensitivity::read(bytes, geometry);
+        const size_t window = kind == FitKind::window ? libllama().llama_model_n_swa(model.get()) : 0;
+        FisherSampler sampler(model, loaded_.fitting_params, pool_);
+        return measure_sensitivity({geometry, window, fitted_, kTailsPerDocument}, std::ref(sampler), workspace_, pool_,
+                                   progress_);
     }
 
     // Completes a profile with steps that are chosen on the held-out documents, installs it, and returns its report.
@@ -245,12 +245,10 @@ class Calibration {
         const auto profile = std::make_shared<codec::Profile>(std::move(maps));
         profile->key = key;
         profile->model_name = facts_.name;
+        profile->automatic_bits = 0; // Adopted maps may have had them, and stay private if they were.
 
         progress_.begin("measuring fidelity", steps_cost(held_out_.size(), loaded_.n_prefix));
-        // The context is a temporary, so that its memory is free again before the profile's file is built.
-        const Json results =
-            set_steps(profile, plan_.fitted_share(), LlamaContext(loaded_.model, loaded_.measuring_params), facts_,
-                      held_out_, pool_, progress_);
+        const Json results = measure_steps(profile);
 
         const Path path = profiles_.install(*profile);
         return {{"results", results},
@@ -258,6 +256,22 @@ class Calibration {
                 {"measured_texts", held_out_.size()},
                 {"profile", path.string()},
                 {"profile_bytes", size_of(path)}};
+    }
+
+    // The context is freed on return, before the profile's file is built.
+    Json measure_steps(const std::shared_ptr<codec::Profile> &profile) {
+        const LlamaContext context(loaded_.model, loaded_.measuring_params);
+        const HeldOutTrials trials(tails_in(context), facts_, held_out_, pool_, progress_);
+        Json results = set_steps(profile, plan_.max_step_share(), trials);
+        const codec::Fidelity &fidelity = profile->fidelity;
+        for (const auto &[level, step] :
+             {std::pair(Level::compact, fidelity.compact_step), std::pair(Level::high, fidelity.high_step)}) {
+            if (step == 0) {
+                warn("no step keeps the promise of ", name_of(level),
+                     " with these settings, so it will store losslessly");
+            }
+        }
+        return results;
     }
 
     Progress &progress_;

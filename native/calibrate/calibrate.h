@@ -1,13 +1,13 @@
 // `kvseq calibrate`: makes the profile with which the lossy codec codes a model's KV. The steps are:
 //
-//     corpus.h       The model writes sample documents, and prefills them.
-//     sensitivity.h  Its attention shows how much an error in each head costs.
-//     fit.h          The codec's transforms and predictors are fitted to most of the documents.
-//     steps.h        Each level's quantizer step is chosen on the others.
+//     corpus.h              The model writes sample documents, and prefills them.
+//     common/sensitivity.h  Its gradients show how much an error in each head costs.
+//     common/fit.h          The codec's transforms and predictors are fitted to most of the documents.
+//     common/steps.h        Each level's quantizer step is chosen on the others.
 #pragma once
 
 #include "base/json.h"
-#include "calibrate/progress.h"
+#include "base/progress.h"
 #include "options/settings.h"
 
 namespace kvseq::calibrate {

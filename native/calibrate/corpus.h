@@ -1,8 +1,8 @@
 // The text to calibrate on. The model writes it, so that no corpus has to be shipped or downloaded.
 #pragma once
 
-#include "calibrate/progress.h"
-#include "calibrate/workspace.h"
+#include "base/progress.h"
+#include "calibrate/common/workspace.h"
 #include "llama/model.h"
 
 namespace kvseq::calibrate {

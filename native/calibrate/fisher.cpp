@@ -1,10 +1,7 @@
 #include "calibrate/fisher.h"
 
-#include "calibrate/algebra/softmax.h"
-#include "calibrate/trial.h"
+#include "calibrate/context_trial.h"
 
-#include <cmath>
-#include <random>
 #include <utility>
 
 namespace kvseq::calibrate {
@@ -28,7 +25,7 @@ bool is_same_tensor(const ggml_tensor *cache, const state::Kv &kv, size_t tensor
 // Pairs each layer's K with its V as their gradients arrive, and hands the layer on.
 class LayerCollector {
   public:
-    LayerCollector(const state::Kv &kv, const FisherSampler::Sink &sink)
+    LayerCollector(const state::Kv &kv, const GradientSink &sink)
         : kv_(kv), sink_(sink), gradients_(kv.shape.tensors.size()) {
         for (const state::TensorShape &tensor : kv.shape.tensors) {
             is_pending_.push_back(tensor.row_bytes != 0);
@@ -65,7 +62,7 @@ class LayerCollector {
     }
 
     const state::Kv &kv_;
-    const FisherSampler::Sink &sink_;
+    const GradientSink &sink_;
     std::vector<Matrix> gradients_; // by tensor, until the layer is complete
     std::vector<bool> is_pending_;
 };
@@ -82,7 +79,8 @@ llama_context_params FisherSampler::params_for_states(llama_context_params param
     return params;
 }
 
-Matrix FisherSampler::sample(const Document &document, const Tokens &tail, uint32_t seed, const Sink &sink) {
+Matrix FisherSampler::operator()(const Document &document, const Tokens &tail, uint32_t seed,
+                                 const GradientSink &sink) {
     const size_t n_prefix = document.kv.n_tokens;
     Tokens tokens = prefix_of(document.tokens, n_prefix);
     tokens.insert(tokens.end(), tail.begin(), tail.end());
@@ -92,38 +90,12 @@ Matrix FisherSampler::sample(const Document &document, const Tokens &tail, uint3
     tape_.record(context_, tokens, n_prefix);
 
     LayerCollector layers(document.kv, sink);
-    Matrix logit_gradient = sample_logit_gradient(tail.size(), seed);
+    Matrix logit_gradient =
+        sample_logit_gradient(last_logits(context_, tail.size()), vocabulary_size(context_.get()), seed, pool_);
     backward(tape_, weights_, logit_gradient, pool_,
              [&](const ggml_tensor *cache, const Matrix &gradient) { layers.add(cache, gradient); });
     layers.require_complete();
     return logit_gradient;
-}
-
-// The Fisher information of a softmax with respect to its logits is diag(p) - p p^T. That is the covariance of
-// r - p * sum(r), where r is sqrt(p) with random signs. Unlike the gradient for a sampled token, this covers every
-// token in each sample.
-Matrix FisherSampler::sample_logit_gradient(size_t n_tokens, uint32_t seed) const {
-    const size_t n_vocabulary = vocabulary_size(context_.get());
-    std::vector<const float *> logits(n_tokens);
-    for (size_t token = 0; token < n_tokens; ++token) {
-        logits[token] = libllama().llama_get_logits_ith(context_.get(), static_cast<int32_t>(token));
-    }
-    Matrix gradient(n_tokens, n_vocabulary);
-    pool_.each(n_tokens, [&](size_t token) {
-        std::minstd_rand random(static_cast<uint32_t>(checksum(join(seed, " ", token))));
-        std::vector<float> probabilities(logits[token], logits[token] + n_vocabulary);
-        clamped_softmax(probabilities.data(), n_vocabulary);
-        float sum = 0;
-        for (size_t i = 0; i < n_vocabulary; ++i) {
-            const float sign = random() > std::minstd_rand::max() / 2 ? 1 : -1;
-            gradient[token][i] = sign * std::sqrt(probabilities[i]);
-            sum += gradient[token][i];
-        }
-        for (size_t i = 0; i < n_vocabulary; ++i) {
-            gradient[token][i] -= probabilities[i] * sum;
-        }
-    });
-    return gradient;
 }
 
 } // namespace kvseq::calibrate

@@ -2,7 +2,7 @@
 // that is their surprisal under the model. See docs/paper.md.
 #pragma once
 
-#include "calibrate/progress.h"
+#include "base/progress.h"
 #include "llama/model.h"
 
 namespace kvseq::calibrate {

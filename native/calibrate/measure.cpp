@@ -2,9 +2,9 @@
 
 #include "base/clock.h"
 #include "base/text.h"
+#include "calibrate/common/report.h"
 #include "calibrate/floor.h"
 #include "calibrate/methods.h"
-#include "calibrate/report.h"
 #include "entropy/token_trie.h"
 #include "llama/probe.h"
 #include "model/geometry.h"
@@ -118,7 +118,7 @@ MeanScores score_excerpts(const Excerpts &excerpts, const std::vector<Method> &m
         means.replay.add(score_replay(prefix_of(excerpt, excerpts.n_prefix), n_values, prefill_seconds), share);
 
         const Buffer<uint8_t> state = copy_state(context.get(), 0);
-        const Trial trial(context, state.view(), facts, excerpt, pool);
+        const Trial trial(tails_in(context), state.view(), facts, excerpt, pool);
         for (size_t i = 0; i < methods.size(); ++i) {
             means.by_method[i].add(methods[i].score(trial), share);
             progress.advance(method_cost(methods[i], excerpts.n_prefix));

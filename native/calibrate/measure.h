@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/json.h"
-#include "calibrate/progress.h"
+#include "base/progress.h"
 #include "options/settings.h"
 
 namespace kvseq::calibrate {

@@ -1,7 +1,7 @@
 // The ways of keeping a state that `kvseq measure` compares.
 #pragma once
 
-#include "calibrate/trial.h"
+#include "calibrate/context_trial.h"
 #include "llama/device.h"
 #include "model/identity.h"
 #include "model/profiles.h"

@@ -1,15 +1,14 @@
 #include "calibrate/plan.h"
 
-#include "calibrate/fit.h"
-#include "calibrate/sensitivity.h"
-#include "calibrate/steps.h"
+#include "calibrate/common/fit.h"
+#include "calibrate/common/sensitivity.h"
+#include "calibrate/common/steps.h"
 
 #include <algorithm>
 
 namespace kvseq::calibrate {
 namespace {
 
-constexpr size_t kDefaultFittedTokens = 16384;
 constexpr size_t kMinDocumentPrefix = 256;
 constexpr size_t kMaxDocumentPrefix = 2048;
 
@@ -47,12 +46,7 @@ Plan::Plan(const LlamaModel &model, CacheGeometries caches, size_t n_prefix, con
         std::clamp<uint64_t>(std::max(kSamplingBytes, fitting_bytes()) / stream_bytes(), 1, kMaxStreams);
 }
 
-double Plan::fitted_share() const {
-    if (corpus_.n_fitted == 0) {
-        return 1;
-    }
-    return static_cast<double>(corpus_.n_fitted * n_prefix_) / kDefaultFittedTokens;
-}
+double Plan::max_step_share() const { return corpus_.n_fitted == 0 ? 1 : step_share_for(corpus_.n_fitted * n_prefix_); }
 
 const codec::Geometry &Plan::geometry(FitKind kind) const {
     return kind == FitKind::window ? caches_.window : caches_.full;
@@ -74,7 +68,9 @@ double Plan::writing_cost() const {
 
 double Plan::prefill_cost() const { return static_cast<double>(corpus_.n_documents() * n_prefix_); }
 
-double Plan::sensitivity_cost() const { return calibrate::sensitivity_cost() * static_cast<double>(corpus_.n_fitted); }
+double Plan::sensitivity_cost() const {
+    return kGradientCost * static_cast<double>(kTailsPerDocument * corpus_.n_fitted);
+}
 
 double Plan::fitting_cost_per_token(FitKind kind) const { return fitting_cost(dims(kind), geometry(kind), n_weights_); }
 
@@ -106,14 +102,7 @@ uint64_t Plan::profile_bytes() const {
 }
 
 uint64_t Plan::fitting_bytes() const {
-    // Fitting holds up to about this many matrices with a row for every fitted token: of a layer, and of its summary.
-    constexpr uint64_t kLayerMatrices = 7;
-    constexpr uint64_t kSummaryMatrices = 10;
-    const uint64_t width = caches_.full.max_stage_width();
-    const codec::ProfileDims full_dims = dims(FitKind::full);
-    const uint64_t summary_width = std::min<uint64_t>(width, full_dims.max_joint()) + full_dims.memory;
-    const uint64_t row_values = kLayerMatrices * width + kSummaryMatrices * summary_width;
-    return corpus_.n_fitted * n_prefix_ * row_values * sizeof(float);
+    return calibrate::fitting_bytes(dims(FitKind::full), caches_.full, corpus_.n_fitted * n_prefix_);
 }
 
 uint64_t Plan::memory_bytes() const {
@@ -126,10 +115,8 @@ uint64_t Plan::memory_bytes() const {
     const uint64_t logit_bytes = sizeof(float) * n_vocabulary_ * kTailTokens;
     const uint64_t measuring = kStateCopies * state_bytes + (corpus_.n_held_out + kLogitBuffers) * logit_bytes;
 
-    // A backward pass keeps about this many of each layer's activations for each channel of the residual stream.
-    constexpr uint64_t kActivationsPerChannel = 14;
-    const uint64_t tape = kActivationsPerChannel * n_stream_values_ * kTailTokens * sizeof(float);
-    const uint64_t differentiating = tape + state_bytes + (kLogitBuffers + 2) * logit_bytes;
+    const uint64_t differentiating =
+        activation_bytes(n_stream_values_) + state_bytes + (kLogitBuffers + 2) * logit_bytes;
 
     return std::max({sampling, fitting_bytes(), measuring, differentiating}) + profile_bytes();
 }

@@ -7,6 +7,9 @@
 
 namespace kvseq::calibrate {
 
+// Each fitted document is continued this many times.
+constexpr size_t kTailsPerDocument = 2;
+
 // The sets of maps that a calibration may fit.
 enum class FitKind : uint8_t {
     full,       // for the full attention cache
@@ -25,8 +28,8 @@ class Plan {
          bool is_adopting);
 
     const CorpusPlan &corpus() const { return corpus_; }
-    // Returns the amount of text that the maps are fitted on, as a share of the default. Adopted maps count as 1.
-    double fitted_share() const;
+    // As set_steps() takes it. Adopted maps count as fitted on the default amount of text.
+    double max_step_share() const;
 
     codec::ProfileDims dims(FitKind kind) const;
 

@@ -5,6 +5,7 @@
 #include "cli/c_api.h"
 #include "cli/cache_reports.h"
 #include "cli/commands.h"
+#include "cli/progress_line.h"
 #include "cli/report.h"
 
 #include <filesystem>
@@ -26,7 +27,8 @@ struct CacheAction {
 };
 
 constexpr CacheAction kCacheActions[] = {
-    {"stats", ActionScope::whole_cache, print_fields},
+    {"stats", ActionScope::whole_cache, print_fields_and_models},
+    {"compact", ActionScope::whole_cache, print_fields_and_models},
     {"list", ActionScope::whole_cache, print_list_report},
     {"verify", ActionScope::whole_cache, print_verify_report},
     {"purge", ActionScope::whole_cache, print_fields},
@@ -65,6 +67,9 @@ Json manage_whole_cache(const Arguments &arguments, const std::string &action) {
     const bool is_partial_purge = action == "purge" && (arguments.has("model") || arguments.has("namespace"));
     if (arguments.has_prompt() || is_partial_purge) {
         throw UsageError("`cache " + action + "` covers the whole cache");
+    }
+    if (action == "compact") {
+        return run_with_progress(kvseq_compact, arguments.options());
     }
     ReportBuffer report;
     check(kvseq_manage(&arguments.options(), action.c_str(), /*id=*/nullptr, /*prompt=*/nullptr, 0, report.out()));

@@ -47,6 +47,16 @@ void print_lines(const Json &lines) {
 
 } // namespace
 
+void print_fields_and_models(const Json &report) {
+    Json fields = report;
+    fields.erase("models");
+    print_fields(fields);
+    if (!report.at("models").empty()) {
+        std::cout << '\n';
+        print_table(report.at("models"));
+    }
+}
+
 void print_list_report(const Json &report) {
     const Json &entries = report.at("entries");
     if (entries.empty()) {

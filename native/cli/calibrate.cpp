@@ -1,7 +1,6 @@
 // `kvseq calibrate` and `kvseq measure`: two long jobs that show their progress, and print reports of the same form.
 #include "cli/c_api.h"
 #include "cli/commands.h"
-#include "cli/interrupt.h"
 #include "cli/progress_line.h"
 #include "cli/report.h"
 
@@ -9,17 +8,6 @@
 
 namespace kvseq::cli {
 namespace {
-
-// kvseq_calibrate() or kvseq_measure().
-using CalibrationJob = decltype(&kvseq_calibrate);
-
-Json run_with_progress(CalibrationJob job, const kvseq_options &options) {
-    catch_interrupts();
-    ProgressLine progress;
-    ReportBuffer report;
-    check(job(&options, ProgressLine::callback, &progress, report.out()));
-    return report.parse();
-}
 
 // Prints the table of results for one predictor, and then the report's other fields.
 void print_predictor_results(const Json &report) {
@@ -42,7 +30,7 @@ void print_calibration_report(const Json &report) {
     print_predictor_results(report);
 }
 
-int run_calibration_job(CalibrationJob job, const Arguments &arguments, const kvseq_options &options) {
+int run_calibration_job(LongJob job, const Arguments &arguments, const kvseq_options &options) {
     arguments.require("model");
     arguments.require_no_positionals();
     print_report(arguments, run_with_progress(job, options), print_calibration_report);

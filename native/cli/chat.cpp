@@ -152,6 +152,7 @@ class Chat {
         messages_.back()["content"] = Json::parse(dump(completion.text));
         conversation_.save(messages_);
         note(completion.n_cached, " of ", prompt.size(), " tokens reused");
+        generator_.rest();
     }
 
   private:

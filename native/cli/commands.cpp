@@ -23,7 +23,7 @@ const std::vector<Command> &all_commands() {
         {"warm", "-m MODEL (-p TEXT | -f FILE) [--pin] [flags]",
          "Prefill a prompt and store it; with --shared, publish it too.",
          {{Group::model, Group::prompt, Group::cache, Group::context, Group::variant},
-          {"model-draft", "predictor", "pin", "no-deltas", "json"}},
+          {"model-draft", "predictor", "pin", "no-deltas", "publish-profile", "json"}},
          warm_command},
 
         {"calibrate", "-m MODEL [--text FILE...] [flags]",
@@ -57,11 +57,12 @@ const std::vector<Command> &all_commands() {
          inspect_command},
 
         {"cache", "stats|list|verify|purge [flags]\n"
+                  "       kvseq cache compact [-m MODEL] [flags]\n"
                   "       kvseq cache why|pull -m MODEL (-p TEXT | -f FILE) [flags]\n"
                   "       kvseq cache pin|unpin|remove|push (ID | -m MODEL (-p TEXT | -f FILE)) [flags]",
-         "List, check, remove and share what is stored, or ask why a prompt missed.",
+         "List, check, compress, remove and share what is stored, or ask why a prompt missed.",
          {{Group::model, Group::prompt, Group::cache, Group::context, Group::variant},
-          {"json"}},
+          {"publish-profile", "json"}},
          cache_command},
     };
     // clang-format on

@@ -34,6 +34,10 @@ const std::vector<Flag> &all_flags() {
 
         {Group::cache, kLibrary, "level", "", "LEVEL",
          "how much to compress: lossless, high (default), compact or replay"},
+        {Group::cache, kLibrary, "hot-size", "", "SIZE",
+         "how much new KV stays uncompressed; 0 for none (default: $KVSEQ_HOT_SIZE, or else a quarter of the limit)"},
+        {Group::cache, kLibrary, "auto-calibrate", "", "on|off|all",
+         "whether to calibrate on stored prompts; all includes those with a namespace (default: on)"},
         {Group::cache, kLibrary, "namespace", "", "NAME",
          "keep these entries apart from those of other namespaces"},
         {Group::cache, kLibrary, "deltas", "", "",
@@ -130,6 +134,8 @@ const std::vector<Flag> &all_flags() {
          "never evict this prompt to make room"},
         {Group::none, kCommand, "no-deltas", "", "",
          "store the prompt so that it depends on no other, which `cache push` needs"},
+        {Group::none, kLibrary, "publish-profile", "", "",
+         "allow publishing a profile that was fitted on your stored prompts"},
         {Group::none, kCommand, "json", "", "",
          "print the result as one JSON object"},
     };

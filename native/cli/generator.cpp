@@ -69,6 +69,7 @@ Tokens Generator::tokenize(const std::string &text) const {
 }
 
 Completion Generator::complete(const Tokens &prompt, const ReplyOptions &reply) {
+    kvseq_set_idle(cache_.get(), 0);
     if (prompt.empty()) {
         fail(KVSEQ_ERR_ARGUMENT, "the prompt has no tokens");
     }

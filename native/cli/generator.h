@@ -47,6 +47,9 @@ class Generator {
     // what it has evaluated.
     Completion complete(const Tokens &prompt, const ReplyOptions &reply);
 
+    // Lets the cache do its idle work, until the next complete().
+    void rest() { kvseq_set_idle(cache_.get(), 1); }
+
     // Waits until the prompt is on disk, and throws if it could not be stored.
     void confirm_stored(const Tokens &prompt, bool pin);
 

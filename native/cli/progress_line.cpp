@@ -32,7 +32,9 @@ int ProgressLine::callback(const char *phase, double fraction, void *user) {
 
 void ProgressLine::update(const std::string &phase, double fraction) {
     const Sample now{fraction, clock_.seconds()};
-    if (!first_sample_) {
+    const bool starts_job = !first_sample_ || fraction < last_fraction_;
+    last_fraction_ = fraction;
+    if (starts_job) {
         first_sample_ = now;
     }
     const double interval = is_terminal_ ? kTerminalIntervalSeconds : kLogIntervalSeconds;
@@ -59,6 +61,14 @@ std::string ProgressLine::estimate_time_left(const Sample &now) const {
     }
     const auto seconds_left = static_cast<long>((now.seconds - first.seconds) * (1 - now.fraction) / fraction_done);
     return join(", about ", seconds_left / 60, " min ", seconds_left % 60, " s left");
+}
+
+Json run_with_progress(LongJob job, const kvseq_options &options) {
+    catch_interrupts();
+    ProgressLine progress;
+    ReportBuffer report;
+    check(job(&options, ProgressLine::callback, &progress, report.out()));
+    return report.parse();
 }
 
 } // namespace kvseq::cli

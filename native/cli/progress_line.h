@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/clock.h"
+#include "cli/c_api.h"
 
 #include <optional>
 #include <string>
@@ -30,8 +31,15 @@ class ProgressLine {
     const bool is_terminal_;
     Stopwatch clock_;
     std::optional<Sample> first_sample_; // A job that resumes starts above a fraction of 0.
+    double last_fraction_ = 0;
     std::string shown_phase_;
     double shown_at_seconds_ = 0;
 };
+
+// A function of kvseq.h that reports its progress.
+using LongJob = decltype(&kvseq_calibrate);
+
+// Runs one under a ProgressLine, and returns its report.
+Json run_with_progress(LongJob job, const kvseq_options &options);
 
 } // namespace kvseq::cli

@@ -97,10 +97,15 @@ KVSEQ_API void kvseq_buffer_free(kvseq_buffer *buffer);
  *   directory              The cache's folder. Default: KVSEQ_DIR, or else the platform's cache folder.
  *   max-size               The store's size cap, such as "500M" or "1.5 GiB". Default: KVSEQ_MAX_SIZE, or else
  *                          a quarter of the space available on the disk, up to 20 GiB.
+ *   hot-size               How much of that new KV may take before it is compressed; "0" compresses it at once.
+ *                          Default: KVSEQ_HOT_SIZE, or else a quarter of the cap.
+ *   auto-calibrate         "on" fits a profile on that KV when the host is idle, and "off" never does. "all" fits
+ *                          on prompts that have a namespace too. Default: KVSEQ_AUTO_CALIBRATE, or else "on".
  *   namespace              A name that keeps users apart. Entries are shared within one namespace only.
  *   shared                 The folder of a shared store. A cache reads from it, and only "push" writes to it.
  *   shared-timeout         The seconds allowed for one exchange with the shared store. Default: 10 for a cache,
  *                          and 3600 for "push" and "pull".
+ *   publish-profile        "on" lets "push" publish a profile that was fitted on stored prompts. Default: "off".
  *
  * Compression:
  *   level                  "lossless", "high" (the default), "compact" or "replay".
@@ -275,7 +280,7 @@ KVSEQ_API kvseq_status kvseq_advance(kvseq_cache *cache, int32_t sequence, size_
 
 /* Stores those of the sequence's first `n_tokens` tokens that are not stored yet.
  *
- * The call copies the state and returns. Other threads compress and write it, and their failures are warnings.
+ * The call copies the state and returns. Other threads write it, and their failures are warnings.
  * If earlier saves hold too much memory, the call waits for them no longer than these tokens take to prefill,
  * and if they still do, it stores nothing.
  *
@@ -296,6 +301,13 @@ KVSEQ_API uint64_t kvseq_store_size(const kvseq_cache *cache);
 /* Reports that the host prefilled `n_tokens` tokens in `seconds`. From these reports the cache decides when a
  * restore is faster than a prefill. */
 KVSEQ_API void kvseq_note_prefill(kvseq_cache *cache, size_t n_tokens, double seconds);
+
+/* Says whether the host is idle: it has no request, and is not using the context. It starts out busy.
+ *
+ * Once it has been idle for three seconds, other threads calibrate its model on the stored KV, and compress what has
+ * gone cold. They pause as soon as it is busy again, and never touch the context. The call is cheap enough to make
+ * around every batch. Any thread may make it at any time. `cache` may be NULL. */
+KVSEQ_API void kvseq_set_idle(kvseq_cache *cache, int is_idle);
 
 /* Returns whether any save is still being compressed or written. `cache` may be NULL, which gives 0. */
 KVSEQ_API int kvseq_is_saving(const kvseq_cache *cache);
@@ -342,6 +354,12 @@ typedef int (*kvseq_progress_fn)(const char *phase, double fraction, void *user)
  * `progress` may be NULL. */
 KVSEQ_API kvseq_status kvseq_calibrate(const kvseq_options *options, kvseq_progress_fn progress, void *user,
                                        kvseq_buffer **report);
+
+/* Compresses all that is stored raw, as `kvseq cache compact` does. Each model that has no profile, and enough raw
+ * KV, is calibrated on that first. The options' model, if given, stands in for one whose file has moved. This needs
+ * no libllama. After KVSEQ_ERR_CANCELLED or a crash, the same call resumes. `progress` may be NULL. */
+KVSEQ_API kvseq_status kvseq_compact(const kvseq_options *options, kvseq_progress_fn progress, void *user,
+                                     kvseq_buffer **report);
 
 /* Measures the size, fidelity and restore time of each level on the options' texts, beside the size and fidelity
  * of llama.cpp's quantized caches. `progress` may be NULL. */

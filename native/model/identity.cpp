@@ -141,16 +141,6 @@ Json add_setting_parts(Json parts, const ModelOptions &model, const CacheOptions
     return parts;
 }
 
-Digest profile_key_of(Json parts, const Digest &draft_weights) {
-    parts.erase("namespace");
-    parts.erase("deltas");
-    parts.erase("long_rope_by");
-    if (draft_weights) {
-        parts["draft"] = draft_weights.hex();
-    }
-    return Identity::name_of(parts);
-}
-
 } // namespace
 
 uint32_t max_short_rope_context(const ModelOptions &model, const ModelFacts &facts) {
@@ -206,6 +196,16 @@ void Identity::depend_on(const Identity &target) {
 }
 
 Digest Identity::name_of(const Json &parts) { return secure_digest(dump(parts)); }
+
+Digest Identity::profile_key_of(Json parts, const Digest &draft_weights) {
+    parts.erase("namespace");
+    parts.erase("deltas");
+    parts.erase("long_rope_by");
+    if (draft_weights) {
+        parts["draft"] = draft_weights.hex();
+    }
+    return name_of(parts);
+}
 
 Digest Identity::profile_key(const Digest &draft_weights) const { return profile_key_of(parts, draft_weights); }
 

@@ -34,6 +34,8 @@ struct Identity {
     // Names the profile that was checked for this identity. All namespaces share one. With the digest of a draft
     // model's weights, it names the profile that also predicts from that model.
     Digest profile_key(const Digest &draft_weights = {}) const;
+    // profile_key() of the identity that has those parts.
+    static Digest profile_key_of(Json parts, const Digest &draft_weights = {});
     // profile_key() of each spelling.
     std::vector<Digest> profile_keys(const Digest &draft_weights = {}) const;
 };

@@ -13,6 +13,9 @@ constexpr size_t kIdTensorBytes = kTensorAlignment;
 // The names of the sliding window's tensors start with this, and those of the other layers with nothing.
 constexpr const char *kWindowPrefix = "window.";
 
+constexpr const char *kPrivateKey = "kvseq.private";
+constexpr const char *kAutomaticBitsKey = "kvseq.automatic_bits";
+
 std::string tensor_name(const char *prefix, size_t stage, size_t part) {
     return join(prefix, "stage.", stage, ".", StageModel::kNames[part]);
 }
@@ -119,6 +122,15 @@ class ProfileWriter {
 
 Digest id_of_profile(View file) { return load<Digest>(file.data + file.size - kIdTensorBytes); }
 
+ProfileOrigin ProfileOrigin::of(const Path &path) {
+    try {
+        const GgufFile gguf(path, KVSEQ_ERR_PROFILE);
+        return {gguf.number(kPrivateKey) != 0, gguf.number(kAutomaticBitsKey) > 0};
+    } catch (const Error &) {
+        return {};
+    }
+}
+
 bool is_intact_profile(View file) {
     if (file.size <= kIdTensorBytes) {
         return false;
@@ -148,6 +160,10 @@ codec::Profile parse_profile(View file, kernels::Device *device) {
     require_valid(n_sinks >= 0 && n_sinks < 1e6 && !profile.geometry.layers.empty(), "a profile lacks its shape");
     profile.n_sinks = static_cast<uint32_t>(n_sinks);
     profile.fidelity = Reader(gguf.array("kvseq.fidelity", GGUF_TYPE_FLOAT32, sizeof(float))).get<codec::Fidelity>();
+    profile.is_private = gguf.number(kPrivateKey) != 0;
+    const double automatic_bits = gguf.number(kAutomaticBitsKey);
+    require_valid(automatic_bits >= 0 && automatic_bits < 1e6, "a profile's rate is out of range");
+    profile.automatic_bits = static_cast<float>(automatic_bits);
     read_stages(gguf, file, "", device, profile);
 
     codec::Profile window;
@@ -188,6 +204,12 @@ Bytes write_profile(const codec::Profile &profile) {
     gguf_set_val_u32(metadata, "kvseq.exact_tokens", profile.n_sinks);
     gguf_set_arr_data(metadata, "kvseq.fidelity", GGUF_TYPE_FLOAT32, &profile.fidelity,
                       sizeof profile.fidelity / sizeof(float));
+    if (profile.is_private) {
+        gguf_set_val_u32(metadata, kPrivateKey, 1);
+    }
+    if (profile.is_automatic()) {
+        gguf_set_val_f32(metadata, kAutomaticBitsKey, profile.automatic_bits);
+    }
 
     writer.add_stages("", profile);
     if (profile.window) {

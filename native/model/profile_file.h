@@ -16,6 +16,15 @@ ProfilePointer read_profile(const Path &path, const std::shared_ptr<kernels::Dev
 codec::Profile parse_profile(View file, kernels::Device *device = nullptr);
 Bytes write_profile(const codec::Profile &profile);
 
+// Profile::is_private and Profile::is_automatic() of a file, from its metadata alone.
+struct ProfileOrigin {
+    bool is_private = false;
+    bool is_automatic = false;
+
+    // Both are false if the file cannot be read.
+    static ProfileOrigin of(const Path &path);
+};
+
 // Whether the file ends with the digest of its own content.
 bool is_intact_profile(View file);
 // The id that an intact file ends with.

@@ -23,6 +23,9 @@ bool was_checked_for_any(const codec::Profile &profile, const std::vector<Digest
     return std::find(keys.begin(), keys.end(), profile.key) != keys.end();
 }
 
+// An empty file of this name says that a .kvsq file needs the profile.
+Path keep_marker_of(Path profile) { return profile.replace_extension(".keep"); }
+
 } // namespace
 
 std::optional<Digest> profile_id_of(const Path &path) {
@@ -34,7 +37,8 @@ std::optional<Digest> profile_id_of(const Path &path) {
 }
 
 Profiles::Profiles(const StoreOptions &options, std::shared_ptr<kernels::Device> device)
-    : folder_(options.folder() / "profiles"), named_file_(options.profile), device_(std::move(device)) {}
+    : folder_(options.folder() / "profiles"), named_file_(options.profile),
+      hides_private_(options.hides_private_profiles()), device_(std::move(device)) {}
 
 // The first release deletes any profile in `folder_` that it cannot read, and looks in no folder below.
 Path Profiles::folder_for(uint32_t version) const { return version == 1 ? folder_ : folder_ / std::to_string(version); }
@@ -100,6 +104,18 @@ ProfilePointer Profiles::current(const std::vector<Digest> &keys) {
     return profile;
 }
 
+ProfilePointer Profiles::current_for_file(const std::vector<Digest> &keys) {
+    ProfilePointer profile = current(keys);
+    if (profile && profile->is_automatic()) {
+        const Path marker = keep_marker_of(named_file_.empty() ? path_of(profile->id) : named_file_);
+        try {
+            real_files().write(marker, {});
+        } catch (const Error &) { // NOLINT(bugprone-empty-catch): nothing is removed from a folder that is read-only
+        }
+    }
+    return profile;
+}
+
 ProfilePointer Profiles::newest_in_folder(const std::vector<Digest> &keys) {
     std::vector<Path> paths;
     try {
@@ -113,7 +129,7 @@ ProfilePointer Profiles::newest_in_folder(const std::vector<Digest> &keys) {
         }
         try {
             ProfilePointer profile = load(path);
-            if (was_checked_for_any(*profile, keys)) {
+            if (was_checked_for_any(*profile, keys) && !(hides_private_ && profile->is_private)) {
                 return profile;
             }
         } catch (const Error &error) {
@@ -121,6 +137,27 @@ ProfilePointer Profiles::newest_in_folder(const std::vector<Digest> &keys) {
         }
     }
     return nullptr;
+}
+
+std::optional<Path> Profiles::newest_file_for(const Digest &key) const {
+    for (const Path &path : files()) {
+        if (is_named_for_any(path, {key})) {
+            return path;
+        }
+    }
+    return std::nullopt;
+}
+
+std::set<Digest> Profiles::hidden_ids() const {
+    std::set<Digest> ids;
+    if (hides_private_) {
+        for (const Path &path : files()) {
+            if (ProfileOrigin::of(path).is_private) {
+                ids.insert(*profile_id_of(path));
+            }
+        }
+    }
+    return ids;
 }
 
 void Profiles::warn_once(const Path &path, const Error &error) {
@@ -174,6 +211,31 @@ void Profiles::import(View file, const Digest &id) const {
     // The newest file is the current one, so this is dated before any that the user has made.
     constexpr std::chrono::hours kTwentyYears(24 * 365 * 20);
     std::filesystem::last_write_time(path, std::filesystem::file_time_type::clock::now() - kTwentyYears);
+}
+
+void Profiles::remove_unneeded(const store::Store &store) const {
+    std::vector<Path> replaced;
+    std::set<std::string> newer_keys;
+    for (const Path &path : files()) {
+        const bool is_newest = newer_keys.insert(path.filename().string().substr(0, kKeyDigits)).second;
+        if (!is_newest && is_missing(keep_marker_of(path)) && ProfileOrigin::of(path).is_automatic) {
+            replaced.push_back(path);
+        }
+    }
+    if (replaced.empty()) {
+        return;
+    }
+    std::set<Digest> needed;
+    store.query([&](store::Index &index) {
+        for (const store::Row &row : index.all()) {
+            needed.insert(row.profile);
+        }
+    });
+    for (const Path &path : replaced) {
+        if (needed.count(*profile_id_of(path)) == 0) {
+            real_files().remove(path);
+        }
+    }
 }
 
 Path Profiles::write(View file, const codec::Profile &profile) const {

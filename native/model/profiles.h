@@ -8,6 +8,7 @@
 
 #include <map>
 #include <mutex>
+#include <set>
 
 namespace kvseq {
 
@@ -24,6 +25,14 @@ class Profiles {
     // The profile to encode with: the file that the options name, or else the newest for any of `keys`, or else null.
     // Throws KVSEQ_ERR_PROFILE if the named file is unusable, and only warns of unusable ones in the folder.
     ProfilePointer current(const std::vector<Digest> &keys);
+    // The same, for a .kvsq file. That may be needed at any time, so remove_unneeded() will leave the profile.
+    ProfilePointer current_for_file(const std::vector<Digest> &keys);
+    // The same, whatever file the options name.
+    ProfilePointer newest_in_folder(const std::vector<Digest> &keys);
+    // This goes by the files' names, and reads none.
+    std::optional<Path> newest_file_for(const Digest &key) const;
+    // The private profiles, if the options hide them.
+    std::set<Digest> hidden_ids() const;
 
     // The profile that an entry was encoded with. These two throw KVSEQ_ERR_PROFILE.
     ProfilePointer by_id(const Digest &id);
@@ -40,6 +49,9 @@ class Profiles {
     // Adds another store's profile. It decodes that store's entries, but is current only while there is no other.
     void import(View file, const Digest &id) const;
 
+    // Removes the automatic profiles that a newer one has replaced, unless an entry of the store needs them.
+    void remove_unneeded(const store::Store &store) const;
+
   private:
     struct Loaded {
         Path path;
@@ -48,13 +60,13 @@ class Profiles {
     using FileVersion = std::pair<Path, std::filesystem::file_time_type>;
 
     ProfilePointer load(const Path &path);
-    ProfilePointer newest_in_folder(const std::vector<Digest> &keys);
     Path folder_for(uint32_t version) const;
     Path write(View file, const codec::Profile &profile) const;
     void warn_once(const Path &path, const Error &error);
 
     const Path folder_;
     const Path named_file_; // may be empty
+    const bool hides_private_;
     const std::shared_ptr<kernels::Device> device_;
 
     std::mutex mutex_;

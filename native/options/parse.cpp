@@ -46,6 +46,17 @@ double bytes_in_unit(const std::string &spelling) {
     return 0;
 }
 
+std::optional<double> to_bytes(const std::string &size) {
+    const size_t number_begin = std::min(size.find_first_not_of(' '), size.size());
+    const size_t number_end = std::min(size.find_first_not_of("0123456789.", number_begin), size.size());
+    const std::optional<double> number = to_number(size.substr(number_begin, number_end - number_begin));
+    const double unit = bytes_in_unit(size.substr(number_end));
+    if (!number || unit == 0) {
+        return std::nullopt;
+    }
+    return *number * unit;
+}
+
 } // namespace
 
 double parse_number(const std::string &what, const std::string &text, double min, double max) {
@@ -87,15 +98,14 @@ std::optional<bool> parse_switch(const std::string &what, const std::string &tex
 
 uint64_t parse_size(const std::string &text) {
     constexpr double kMaxBytes = 1e18; // within int64_t
-    const size_t number_begin = std::min(text.find_first_not_of(' '), text.size());
-    const size_t number_end = std::min(text.find_first_not_of("0123456789.", number_begin), text.size());
-    const std::optional<double> number = to_number(text.substr(number_begin, number_end - number_begin));
-    const double bytes = number.value_or(0) * bytes_in_unit(text.substr(number_end));
+    const double bytes = to_bytes(text).value_or(0);
     if (bytes < 1 || bytes > kMaxBytes) {
         fail(KVSEQ_ERR_ARGUMENT, "'", text, "' is not a size: write one above zero, such as 500M, 20G or 1.5 GiB");
     }
     return std::llround(bytes);
 }
+
+bool is_zero_size(const std::string &text) { return to_bytes(text) == 0.0; }
 
 std::string format_size(double bytes) {
     static constexpr std::array kUnits{" B", " kB", " MB", " GB", " TB"};

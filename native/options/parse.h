@@ -19,6 +19,8 @@ std::optional<bool> parse_switch(const std::string &what, const std::string &tex
 
 // Reads "500M", "500MB", "1.5 GiB" or "2g". K, M, G and T are powers of 1000, and KiB and so on are powers of 1024.
 uint64_t parse_size(const std::string &text);
+// Whether the text is such a size but for being zero, as "0" and "0 GB" are.
+bool is_zero_size(const std::string &text);
 // Writes a size in powers of 1000, such as "1.5 GB".
 std::string format_size(double bytes);
 

@@ -103,6 +103,7 @@ Settings Settings::for_draft_model() const {
     settings.model.path = draft_model;
     settings.store.directory = store.directory;
     settings.store.max_bytes = store.max_bytes;
+    settings.store.max_raw_bytes = store.max_raw_bytes;
     settings.compute = compute;
     return settings;
 }

@@ -16,16 +16,29 @@ uint64_t parse_max_size(const std::string &text) {
     return bytes;
 }
 
-// Returns 0 if the variable is not set.
-uint64_t max_size_from_environment() {
-    const std::string size = environment("KVSEQ_MAX_SIZE");
-    if (size.empty()) {
-        return 0;
+uint64_t parse_hot_size(const std::string &text) { return is_zero_size(text) ? 0 : parse_size(text); }
+
+AutoCalibrate parse_auto_calibrate(const std::string &text) {
+    if (text == "all") {
+        return AutoCalibrate::all;
     }
     try {
-        return parse_max_size(size);
+        return parse_switch("auto-calibrate", text).value_or(true) ? AutoCalibrate::on : AutoCalibrate::off;
+    } catch (const Error &) {
+        fail(KVSEQ_ERR_ARGUMENT, "auto-calibrate must be on, off or all, not '", text, "'");
+    }
+}
+
+// Returns nothing if the variable is not set.
+template <class T> std::optional<T> from_environment(const char *name, T (*parse)(const std::string &)) {
+    const std::string text = environment(name);
+    if (text.empty()) {
+        return std::nullopt;
+    }
+    try {
+        return parse(text);
     } catch (const Error &error) {
-        fail(KVSEQ_ERR_ARGUMENT, "KVSEQ_MAX_SIZE: ", error.what());
+        fail(KVSEQ_ERR_ARGUMENT, name, ": ", error.what());
     }
 }
 
@@ -50,6 +63,12 @@ bool StoreOptions::set(const std::string &name, const std::string &value) {
         directory = parse_path(name, value);
     } else if (name == "max-size") {
         max_bytes = parse_max_size(value);
+    } else if (name == "hot-size") {
+        max_raw_bytes = parse_hot_size(value);
+    } else if (name == "auto-calibrate") {
+        auto_calibrate = parse_auto_calibrate(value);
+    } else if (name == "publish-profile") {
+        publishes_profile = parse_switch(name, value).value_or(false);
     } else if (name == "profile") {
         profile = parse_path(name, value);
     } else if (name == "shared") {
@@ -78,10 +97,19 @@ Path StoreOptions::folder() const {
     return ends_with_slash ? chosen.parent_path() : chosen;
 }
 
+AutoCalibrate StoreOptions::calibrates() const {
+    if (auto_calibrate) {
+        return *auto_calibrate;
+    }
+    return from_environment("KVSEQ_AUTO_CALIBRATE", parse_auto_calibrate).value_or(AutoCalibrate::on);
+}
+
 store::Store StoreOptions::open() const {
+    calibrates(); // throws now, rather than in the background
     store::Config config;
     config.directory = folder();
-    config.max_bytes = max_bytes != 0 ? max_bytes : max_size_from_environment();
+    config.max_bytes = max_bytes != 0 ? max_bytes : from_environment("KVSEQ_MAX_SIZE", parse_max_size).value_or(0);
+    config.max_raw_bytes = max_raw_bytes ? max_raw_bytes : from_environment("KVSEQ_HOT_SIZE", parse_hot_size);
     config.hides_deltas = is_self_contained;
     config.is_warming = is_warming;
     return store::Store(config);

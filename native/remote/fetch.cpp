@@ -1,6 +1,7 @@
 #include "remote/fetch.h"
 
 #include "base/log.h"
+#include "cache/compaction.h"
 #include "remote/shared_prefix.h"
 #include "store/admission.h"
 
@@ -34,7 +35,8 @@ store::Record download_record(Transfer &transfer, const store::Manifest::Item &i
     require_valid(digest(object) == item.content, "a shared record is not what its name says");
     store::Record record = store::parse_record(object, item.id);
     store::Header &header = record.header;
-    require_valid(header.kind == item.kind && header.begin == item.begin && header.end() == item.end && !header.base,
+    require_valid(header.kind == item.kind && header.begin == item.begin && header.end() == item.end && !header.base &&
+                      header.coding != store::Coding::raw,
                   "a shared record is not what its manifest says");
     if (header.begin == 0) {
         header.parent = root_id; // each store has its own
@@ -71,6 +73,8 @@ void download(Transfer &transfer, CacheResources &resources, const Root &root, c
     }
 
     const std::vector<store::Manifest::Item> lacking = items_lacking_in(store, prefix);
+    Pool pool(resources.n_threads);
+    const Compactor compactor(resources, pool, resources.is_closed);
     uint64_t earlier_bytes = 0;
     for (size_t first = 0; first < lacking.size(); first += Transfer::kMaxParallel) {
         const size_t count = std::min(Transfer::kMaxParallel, lacking.size() - first);
@@ -84,6 +88,7 @@ void download(Transfer &transfer, CacheResources &resources, const Root &root, c
             offer.records[i] = download_record(transfer, item, *root_id);
             offer.keys[i] = store::prefix_key(root.name(), prompt.tokens, std::min(item.end, prefix.length));
         });
+        compactor.make_room_for(offer.bytes());
         if (store.append(offer) != store::Store::Outcome::stored) {
             throw store.refuse({}); // no keys, since the save that follows the prefill counts the refusal
         }

@@ -1,5 +1,6 @@
 #include "remote/publish.h"
 
+#include "cache/compaction.h"
 #include "cache/root.h"
 #include "cache/shorten.h"
 #include "model/profiles.h"
@@ -69,26 +70,73 @@ ManifestItems list_items(const store::Store &store, const store::Match &path, Le
     return items;
 }
 
-// A record's file, without what is private to this store.
-Bytes shared_object(const store::Store &store, const store::Manifest::Item &item) {
+// Returns the path as it is once its raw chunks are compressed, with no profile that may not be published.
+store::Match compress_raw_chunks(StoreOptions options, const store::Match &path) {
+    options.is_self_contained = true;
+    CacheResources resources(options, CacheOptions(), /*codec_threads=*/0);
+    std::vector<store::Row> chunks;
+    resources.store.query([&](store::Index &index) {
+        chunks.clear();
+        for (const store::Link &link : path.path) {
+            if (const std::optional<store::Row> row = index.find(link.id); row && row->is_raw) {
+                chunks.push_back(*row);
+            }
+        }
+    });
+    Pool pool(resources.n_threads);
+    Compactor(resources, pool, resources.is_closed).compress(chunks);
+    return resources.store.path_to(path.path.back().id, path.length());
+}
+
+store::Record read_item_record(const store::Store &store, const store::Manifest::Item &item) {
     std::optional<store::Record> record = store.read(item.id);
-    if (!record || record->header.end() < item.end) {
+    if (!record || record->header.end() < item.end || record->header.coding == store::Coding::raw) {
         fail_as_gone();
     }
-    store::cut(*record, item.end - item.begin, shorten_chunk); // any further tokens are another prompt's
-    if (item.begin == 0) {
-        record->header.parent = Digest(); // each store has its own root
+    return std::move(*record);
+}
+
+// The ids that a path's records have in the shared store, by their local ones.
+using SharedIds = std::map<Digest, Digest>;
+
+// Readers take two records of one id to decode alike. A chunk that was raw has an id that promises no such thing, so
+// every record is named by its content again. For most, that gives the id that they have.
+SharedIds name_by_content(const store::Store &store, const ManifestItems &items) {
+    SharedIds ids;
+    for (const store::Manifest::Item &item : items) {
+        store::Record record = read_item_record(store, item);
+        if (item.begin > 0) {
+            record.header.parent = ids.at(record.header.parent);
+        }
+        record.name();
+        ids[item.id] = record.header.id;
     }
-    Writer file{record->framing()};
-    file.raw(record->payload);
+    return ids;
+}
+
+// A record's file, without what is private to this store.
+Bytes shared_object(const store::Store &store, const store::Manifest::Item &item, const SharedIds &ids) {
+    store::Record record = read_item_record(store, item);
+    store::cut(record, item.end - item.begin, shorten_chunk); // any further tokens are another prompt's
+    record.header.id = ids.at(item.id);
+    record.header.parent = item.begin == 0 ? Digest() : ids.at(record.header.parent); // each store has its own root
+    Writer file{record.framing()};
+    file.raw(record.payload);
     return std::move(file.bytes);
 }
 
-void upload_profiles(Transfer &transfer, const Profiles &profiles, const ManifestItems &items) {
+void upload_profiles(Transfer &transfer, const StoreOptions &options, const ManifestItems &items) {
+    const Profiles profiles(options);
     std::set<Digest> needed;
     for (const store::Manifest::Item &item : items) {
         if (item.profile) {
             needed.insert(item.profile);
+        }
+    }
+    for (const Digest &id : needed) {
+        if (ProfileOrigin::of(profiles.path_of(id)).is_private && !options.publishes_profile) {
+            fail(KVSEQ_ERR_ARGUMENT, "that prompt needs a private profile, which was fitted on your prompts; store and "
+                                     "publish it with `kvseq warm --shared`, or allow that with --publish-profile");
         }
     }
     for (const Digest &id : needed) {
@@ -97,10 +145,12 @@ void upload_profiles(Transfer &transfer, const Profiles &profiles, const Manifes
     }
 }
 
-// Sets each item's content.
+// Sets each item's content, and gives it its shared id.
 void upload_records(Transfer &transfer, const store::Store &store, ManifestItems &items) {
+    const SharedIds ids = name_by_content(store, items);
     Transfer::in_parallel(items.size(), [&](size_t i) {
-        Bytes object = shared_object(store, items[i]);
+        Bytes object = shared_object(store, items[i], ids);
+        items[i].id = ids.at(items[i].id);
         items[i].content = digest(object);
         transfer.put_if_different(store::record_name(items[i].content), std::move(object));
     });
@@ -143,9 +193,13 @@ Json publish(const StoreOptions &options, const store::Match &path, Level worst)
         fail(KVSEQ_ERR_ARGUMENT, "that prompt has no KV that could be restored");
     }
 
-    ManifestItems items = list_items(store, path, level);
     Transfer transfer(options, Transfer::kCommandTimeout);
-    upload_profiles(transfer, Profiles(options), items);
+    const store::Match compressed = compress_raw_chunks(options, path);
+    if (compressed.length() != path.length()) {
+        fail_as_gone();
+    }
+    ManifestItems items = list_items(store, compressed, level);
+    upload_profiles(transfer, options, items);
     upload_records(transfer, store, items);
     upload_manifests(transfer, root, level, tokens, items);
     return {{"tokens", tokens.size()}, {"level", name_of(level)}, {"bytes_sent", transfer.bytes_sent()}};

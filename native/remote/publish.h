@@ -8,7 +8,8 @@
 namespace kvseq {
 
 // Publishes a path of the local store, with those of its checkpoints that are no worse than `worst`, and returns a
-// report. Objects go before the manifests that name them, so a reader never finds half a prompt.
+// report. Raw chunks are compressed first. Objects go before the manifests that name them, so a reader never finds half
+// a prompt.
 Json publish(const StoreOptions &options, const store::Match &path, Level worst);
 
 } // namespace kvseq

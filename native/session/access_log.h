@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cache/prefix_cache.h"
+#include "store/raw_tier.h"
 
 namespace kvseq {
 
@@ -22,6 +23,9 @@ class AccessLog {
     void add_edit(const store::Match &original, size_t n_reused);
     // Counts a visit alone: for a draft model's records.
     void add_visit(const CacheHit &hit);
+
+    // Has the raw tier step aside: see store::note_slow_disk().
+    void add_slow_disk(const store::Config &config) { visits_.push_back(store::note_slow_disk(config)); }
 
     size_t size() const { return visits_.size(); }
     // Returns all that was added, and forgets it.

@@ -9,6 +9,11 @@ constexpr double kTypicalSpeedup = 15; // of restoring over prefill, until both 
 constexpr double kNegligibleSeconds = 0.005;
 constexpr double kMaxPlausibleSeconds = 1e9;
 
+constexpr double kSchedulingNoiseSeconds = 0.1;
+
+// On a disk that the raw tier suits, a raw token takes about a fifth of the time of a compressed one.
+double as_compressed_tokens(DecodingWork work) { return work.compressed + work.raw / 5; }
+
 std::string prefill_cost_name(const Digest &weights) { return "prefill:" + weights.hex(); }
 std::string restore_cost_name(const Digest &weights) { return "restore:" + weights.hex(); }
 
@@ -33,9 +38,9 @@ void CostModel::note_prefill(size_t n_tokens, double seconds) {
     }
 }
 
-void CostModel::note_restore(size_t n_tokens, double decoding_work, double seconds) {
-    if (n_tokens >= kMinTimedTokens && seconds > 0) {
-        measured_.restore = seconds / decoding_work;
+void CostModel::note_restore(size_t n_tokens, DecodingWork work, double seconds) {
+    if (n_tokens >= kMinTimedTokens && seconds > 0 && work.compressed > work.raw) {
+        measured_.restore = seconds / as_compressed_tokens(work);
     }
 }
 
@@ -46,11 +51,16 @@ double CostModel::prefill_seconds(size_t n_tokens) const {
 
 double CostModel::read_timeout(size_t n_tokens) const { return std::max(prefill_seconds(n_tokens), kMinReadTimeout); }
 
-bool CostModel::is_worth_restoring(size_t n_gained, double decoding_work) const {
+bool CostModel::is_worth_restoring(size_t n_gained, DecodingWork work) const {
     if (measured_.prefill == 0 || measured_.restore == 0) {
-        return decoding_work <= static_cast<double>(n_gained) * kTypicalSpeedup;
+        return as_compressed_tokens(work) <= static_cast<double>(n_gained) * kTypicalSpeedup;
     }
-    return decoding_work * measured_.restore <= prefill_seconds(n_gained) + kNegligibleSeconds;
+    return as_compressed_tokens(work) * measured_.restore <= prefill_seconds(n_gained) + kNegligibleSeconds;
+}
+
+bool CostModel::shows_slow_disk(DecodingWork work, double seconds, double typical_cost) const {
+    const double cost = measured_.restore > 0 ? measured_.restore : typical_cost;
+    return work.raw > work.compressed && seconds > (work.raw + work.compressed) * cost + kSchedulingNoiseSeconds;
 }
 
 } // namespace kvseq

@@ -159,7 +159,7 @@ bool Request::decide_to_restore() {
     if (missing.last <= missing.first || n_before_edit_ != kAll) {
         return false;
     }
-    if (services_.costs.is_worth_restoring(missing.size(), decoding_work(target_.engine, missing))) {
+    if (services_.costs.is_worth_restoring(missing.size(), decoding_work(target_.engine, found_.hit.match, missing))) {
         return true;
     }
     if (n_held_ == 0) {
@@ -197,12 +197,7 @@ Request::Phase Request::restore_target(const Deadline &deadline) {
     if (!step_restore(deadline)) {
         return Phase::restore_target;
     }
-    if (restore_->is_complete()) {
-        const Range restored{n_held_, restore_->n_held()};
-        services_.costs.note_restore(restored.size(), decoding_work(target_.engine, restored),
-                                     restore_->decode_seconds());
-        restore_seconds_ += restore_->decode_seconds();
-    }
+    learn_from_restore();
     n_held_ = restore_->n_held();
     n_from_store_ = n_held_;
     const bool tries_again = restore_->met_bad_record() && n_restores_ < kMaxRestores;
@@ -211,6 +206,27 @@ Request::Phase Request::restore_target(const Deadline &deadline) {
         return Phase::look_up_target;
     }
     return finish_target();
+}
+
+void Request::learn_from_restore() {
+    // About what one thread decodes in a second, in bytes of state.
+    constexpr double kTypicalDecodingRate = 150e6;
+
+    const Range wanted{n_held_, found_.hit.length()};
+    const DecodingWork work = decoding_work(target_.engine, found_.hit.match, wanted);
+    const double seconds = restore_->decode_seconds();
+    if (restore_->is_complete()) {
+        services_.costs.note_restore(wanted.size(), work, seconds);
+        restore_seconds_ += seconds;
+    }
+    if (const std::optional<state::Layout> &layout = target_.engine.format().attention) {
+        const int n_threads = target_.cache->resources().n_threads;
+        const double rate = kTypicalDecodingRate * (n_threads > 0 ? n_threads : default_threads());
+        const double typical_cost = static_cast<double>(layout->shape.token_bytes()) / rate;
+        if (!found_.hit.checkpoint && services_.costs.shows_slow_disk(work, seconds, typical_cost)) {
+            services_.access_log.add_slow_disk(target_.cache->store().config());
+        }
+    }
 }
 
 // The target has all that it will get from the store.

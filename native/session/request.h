@@ -64,6 +64,7 @@ class Request {
     void start_target_restore(const Deadline &deadline);
     void start_restore(const CachedSequence &sequence, RestoreSource source);
     bool step_restore(const Deadline &deadline);
+    void learn_from_restore();
     Phase finish_target();
     Phase handle_stop(const Deadline &deadline);
     void take_checkpoint(CachedSequence &sequence, const Deadline &deadline);

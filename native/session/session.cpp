@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/log.h"
+#include "cache/compaction.h"
 #include "store/inventory.h"
 #include "store/removal.h"
 
@@ -29,6 +30,11 @@ TokenCosts add_root_and_read_costs(const PrefixCache &cache) {
     }
 }
 
+void compress_to_make_room(CacheResources &resources, uint64_t record_bytes, const std::atomic<bool> &stop) {
+    Pool pool(resources.n_threads);
+    Compactor(resources, pool, stop).make_room_for(record_bytes);
+}
+
 // What kvseq_confirm() counts as stored. At `replay`, that is the tokens alone.
 CacheHit stored_part(const PrefixCache &cache, const Tokens &tokens) {
     if (cache.resources().options.level != Level::replay) {
@@ -50,11 +56,13 @@ void Session::require_usable(const CacheOptions &options) {
 }
 
 Session::Session(std::shared_ptr<CacheResources> resources, HostContext target,
-                 std::shared_ptr<const Tokenizer> tokenizer)
+                 std::shared_ptr<const Tokenizer> tokenizer, Calibrator calibrator, HostActivity::Times idle_times)
     : resources_(std::move(resources)), target_(std::move(target)),
       services_(*resources_, *target_.engine, std::move(tokenizer)),
       files_(resources_->store, [this](const store::Record &record) { queue_digest(record); }),
-      scopes_(resources_, target_, files_) {
+      scopes_(resources_, target_, files_),
+      idle_work_{resources_, std::make_shared<HostActivity>(idle_times), std::move(calibrator),
+                 scopes_.attached_identity().weights, std::filesystem::absolute(target_.model.path)} {
     if (!target_.engine->format().has_own_state) {
         fail(KVSEQ_ERR_MODEL, "this context keeps no state of its own");
     }
@@ -73,6 +81,7 @@ void Session::open_store() {
 }
 
 Session::~Session() {
+    idle_work_.activity->close();
     slots_.clear();
     resources_->store.lock().use_short_timeout();
     try {
@@ -180,6 +189,7 @@ void Session::save(SeqId sequence, const Prompt &evaluated) {
         slot.scope->trie_drafter.learn(evaluated.prefix(slot.request->n_before_edit()), slot.request->n_known());
         has_saved_since_flush_ = true;
         slot.request->save(evaluated.tokens);
+        queue([activity = idle_work_.activity](const std::atomic<bool> &) { activity->note_change(); });
     } catch (const std::exception &error) {
         warn("not stored: ", error.what());
     }
@@ -188,6 +198,13 @@ void Session::save(SeqId sequence, const Prompt &evaluated) {
 Tokens Session::draft(SeqId sequence, const Tokens &tokens, size_t max_tokens) {
     Slot &slot = slot_with_request(sequence);
     return slot.scope->trie_drafter.propose(slot.scope->target_cache, tokens, max_tokens, slot.draft_length);
+}
+
+void Session::set_idle(bool is_idle) {
+    idle_work_.activity->set_idle(is_idle);
+    if (is_idle) {
+        std::call_once(starts_idle_work_, [&] { resources_->background.start(idle_work_); });
+    }
 }
 
 void Session::flush(double seconds) {
@@ -239,13 +256,15 @@ void Session::queue_access_log() {
         return;
     }
     services_.costs.measured().add_to(visits.back(), scopes_.attached_identity().weights);
-    queue([store = resources_->store, visits = std::move(visits)](const std::atomic<bool> &stop) {
-        store.until(stop).record(visits);
+    queue([resources = resources_, visits = std::move(visits)](const std::atomic<bool> &stop) {
+        compress_to_make_room(*resources, /*record_bytes=*/0, stop); // The last writer may have had a higher cap.
+        resources->store.until(stop).record(visits);
     });
 }
 
 void Session::queue_deferred_checkpoints(uint32_t min_gap) {
     queue([resources = resources_, min_gap](const std::atomic<bool> &stop) {
+        compress_to_make_room(*resources, resources->deferred_checkpoints.bytes(), stop);
         resources->deferred_checkpoints.write(resources->store.until(stop), min_gap);
     });
 }

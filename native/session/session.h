@@ -1,6 +1,7 @@
 // The cache on one host context: a kvseq_cache. It keeps a Request for each sequence, and all that outlives them.
 #pragma once
 
+#include "session/idle_work.h"
 #include "session/request.h"
 #include "session/scopes.h"
 #include "session/store_size.h"
@@ -15,7 +16,8 @@ class Session {
     static void require_usable(const CacheOptions &options);
     void require_draft_allowed(size_t n_draft_sequences) const;
 
-    Session(std::shared_ptr<CacheResources> resources, HostContext target, std::shared_ptr<const Tokenizer> tokenizer);
+    Session(std::shared_ptr<CacheResources> resources, HostContext target, std::shared_ptr<const Tokenizer> tokenizer,
+            Calibrator calibrator = {}, HostActivity::Times idle_times = {});
     ~Session();
     Session(const Session &) = delete;
     Session &operator=(const Session &) = delete;
@@ -32,6 +34,7 @@ class Session {
 
     uint64_t store_size() const { return store_size_.read(*resources_); }
     void note_prefill(size_t n_tokens, double seconds) { services_.costs.note_prefill(n_tokens, seconds); }
+    void set_idle(bool is_idle);
     bool is_saving() const { return services_.saves.is_busy(); }
     void flush(double seconds);
     void confirm(const Prompt &prompt, bool pin);
@@ -61,6 +64,8 @@ class Session {
     Scopes scopes_;
     std::map<SeqId, Slot> slots_;
     bool has_saved_since_flush_ = false;
+    const IdleWork idle_work_;
+    std::once_flag starts_idle_work_;
     mutable StoreSize store_size_;
 };
 

@@ -129,7 +129,7 @@ Bytes pack_with_predictor(const Settings &settings, const StateToPack &input, co
     }
 
     const std::vector<Digest> keys = input.identity.profile_keys(reads_draft_kv ? forward.draft_weights : Digest());
-    use_profile(params, profiles.current(keys), settings.cache.kl);
+    use_profile(params, profiles.current_for_file(keys), settings.cache.kl);
     if (!params.profile) {
         fail(KVSEQ_ERR_PROFILE, "this predictor needs a profile: run `kvseq calibrate -m MODEL",
              reads_draft_kv ? " -md DRAFT" : "", "` first");

@@ -96,7 +96,7 @@ Bytes compress(const Settings &given, View state, const ReleaseInput &release) {
         return pack_with_predictor(settings, input, params, profiles, pool);
     }
 
-    use_profile(params, profiles.current(identity.profile_keys()), settings.cache.kl);
+    use_profile(params, profiles.current_for_file(identity.profile_keys()), settings.cache.kl);
     Bytes packed = codec::pack(state, parsed, weights, params, pool, release);
     if (!params.profile && params.geometry.fits(*parsed.kv)) {
         suggest_calibration(settings.store.open(), identity.profile_key());

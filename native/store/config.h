@@ -8,6 +8,7 @@
 #include <atomic>
 #include <cstdint>
 #include <functional>
+#include <optional>
 
 namespace kvseq::store {
 
@@ -16,6 +17,8 @@ struct Config {
     Path directory;
     // The cap that the user set, or 0 for the default that capacity() describes.
     uint64_t max_bytes = 0;
+    // The bound that the user set on the raw tier, if any.
+    std::optional<uint64_t> max_raw_bytes;
     // Tests replace these two, to inject faults and to move time.
     Files *files = &real_files();
     std::function<double()> clock = seconds_since_epoch;

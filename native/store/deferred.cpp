@@ -147,15 +147,19 @@ void DeferredCheckpoints::take_over_earlier_turns(Conversation &conversation) {
     }
 }
 
-// All the conversations together may take as much memory as the budget lets one of them take on disk.
-bool DeferredCheckpoints::holds_too_much() const {
-    uint64_t bytes = 0;
+uint64_t DeferredCheckpoints::bytes() const {
+    uint64_t sum = 0;
     for (const Conversation &conversation : conversations_) {
         for (const Checkpoint &checkpoint : conversation.checkpoints) {
-            bytes += checkpoint.record->payload.size();
+            sum += checkpoint.record->payload.size();
         }
     }
-    return conversations_.size() > kMaxDeferredConversations || bytes > kMaxCheckpointBytes;
+    return sum;
+}
+
+// All the conversations together may take as much memory as the budget lets one of them take on disk.
+bool DeferredCheckpoints::holds_too_much() const {
+    return conversations_.size() > kMaxDeferredConversations || bytes() > kMaxCheckpointBytes;
 }
 
 DeferredCheckpoints::Conversation DeferredCheckpoints::pop_oldest() {

@@ -53,6 +53,9 @@ class DeferredCheckpoints {
     // written to the store and forgotten.
     void add(const Store &store, Conversation conversation);
 
+    // Returns the size of all that are held. Only the thread that makes changes may call this.
+    uint64_t bytes() const;
+
     // Returns the last checkpoint along a path, among those that are held here.
     std::optional<Row> last_on(const Match &path) const;
 

@@ -31,6 +31,10 @@ constexpr const char *kSchema = R"(
     CREATE TABLE numbers (name TEXT PRIMARY KEY, value REAL) WITHOUT ROWID;
 )";
 
+// The first release made its index without this, so every writer adds it. Queries repeat its condition too.
+constexpr const char *kAddRawIndex = "CREATE INDEX IF NOT EXISTS raw ON records (bytes) WHERE kind = 5";
+static_assert(stored_kind(Kind::chunk, Coding::raw) == 5);
+
 // This number is kept equal to the size of all the records, so that eviction need not add them up.
 constexpr const char *kRecordBytesName = "disk_bytes";
 
@@ -40,7 +44,7 @@ constexpr const char *kSelectRows = "SELECT id, parent, profile, kind, level, fi
 // Reads the current row of a query that starts with kSelectRows.
 Row read_row(Statement &query) {
     enum Column { id, parent, profile, kind, level, first, last, bytes, raw_bytes, heat, last_used, pinned, base };
-    if (query.integer(Column::kind) > static_cast<uint64_t>(kMaxRecordKind) ||
+    if (query.integer(Column::kind) > kMaxStoredKind ||
         query.integer(Column::level) > static_cast<uint64_t>(kMaxRecordLevel)) {
         throw IndexDamaged("a row has an unknown kind or level");
     }
@@ -49,7 +53,9 @@ Row read_row(Statement &query) {
     row.parent = query.digest(Column::parent);
     row.profile = query.digest(Column::profile);
     row.base = query.digest(Column::base);
-    row.kind = static_cast<Kind>(query.integer(Column::kind));
+    const auto [row_kind, coding] = parse_stored_kind(query.integer(Column::kind));
+    row.kind = row_kind;
+    row.is_raw = coding == Coding::raw;
     row.level = static_cast<Level>(query.integer(Column::level));
     row.begin = static_cast<uint32_t>(query.integer(Column::first));
     row.end = static_cast<uint32_t>(query.integer(Column::last));
@@ -111,6 +117,7 @@ Row Row::from(const Header &header) {
     row.base = header.base;
     row.kind = header.kind;
     row.level = header.level;
+    row.is_raw = header.coding == Coding::raw;
     row.begin = header.begin;
     row.end = header.end();
     return row;
@@ -123,6 +130,9 @@ Index::Index(const Path &path, Mode mode) : database_(path, access_for(mode)) {
         begin_writing(mode);
     }
     check_version();
+    if (mode != Mode::read) {
+        database_.execute(kAddRawIndex);
+    }
 }
 
 void Index::begin_writing(Mode mode) {
@@ -181,7 +191,7 @@ template <class... Values> std::vector<Row> Index::select(const char *clauses, c
 std::optional<Row> Index::find(const Digest &id) { return first_row(select("WHERE id = ?", id)); }
 
 bool Index::is_leaf(const Digest &id) {
-    return select("WHERE parent = ? AND kind = ? LIMIT 1", id, Kind::chunk).empty();
+    return select("WHERE parent = ? AND kind != ? LIMIT 1", id, Kind::checkpoint).empty();
 }
 
 std::vector<Row> Index::on_edge(const Digest &edge) { return select("WHERE edge = ? ORDER BY level", edge); }
@@ -204,6 +214,8 @@ std::vector<Row> Index::of_kind(Kind kind) {
 
 std::vector<Row> Index::all() { return select(""); }
 
+std::vector<Row> Index::raw_chunks() { return select("WHERE kind = 5"); }
+
 std::vector<Row> Index::orphans() {
     const Digest none;
     return select(
@@ -220,6 +232,14 @@ std::optional<Row> Index::eviction_victim(const ProtectedIds &spared, double max
 
 uint64_t Index::record_bytes() { return byte_count(kRecordBytesName); }
 
+std::pair<uint64_t, uint64_t> Index::total_and_largest_raw_bytes() {
+    const char *sql = "SELECT CAST(total(size) AS INTEGER), ifnull(max(size), 0) FROM "
+                      "(SELECT (bytes + ?1 - 1) / ?1 * ?1 AS size FROM records WHERE kind = 5)";
+    Statement query(database_, sql, kBlockBytes);
+    query.step();
+    return {query.integer(0), query.integer(1)};
+}
+
 uint64_t Index::own_bytes() {
     const double n_pages = pragma("page_count");
     const double n_free_pages = pragma("freelist_count"); // Committing gives these back.
@@ -231,8 +251,9 @@ void Index::insert(const Row &row, const Digest &edge) {
     // A rebuild inserts rows in any order, so a new row may have dependents already.
     const std::string insert_row =
         "INSERT INTO records VALUES (?1, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, " + count_dependents_sql("?1") + ", ?)";
-    Statement(database_, insert_row, row.id, row.parent, row.profile, row.kind, row.level, row.begin, row.end,
-              row.bytes, row.raw_bytes, row.heat, row.last_used, row.pinned, edge, worth_of(row), row.base)
+    const uint8_t kind = stored_kind(row.kind, row.is_raw ? Coding::raw : Coding::predicted);
+    Statement(database_, insert_row, row.id, row.parent, row.profile, kind, row.level, row.begin, row.end, row.bytes,
+              row.raw_bytes, row.heat, row.last_used, row.pinned, edge, worth_of(row), row.base)
         .run();
 
     // A record that is both the parent and the base counts this row twice, as count_dependents_sql() does.

@@ -25,6 +25,7 @@ struct Row {
     Digest base;
     Kind kind = Kind::chunk;
     Level level = Level::lossless;
+    bool is_raw = false;
     uint32_t begin = 0;
     uint32_t end = 0;
     uint64_t bytes = 0; // the size of the file
@@ -46,6 +47,9 @@ using ProtectedIds = std::array<Digest, 2>;
 
 // A file is counted as taking whole blocks of this size, which is the usual one.
 constexpr uint64_t kBlockBytes = 4096;
+
+// One more record can grow the index and the folder by this much, if each of their B-trees splits a page at once.
+constexpr uint64_t kMaxOverheadBytes = 12 * kBlockBytes;
 
 // One SQLite transaction, on one thread. Each operation opens its own: that is cheap, and a connection that stayed open
 // could be left holding an index that another process has deleted and rebuilt.
@@ -84,6 +88,7 @@ class Index {
     // Returns the records of a kind that has no parent: the roots, the models or the conversations.
     std::vector<Row> of_kind(Kind kind);
     std::vector<Row> all();
+    std::vector<Row> raw_chunks();
     // Returns the records whose parent or base has no row, or whose parent ends before they begin.
     std::vector<Row> orphans();
     // Returns the record that is least worth keeping, among those that no other record needs. It is never one that is
@@ -92,6 +97,8 @@ class Index {
 
     // Returns the size of all the records, each rounded up to whole blocks.
     uint64_t record_bytes();
+    // Returns the size of all the raw chunks, and of the largest, rounded likewise.
+    std::pair<uint64_t, uint64_t> total_and_largest_raw_bytes();
     // Returns the size that the index's own file will have once the transaction is committed.
     uint64_t own_bytes();
 

@@ -1,6 +1,7 @@
 #include "store/inventory.h"
 
 #include "base/error.h"
+#include "store/raw_tier.h"
 #include "store/record.h"
 
 #include <algorithm>
@@ -109,6 +110,9 @@ Inventory take_inventory(const Store &store) {
         inventory.numbers = index.numbers();
         inventory.usage = store.config().usage(index);
         inventory.capacity = store.config().capacity(index);
+        const RawTier tier(store.config(), index);
+        inventory.raw_tier_bytes = tier.bytes();
+        inventory.max_raw_tier_bytes = tier.max_bytes();
     });
 
     const TrieCopy trie(std::move(rows));

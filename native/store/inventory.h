@@ -32,6 +32,9 @@ struct Inventory {
     uint64_t usage = 0;                    // Config::usage()
     uint64_t capacity = 0;                 // Config::capacity()
 
+    uint64_t raw_tier_bytes = 0;
+    uint64_t max_raw_tier_bytes = 0;
+
     // These are totals over the chunks and the checkpoints.
     uint64_t n_chunks = 0;
     uint64_t n_tokens = 0;

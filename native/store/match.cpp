@@ -11,6 +11,7 @@ Link Link::from(const Row &row, uint32_t end) {
     link.profile = row.profile;
     link.base = row.base;
     link.level = row.level;
+    link.is_raw = row.is_raw;
     link.begin = row.begin;
     link.end = end;
     return link;

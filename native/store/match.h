@@ -17,6 +17,7 @@ struct Link {
     Digest profile;
     Digest base;
     Level level = Level::lossless;
+    bool is_raw = false; // when the link was made; the chunk may have been compressed since
     uint32_t begin = 0;
     uint32_t end = 0;
 
@@ -33,6 +34,8 @@ struct Match {
     std::vector<Link> path;
     // True if the search met a record that it could not read. A later search may get further.
     bool met_unreadable = false;
+    // count_compactions() when the search began.
+    uint64_t n_compactions = 0;
 
     // Returns the length of the prefix in tokens.
     uint32_t length() const { return path.empty() ? 0 : path.back().end; }

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <string>
+#include <tuple>
 #include <utility>
 
 namespace kvseq::store {
@@ -55,9 +56,10 @@ template <class File> Bytes read_header_bytes(const File &file) {
 
 Header parse_header(Reader &in) {
     Header header;
-    header.kind = in.get<Kind>();
+    const auto kind = in.get<uint8_t>();
     header.level = in.get<Level>();
-    require_supported("record kind", static_cast<uint64_t>(header.kind), static_cast<uint64_t>(kMaxRecordKind));
+    require_supported("record kind", kind, kMaxStoredKind);
+    std::tie(header.kind, header.coding) = parse_stored_kind(kind);
     require_supported("level", static_cast<uint64_t>(header.level), static_cast<uint64_t>(kMaxRecordLevel));
     header.id = in.get<Digest>();
     header.parent = in.get<Digest>();
@@ -94,7 +96,38 @@ template <class File> Record read_whole_record(const File &file, const std::stri
     return {std::move(frame.header), std::move(payload)};
 }
 
+Bytes write_framing(const Header &header, uint64_t payload_size, uint64_t payload_checksum) {
+    Writer fields;
+    fields.put(stored_kind(header.kind, header.coding));
+    fields.put(header.level);
+    fields.put(header.id);
+    fields.put(header.parent);
+    fields.put(header.profile);
+    fields.put(header.base);
+    fields.varint(header.begin);
+    fields.varint(header.raw_bytes);
+    write_tokens(fields, header.tokens);
+    fields.varint(payload_size);
+    fields.put(payload_checksum);
+
+    Writer out;
+    out.put(kRecordMagic);
+    out.put(kRecordVersion);
+    out.put(static_cast<uint32_t>(fields.bytes.size()));
+    out.put(checksum(fields.bytes));
+    out.raw(fields.bytes);
+    return std::move(out.bytes);
+}
+
 } // namespace
+
+std::pair<Kind, Coding> parse_stored_kind(uint8_t number) {
+    const auto last_kind = static_cast<uint8_t>(Kind::conversation);
+    if (number <= last_kind) {
+        return {static_cast<Kind>(number), Coding::predicted};
+    }
+    return {Kind::chunk, static_cast<Coding>(number - last_kind)};
+}
 
 Digest edge_key(const Digest &parent, uint32_t position, int32_t token) {
     Writer key;
@@ -121,6 +154,10 @@ Digest Header::edge() const {
 }
 
 void Record::name() {
+    if (header.coding == Coding::raw) {
+        header.id = random_digest();
+        return;
+    }
     Writer key;
     key.put(header.parent);
     key.put(header.base);
@@ -131,27 +168,10 @@ void Record::name() {
     header.id = secure_digest(key.bytes);
 }
 
-Bytes Record::framing() const {
-    Writer fields;
-    fields.put(header.kind);
-    fields.put(header.level);
-    fields.put(header.id);
-    fields.put(header.parent);
-    fields.put(header.profile);
-    fields.put(header.base);
-    fields.varint(header.begin);
-    fields.varint(header.raw_bytes);
-    write_tokens(fields, header.tokens);
-    fields.varint(payload.size());
-    fields.put(checksum(payload));
+Bytes Record::framing() const { return write_framing(header, payload.size(), checksum(payload)); }
 
-    Writer out;
-    out.put(kRecordMagic);
-    out.put(kRecordVersion);
-    out.put(static_cast<uint32_t>(fields.bytes.size()));
-    out.put(checksum(fields.bytes));
-    out.raw(fields.bytes);
-    return std::move(out.bytes);
+uint64_t Record::file_size() const {
+    return write_framing(header, payload.size(), /*payload_checksum=*/0).size() + payload.size();
 }
 
 Header read_header(const Path &path) { return read_frame(InputFile(path), path.stem()).header; }

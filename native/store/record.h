@@ -9,6 +9,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <utility>
 
 namespace kvseq::store {
 
@@ -21,12 +22,27 @@ enum class Kind : uint8_t {
     conversation = 4, // A named chat. It is never evicted.
 };
 
+// How a chunk holds its KV.
+enum class Coding : uint8_t {
+    predicted, // It is compressed, and may be predicted from the chunks before it. Other kinds of record say this too.
+    raw,       // It is not compressed yet: see raw_tier.h.
+    independent, // It was compressed while its parent was raw, so it is predicted from none of the chunks before it.
+};
+
+// Files and the index hold a record's kind and coding as one number. The two later codings follow the last kind.
+constexpr uint8_t stored_kind(Kind kind, Coding coding) {
+    const Kind first = coding == Coding::predicted ? kind : Kind::conversation;
+    return static_cast<uint8_t>(first) + static_cast<uint8_t>(coding);
+}
+std::pair<Kind, Coding> parse_stored_kind(uint8_t number);
+
 // The greatest kind and level that this version knows in a record. Only a newer version writes greater ones.
-constexpr Kind kMaxRecordKind = Kind::conversation;
+constexpr uint8_t kMaxStoredKind = stored_kind(Kind::chunk, Coding::independent);
 constexpr Level kMaxRecordLevel = Level::replay;
 
 struct Header {
     Kind kind = Kind::chunk;
+    Coding coding = Coding::predicted;
     // A record's level is never better than that of its ancestors.
     Level level = Level::lossless;
     Digest id;
@@ -57,12 +73,15 @@ struct Record {
 
     // Sets the id of a chunk or checkpoint, from its parent, base, position, level, tokens and payload. Through the
     // parent and the base, the id covers every token and every coded byte that decoding the record will read.
+    //
+    // A raw chunk keeps its id when it is compressed, so that its children need not change. Its id is random, since the
+    // same KV may be compressed otherwise at another time.
     void name();
 
     // Returns the bytes that come before the payload in the record's file.
     Bytes framing() const;
 
-    uint64_t file_size() const { return framing().size() + payload.size(); }
+    uint64_t file_size() const;
 };
 
 // Returns the key of the edges that leave `parent` at `position` with `token`. The index holds these keys in place of

@@ -4,6 +4,7 @@
 #include "base/log.h"
 #include "store/admission.h"
 #include "store/heat.h"
+#include "store/raw_tier.h"
 #include "store/search.h"
 
 #include <algorithm>
@@ -72,6 +73,14 @@ std::string summarize(const std::vector<std::string> &messages) {
 
 } // namespace
 
+uint64_t RecordChain::bytes() const {
+    uint64_t sum = 0;
+    for (const Record &record : records) {
+        sum += round_up(record.file_size(), kBlockBytes);
+    }
+    return sum;
+}
+
 Store Store::until(const std::atomic<bool> &stop) const {
     Store copy = *this;
     copy.config_.stop = &stop;
@@ -94,6 +103,7 @@ Match Store::match(const Digest &root, const Tokens &tokens, const Filter &filte
     query([&](Index &index) {
         const Match resumed = can_resume(index, start, filter) ? start : Match();
         found = search.extend(index, root, resumed);
+        found.n_compactions = count_compactions(index);
     });
 
     for (const std::string &message : search.warnings()) {
@@ -105,9 +115,9 @@ Match Store::match(const Digest &root, const Tokens &tokens, const Filter &filte
     return found;
 }
 
-// Returns whether all of an earlier match is still stored and usable.
+// Returns whether all of an earlier match is still stored as it was, and usable.
 bool Store::can_resume(Index &index, const Match &start, const Filter &filter) const {
-    if (start.path.empty()) {
+    if (start.path.empty() || start.n_compactions != count_compactions(index)) {
         return false;
     }
     // Erasing a record erases all below it. So if the last chunk is still there, the whole path is.
@@ -241,6 +251,9 @@ bool Store::admit_chain(Transaction &change, const RecordChain &offer) const {
     uint64_t stored_bytes = offer.earlier_bytes;
     for (size_t i = 0; i < offer.records.size(); ++i) {
         const Record &record = offer.records[i];
+        if (record.header.coding == Coding::raw && !RawTier(config_, change.index()).has_room_for(record.file_size())) {
+            return false;
+        }
         const ProtectedIds needed{record.header.parent, base};
         if (!admit(change, record, offer.keys.at(i), needed, stored_bytes)) {
             return false;

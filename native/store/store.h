@@ -59,6 +59,9 @@ struct RecordChain {
     uint64_t earlier_bytes = 0;
     // If true, the chain is stored even if the trie already has an edge there that could serve in its place.
     bool allows_duplicate = false;
+
+    // Returns what the records will count against the cap.
+    uint64_t bytes() const;
 };
 
 // A handle on a store. It holds no open file and no lock between calls, so threads and processes can share a store
@@ -113,7 +116,7 @@ class Store {
         stale, // The parent or base has gone, or another writer stored these tokens first. Match again, and retry.
         full,  // A record was not admitted. Those before it were stored.
     };
-    // Stores the records in order, for as long as admit() accepts them.
+    // Stores the records in order, for as long as admit() accepts them, and the raw tier has room for raw ones.
     Outcome append(const RecordChain &offer) const;
     // Call this after Outcome::full, with the keys of what was not stored. It counts their refusal, and returns the
     // error that explains it to the user.

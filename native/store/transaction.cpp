@@ -8,9 +8,6 @@
 namespace kvseq::store {
 namespace {
 
-// One more record can grow the index and the folder by this much, if each of their B-trees splits a page at once.
-constexpr uint64_t kMaxOverheadBytes = 12 * kBlockBytes;
-
 // If the index is unreadable or unsupported, this throws, and so the change touches nothing.
 bool index_opens_undamaged(const Config &config) {
     try {

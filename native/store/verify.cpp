@@ -21,7 +21,9 @@ std::vector<Digest> find_suspects(const Config &config, const std::vector<Row> &
     for (const Row &row : rows) {
         try {
             const Header header = read_record(config.record(row.id), check).header;
-            if (header.end() != row.end || header.level != row.level || header.kind != row.kind) {
+            const bool is_raw = header.coding == Coding::raw;
+            if (header.end() != row.end || header.level != row.level || header.kind != row.kind ||
+                is_raw != row.is_raw) {
                 suspects.push_back(row.id);
             }
         } catch (const Error &error) {

@@ -154,6 +154,10 @@ def _make_parser() -> argparse.ArgumentParser:
     add("--port", type=_port, help="the port to listen on (default: 8080)")
     add("--dir", help="the cache's folder (default: $KVSEQ_DIR, or else one in your system's cache folder)")
     add("--max-size", metavar="SIZE", help="the cache's size limit, such as 20G (default: $KVSEQ_MAX_SIZE)")
+    add(
+        "--hot-size", metavar="SIZE", help="how much new KV stays uncompressed; 0 for none (default: a quarter of that)"
+    )
+    add("--auto-calibrate", metavar="on|off|all", help="whether to calibrate on stored prompts when idle (default: on)")
     add("--level", help="how much to compress: lossless, high (default), compact or replay")
     add("--namespace", metavar="NAME", default="", help="keep these entries apart from those of other namespaces")
     add("--deltas", action="store_true", help="store a near-duplicate prompt as its difference from another")
@@ -183,7 +187,8 @@ def parse(words: list[str]) -> Flags:
     own, others = parser.parse_known_args([_usual_spelling(word) for word in words])
     server = ServerFlags(others)
 
-    store = {name: getattr(own, name) for name in ("max_size", "level", "deltas", "shared", "shared_timeout")}
+    names = ("max_size", "hot_size", "auto_calibrate", "level", "deltas", "shared", "shared_timeout")
+    store = {name: getattr(own, name) for name in names}
     store["directory"] = own.dir
     try:
         _native.options(**store)

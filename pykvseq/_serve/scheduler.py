@@ -43,6 +43,7 @@ class Scheduler:
         # Whoever saves, erases or restores a slot holds this. It is fair, so it also keeps the requests in order.
         self._turn = asyncio.Lock()
         self._changed = asyncio.Event()
+        cache.store.set_idle(True)
 
     async def until(self, condition: Callable[[], object]) -> None:
         """Wait for a condition on the requests, the slots or the spool."""
@@ -67,6 +68,7 @@ class Scheduler:
     async def lease(self, request: Completion) -> AsyncIterator[Lease]:
         """Wait for a slot, and fill it. The block must have hung up on the server by the time it ends."""
         self.n_requests += 1
+        self._cache.store.set_idle(False)
         lease = None
         try:
             if chosen := self._chosen_slot(request):
@@ -81,6 +83,7 @@ class Scheduler:
                 await uninterrupted(self._finish(lease))
         finally:
             self.n_requests -= 1
+            self._cache.store.set_idle(self.n_requests == 0)
             self.last_activity = time.monotonic()
             if lease:
                 self._release(lease)

@@ -140,6 +140,9 @@ class SlotStore:
     def note_prefill(self, n_tokens: int, seconds: float) -> None:
         self._thread.submit(self._session.note_prefill, n_tokens, seconds)
 
+    def set_idle(self, is_idle: bool) -> None:
+        self._session.set_idle(is_idle)
+
     async def size(self) -> int:
         return await asyncio.to_thread(self._session.store_size)
 

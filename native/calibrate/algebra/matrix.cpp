@@ -80,6 +80,12 @@ Matrix Matrix::transposed() const {
     return flipped;
 }
 
+void Matrix::set_columns(size_t first, const Matrix &part) {
+    for (size_t row = 0; row < n_rows; ++row) {
+        std::copy_n(part[row], part.n_columns, (*this)[row] + first);
+    }
+}
+
 Matrix Matrix::column_range(size_t first, size_t count) const {
     Matrix range(n_rows, count);
     for (size_t row = 0; row < n_rows; ++row) {

@@ -33,6 +33,8 @@ struct Matrix {
     float mean() const;
     float mean_diagonal() const;
     Matrix transposed() const;
+    // Copies all of `part`, which has the same rows, to the columns from `first` on.
+    void set_columns(size_t first, const Matrix &part);
     // These return a copy of the rows or the columns [first, first + count), or of those that are listed.
     Matrix row_range(size_t first, size_t count) const;
     Matrix column_range(size_t first, size_t count) const;

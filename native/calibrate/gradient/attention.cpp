@@ -1,19 +1,12 @@
 #include "calibrate/gradient/attention.h"
 
-#include "calibrate/algebra/softmax.h"
+#include "calibrate/algebra/attention_head.h"
 
 #include <algorithm>
 #include <cmath>
 
 namespace kvseq::calibrate {
 namespace {
-
-// As ggml stores them in the node.
-struct AttentionParams {
-    float scale;
-    float max_bias; // ALiBi's, or 0
-    float softcap;  // 0 for none
-};
 
 // The factor by which ALiBi multiplies a head's mask.
 float alibi_slope(float max_bias, size_t head, size_t n_heads) {
@@ -40,66 +33,6 @@ Matrix mask_by_cell(const Tape &tape, const ggml_tensor *node, size_t n_columns)
     return by_cell;
 }
 
-// One KV head's keys or values, with a row for each cell and then zeros.
-struct CachedHead {
-    Matrix rows;
-    Matrix columns; // the transpose
-    Matrix gradient;
-
-    CachedHead(const Matrix &all_heads, size_t head, size_t n_cells)
-        : rows(round_up(n_cells, kColumnMultiple), all_heads.n_columns), gradient(rows.n_rows, rows.n_columns) {
-        std::copy_n(all_heads[head * n_cells], n_cells * rows.n_columns, rows[0]);
-        columns = rows.transposed();
-    }
-};
-
-// What one query head adds to its scores, besides Q K^T.
-struct ScoreTerms {
-    AttentionParams params;
-    const Matrix &mask;
-    float mask_slope;
-    float sink; // the score of a learned sink, which has no value, or minus infinity
-};
-
-// Turns one query's row of Q K^T into its attention weights, and its row of G V^T into dS.
-void differentiate_softmax(const ScoreTerms &terms, size_t query, float *weights, float *score_gradients) {
-    const size_t n_cells = terms.mask.n_columns;
-    const float *mask = terms.mask[query];
-    std::vector<float> slopes(n_cells, terms.params.scale); // of each score, against Q K^T
-    for (size_t cell = 0; cell < n_cells; ++cell) {
-        weights[cell] *= terms.params.scale;
-    }
-    if (terms.params.softcap != 0) {
-        for (size_t cell = 0; cell < n_cells; ++cell) {
-            const float squashed = std::tanh(weights[cell] / terms.params.softcap);
-            weights[cell] = terms.params.softcap * squashed;
-            slopes[cell] *= 1 - squashed * squashed;
-        }
-    }
-    for (size_t cell = 0; cell < n_cells; ++cell) {
-        weights[cell] += terms.mask_slope * mask[cell];
-    }
-    clamped_softmax(weights, n_cells, terms.sink);
-
-    const float mean = dot(weights, score_gradients, n_cells);
-    for (size_t cell = 0; cell < n_cells; ++cell) {
-        score_gradients[cell] = slopes[cell] * weights[cell] * (score_gradients[cell] - mean);
-    }
-}
-
-// Adds to the gradients of `keys` and `values`, and returns that of the queries.
-Matrix differentiate_head(const Matrix &queries, const Matrix &output_gradient, const ScoreTerms &terms,
-                          CachedHead &keys, CachedHead &values) {
-    Matrix weights = product(queries, keys.columns);
-    Matrix score_gradients = product(output_gradient, values.columns);
-    for (size_t query = 0; query < queries.n_rows; ++query) {
-        differentiate_softmax(terms, query, weights[query], score_gradients[query]);
-    }
-    values.gradient.add(transposed_product(weights, output_gradient));
-    keys.gradient.add(transposed_product(score_gradients, queries));
-    return product(score_gradients, keys.rows);
-}
-
 } // namespace
 
 void differentiate_attention(const Tape &tape, const ggml_tensor *node, const Matrix &output_gradient,
@@ -124,8 +57,10 @@ void differentiate_attention(const Tape &tape, const ggml_tensor *node, const Ma
     Matrix query_gradients = zeros_like(query_tensor);
 
     pool.each(n_kv_heads, [&](size_t kv_head) {
-        CachedHead keys(all_keys, kv_head, n_cells);
-        CachedHead values(all_values, kv_head, n_cells);
+        const CachedHead keys(all_keys.row_range(kv_head * n_cells, n_cells));
+        const CachedHead values(all_values.row_range(kv_head * n_cells, n_cells));
+        Matrix key_gradient(keys.rows.n_rows, keys.rows.n_columns);
+        Matrix value_gradient(values.rows.n_rows, values.rows.n_columns);
         for (size_t head = kv_head * group_size; head < (kv_head + 1) * group_size; ++head) {
             Matrix head_gradient(n_queries, output_gradient.n_columns);
             for (size_t query = 0; query < n_queries; ++query) {
@@ -134,11 +69,13 @@ void differentiate_attention(const Tape &tape, const ggml_tensor *node, const Ma
             const float sink = sinks ? tape.values(sinks).values[head] : -INFINITY;
             const ScoreTerms terms{params, mask, alibi_slope(params.max_bias, head, n_heads), sink};
             const Matrix queries = all_queries.row_range(head * n_queries, n_queries);
-            const Matrix gradient = differentiate_head(queries, head_gradient, terms, keys, values);
-            std::copy(gradient.values.begin(), gradient.values.end(), query_gradients[head * n_queries]);
+            const HeadGradients of_head = differentiate_head(queries, head_gradient, terms, keys, values);
+            std::copy(of_head.queries.values.begin(), of_head.queries.values.end(), query_gradients[head * n_queries]);
+            key_gradient.add(of_head.keys);
+            value_gradient.add(of_head.values);
         }
-        std::copy_n(keys.gradient[0], n_cells * all_keys.n_columns, all_keys[kv_head * n_cells]);
-        std::copy_n(values.gradient[0], n_cells * all_values.n_columns, all_values[kv_head * n_cells]);
+        std::copy_n(key_gradient[0], n_cells * all_keys.n_columns, all_keys[kv_head * n_cells]);
+        std::copy_n(value_gradient[0], n_cells * all_values.n_columns, all_values[kv_head * n_cells]);
     });
 
     gradients.add(query_tensor, query_gradients);

@@ -1,8 +1,4 @@
-// The derivative of attention.
-//
-// With weights P = softmax(scale * Q K^T + mask), the output is P V. If G is the output's gradient, then
-//
-//     dV = P^T G,    dS = scale * P * (G V^T - each row's mean of that under P),    dQ = dS K,    dK = dS^T Q.
+// The derivative of ggml's attention node.
 #pragma once
 
 #include "calibrate/gradient/tape.h"

@@ -5,8 +5,8 @@
 // of experts, and goes on along the residual stream beside it.
 #pragma once
 
+#include "calibrate/common/weights.h"
 #include "calibrate/gradient/tape.h"
-#include "calibrate/gradient/weights.h"
 
 #include <functional>
 

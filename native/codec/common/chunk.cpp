@@ -4,13 +4,16 @@
 
 namespace kvseq::codec {
 
-std::vector<ChunkRange> cut_into_chunks(uint32_t begin, uint32_t end) {
+std::vector<ChunkRange> cut_into_chunks(uint32_t begin, uint32_t end, const std::vector<uint32_t> &cuts) {
     std::vector<ChunkRange> ranges;
     uint32_t position = begin;
     while (position < end) {
         ChunkRange range;
         range.begin = position;
         range.count = std::min(end - position, kChunkTokens - position % kChunkTokens);
+        if (const auto cut = std::upper_bound(cuts.begin(), cuts.end(), position); cut != cuts.end()) {
+            range.count = std::min(range.count, *cut - position);
+        }
         range.used = range.count;
         ranges.push_back(range);
         position += range.count;
@@ -61,7 +64,7 @@ std::vector<Chain> Chain::independent_chains() const {
     std::vector<Chain> chains;
     for (size_t i = 0; i < chunks.size(); ++i) {
         const bool starts_segment = chunks[i].begin % kSegmentTokens == 0;
-        if (i == 0 || starts_segment || !payloads[i].is_coded_like(payloads[i - 1])) {
+        if (i == 0 || starts_segment || chunks[i].is_independent || !payloads[i].is_coded_like(payloads[i - 1])) {
             chains.emplace_back();
         }
         chains.back().chunks.push_back(chunks[i]);

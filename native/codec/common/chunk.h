@@ -42,8 +42,9 @@ struct ChunkRange {
     }
 };
 
-// Cuts positions [begin, end) at the multiples of kChunkTokens. The ranges have no step yet.
-std::vector<ChunkRange> cut_into_chunks(uint32_t begin, uint32_t end);
+// Cuts positions [begin, end) at the multiples of kChunkTokens, and at the rising positions `cuts`. The ranges have no
+// step yet.
+std::vector<ChunkRange> cut_into_chunks(uint32_t begin, uint32_t end, const std::vector<uint32_t> &cuts = {});
 
 struct DeltaReference;
 
@@ -54,6 +55,7 @@ struct ChunkView {
     uint32_t used = 0;
     View payload;
     std::shared_ptr<const DeltaReference> base; // null unless the chunk is a delta
+    bool is_independent = false;                // if true, it was predicted from none of the chunks before it
 
     uint32_t used_end() const { return begin + used; }
 };
@@ -91,7 +93,8 @@ class Chain {
     // Throws KVSEQ_ERR_FORMAT unless each chunk starts where the one before it ends, and every payload parses.
     explicit Chain(std::vector<ChunkView> consecutive);
 
-    // Cuts the chain wherever prediction starts afresh: at each segment, and where the method or its basis changes.
+    // Cuts the chain wherever prediction starts afresh: at each segment, at an independent chunk, and where the method
+    // or its basis changes.
     std::vector<Chain> independent_chains() const;
     std::vector<ChunkRange> ranges() const;
     // Each chunk's section for one stage. Throws KVSEQ_ERR_FORMAT unless every chunk has `n_stages` sections.

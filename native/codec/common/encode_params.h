@@ -52,6 +52,8 @@ struct EncodeParams {
     const SideInformation *side_information = nullptr;
     // Rising positions: the first that this save codes, and then each from which the sequence is likely to go on.
     std::vector<uint32_t> ends;
+    // Rising positions at which a chunk must end, besides the multiples of kChunkTokens. There are none with `base`.
+    std::vector<uint32_t> cuts;
     // Gives the heads of a sliding window's layers. Without it, a window is coded losslessly.
     std::function<Geometry(const state::Shape &)> window_geometry;
     RateRules rate_rules;

@@ -121,6 +121,10 @@ struct Profile {
     Geometry draft;       // the draft model's, which has no layers unless the profile predicts from one
     uint32_t n_sinks = 0; // how many leading positions the encoder keeps exactly
     Fidelity fidelity;
+    // True if it was fitted on stored prompts, and so may reveal something of them.
+    bool is_private = false;
+    // For a profile that was fitted automatically, the bits per value that `high` took in its check. Otherwise 0.
+    float automatic_bits = 0;
     std::vector<StageModel> stages;
     // The maps of a sliding window's own layers, or null. They are valid for as long as this profile is.
     std::shared_ptr<const Profile> window;
@@ -134,6 +138,7 @@ struct Profile {
         return *owned;
     }
 
+    bool is_automatic() const { return automatic_bits > 0; }
     Method method() const { return version == 1 ? Method::calibrated_v1 : Method::calibrated; }
     // The number of values in the largest summary that a stage hands to the next.
     size_t summary_width() const;

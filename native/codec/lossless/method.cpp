@@ -5,7 +5,7 @@
 namespace kvseq::codec::lossless {
 
 std::vector<EncodedChunk> encode(const EncodeJob &job) {
-    const std::vector<ChunkRange> ranges = cut_into_chunks(job.begin, job.end);
+    const std::vector<ChunkRange> ranges = cut_into_chunks(job.begin, job.end, job.params.cuts);
     const size_t n_tensors = count_exact_sections(job.kv.shape);
     std::vector<std::vector<Bytes>> sections_by_chunk(ranges.size(), std::vector<Bytes>(n_tensors));
     job.pool.each(ranges.size() * n_tensors, [&](size_t task) {

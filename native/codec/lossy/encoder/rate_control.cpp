@@ -239,7 +239,7 @@ RatePlan plan_rate(const EncodeJob &job, const Geometry &geometry) {
     const bool has_profile = params.profile != nullptr;
 
     RatePlan plan;
-    plan.chunks = cut_into_chunks(job.begin, job.end);
+    plan.chunks = cut_into_chunks(job.begin, job.end, params.cuts);
     plan.is_exact.resize(job.end - job.begin);
     for (ChunkRange &chunk : plan.chunks) {
         const float collisions = collision_probability(job.tokens, chunk);
