@@ -23,6 +23,7 @@ class Section:
 SECTIONS = (
     Section("peers", "peers.restart:measure", 5, "a long prompt after a restart, beside the peers"),
     Section("conversations", "peers.conversations:measure", 5, "six conversations under one disk cap"),
+    Section("raw_tier", "cache.raw_tier:measure", 3, "a recent prompt in the raw tier, beside a slot file"),
     Section("recall", "peers.recall:measure", 4, "planted facts that are recalled exactly"),
     Section("growth", "cache.growth:measure", 3, "time and memory of `kvseq run` as the prompt grows"),
     Section("ablation", "codec.ablation:measure_steps", 4, "what each step of the codec buys"),

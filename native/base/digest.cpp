@@ -48,6 +48,16 @@ Digest digest(View data) {
 
 uint64_t checksum(View data) { return XXH3_64bits(data.data, data.size); }
 
+struct Checksummer::State : XXH3_state_t {};
+
+Checksummer::Checksummer() : state_(std::make_unique<State>()) { XXH3_64bits_reset(state_.get()); }
+
+Checksummer::~Checksummer() = default;
+
+void Checksummer::add(View data) { XXH3_64bits_update(state_.get(), data.data, data.size); }
+
+uint64_t Checksummer::result() const { return XXH3_64bits_digest(state_.get()); }
+
 Digest secure_digest(View data) {
     std::array<unsigned char, SHA256_DIGEST_SIZE> full{};
     sha256_hash(full.data(), data.data, data.size);

@@ -5,6 +5,7 @@
 
 #include <array>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 
@@ -28,6 +29,22 @@ struct Digest {
 // These two are XXH3, which is about as fast as reading memory. They detect accidents, but not deliberate collisions.
 Digest digest(View data);
 uint64_t checksum(View data);
+
+// Gives the checksum() of all that is added to it.
+class Checksummer {
+  public:
+    Checksummer();
+    ~Checksummer();
+    Checksummer(const Checksummer &) = delete;
+    Checksummer &operator=(const Checksummer &) = delete;
+
+    void add(View data);
+    uint64_t result() const;
+
+  private:
+    struct State;
+    std::unique_ptr<State> state_;
+};
 
 // Returns the first half of SHA-256. Use it where a crafted collision could give one user another's data.
 Digest secure_digest(View data);

@@ -1,11 +1,19 @@
 #include "cache/decode.h"
 
 #include "cache/raw_chunk.h"
-#include "cache/record_check.h"
 #include "model/ggml_types.h"
 
 namespace kvseq {
 namespace {
+
+// Every chunk has rows in nearly every huge page of a state. Threads that fault on one page at once each clear one.
+void touch_pages(const Buffer<uint8_t> &bytes, Pool &pool) {
+    constexpr size_t kHugePageBytes = 2 << 20;
+    pool.each(bytes.size() / kHugePageBytes, [&](size_t page) {
+        volatile uint8_t &byte = bytes[page * kHugePageBytes];
+        byte = byte;
+    });
+}
 
 bool holds_base_of(const store::Match &draft_path, const DraftedChunk &chunk) {
     return std::any_of(draft_path.path.begin(), draft_path.path.end(),
@@ -39,6 +47,7 @@ state::Built ChunkDecoder::read(const store::Match &path, Range range, const sta
     const auto holds_first = [&](const store::Link &link) { return link.end > range.first; };
     const size_t first = std::find_if(path.path.begin(), path.path.end(), holds_first)->begin;
     state::Built built = allocate({first, range.last}, layout, sequence, trailer);
+    touch_pages(built.bytes, pool_);
     for (const Range &compressed : read_raw_chunks(built.kv, path)) {
         const size_t end = read_compressed_chunks(built.kv, path, compressed);
         if (end == first) {
@@ -53,7 +62,7 @@ state::Built ChunkDecoder::read(const store::Match &path, Range range, const sta
     return built;
 }
 
-// Each thread holds one record at a time. One that has been compressed since the lookup is left, as is a bad one.
+// A chunk that has been compressed since the lookup is left, and so is a bad one: loading it deals with the fault.
 std::vector<Range> ChunkDecoder::read_raw_chunks(const state::Kv &out, const store::Match &path) const {
     std::vector<store::Link> links;
     for (store::Link link : path.path) {
@@ -65,14 +74,7 @@ std::vector<Range> ChunkDecoder::read_raw_chunks(const state::Kv &out, const sto
     pool_.each(links.size(), [&](size_t i) {
         check_stop(&stop_);
         store::Link &link = links[i];
-        if (link.is_raw) {
-            const std::optional<store::Record> record = resources_.store.read(link.id, check_payload_header);
-            link.is_raw = record && record->header.coding == store::Coding::raw && record->header.end() >= link.end &&
-                          RawChunk::read(*record).description.shape == out.shape;
-            if (link.is_raw) {
-                RawChunk::read(*record).copy_to(out, link.end);
-            }
-        }
+        link.is_raw = link.is_raw && read_raw_chunk_into(out, resources_.store.config().record(link.id), link.end);
     });
 
     std::vector<Range> left;

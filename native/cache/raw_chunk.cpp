@@ -31,6 +31,28 @@ RawChunk::Description read_description(Reader &in) {
     return description;
 }
 
+void read_rows_into(const state::Kv &out, store::PayloadStream &payload, uint32_t end) {
+    const store::Header &header = payload.header();
+    const size_t count = header.tokens.size();
+    const uint64_t rows_bytes = count * out.shape.token_bytes();
+    codec::require_chunk_shape(header.begin >= out.begin && header.begin < end && rows_bytes < payload.left());
+    Bytes scratch(payload.left() - rows_bytes);
+    payload.read(scratch.data(), scratch.size());
+    Reader in(scratch);
+    codec::require_chunk_shape(read_description(in).shape == out.shape && in.left() == 0);
+
+    for (size_t tensor = 0; tensor < out.shape.tensors.size(); ++tensor) {
+        const size_t row_bytes = out.shape.tensors[tensor].row_bytes;
+        if (uint8_t *rows = out.contiguous_rows(tensor, header.begin); rows && end == header.end()) {
+            payload.read(rows, count * row_bytes);
+        } else {
+            scratch.resize(count * row_bytes);
+            payload.read(scratch.data(), scratch.size());
+            out.write(out.all_of(tensor), header.begin, end - header.begin, scratch.data(), row_bytes);
+        }
+    }
+}
+
 } // namespace
 
 RawChunk RawChunk::read(const store::Record &record) {
@@ -75,6 +97,19 @@ Bytes RawChunk::shortened(uint32_t n_tokens) const {
         out.raw({rows.data, rows.size / count * n_tokens});
     }
     return std::move(out.bytes);
+}
+
+bool read_raw_chunk_into(const state::Kv &out, const Path &file, uint32_t end) {
+    try {
+        store::PayloadStream payload(file);
+        if (payload.header().coding != store::Coding::raw || payload.header().end() < end) {
+            return false;
+        }
+        read_rows_into(out, payload, end);
+        return true;
+    } catch (const Error &) {
+        return false;
+    }
 }
 
 } // namespace kvseq

@@ -33,4 +33,8 @@ struct RawChunk {
     Bytes shortened(uint32_t n_tokens) const;
 };
 
+// Does what RawChunk::copy_to() does, straight from a record's file. Returns false, and may leave anything at those
+// positions, unless the file is intact, is still raw, and reaches `end`.
+bool read_raw_chunk_into(const state::Kv &out, const Path &file, uint32_t end);
+
 } // namespace kvseq

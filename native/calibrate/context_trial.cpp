@@ -8,6 +8,7 @@ class ContextTailModel final : public TailModel {
     explicit ContextTailModel(const LlamaContext &context) : context_(context) {}
 
     size_t vocabulary_size() const override { return kvseq::vocabulary_size(context_.get()); }
+    bool has_noise_floor() const override { return true; }
     void load(View state) override { restore_state(context_, state); }
 
     std::vector<const float *> evaluate(const Tokens &tokens, size_t n_prefix) override {

@@ -61,6 +61,14 @@ struct ToState {
     }
 };
 
+// A chunk's part of one channel is too short for the CPU to learn to fetch it ahead.
+void prefetch(const uint8_t *bytes, size_t size) {
+    constexpr size_t kCacheLineBytes = 64;
+    for (size_t offset = 0; offset < size; offset += kCacheLineBytes) {
+        __builtin_prefetch(bytes + offset);
+    }
+}
+
 // `index` counts positions from kv.begin.
 size_t cell_of(const Kv &kv, size_t index) { return kv.cells.empty() ? index : kv.cells[index]; }
 
@@ -86,6 +94,9 @@ void transfer_transposed(const Kv &kv, Columns columns, size_t first_index, size
     const bool can_use_blocks = element_bytes == sizeof(uint16_t) && kv.cells.empty() && n_channels % kBlockSize == 0;
     const size_t n_rows_in_blocks = can_use_blocks ? count / kBlockSize * kBlockSize : 0;
     for (size_t channel = 0; channel < n_channels; channel += kBlockSize) {
+        for (size_t next = channel + kBlockSize; next < std::min(channel + 2 * kBlockSize, n_channels); ++next) {
+            prefetch(channels + next * channel_bytes + first_index * sizeof(uint16_t), n_rows_in_blocks * sizeof(uint16_t));
+        }
         for (size_t row = 0; row < n_rows_in_blocks; row += kBlockSize) {
             uint8_t *in_state = channels + channel * channel_bytes + (first_index + row) * sizeof(uint16_t);
             Direction::transpose(in_state, channel_bytes, rows + row * stride + channel * sizeof(uint16_t), stride);
@@ -116,6 +127,14 @@ void transfer(const Kv &kv, Columns columns, size_t first, size_t count, typenam
 
 } // namespace
 
+uint8_t *Kv::contiguous_rows(size_t tensor, size_t first) const {
+    const bool is_transposed = tensor >= shape.n_layers() && v_element_bytes != 0;
+    if (is_transposed || !cells.empty() || !data[tensor]) {
+        return nullptr;
+    }
+    return data[tensor] + (first - begin) * shape.tensors[tensor].row_bytes;
+}
+
 void Kv::read(Columns columns, size_t first, size_t count, void *rows, size_t stride) const {
     transfer<FromState>(*this, columns, first, count, static_cast<uint8_t *>(rows), stride);
 }
@@ -125,12 +144,18 @@ void Kv::write(Columns columns, size_t first, size_t count, const void *rows, si
 }
 
 void Kv::copy_from(const Kv &other, size_t first, size_t last) const {
-    // The two states may be laid out differently, so the rows go through a buffer, which is small enough to stay
+    // If the two states are laid out differently, the rows go through a buffer, which is small enough to stay
     // cached.
     constexpr size_t kBufferRows = 64;
     Bytes buffer;
     for (size_t tensor = 0; tensor < shape.tensors.size(); ++tensor) {
         const size_t row_bytes = shape.tensors[tensor].row_bytes;
+        const uint8_t *from = other.contiguous_rows(tensor, first);
+        uint8_t *to = contiguous_rows(tensor, first);
+        if (from && to) {
+            std::memcpy(to, from, (last - first) * row_bytes);
+            continue;
+        }
         buffer.resize(kBufferRows * row_bytes);
         for (size_t position = first; position < last; position += kBufferRows) {
             const size_t count = std::min(kBufferRows, last - position);

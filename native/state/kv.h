@@ -83,6 +83,9 @@ struct Kv {
 
     Columns all_of(size_t tensor) const { return {tensor, 0, shape.tensors[tensor].row_bytes}; }
 
+    // Where a position's row lies in a tensor, if the next positions' rows follow it directly. Otherwise null.
+    uint8_t *contiguous_rows(size_t tensor, size_t first) const;
+
     // These copy positions [first, first + count) to or from `rows`, which lie `stride` bytes apart.
     void read(Columns columns, size_t first, size_t count, void *rows, size_t stride) const;
     void write(Columns columns, size_t first, size_t count, const void *rows, size_t stride) const;

@@ -186,4 +186,18 @@ Record read_record(const Path &path, const PayloadCheck &check) {
 
 Record parse_record(View file, const Digest &id) { return read_whole_record(MemoryFile{file}, id.hex()); }
 
+PayloadStream::PayloadStream(const Path &path) : file_(path) {
+    Frame frame = read_frame(file_, path.stem());
+    header_ = std::move(frame.header);
+    offset_ = frame.payload_offset;
+    expected_checksum_ = frame.payload_checksum;
+}
+
+void PayloadStream::read(void *out, size_t size) {
+    file_.read(offset_, out, size);
+    checksummer_.add({out, size});
+    offset_ += size;
+    require_valid(left() > 0 || checksummer_.result() == expected_checksum_, "a record fails its checksum");
+}
+
 } // namespace kvseq::store

@@ -108,4 +108,22 @@ Record read_record(const Path &path, const PayloadCheck &check = nullptr);
 // Parses and checks the bytes of a file that should hold record `id`.
 Record parse_record(View file, const Digest &id);
 
+// Reads a record's payload a piece at a time, to wherever its reader wants it. It throws as those three do.
+class PayloadStream {
+  public:
+    explicit PayloadStream(const Path &path);
+
+    const Header &header() const { return header_; }
+    uint64_t left() const { return file_.size() - offset_; }
+    // The read that reaches the end checks all that was read.
+    void read(void *out, size_t size);
+
+  private:
+    const InputFile file_;
+    Header header_;
+    uint64_t offset_ = 0;
+    uint64_t expected_checksum_ = 0;
+    Checksummer checksummer_;
+};
+
 } // namespace kvseq::store

@@ -72,9 +72,13 @@ float Matrix::mean_diagonal() const {
 
 Matrix Matrix::transposed() const {
     Matrix flipped(n_columns, n_rows);
-    for (size_t i = 0; i < n_rows; ++i) {
+    // A band of rows at a time, so that each line of the result is written whole while it is cached.
+    for (size_t first = 0; first < n_rows; first += kColumnMultiple) {
+        const size_t last = std::min(first + kColumnMultiple, n_rows);
         for (size_t j = 0; j < n_columns; ++j) {
-            flipped[j][i] = (*this)[i][j];
+            for (size_t i = first; i < last; ++i) {
+                flipped[j][i] = (*this)[i][j];
+            }
         }
     }
     return flipped;

@@ -1,5 +1,8 @@
 #include "calibrate/algebra/softmax.h"
 
+#include "base/bytes.h"
+#include "base/cpu.h"
+
 #include <Eigen/Core>
 
 #include <algorithm>
@@ -15,6 +18,19 @@ double log_sum_exp(const float *logits, size_t count) {
         sum += std::exp(logits[i] - max_logit);
     }
     return max_logit + std::log(sum);
+}
+
+// exp(x) for x from -80 to 0, within 3 parts in a million. Unlike libm's, a loop of these vectorizes.
+float exp_of_negative(float x) {
+    constexpr float kLn2 = 0.69314718F;
+    constexpr int32_t kExponentBias = 127;
+    constexpr int kMantissaBits = 23;
+    const auto octaves = static_cast<int32_t>(x * (1 / kLn2) - 0.5F);
+    const float rest = x - static_cast<float>(octaves) * kLn2;
+    const float series =
+        1 + rest * (1 + rest * (1.0F / 2 + rest * (1.0F / 6 + rest * (1.0F / 24 + rest * (1.0F / 120)))));
+    const int32_t power_bits = (octaves + kExponentBias) << kMantissaBits;
+    return series * load<float>(&power_bits);
 }
 
 } // namespace
@@ -40,7 +56,11 @@ void clamped_softmax(float *scores, size_t count, float other_score) {
     constexpr float kMinExponent = -24;
     auto array = Eigen::ArrayXf::Map(scores, static_cast<Eigen::Index>(count));
     const float max_score = std::max(array.maxCoeff(), other_score);
-    array = (array - max_score).max(kMinExponent).exp();
+    vectorized([=] {
+        for (size_t i = 0; i < count; ++i) {
+            scores[i] = exp_of_negative(std::max(scores[i] - max_score, kMinExponent));
+        }
+    });
     array *= 1 / (array.sum() + std::exp(other_score - max_score));
 }
 

@@ -168,8 +168,6 @@ class AutomaticCalibration {
         const StoredText::Excerpt excerpt = text_.read(passage.chunk, {0, passage.first + kMismatchTokens});
         const Tokens tail(excerpt.tokens.begin() + passage.first, excerpt.tokens.end());
         const double mismatch = transformer_.mismatch(excerpt.state.kv, passage.first, tail);
-        if (environment("KVSEQ_DEBUG") != "")
-            note("mismatch ", mismatch);
         if (mismatch > kMaxMismatch) {
             fail(KVSEQ_ERR_MODEL, "its architecture is not one that kvseq computes");
         }
@@ -198,8 +196,6 @@ class AutomaticCalibration {
         const HeldOutTrials trials(tails_of(transformer_), facts_, documents, pool_, progress_, &workspace_);
         const Json rows =
             set_steps(profile, kStepShare * step_share_for(sample_.fitted.size() * sample_.n_prefix), trials);
-        if (environment("KVSEQ_DEBUG") != "")
-            note(dump(rows), profile->fidelity.high_step, " ", profile->fidelity.compact_step);
         for (const Json &row : rows) {
             if (row.at("level") == name_of(Level::high) && profile->fidelity.compact_step > 0) {
                 return row.at("bits_per_value");

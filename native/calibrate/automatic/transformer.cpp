@@ -73,6 +73,7 @@ class OwnTailModel final : public TailModel {
     explicit OwnTailModel(const Transformer &transformer) : transformer_(transformer) {}
 
     size_t vocabulary_size() const override { return transformer_.model().head.n_outputs; }
+    bool has_noise_floor() const override { return false; }
     void load(View state) override { kv_ = parse_attention_kv(state, /*has_values=*/true); }
 
     std::vector<const float *> evaluate(const Tokens &tokens, size_t n_prefix) override {

@@ -7,7 +7,8 @@ namespace kvseq::calibrate {
 HeldOutTrials::HeldOutTrials(const std::shared_ptr<TailModel> &model, const ModelFacts &facts,
                              const std::vector<Document> &documents, Pool &pool, Progress &progress,
                              const Workspace *kept_scores)
-    : documents_(documents), progress_(progress), kept_scores_(kept_scores) {
+    : documents_(documents), progress_(progress), kept_scores_(kept_scores),
+      has_noise_floor_(model->has_noise_floor()) {
     trials_.reserve(documents.size());
     for (const Document &document : documents) {
         trials_.emplace_back(model, document.state->view(), facts, document.tokens, pool);

@@ -19,6 +19,8 @@ class HeldOutTrials {
                   const std::vector<Document> &documents, Pool &pool, Progress &progress,
                   const Workspace *kept_scores = nullptr);
 
+    bool has_noise_floor() const { return has_noise_floor_; }
+
     // Both throw KVSEQ_ERR_MODEL if the logits are not finite.
     Score score_requantized(ggml_type type) const;
     Score score_coded(codec::EncodeParams params) const; // with each document's draft KV, if it has one
@@ -31,6 +33,7 @@ class HeldOutTrials {
     const std::vector<Document> &documents_;
     Progress &progress_;
     const Workspace *kept_scores_;
+    bool has_noise_floor_;
     std::vector<Trial> trials_;
 };
 

@@ -148,7 +148,8 @@ Json set_steps(const std::shared_ptr<codec::Profile> &profile, double max_step_s
     Json rows = Json::array();
     std::map<ggml_type, Score> baselines;
     for (const ggml_type type : kBaselines) {
-        baselines[type] = trials.score_requantized(type);
+        const bool is_near_zero = type == GGML_TYPE_Q8_0 && !trials.has_noise_floor();
+        baselines[type] = is_near_zero ? Score() : trials.score_requantized(type);
         rows.push_back(report_row(cache_type_name(type), baselines[type]));
     }
     const auto [high, compact] = level_targets(baselines);

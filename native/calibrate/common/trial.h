@@ -48,6 +48,8 @@ class TailModel {
     virtual ~TailModel() = default;
 
     virtual size_t vocabulary_size() const = 0;
+    // Whether it rounds its activations, as llama.cpp does, so that any change of a state costs some KL.
+    virtual bool has_noise_floor() const = 0;
     // `state` must outlive the next evaluate().
     virtual void load(View state) = 0;
     // Evaluates the tokens from `n_prefix` on, and returns each one's logits. They are valid until the next call.
