@@ -94,8 +94,8 @@ def _check_store(report: Report, given: flags.Flags) -> None:
         report.problem("store", f"{folder} cannot be written. Give another folder with --dir or KVSEQ_DIR.")
         return
     limit = f" of at most {stats['max_bytes'] / 1e9:.1f} GB" if stats["max_bytes"] else ""
-    report.found("store", f"{folder}: {stats['entries']} entries, in {stats['bytes'] / 1e6:.1f} MB{limit}")
-    report.found("raw tier", f"{stats['hot_bytes'] / 1e6:.1f} MB is not compressed yet")
+    size = f"{stats['bytes'] / 1e6:.1f} MB{limit}, of which {stats['hot_bytes'] / 1e6:.1f} MB is still raw"
+    report.found("store", f"{folder}: {stats['entries']} entries, in {size}")
 
     for model in stats["models"]:
         report.found("calibration", f"{model['model']}: {model['calibration']}")

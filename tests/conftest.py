@@ -47,8 +47,22 @@ def pytest_collection_modifyitems(items):
 def store(tmp_path, monkeypatch):
     """The cache folder of this test, and of every process that it starts."""
     monkeypatch.setenv("KVSEQ_DIR", str(tmp_path / "cache"))
-    monkeypatch.delenv("KVSEQ_MAX_SIZE", raising=False)
+    for setting in ("KVSEQ_MAX_SIZE", "KVSEQ_HOT_SIZE", "KVSEQ_AUTO_CALIBRATE"):
+        monkeypatch.delenv(setting, raising=False)
     return tmp_path / "cache"
+
+
+@pytest.fixture
+def no_raw_tier(store, monkeypatch):
+    """Every save of this test is compressed at once."""
+    monkeypatch.setenv("KVSEQ_HOT_SIZE", "0")
+
+
+@pytest.fixture(params=["raw", "compressed"])
+def either_tier(request, store):
+    """For a test that holds whether saves go to the raw tier or not."""
+    if request.param == "compressed":
+        request.getfixturevalue("no_raw_tier")
 
 
 @pytest.fixture(scope="session")

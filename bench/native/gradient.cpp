@@ -1,5 +1,7 @@
-// Checks calibration's gradients against finite differences of llama.cpp's own forward pass.
+// Checks calibration's gradients against finite differences of llama.cpp's own forward pass, and those of automatic
+// calibration against them.
 #include "bench.h"
+#include "calibrate/automatic/transformer.h"
 #include "calibrate/cache_geometries.h"
 #include "calibrate/context_trial.h"
 #include "calibrate/fisher.h"
@@ -54,6 +56,31 @@ class DifferenceCheck {
         return std::sqrt(squared_errors / squared_changes);
     }
 
+    // Returns how far the gradient of kvseq's own pass is from that gradient, relative to it; or null for a model that
+    // the pass does not compute.
+    Json own_pass_error(const Path &file, const ModelFacts &facts) {
+        codec::Geometry geometry = geometry_;
+        codec::detect_pairing(geometry, document_.kv, 0, kGradientPrefix, pool_);
+        const Tokens tail(document_.tokens.begin() + kGradientPrefix, document_.tokens.end());
+        double squared_errors = 0;
+        double squared_values = 0;
+        const auto compare = [&](size_t layer, const calibrate::Matrix &gradient) {
+            for (size_t i = 0; i < gradient.values.size(); ++i) {
+                squared_errors += std::pow(gradient.values[i] - gradients_[layer].values[i], 2);
+                squared_values += std::pow(gradients_[layer].values[i], 2);
+            }
+        };
+        try {
+            calibrate::Transformer(file, facts, geometry, pool_).sample_gradient(document_.kv, tail, 0, compare);
+        } catch (const Error &error) {
+            if (error.status() != KVSEQ_ERR_MODEL) {
+                throw;
+            }
+            return nullptr;
+        }
+        return std::sqrt(squared_errors / squared_values);
+    }
+
   private:
     // The function's value, up to a constant.
     struct Outcome {
@@ -102,9 +129,11 @@ Json gradient(const Settings &settings) {
     capture_llama_log();
     const LlamaModel model(settings.model, settings.compute);
     const calibrate::Workspace workspace(Profiles(settings.store).folder(), digest(std::string("gradient")));
-    const double error = DifferenceCheck(model, workspace).relative_error();
+    DifferenceCheck check(model, workspace);
+    const Json row{{"relative error", check.relative_error()},
+                   {"error of the own pass", check.own_pass_error(settings.model.path, model.facts())}};
     workspace.discard();
-    return Json::array({{{"relative error", error}}});
+    return Json::array({row});
 }
 
 } // namespace kvseq::bench

@@ -153,6 +153,9 @@ void Compactor::compress_batch(const Batch &batch, const std::vector<uint32_t> &
 
     codec::EncodeParams params = params_for(raw, resources_.profiles);
     params.ends = ends;
+    if (!params.profile && params.is_lossy(raw.state.kv) && !raw.description.profile_keys.empty()) {
+        suggest_calibration(store_, raw.description.profile_keys.front());
+    }
     const LoadedChunks history = load_history(store_, path).value_or(LoadedChunks());
     std::vector<codec::EncodedChunk> chunks;
     try {

@@ -16,7 +16,13 @@ uint64_t parse_max_size(const std::string &text) {
     return bytes;
 }
 
-uint64_t parse_hot_size(const std::string &text) { return is_zero_size(text) ? 0 : parse_size(text); }
+uint64_t parse_hot_size(const std::string &text) {
+    try {
+        return is_zero_size(text) ? 0 : parse_size(text);
+    } catch (const Error &) {
+        fail(KVSEQ_ERR_ARGUMENT, "hot-size must be 0 or a size such as 500M, 20G or 1.5 GiB, not '", text, "'");
+    }
+}
 
 AutoCalibrate parse_auto_calibrate(const std::string &text) {
     if (text == "all") {

@@ -4,6 +4,7 @@ Their fidelity is for tests/fidelity/test_near_duplicates.py to say.
 """
 
 from llama_server import serving
+import pytest
 from support.command import LOSSLESS, kvseq, report, restored, run
 from support.edits import FIRST, LATER, LONGER, MAX_EVALUATED_AFTER_AN_EDIT, policy
 from support.llama import load, sequence_buffer
@@ -32,6 +33,7 @@ def test_deltas_are_only_for_who_asks(small):
         assert post(server, "/completion", {"prompt": FRIDAY, "n_predict": 0})["timings"]["prompt_n"] == 1
 
 
+@pytest.mark.usefixtures("no_raw_tier")
 def test_without_deltas_a_near_duplicate_changes_no_bit_of_what_is_restored(small, small_profile):
     llm = load(small())
 

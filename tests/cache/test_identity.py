@@ -234,6 +234,7 @@ def test_the_codec_undoes_the_rotation_that_yarn_made(small, tmp_path):
     assert right_size < compressed_size(*YARN_FLAGS, "--yarn-ext-factor", 0.5)
 
 
+@pytest.mark.usefixtures("no_raw_tier")
 def test_a_profile_calibrated_with_yarn_serves_a_host_that_uses_it(small, caplog):
     kvseq("calibrate", "-m", small(), "-c", 768, "--tokens", 4096, *YARN_FLAGS)
     python_evaluates(small(), letters(300), **YARN_OPTIONS)

@@ -40,6 +40,7 @@ def test_the_command_and_python_reuse_each_others_prompts(any_model, text):
 
 
 @pytest.mark.parametrize("flags", [[], *in_full(["-fa", "off"], ["-ctk", "q8_0", "-ctv", "q4_0"])], ids=" ".join)
+@pytest.mark.usefixtures("either_tier")
 def test_lossless_text_is_that_of_a_state_never_stored(model, text, flags):
     uncached = run(model, text(300), *flags, *LOSSLESS, "--no-cache", n=40)
     run(model, text(300), *flags, *LOSSLESS)
@@ -65,6 +66,7 @@ def test_a_better_entry_serves_a_lower_level_and_never_the_reverse(any_model, te
     assert restored_at("lossless", 122) == 40
 
 
+@pytest.mark.usefixtures("either_tier")
 def test_lossless_never_builds_on_what_a_lossy_cache_restored(any_model, text):
     run(any_model, text(100))
     llm = load(any_model)

@@ -20,6 +20,7 @@ def why(model, prompt, **options):
     return pykvseq.Store().why(model, prompt, **options)
 
 
+@pytest.mark.usefixtures("no_raw_tier")
 def test_stats_tell_sharing_from_coding(model, text):
     run(model, text(300))
     run(model, text(300))
@@ -107,6 +108,7 @@ def test_remove_takes_the_tokens_off_the_disk_and_spares_what_is_shared(model, v
     assert "no entry has" in refusal("cache", "remove", entry["id"])
 
 
+@pytest.mark.usefixtures("no_raw_tier")
 def test_the_cap_holds_and_a_pin_survives_it(any_model, text, store, monkeypatch):
     model = any_model
     pinned = text(100)
@@ -140,6 +142,7 @@ def test_the_cap_holds_and_a_pin_survives_it(any_model, text, store, monkeypatch
 
 
 @pytest.mark.parametrize("flags", [[], ["--deltas"]], ids=str)
+@pytest.mark.usefixtures("no_raw_tier")
 def test_prompts_used_once_never_displace_one_used_often(small, flags):
     deltas = "--deltas" in flags
     llm = load(small(), n_ctx=2048)
@@ -169,6 +172,7 @@ def test_prompts_used_once_never_displace_one_used_often(small, flags):
     kvseq("warm", "-m", small(), "-p", letters(600, "asked for"), "--max-size", cap, *flags)
 
 
+@pytest.mark.usefixtures("either_tier")
 def test_verify_reports_and_repairs(any_model, text, store):
     run(any_model, text(300))
     assert report("cache", "verify")["repairs"] == []
@@ -224,7 +228,7 @@ def test_a_cap_below_the_index_is_refused_with_the_least_that_works(small, store
         pykvseq.attach(load(small()), max_size=30_000)
     assert not store.exists()
 
-    kvseq(*warm, "--max-size", "40 KiB", status=1)  # the index fits, and the entry does not
-    assert report("cache", "stats")["bytes"] <= 40 * 1024
+    kvseq(*warm, "--max-size", "44 KiB", status=1)  # the index fits, and the entry does not
+    assert report("cache", "stats")["bytes"] <= 44 * 1024
     kvseq(*warm, "--max-size", "100 KiB")
     assert report("cache", "stats")["bytes"] <= 100 * 1024

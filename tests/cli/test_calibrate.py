@@ -69,17 +69,18 @@ def test_any_kl_above_the_floor(any_calibration, any_profile, state, any_model):
 
 
 @pytest.mark.full
-@pytest.mark.xfail(reason="each turn's last tokens keep their finer steps", raises=AssertionError, strict=True)
 def test_chunks_cost_what_the_whole_file_does(profile, model, text, store):
     llm = load(model)
     with pykvseq.attach(llm, namespace="shares the profile") as cache:
         for count in range(100, 1001, 150):
             prefilled(llm, text(count))
             cache.flush()
+    pykvseq.Store().compact()
     whole = len(pykvseq.compress(sequence_buffer(llm), model))
     assert whole < record_bytes(store) < 1.15 * whole
 
 
+@pytest.mark.usefixtures("no_raw_tier")
 def test_a_prompt_that_stops_far_short_of_a_stored_one_evaluates_its_last_tokens(
     any_calibration, any_model, text, store
 ):
@@ -103,6 +104,7 @@ def test_a_prompt_that_stops_far_short_of_a_stored_one_evaluates_its_last_tokens
         assert n_evaluated(tokens[:200]) == 32  # It is the same for KV that an earlier prompt restored.
 
 
+@pytest.mark.usefixtures("no_raw_tier")
 def test_a_running_cache_takes_up_a_new_profile_and_keeps_its_entries(any_calibration, any_model, model, text, store):
     llm = load(any_model)
     cache = pykvseq.attach(llm)
@@ -125,6 +127,7 @@ def test_a_running_cache_takes_up_a_new_profile_and_keeps_its_entries(any_calibr
 
 
 @pytest.mark.parametrize("damage", ["flip", "delete"])
+@pytest.mark.usefixtures("no_raw_tier")
 def test_a_lost_profile_costs_a_prefill(any_profile, any_model, text, damage):
     run(any_model, text(100))
     if damage == "flip":

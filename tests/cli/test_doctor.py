@@ -16,18 +16,19 @@ def findings(*flags, **options):
 def test_it_names_all_that_it_found(small, small_profile, store):
     kvseq("warm", "-m", small(), "-p", letters(50))
     found = findings("--llama-server", usual_program(), "-m", small())
-    assert list(found) == ["llama-server", "GPU", "llama-cpp-python", "libllama", "store", "profiles", "model"]
+    programs = ["llama-server", "GPU", "llama-cpp-python", "libllama"]
+    assert list(found) == [*programs, "store", "calibration", "model"]
     assert found["llama-server"].startswith(f"{usual_program()}, version")
     assert found["libllama"].startswith("the pinned one")
     assert found["store"].startswith(f"{store}: 1 entries")
-    assert found["profiles"].startswith("1.")
+    assert found["calibration"].endswith(": calibrated")
     assert "will cache it" in found["model"]
 
 
 def test_without_a_server_it_says_how_to_get_one(tmp_path):
     found = findings("--llama-server", tmp_path / "missing")
     assert "brew install llama.cpp" in found["llama-server"]
-    assert found["profiles"].startswith("none")
+    assert found["calibration"].startswith("no model")
 
 
 def test_it_fails_for_what_would_not_be_cached(small, tmp_path):

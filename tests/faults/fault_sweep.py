@@ -24,7 +24,16 @@ from typing import NamedTuple
 import numpy as np
 from support.llama import load, sequence_buffer
 from support.records import stored
-from support.store import all_files, change_marker, contents, index_file, install_profile, open_index
+from support.store import (
+    all_files,
+    change_marker,
+    contents,
+    folder_size,
+    index_file,
+    install_profile,
+    open_index,
+    record_files,
+)
 from support.texts import letters
 
 import pykvseq
@@ -48,6 +57,8 @@ NO_CALL = -1
 # The first has two chunks and is pinned, the second forks from it, and the third stands apart.
 STORED_PROMPTS = letters(270), letters(40) + "1" + letters(23, 1), "2" + letters(40, 2)
 NEW_PROMPT = letters(30) + "3" + letters(23, 3)
+PROMPTS_TO_FIT_ON = [letters(1250, f"fit {number}") for number in range(6)]
+MAX_QUANTIZATION_ERROR = 0.5  # The values of other tokens would be off by more than 1.
 INDEX_GROWTH_BYTES = 12 * 4096  # what a writer keeps free for the index
 
 interposer = ctypes.CDLL(None)
@@ -62,9 +73,10 @@ class Restored(NamedTuple):
 class Host:
     """Uses the cache as a host does, but lets each write end before it goes on, so that calls come in one order."""
 
-    def __init__(self, model, level):
-        self.llm = load(model, n_ctx=512, n_threads=1, n_threads_batch=1)
+    def __init__(self, model, level, hot_size):
+        self.llm = load(model, n_ctx=2048, n_threads=1, n_threads_batch=1)
         self.level = level
+        self.hot_size = hot_size
 
     def tokens(self, prompt):
         return tuple(self.llm.tokenize(prompt.encode()))
@@ -72,7 +84,8 @@ class Host:
     @contextlib.contextmanager
     def attached(self, folder, max_size=None):
         self.llm._ctx.kv_cache_clear()
-        with contextlib.closing(open_session(self.llm, directory=folder, level=self.level, max_size=max_size)) as cache:
+        settings = {"directory": folder, "level": self.level, "max_size": max_size, "hot_size": self.hot_size}
+        with contextlib.closing(open_session(self.llm, **settings)) as cache:
             cache.note_prefill(1000, 1000)  # a second for each token, so that no restore is skipped or timed out
             cache.flush()
             yield cache
@@ -106,7 +119,7 @@ class Scenario:
     def __init__(self, host, filled, operation):
         self.host = host
         self.operation = operation
-        self.action = operation.split()[0]  # save, evict, restore, verify or list
+        self.action = operation.split()[0]  # save, evict, compact, calibrate, restore, verify or list
         self.filled = filled  # has the stored prompts, and never changes
         self.start = filled.with_name("start")  # is what each case starts from
         self.folder = filled.with_name("cache")  # is where each case runs
@@ -119,8 +132,12 @@ class Scenario:
         self.faultless_answer, self.calls = self._run(NO_CALL, KILL)
         files_before = files(self.start)
         files_after = files(self.folder)
-        self.kept_files = {name: content for name, content in files_before.items() if name in files_after}
-        assert (self.kept_files != files_before) == (operation in ("evict", "verify damaged"))
+        self.kept_files = dict(files_before.items() & files_after.items())
+        self.compresses = self.action in ("compact", "calibrate") or operation == "save beside raw chunks"
+        assert (self.kept_files != files_before) == (self.compresses or operation in ("evict", "verify damaged"))
+        if self.compresses:
+            assert files_before.keys() <= files_after.keys(), "an entry was evicted"
+            assert (self.action == "calibrate") == any(name.endswith(".gguf") for name in files_after - files_before.keys())
         self.min_restored = {
             prompt: restored_from_a_copy(host, self.folder, prompt).n_tokens for prompt in self.stored_prompts
         }
@@ -134,14 +151,26 @@ class Scenario:
             assert nth < len(calls), "that call was not reached"
             assert without_ids(calls[nth]) == without_ids(self.calls[nth]), "another call failed"
             self._check_answer(answer)
+        if self.max_size:
+            assert folder_size(self.folder / "store") <= self.max_size, "the cap was exceeded"
         self._check_prompts_restore()
-        assert self.kept_files.items() <= files(self.folder).items(), "a file was removed or changed"
+        if self.compresses:  # A chunk that cannot be read is left raw, and another is compressed in its place.
+            assert files(self.start).keys() <= files(self.folder).keys(), "a file was removed"
+        else:
+            assert self.kept_files.items() <= files(self.folder).items(), "a file was removed or changed"
         self._check_index(may_be_torn=fault == KILL or (fault == LASTING_EIO and "pwrite" in self.calls[nth]))
 
     def _prepare_start(self):
         copy(self.filled, self.start)
         if self.operation == "evict":
             self.max_size = pykvseq.Store(self.start).stats()["bytes"] + INDEX_GROWTH_BYTES
+        elif self.operation in ("compact", "save beside raw chunks"):  # That save must compress some.
+            self.max_size = least_cap_for_raw_chunks(self.start)
+        elif self.operation == "calibrate":
+            with self.host.attached(self.start) as cache:
+                for prompt in PROMPTS_TO_FIT_ON:
+                    self.host.save(cache, self.host.tokens(prompt))
+            self.max_size = least_cap_for_raw_chunks(self.start)
         elif self.operation == "verify damaged":
             chunk = stored(self.start)[-1].path
             chunk.write_bytes(chunk.read_bytes()[:-1])
@@ -154,9 +183,11 @@ class Scenario:
             index_file(self.start).unlink()
 
     def _operate(self):
-        if self.action in ("verify", "list"):
-            store = pykvseq.Store(self.folder)
+        if self.action in ("verify", "list", "compact", "calibrate"):
+            store = pykvseq.Store(self.folder, self.max_size)
             try:
+                if self.action in ("compact", "calibrate"):
+                    return store.compact(threads=1)
                 return store.verify() if self.action == "verify" else store.list()
             except pykvseq.StorageError as error:
                 return error
@@ -209,7 +240,11 @@ class Scenario:
     def _check_bytes(self, prompt, restored):
         # A prompt's last token is never restored, so one more token gets exactly as many from the intact store.
         expected = faultless_restore(self.host, self.filled, prompt[: restored.n_tokens + 1])
-        assert restored == expected, "wrong bytes were restored"
+        if self.compresses:  # Each value is then as it was, or quantized.
+            assert restored.n_tokens == expected.n_tokens
+            assert relative_error(restored.state, expected.state) < MAX_QUANTIZATION_ERROR, "wrong values"
+        else:
+            assert restored == expected, "wrong bytes were restored"
 
     def _check_prompts_restore(self):
         with self.host.attached(self.folder) as cache:
@@ -224,6 +259,9 @@ class Scenario:
                 self.host.save(cache, self.new_prompt)
                 restored = self.host.restore(cache, self.new_prompt)
                 assert restored.n_tokens == len(self.new_prompt) - 1, "the save cannot be repeated"
+        if self.action in ("compact", "calibrate"):
+            assert pykvseq.Store(self.folder).compact()["hot_bytes"] == 0, "the compaction cannot be finished"
+            assert pykvseq.Store(self.folder).verify()["repairs"] == []
 
     def _check_index(self, may_be_torn):
         with open_index(self.folder) as index:
@@ -241,6 +279,18 @@ class Scenario:
 
         if not may_be_torn and self.operation != "verify without index":
             assert counters.get("misses", 0) > 0, "an intact index was rebuilt"  # which loses the counters
+
+
+def least_cap_for_raw_chunks(folder):
+    """Return a cap that leaves room to replace the largest chunk, and no more."""
+    return pykvseq.Store(folder).stats()["bytes"] + record_files(folder)[-1].stat().st_size + 2 * INDEX_GROWTH_BYTES
+
+
+def relative_error(state, expected_state):
+    """Return the error of the values in which two f16 states differ. All but their values is the same."""
+    bits, expected_bits = (np.frombuffer(buffer, np.uint16) for buffer in (state, expected_state))
+    values, expected = (array[bits != expected_bits].view(np.float16).astype(float) for array in (bits, expected_bits))
+    return np.linalg.norm(values - expected) / np.linalg.norm(expected) if len(values) else 0
 
 
 def without_ids(call):
@@ -267,7 +317,7 @@ def restored_from_a_copy(host, folder, prompt):
 @functools.cache
 def faultless_restore(host, folder, prompt):
     """Restore on another host like this one, since this one may have a cache attached."""
-    return restored_from_a_copy(Host(host.llm.model_path, host.level), folder, prompt)
+    return restored_from_a_copy(Host(host.llm.model_path, host.level, host.hot_size), folder, prompt)
 
 
 def fill(host, folder, profile):
@@ -284,10 +334,10 @@ def fill(host, folder, profile):
     store.pin(longest["id"])
 
 
-def sweep(folder, model, level, profile, operations, sample_size):
+def sweep(folder, model, level, hot_size, profile, operations, sample_size):
     """Run every case of each operation, or a sample of them. Return how many cases each call had, and the failures."""
     logging.getLogger("pykvseq").setLevel(logging.ERROR)
-    host = Host(model, level)
+    host = Host(model, level, hot_size)
     filled = Path(folder).resolve() / "filled"
     fill(host, filled, profile)
 

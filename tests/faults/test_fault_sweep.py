@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 from support.builds import shared_library
-from support.marks import needs_linux
+from support.marks import in_full, needs_linux
 from support.processes import interpreter
 
 pytestmark = needs_linux
@@ -21,11 +21,14 @@ HERE = Path(__file__).parent
 
 # A plain, a hybrid and a sliding-window model.
 SWEEPS = [
-    {"family": "llama", "level": "high", "operations": ["save", "verify", "list"]},
-    {"family": "llama", "level": "lossless", "operations": ["evict", "restore after a crash"]},
-    {"family": "lfm2", "level": "lossless", "operations": ["restore", "verify damaged"]},
-    {"family": "gemma3", "level": "compact", "operations": ["restore", "verify without index"]},
+    {"family": "llama", "level": "high", "hot_size": 0, "operations": ["save", "verify", "list"]},
+    {"family": "llama", "level": "lossless", "hot_size": 0, "operations": ["evict", "restore after a crash"]},
+    {"family": "lfm2", "level": "lossless", "hot_size": "1G", "operations": ["restore", "verify damaged"]},
+    {"family": "gemma3", "level": "compact", "hot_size": 0, "operations": ["restore", "verify without index"]},
+    {"family": "llama", "level": "high", "hot_size": "1G", "operations": ["save", "save beside raw chunks", "compact"]},
 ]
+# Each of its cases takes seconds, so even `make test-full` runs a sample of them.
+CALIBRATION = {"family": "llama", "level": "high", "hot_size": "1G", "operations": ["calibrate"]}
 
 
 def run_sweep(task, library):
@@ -37,26 +40,27 @@ def run_sweep(task, library):
     return json.loads(done.stdout)
 
 
-def run_all_sweeps(small, folder, sample_size=None, profile=None):
-    """Return how many cases each call had. The sweep at `high` uses `profile`, if there is one."""
+def run_sweeps(sweeps, small, folder, sample_size=None, profile=None):
+    """Return how many cases each call had. The sweeps at `high` use `profile`, if there is one."""
     library = folder / "interposer.so"
     shared_library(library, (HERE / "fault_sweep.c").read_text(), "-ldl")
     tasks = [
         {
             "model": str(small(sweep["family"])),
             "level": sweep["level"],
+            "hot_size": sweep["hot_size"],
             "operations": sweep["operations"],
             "profile": profile if sweep["level"] == "high" else None,
             "sample_size": sample_size,
         }
-        for sweep in SWEEPS
+        for sweep in sweeps
     ]
     with ThreadPoolExecutor(len(tasks)) as pool:
         outcomes = list(pool.map(lambda task: run_sweep(task, library), tasks))
 
     counts = collections.Counter()
     failures = []
-    for sweep, outcome in zip(SWEEPS, outcomes, strict=True):
+    for sweep, outcome in zip(sweeps, outcomes, strict=True):
         counts.update(outcome["counts"])
         failures += [f"{sweep['family']} at {sweep['level']}, {failure}" for failure in outcome["failures"]]
     print(f"{counts.total()} cases, of which {len(failures)} failed", *failures, sep="\n")
@@ -66,12 +70,17 @@ def run_all_sweeps(small, folder, sample_size=None, profile=None):
 
 def test_a_sample_of_faults_loses_nothing(small, tmp_path):
     n_operations = sum(len(sweep["operations"]) for sweep in SWEEPS)
-    assert run_all_sweeps(small, tmp_path, sample_size=20).total() == 20 * n_operations
+    assert run_sweeps(SWEEPS, small, tmp_path, sample_size=20).total() == 20 * n_operations
+
+
+@pytest.mark.parametrize("n_cases", [6, *in_full(300)])
+def test_a_sample_of_faults_in_a_calibration_loses_nothing(small, tmp_path, n_cases):
+    assert run_sweeps([CALIBRATION], small, tmp_path, sample_size=n_cases).total() == n_cases
 
 
 @pytest.mark.full
 def test_no_fault_loses_anything(small, small_calibration, tmp_path):
-    counts = run_all_sweeps(small, tmp_path, profile=small_calibration["profile"])
+    counts = run_sweeps(SWEEPS, small, tmp_path, profile=small_calibration["profile"])
     assert counts.total() >= 10_000
 
     # A call under another name, in another C library, would slip past the interposer. So these must have been seen.

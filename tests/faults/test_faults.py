@@ -30,7 +30,7 @@ def check_pinned_prompt_hits(model):
 
 
 @pytest.fixture
-def files(small, small_profile, store):
+def files(small, small_profile, store, no_raw_tier):
     """Store and pin PINNED with a profile, and return a file of each kind that it needs."""
     kvseq("warm", "-m", small(), "-p", PINNED, "--pin")
     return {
@@ -112,6 +112,7 @@ def blank_last_stream(payload):
 
 @pytest.mark.parametrize("finder", ["verify", "run"])
 @pytest.mark.parametrize(("level", "damage"), [("lossless", cut_last_byte), ("high", blank_last_stream)])
+@pytest.mark.usefixtures("no_raw_tier")
 def test_a_chunk_that_does_not_decode_goes_alone(small, store, finder, level, damage):
     pinned, *siblings, victim = [letters(100) + digit + letters(63, digit) for digit in "12345"]
     warm = "warm", "-m", small(), "--level", level, "-p"

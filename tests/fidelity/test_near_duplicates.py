@@ -57,6 +57,7 @@ def errors_on_one_text(judge, writer, body):
 
 
 @pytest.mark.parametrize("codec", ["uncalibrated", *in_full("calibrated")])
+@pytest.mark.usefixtures("no_raw_tier")
 def test_levels_keep_their_promise_on_unseen_text_and_its_near_duplicate(request, model, text, codec):
     if codec == "calibrated":
         request.getfixturevalue("profile")

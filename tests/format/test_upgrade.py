@@ -28,6 +28,7 @@ def last_chunk(store):
     return stored(store)[-1]
 
 
+@pytest.mark.usefixtures("no_raw_tier")
 def test_a_new_turn_continues_an_old_entry_with_the_new_codec(small, store):
     model = small("gemma3")
     shutil.copytree(FIRST_CACHE, store)

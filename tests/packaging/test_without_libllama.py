@@ -53,7 +53,7 @@ def test_a_state_round_trips_with_a_profile(small, small_profile, tmp_path, no_l
 @pytest.fixture
 def filled_store(small, small_profile, store):
     """A cache with one entry of two chunks, which need a profile."""
-    kvseq("warm", "-m", small(), "-p", letters(300))
+    kvseq("warm", "-m", small(), "-p", letters(300), "--hot-size", 0)
     return store
 
 

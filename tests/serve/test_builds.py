@@ -81,6 +81,7 @@ def test_it_restores_from_a_shared_store_at_a_url(usual, tiny, text, tmp_path):
         assert server.complete(text(600))["prompt_n"] == 1
 
 
+@pytest.mark.usefixtures("no_raw_tier")
 def test_it_uses_a_profile_that_the_command_made(usual, any_model, any_profile, text):
     with proxying(usual, any_model) as server:
         server.complete(text(300))

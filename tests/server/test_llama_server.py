@@ -37,6 +37,7 @@ def test_a_restart_forgets_nothing(model, text, n_tokens):
 @pytest.mark.parametrize(
     "flags", [["-np", 3, "-kvu"], *in_full(["-np", 3], ["-np", 1], ["-fa", "off"], ["-ctk", "q8_0"])], ids=str
 )
+@pytest.mark.usefixtures("either_tier")
 def test_a_restore_appends_exactly_what_was_stored(model, text, flags):
     with serving(model, *flags, *LOSSLESS_SERVER) as server:
         server.complete(text(600), id_slot=0)

@@ -89,19 +89,22 @@ def judge(path, folder):
     assert np.isfinite(prefilled).all()
     host.prefill(shifted_prompt)
 
-    host = Host(path, model, folder, "lossless")
-    n_evaluated, restored = host.prefill(prompt)
-    assert n_evaluated == 1
-    assert np.array_equal(restored, prefilled)
+    store = pykvseq.Store(folder)
+    for _tier in ("raw", "compressed"):
+        host = Host(path, model, folder, "lossless")
+        n_evaluated, restored = host.prefill(prompt)
+        assert n_evaluated == 1
+        assert np.array_equal(restored, prefilled)
+        store.compact()
     # This shows that the logits depend on the state, so that the comparison above could have failed.
     n_evaluated, shifted = host.prefill(shifted_prompt)
     assert n_evaluated == 1
     assert not np.array_equal(shifted, prefilled)
 
-    store = pykvseq.Store(folder)
     saved_for_one_prompt = store.stats()["bytes_saved_by_coding"] / 2
     store.purge()
     Host(path, model, folder, "high").prefill(prompt)
+    store.compact()
     n_evaluated, lossy = Host(path, model, folder, "high").prefill(prompt)
     assert n_evaluated == 1
     assert np.linalg.norm(lossy - prefilled) <= 0.1 * np.linalg.norm(prefilled)

@@ -21,12 +21,17 @@ class Record:
     CHECKPOINT = 2
     CONVERSATION = 4
 
+    # These are chunks too. A record's `stored_kind` tells them apart.
+    RAW = 5
+    INDEPENDENT = 6
+
     def __init__(self, path):
         self.path = path
         content = path.read_bytes()
         _, self.version, _, _ = _PREAMBLE.unpack_from(content)
         header = ByteReader(content[_PREAMBLE.size :])
-        self.kind = header.u8()
+        self.stored_kind = header.u8()
+        self.kind = self.CHUNK if self.stored_kind in (self.RAW, self.INDEPENDENT) else self.stored_kind
         header.u8()  # the level
         self.id = header.take(_ID_BYTES)
         self.parent = header.take(_ID_BYTES)

@@ -254,6 +254,7 @@ Sample resumed_or_new(const store::Store &store, const Workspace &workspace, Sam
 void calibrate_if_due(CacheResources &resources, const CalibrationRequest &request, Pool &pool, Progress &progress) {
     const store::Store store = resources.store.until(resources.is_closed);
     const StoredModel &model = request.model;
+    const std::optional<Path> profile_before = resources.profiles.newest_file_for(model.profile_key);
     const std::vector<store::Row> chunks = unseen_chunks(resources, model);
     if (store::count_tokens(chunks) < min_sample_tokens(kShortPrefix)) {
         return;
@@ -264,6 +265,10 @@ void calibrate_if_due(CacheResources &resources, const CalibrationRequest &reque
     }
 
     const std::unique_ptr<Workspace> workspace = open_workspace(resources.profiles, request, progress);
+    if (resources.profiles.newest_file_for(model.profile_key) != profile_before) {
+        workspace->discard(); // Another process has done it.
+        return;
+    }
     const Sample sample = resumed_or_new(store, *workspace, std::move(*fresh));
     CalibrationResult result = CalibrationResult::unsupported;
     try {

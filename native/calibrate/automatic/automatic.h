@@ -10,7 +10,8 @@
 namespace kvseq::calibrate {
 
 // A Calibrator. It acts if the model has no profile, or has an automatic one under which new text takes far more bits
-// than the text of its check did. After KVSEQ_ERR_CANCELLED or a crash, the next call resumes the work.
+// than the text of its check did. After KVSEQ_ERR_CANCELLED or a crash, the next call resumes the work. Throws
+// KVSEQ_ERR_BUSY if another process is calibrating, or compresses the chunks meanwhile.
 void calibrate_if_due(CacheResources &resources, const CalibrationRequest &request, Pool &pool, Progress &progress);
 
 } // namespace kvseq::calibrate

@@ -11,7 +11,7 @@ namespace {
 
 void require_stored(bool is_stored) {
     if (!is_stored) {
-        fail(KVSEQ_ERR_CANCELLED, "a prompt to calibrate on is no longer stored");
+        fail(KVSEQ_ERR_BUSY, "a prompt to calibrate on is no longer stored");
     }
 }
 

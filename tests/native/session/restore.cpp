@@ -76,6 +76,7 @@ TEST(session_never_serves_a_worse_level_than_was_asked_for) {
     const TemporaryFolder folder;
     Settings lossy = settings_in(folder);
     lossy.cache.level = Level::high;
+    lossy.store.max_raw_bytes = 0;
     const Tokens prompt = random_tokens(600, 1);
     FakeHost(lossy).read_and_save(prompt);
 

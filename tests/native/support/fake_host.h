@@ -31,7 +31,8 @@ std::vector<Path> record_files(const Settings &settings, store::Kind kind);
 
 class FakeHost {
   public:
-    explicit FakeHost(const Settings &settings, EngineKind kind = {}, uint64_t build = 0);
+    // The host is idle as soon as it says so.
+    explicit FakeHost(const Settings &settings, EngineKind kind = {}, uint64_t build = 0, Calibrator calibrator = {});
 
     void attach_draft_model();
     // Reads a prompt into a sequence, keeping what that has of it, and returns how many tokens it evaluated.
