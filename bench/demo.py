@@ -1,4 +1,4 @@
-"""`make demo`: start a long chat behind `kvseq serve`, restart the server, go on, and show what the restart cost.
+"""`make demo`: start a long chat behind `kvseq serve`, and go on with it after a restart: from raw KV, then compressed.
 
     python bench/demo.py LLAMA_SERVER MODEL CACHE_FOLDER
 
@@ -61,8 +61,16 @@ def ask(url: str, chat: Chat) -> tuple[str, float]:
     return reply["choices"][0]["message"]["content"], seconds
 
 
-def store_stats(cache: Path) -> Any:
-    return json.loads(subprocess.check_output([KVSEQ, "cache", "stats", "--json", "--dir", cache]))
+def cache_report(action: str, cache: Path) -> Any:
+    command = [str(KVSEQ), "cache", action, "--json", "--dir", str(cache)]
+    return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+
+
+def ask_after_a_restart(program: str, model: str, cache: Path, chat: Chat) -> float:
+    with serving(program, model, cache) as url:
+        answer, seconds = ask(url, chat)
+    print(f"  {answer.strip()!r}")
+    return seconds
 
 
 def demonstrate(program: str, model: str, cache: Path) -> None:
@@ -74,24 +82,25 @@ def demonstrate(program: str, model: str, cache: Path) -> None:
     ]
     print(f"\nStarting a chat about a long text, with {Path(model).name}", flush=True)
     with serving(program, model, cache) as url:
-        answer, cold = ask(url, chat)
+        answer, prefilled = ask(url, chat)
 
     print("The server has exited. Starting it again, to ask for the room from the chat's first line", flush=True)
     chat += [{"role": "assistant", "content": answer}, {"role": "user", "content": "Which room is the meeting in?"}]
     chat.append({"role": "assistant", "content": "The meeting is in room"})  # A model this small needs the start.
-    with serving(program, model, cache) as url:
-        answer, warm = ask(url, chat)
-    print(f"  {answer.strip()!r}")
+    from_raw = ask_after_a_restart(program, model, cache, chat)
 
-    stats = store_stats(cache)
-    raw = stats["raw_bytes"] - stats["bytes_saved_by_sharing"]
-    stored = raw - stats["bytes_saved_by_coding"]
+    print("Compressing the cache now, as happens once it has gone cold, and asking again", flush=True)
+    sizes = cache_report("compact", cache)
+    from_compressed = ask_after_a_restart(program, model, cache, chat)
+
+    raw_mb, compressed_mb = sizes["bytes_before"] / 1e6, sizes["bytes"] / 1e6
     print(f"""
-tokens restored      {stats["tokens_restored"]:,}
-time to first token  {cold:.2f} s at first, {warm:.2f} s after the restart  ({cold / warm:.0f}x sooner)
-bytes                {raw / 1e6:.1f} MB raw, {stored / 1e6:.1f} MB stored  ({raw / max(stored, 1):.1f}x smaller)
-fidelity             level high, which aims at that of llama.cpp's q5_0 cache; `kvseq measure` checks it
+             first token   on disk    fidelity
+prefilled    {prefilled:9.2f} s
+raw          {from_raw:9.2f} s   {raw_mb:5.1f} MB   exact
+compressed   {from_compressed:9.2f} s   {compressed_mb:5.1f} MB   aims at llama.cpp's q5_0 cache; `kvseq measure` checks it
 
+Once it holds about 14,000 tokens, an idle cache calibrates itself, and compresses about four times further.
 To use it:  {KVSEQ} serve --llama-server {program} -m {model}""")
 
 

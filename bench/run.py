@@ -7,6 +7,7 @@ plots go to --out.
 from __future__ import annotations
 
 import argparse
+import os
 import pkgutil
 import sys
 import tempfile
@@ -30,6 +31,9 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("sections", nargs="*", metavar="SECTION", help="default: all of them")
     parser.add_argument("--model", type=Path, help="a GGUF; default: SmolLM2-135M")
     parser.add_argument("--text", type=Path, help="a UTF-8 file; default: Python's reference manual")
+    parser.add_argument(
+        "--conversations", type=Path, help='for agent_day: a {"messages": [...]} on each line; default: made-up ones'
+    )
     parser.add_argument("--out", type=Path, help="the folder for JSON and plots; default: build/results")
     parser.add_argument(
         "--work", type=Path, default=BUILD / "bench", help="keeps profiles between runs; default: build/bench"
@@ -95,6 +99,7 @@ def measure(sections: list[Section], flags: argparse.Namespace, folder: Path) ->
     inputs = Inputs(
         model=flags.model.resolve(strict=True) if flags.model else None,
         text=read_text(flags.text) if flags.text else None,
+        conversations=flags.conversations,
         work=flags.work.resolve(),
         plain_server=flags.plain_server.absolute(),
         is_quick=flags.quick,
@@ -104,6 +109,7 @@ def measure(sections: list[Section], flags: argparse.Namespace, folder: Path) ->
     for section in sections:
         print(f"\n== {section.name}: {section.summary}", flush=True)
         began = time.monotonic()
+        os.environ["KVSEQ_HOT_SIZE"] = "" if section.has_raw_tier else "0"
         try:
             with tempfile.TemporaryDirectory() as scratch:
                 tables: results.Tables = pkgutil.resolve_name(section.function)(Bench(inputs, Path(scratch)))

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 import statistics
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 
+import numpy as np
 from harness.bench import Bench
 from harness.commands import kvseq, seconds_to
 from harness.host import Host
-from llama_server import PROGRAM, Server, proxying, serving, wait_until
+from llama_server import PROGRAM, Server, proxying, serving
 from report.results import Row, Tables
 
 import pykvseq
 
 N_SPARE_CELLS = 128
+
+Running = AbstractContextManager[Server]
 
 
 def _median_seconds(n_runs: int, measure: Callable[[], float]) -> float:
@@ -26,21 +31,21 @@ def _row(host: str, step: str, seconds: float, own_seconds: float) -> Row:
     return {"host": host, "step": step, "kvseq s": seconds, "slot file s": own_seconds, "ratio": seconds / own_seconds}
 
 
-def _measure_python(bench: Bench, prompt: list[int], n_runs: int, *, flash_attention: bool) -> list[Row]:
+def _measure_python(bench: Bench, filled: Path, prompt: list[int], n_runs: int, *, flash_attention: bool) -> list[Row]:
     """Time only the calls that move the state."""
     host = Host(bench.model, len(prompt) + N_SPARE_CELLS, flash_attention=flash_attention)
     slot = bench.scratch / "slot"
-    host.prefill(prompt)
-    own_save = _median_seconds(n_runs, lambda: seconds_to(host.save, slot))
-    own_restore = _median_seconds(n_runs, lambda: host.llm.reset() or seconds_to(host.load, slot))
+    with pykvseq.attach(host.llm, filled):
+        host.ask(prompt)
+        own_save = _median_seconds(n_runs, lambda: seconds_to(host.save, slot))
 
-    tokens = host.llm.input_ids[: len(prompt)].astype("int32")
-    saves, restores = [], []
+    tokens = np.array(prompt, np.int32)
+    own_restores, saves, restores = [], [], []
     for _ in range(n_runs):
-        with pykvseq.attach(host.llm, bench.empty_cache()) as cache:
+        with pykvseq.attach(host.llm, bench.uncalibrated_cache()) as cache:
             session = cache._session
             assert session
-            host.load(slot)
+            own_restores.append(seconds_to(host.load, slot))
             saves.append(seconds_to(session.save, tokens))
             session.flush()
             session.begin(tokens, 0)
@@ -51,7 +56,7 @@ def _measure_python(bench: Bench, prompt: list[int], n_runs: int, *, flash_atten
     name = "Python" if flash_attention else "Python, V transposed"
     return [
         _row(name, "save", statistics.median(saves), own_save),
-        _row(name, "restore", statistics.median(restores), own_restore),
+        _row(name, "restore", statistics.median(restores), statistics.median(own_restores)),
     ]
 
 
@@ -59,54 +64,45 @@ def _slot_action(server: Server, action: str) -> None:
     server.http.post(f"/slots/0?action={action}", json={"filename": "slot"}).raise_for_status()
 
 
-def _first_token_seconds(server: Server, prompt: list[int], *, from_slot_file: bool) -> float:
-    _slot_action(server, "erase")
-    began = time.perf_counter()
-    if from_slot_file:
-        _slot_action(server, "restore")
-    n_evaluated = server.complete(prompt)["prompt_n"]
-    seconds = time.perf_counter() - began
+def _first_token_seconds(start: Callable[[], Running], prompt: list[int], *, from_slot_file: bool = False) -> float:
+    """Time a whole request to a new server, which has answered only one short one."""
+    with start() as server:
+        server.complete(prompt[-8:])
+        began = time.perf_counter()
+        if from_slot_file:
+            _slot_action(server, "restore")
+        n_evaluated = server.complete(prompt)["prompt_n"]
+        seconds = time.perf_counter() - began
     assert n_evaluated == 1, n_evaluated
     return seconds
 
 
-def _hot_tokens(cache: Path) -> int:
-    return sum(model["hot_tokens"] for model in pykvseq.Store(cache).stats()["models"])
-
-
-def _measure_servers(bench: Bench, prompt: list[int], n_runs: int) -> list[Row]:
-    """Time a whole request, with the slot's restore if there is no cache."""
+def _measure_servers(bench: Bench, filled: Path, prompt: list[int], n_runs: int) -> list[Row]:
     flags = ("-c", len(prompt) + N_SPARE_CELLS, "-np", 1, "--cache-ram", 0, "--slot-save-path", bench.scratch)
-    cache = bench.empty_cache()
-
-    def first_token(server: Server, *, from_slot_file: bool = False) -> float:
-        return _median_seconds(n_runs, lambda: _first_token_seconds(server, prompt, from_slot_file=from_slot_file))
-
-    with serving(bench.model, *flags, "--kvseq-dir", cache) as server:
+    plain = functools.partial(serving, bench.model, *flags, kvseq=False)
+    patched = functools.partial(serving, bench.model, *flags, "--kvseq-dir", filled)
+    proxied = functools.partial(proxying, PROGRAM, bench.model, *flags, "--dir", filled)
+    with patched() as server:
         server.complete(prompt)
         _slot_action(server, "save")
-        wait_until(lambda: _hot_tokens(cache) >= len(prompt))
-        raw = first_token(server)
-    with serving(bench.model, *flags, kvseq=False) as server:
-        own = first_token(server, from_slot_file=True)
-    with proxying(PROGRAM, bench.model, *flags, "--dir", cache) as server:
-        through_serve = first_token(server)
-    kvseq("cache", "compact", "--dir", cache)
-    with serving(bench.model, *flags, "--kvseq-dir", cache) as server:
-        compressed = first_token(server)
-    return [
-        _row("patched server", "first token", raw, own),
-        _row("kvseq serve", "first token", through_serve, own),
-        _row("patched server, once compressed", "first token", compressed, own),
-    ]
+
+    own = _median_seconds(n_runs, lambda: _first_token_seconds(plain, prompt, from_slot_file=True))
+
+    def row(host: str, start: Callable[[], Running]) -> Row:
+        return _row(host, "first token", _median_seconds(n_runs, lambda: _first_token_seconds(start, prompt)), own)
+
+    rows = [row("patched server", patched), row("kvseq serve", proxied)]
+    kvseq("cache", "compact", "--dir", filled)
+    return [*rows, row("patched server, once compressed", patched)]
 
 
 def measure(bench: Bench) -> Tables:
     n_tokens = bench.size(8000, quick=600)
-    n_runs = bench.size(5, quick=1)
+    n_runs = bench.size(9, quick=1)
     prompt = bench.tokens(n_tokens)[:n_tokens]
-    rows = _measure_python(bench, prompt, n_runs, flash_attention=True)
-    rows += _measure_python(bench, prompt, n_runs, flash_attention=False)
-    rows += _measure_servers(bench, prompt, n_runs)
+    filled = bench.empty_cache()
+    rows = _measure_python(bench, filled, prompt, n_runs, flash_attention=True)
+    rows += _measure_python(bench, filled, prompt, n_runs, flash_attention=False)
+    rows += _measure_servers(bench, filled, prompt, n_runs)
     note = f"{n_tokens:,} tokens, the median of {n_runs} runs, with the files in the page cache."
     return {"raw_tier": bench.table(rows, note)}

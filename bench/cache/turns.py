@@ -20,6 +20,7 @@ class Way(NamedTuple):
     name: str
     turn_tokens: int
     n_stored: int
+    hot_size: int | None = None
 
 
 def _round_to_q5(bench: Bench, text: Text, n_tokens: int) -> Row:
@@ -35,10 +36,11 @@ def _store_and_restore(bench: Bench, text: Text, n_tokens: int, way: Way) -> Row
     tokens = text.tokens(bench.model)
     folder = bench.empty_cache()
     n_ctx = way.n_stored + N_CONTINUATION
-    writer = Kvseq(bench.model, n_ctx, folder, MAX_BYTES, "high")
+    writer = Kvseq(bench.model, n_ctx, folder, MAX_BYTES, "high", way.hot_size)
     for end in range(way.turn_tokens, way.n_stored + 1, way.turn_tokens):
         writer.ask(tokens[:end])
         writer.persist("chat")
+    kvseq_report("cache", "compact", "--dir", folder)
     stats = kvseq_report("cache", "stats", "--dir", folder)
     reference = Reference(writer, tokens, n_tokens)
 
@@ -62,6 +64,7 @@ def measure(bench: Bench) -> Tables:
         Way("at once", n_tokens, n_tokens),
         Way(f"in turns of {n_tokens // 4}", n_tokens // 4, n_tokens),
         Way(f"in turns of {n_tokens // 16}", n_tokens // 16, n_tokens),
+        Way(f"in turns of {n_tokens // 16}, with no raw tier", n_tokens // 16, n_tokens, hot_size=0),
         Way(f"as the start of {n_longer:,}", n_longer, n_longer),
     ]
     documents = bench.documents()

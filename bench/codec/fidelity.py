@@ -67,7 +67,7 @@ class Prompt:
         return min(seconds_to(kvseq, *words, "-m", self._model, "--dir", cache) for _ in range(N_TIMED_RUNS))
 
 
-def _summarize(samples: list[Figures]) -> Row:
+def summarize(samples: list[Figures]) -> Row:
     """Return the mean of one method's figures over several prompts, with its times as speed-ups over prefill."""
     means = mean_row(samples)
     if "prefill s" in means:
@@ -95,7 +95,7 @@ def _measure_methods(
             for level in LOSSY_LEVELS:
                 sample[level + NO_PROFILE_SUFFIX] = prompt.round_trip(level, uncalibrated)
         samples.append(sample)
-    return {method: _summarize([sample[method] for sample in samples]) for method in samples[0]}
+    return {method: summarize([sample[method] for sample in samples]) for method in samples[0]}
 
 
 def _table_of_levels(bench: Bench, model: Path) -> Table:

@@ -24,10 +24,11 @@ Size = TypeVar("Size")
 
 @dataclass(frozen=True)
 class Inputs:
-    """What the command line chose. `model` and `text` are None unless the user gave their own."""
+    """What the command line chose. The first three are None unless the user gave their own."""
 
     model: Path | None
     text: Text | None
+    conversations: Path | None
     work: Path
     plain_server: Path
     is_quick: bool

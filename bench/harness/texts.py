@@ -12,6 +12,7 @@ import shutil
 import statistics
 import tempfile
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from pydoc_data.topics import topics
 from types import FunctionType, ModuleType
@@ -77,13 +78,17 @@ def _documented_functions(*modules: ModuleType) -> list[FunctionType]:
     return functions
 
 
-def chat() -> Text:
-    """Return a ChatML conversation, whose answers are the standard library's docstrings."""
+def _chat_about(*modules: ModuleType) -> Text:
+    """Return a ChatML conversation, whose answers are those modules' docstrings."""
     turns = []
-    for function in _documented_functions(statistics, tempfile, inspect, logging):
+    for function in _documented_functions(*modules):
         turns.append(f"<|im_start|>user\nWhat does {function.__module__}.{function.__name__} do?<|im_end|>\n")
         turns.append(f"<|im_start|>assistant\n{inspect.getdoc(function)}<|im_end|>\n")
     return Text("a chat", "".join(turns))
+
+
+def chat() -> Text:
+    return _chat_about(statistics, tempfile, inspect, logging)
 
 
 def agent_prompt() -> Text:
@@ -99,6 +104,15 @@ def agent_prompt() -> Text:
 def documents() -> list[Text]:
     """Return one text of each kind that a cache commonly holds."""
     return [manual(), source_code(), chat(), agent_prompt()]
+
+
+def mixed_traffic() -> list[Text]:
+    """Return twelve prompts of prose, code and chat, which share nothing with `documents`."""
+    prose = [Text(name, topics[name]) for name in ("formatstrings", "debugger", "string-methods", "typesseq")]
+    sources = map(import_module, ("difflib", "tarfile", "zipfile", "smtplib"))
+    code = [Text(module.__name__, inspect.getsource(module)) for module in sources]
+    subjects = ["ast dis gzip", "codecs base64 uuid", "ipaddress traceback", "pydoc warnings doctest"]
+    return prose + code + [_chat_about(*map(import_module, names.split())) for names in subjects]
 
 
 def odd_texts() -> list[Text]:

@@ -53,7 +53,7 @@ def _measure_peer(bench: Bench, peer: str, rounds: list[list[list[int]]], max_by
     }
 
 
-def _raw_bytes(bench: Bench, prompt: list[int]) -> int:
+def raw_bytes(bench: Bench, prompt: list[int]) -> int:
     host = Host(bench.model, len(prompt) + N_SPARE_CELLS)
     host.prefill(prompt)
     host.save(bench.scratch / "state")
@@ -76,7 +76,7 @@ def measure(bench: Bench) -> Tables:
     for turn in range(1, n_turns + 1):
         rounds.append([tokens[:n_system] + tokens[start : start + turn * n_per_turn] for start in starts])
 
-    max_bytes = n_raw_that_fit * _raw_bytes(bench, rounds[-1][0])
+    max_bytes = n_raw_that_fit * raw_bytes(bench, rounds[-1][0])
     rows = [_measure_peer(bench, peer, rounds, max_bytes) for peer in hosts.PEERS]
     note = f"The cap is {max_bytes / 1e6:.0f} MB. At least {n_distinct:,} tokens must be prefilled."
     return {"conversations": bench.table(rows, note)}

@@ -107,9 +107,11 @@ class DiskCache(Host):
 
 
 class Kvseq(Host):
-    def __init__(self, model: Path, n_ctx: int, folder: Path, max_bytes: int, level: str) -> None:
+    def __init__(
+        self, model: Path, n_ctx: int, folder: Path, max_bytes: int, level: str, hot_size: int | None = None
+    ) -> None:
         super().__init__(model, n_ctx)
-        self._cache = pykvseq.attach(self.llm, folder, level, max_bytes)  # type: ignore[arg-type]
+        self._cache = pykvseq.attach(self.llm, folder, level, max_bytes, hot_size=hot_size)  # type: ignore[arg-type]
 
     def persist(self, conversation: str) -> None:
         self._cache.flush()

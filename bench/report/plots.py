@@ -103,9 +103,25 @@ def _draw_predictors(rows: Rows, path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
+def _draw_agent_day(rows: Rows, path: Path) -> None:
+    figure = Figure(figsize=(7.5, 4), layout="constrained")
+    axes = figure.add_subplot()
+    peers = dict.fromkeys(row["peer"] for row in rows)
+    for peer, colour in zip(peers, (BLUE, ORANGE, GREY), strict=True):
+        caps, seconds = zip(*((row["cap %"], row["total first token s"]) for row in rows if row["peer"] == peer), strict=True)
+        axes.plot(caps, seconds, "o-", color=colour, label=peer)
+    axes.set(xlabel="Disk cap, in % of the conversations' raw states", ylabel="Total seconds to the first token")
+    axes.set(xlim=(0, None), ylim=(0, None))
+    axes.grid(alpha=0.25)
+    axes.legend()
+    figure.savefig(path, dpi=100)
+
+
 def draw_all(tables: Tables, folder: Path) -> None:
     """Draw the plots of those of `tables` that have one."""
     if "peers" in tables:
         _draw_peers(tables["peers"].rows, folder / "peers.png")
+    if "agent_day" in tables:
+        _draw_agent_day(tables["agent_day"].rows, folder / "agent_day.png")
     if "paper_predictors" in tables:
         _draw_predictors(tables["paper_predictors"].rows, folder / "paper.png")

@@ -73,5 +73,5 @@ def test_every_section_runs(tmp_path):
 
     assert done.returncode == 0, done.stderr
     assert table_names(out) >= table_names(ROOT / "docs" / "results")
-    assert {path.name for path in out.glob("*.png")} == {"peers.png", "paper.png"}
+    assert {path.name for path in out.glob("*.png")} == {"peers.png", "paper.png", "agent_day.png"}
     assert contents(ROOT / "docs") == docs_before

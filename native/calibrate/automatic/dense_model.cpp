@@ -63,12 +63,13 @@ std::vector<DenseModel::Linear> DenseModel::read_linears(const std::string &name
     const GgufFile::Tensor tensor = required_tensor(name + ".weight");
     require_size(tensor.columns == n_inputs && tensor.rows == n_rows && weights.has(name + ".weight"), name);
     const std::vector<float> bias = read_vector(name + ".bias", n_rows, /*is_required=*/false);
+    const std::vector<float> scale = read_vector(name + ".scale", 1, /*is_required=*/false);
     n_weights += n_inputs * n_rows;
 
     std::vector<Linear> parts;
     size_t first_row = 0;
     for (const size_t size : sizes) {
-        Linear &part = parts.emplace_back(Linear{name + ".weight", first_row, size});
+        Linear &part = parts.emplace_back(Linear{name + ".weight", first_row, size, scale.empty() ? 1 : scale[0]});
         if (!bias.empty()) {
             part.bias.assign(bias.data() + first_row, bias.data() + first_row + size);
         }

@@ -16,6 +16,7 @@ struct DenseModel {
         std::string name;
         size_t first_row = 0;
         size_t n_outputs = 0;
+        float scale = 1;         // of the whole matrix, which NVFP4 weights have
         std::vector<float> bias; // may be empty
     };
     struct Block {

@@ -165,15 +165,19 @@ class Transformer::Pass {
     Matrix apply(const Linear &linear, const Matrix &inputs) const {
         Matrix outputs = model_.weights.apply(inputs, linear.name, linear.first_row, linear.n_outputs, pool_);
         for (size_t token = 0; token < n_tail_; ++token) {
-            for (size_t c = 0; c < linear.bias.size(); ++c) {
-                outputs[token][c] += linear.bias[c];
+            for (size_t c = 0; c < linear.n_outputs; ++c) {
+                outputs[token][c] = outputs[token][c] * linear.scale + (linear.bias.empty() ? 0 : linear.bias[c]);
             }
         }
         return outputs;
     }
 
     Matrix differentiate(const Linear &linear, const Matrix &gradient) const {
-        return model_.weights.multiply(gradient, linear.name, linear.first_row, pool_);
+        Matrix of_inputs = model_.weights.multiply(gradient, linear.name, linear.first_row, pool_);
+        for (float &value : of_inputs.values) {
+            value *= linear.scale;
+        }
+        return of_inputs;
     }
 
     // Describes a matrix of queries or keys to Rope, as if it were all K heads.
