@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import statistics
+import tempfile
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -42,7 +43,7 @@ def _measure_python(bench: Bench, filled: Path, prompt: list[int], n_runs: int, 
     tokens = np.array(prompt, np.int32)
     own_restores, saves, restores = [], [], []
     for _ in range(n_runs):
-        with pykvseq.attach(host.llm, bench.uncalibrated_cache()) as cache:
+        with tempfile.TemporaryDirectory(dir=bench.scratch) as folder, pykvseq.attach(host.llm, folder) as cache:
             session = cache._session
             assert session
             own_restores.append(seconds_to(host.load, slot))

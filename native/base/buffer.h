@@ -81,7 +81,7 @@ template <class T> class Buffer {
     size_t count_ = 0;
 };
 
-// Returns that many bytes, which are zero. Wherever one is taken, it may be empty.
+// Returns that many bytes. Wherever one is taken, it may be empty.
 using Allocator = std::function<Buffer<uint8_t>(size_t)>;
 
 } // namespace kvseq

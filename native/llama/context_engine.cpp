@@ -60,19 +60,27 @@ class RangedEngine final : public ContextEngine {
     }
 
   private:
-    WriteResult append_one_chunk(SeqId sequence, const state::Kv &kv, const Tokens &tokens, size_t n_held) const {
+    WriteResult append_one_chunk(SeqId sequence, const state::Kv &kv, const Tokens &tokens, size_t n_held) {
         const size_t last = std::min<size_t>(kv.end(), round_up(n_held + 1, codec::kChunkTokens));
-        const state::Built chunk = state::build(format().attention->for_range(sequence, tokens, n_held, last));
+        Buffer<uint8_t> spare = std::move(last_chunk_bytes_);
+        const auto reuse = [&](size_t size) { return size == spare.size() ? std::move(spare) : Buffer<uint8_t>(size); };
+        state::Built chunk = state::build(format().attention->for_range(sequence, tokens, n_held, last), reuse);
         chunk.kv.copy_from(kv, n_held, last);
         const View state = chunk.bytes.view();
         if (libllama().llama_state_seq_append_range(context(), state.data, state.size, sequence) == state.size) {
-            return {last == kv.end() ? WriteResult::Status::done : WriteResult::Status::more, last};
+            if (last == kv.end()) {
+                return {WriteResult::Status::done, last};
+            }
+            last_chunk_bytes_ = std::move(chunk.bytes);
+            return {WriteResult::Status::more, last};
         }
         // Only a full context leaves the sequence as it was. With checkpoints, length() cannot show that: it is not the
         // attention's own.
         const bool is_intact = !format().needs_checkpoints() && length(sequence) == n_held;
         return {is_intact ? WriteResult::Status::full : WriteResult::Status::refused, n_held};
     }
+
+    Buffer<uint8_t> last_chunk_bytes_; // kept for the next chunk, since new pages cost more than the copy does
 };
 
 } // namespace

@@ -12,7 +12,7 @@ constexpr size_t kFieldBytes = 4;
 // A tensor's type, and then either its row's bytes, or its element's bytes and its number of channels.
 constexpr size_t kTensorHeaderBytes = 12;
 
-// Writes into a zeroed buffer that is known to be large enough.
+// Writes into a buffer that is known to be large enough.
 class Cursor {
   public:
     explicit Cursor(uint8_t *start) : next_(start) {}
@@ -65,7 +65,9 @@ size_t state_bytes(const Layout &layout) {
 }
 
 // An empty stream is a cell count of zero.
-void skip_empty_streams(Cursor &out, size_t count) { out.skip(count * sizeof(uint32_t)); }
+void write_empty_streams(Cursor &out, size_t count) {
+    std::fill_n(out.skip(count * kFieldBytes), count * kFieldBytes, 0);
+}
 
 void write_cells(Cursor &out, const Layout &layout) {
     constexpr uint32_t kOneOwner = 1;
@@ -129,11 +131,11 @@ Built build(const Layout &layout, const Allocator &allocate) {
     if (has_stream_count(layout.dialect)) {
         out.put(layout.n_streams);
     }
-    skip_empty_streams(out, layout.stream);
+    write_empty_streams(out, layout.stream);
     out.put(layout.n_tokens);
     write_cells(out, layout);
     built.kv = make_kv(layout, write_tensors(out, layout));
-    skip_empty_streams(out, layout.n_streams - layout.stream - 1);
+    write_empty_streams(out, layout.n_streams - layout.stream - 1);
 
     out.raw(layout.trailer);
     return built;

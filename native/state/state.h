@@ -128,7 +128,7 @@ struct Built {
     Kv kv; // points into `bytes`
 };
 
-// Builds a state whose tensors are zero, to be filled through the result's `kv`.
+// Builds a state whose tensors are to be filled through the result's `kv`. Until then they are as they were allocated.
 Built build(const Layout &layout, const Allocator &allocate = {});
 
 } // namespace kvseq::state

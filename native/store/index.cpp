@@ -31,7 +31,8 @@ constexpr const char *kSchema = R"(
     CREATE TABLE numbers (name TEXT PRIMARY KEY, value REAL) WITHOUT ROWID;
 )";
 
-// The first release made its index without this, so every writer adds it. Queries repeat its condition too.
+// This comes with the first row: the first release's index lacks it, and the least cap has no room for it. Queries
+// repeat its condition too.
 constexpr const char *kAddRawIndex = "CREATE INDEX IF NOT EXISTS raw ON records (bytes) WHERE kind = 5";
 static_assert(stored_kind(Kind::chunk, Coding::raw) == 5);
 
@@ -130,9 +131,6 @@ Index::Index(const Path &path, Mode mode) : database_(path, access_for(mode)) {
         begin_writing(mode);
     }
     check_version();
-    if (mode != Mode::read) {
-        database_.execute(kAddRawIndex);
-    }
 }
 
 void Index::begin_writing(Mode mode) {
@@ -248,6 +246,8 @@ uint64_t Index::own_bytes() {
 }
 
 void Index::insert(const Row &row, const Digest &edge) {
+    database_.execute(kAddRawIndex);
+
     // A rebuild inserts rows in any order, so a new row may have dependents already.
     const std::string insert_row =
         "INSERT INTO records VALUES (?1, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, " + count_dependents_sql("?1") + ", ?)";

@@ -228,7 +228,7 @@ def test_a_cap_below_the_index_is_refused_with_the_least_that_works(small, store
         pykvseq.attach(load(small()), max_size=30_000)
     assert not store.exists()
 
-    kvseq(*warm, "--max-size", "44 KiB", status=1)  # the index fits, and the entry does not
-    assert report("cache", "stats")["bytes"] <= 44 * 1024
+    kvseq(*warm, "--max-size", "40 KiB", status=1)  # the index fits, and the entry does not
+    assert report("cache", "stats")["bytes"] <= 40 * 1024
     kvseq(*warm, "--max-size", "100 KiB")
     assert report("cache", "stats")["bytes"] <= 100 * 1024
