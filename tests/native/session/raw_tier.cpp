@@ -217,6 +217,30 @@ TEST(raw_tier_loses_only_a_damaged_chunk_and_what_follows_it_when_it_is_compress
     CHECK(record_files(settings, store::Kind::chunk).size() == 2);
 }
 
+// The checksums are right, so only the reader's own checks stand between these bytes and the codec.
+TEST(raw_tier_survives_any_wrong_byte_in_what_describes_a_chunk) {
+    const Tokens prompt = random_tokens(40, 1);
+    const Warnings warnings;
+    for (size_t offset = 0, n_described = 1; offset < n_described; ++offset) {
+        const TemporaryFolder folder;
+        const Settings settings = lossy_settings_in(folder);
+        FakeHost(settings).read_and_save(prompt);
+        const Path file = record_files(settings, store::Kind::chunk).front();
+        store::Record record = store::read_record(file);
+        n_described = record.payload.size() - record.header.raw_bytes;
+        record.payload[offset] ^= offset % 2 == 0 ? 0x01 : 0x50;
+        real_files().write(file, {record.framing(), record.payload});
+
+        for (const float tolerance : {0.0F, kLossyTolerance}) {
+            FakeHost host(settings);
+            host.read(prompt);
+            CHECK(host.engine->holds(0, prompt, tolerance));
+            compact_all(settings);
+        }
+        CHECK(tier_of(settings).bytes() == 0);
+    }
+}
+
 TEST(raw_tier_steps_aside_for_a_slow_disk) {
     const TemporaryFolder folder;
     const Settings settings = lossy_settings_in(folder);
