@@ -108,7 +108,9 @@ def _draw_agent_day(rows: Rows, path: Path) -> None:
     axes = figure.add_subplot()
     peers = dict.fromkeys(row["peer"] for row in rows)
     for peer, colour in zip(peers, (BLUE, ORANGE, GREY), strict=True):
-        caps, seconds = zip(*((row["cap %"], row["total first token s"]) for row in rows if row["peer"] == peer), strict=True)
+        caps, seconds = zip(
+            *((row["cap %"], row["total first token s"]) for row in rows if row["peer"] == peer), strict=True
+        )
         axes.plot(caps, seconds, "o-", color=colour, label=peer)
     axes.set(xlabel="Disk cap, in % of the conversations' raw states", ylabel="Total seconds to the first token")
     axes.set(xlim=(0, None), ylim=(0, None))

@@ -95,7 +95,8 @@ void transfer_transposed(const Kv &kv, Columns columns, size_t first_index, size
     const size_t n_rows_in_blocks = can_use_blocks ? count / kBlockSize * kBlockSize : 0;
     for (size_t channel = 0; channel < n_channels; channel += kBlockSize) {
         for (size_t next = channel + kBlockSize; next < std::min(channel + 2 * kBlockSize, n_channels); ++next) {
-            prefetch(channels + next * channel_bytes + first_index * sizeof(uint16_t), n_rows_in_blocks * sizeof(uint16_t));
+            prefetch(channels + next * channel_bytes + first_index * sizeof(uint16_t),
+                     n_rows_in_blocks * sizeof(uint16_t));
         }
         for (size_t row = 0; row < n_rows_in_blocks; row += kBlockSize) {
             uint8_t *in_state = channels + channel * channel_bytes + (first_index + row) * sizeof(uint16_t);

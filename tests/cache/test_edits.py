@@ -3,8 +3,8 @@
 Their fidelity is for tests/fidelity/test_near_duplicates.py to say.
 """
 
-from llama_server import serving
 import pytest
+from llama_server import serving
 from support.command import LOSSLESS, kvseq, report, restored, run
 from support.edits import FIRST, LATER, LONGER, MAX_EVALUATED_AFTER_AN_EDIT, policy
 from support.llama import load, sequence_buffer

@@ -137,7 +137,9 @@ class Scenario:
         assert (self.kept_files != files_before) == (self.compresses or operation in ("evict", "verify damaged"))
         if self.compresses:
             assert files_before.keys() <= files_after.keys(), "an entry was evicted"
-            assert (self.action == "calibrate") == any(name.endswith(".gguf") for name in files_after - files_before.keys())
+            assert (self.action == "calibrate") == any(
+                name.endswith(".gguf") for name in files_after - files_before.keys()
+            )
         self.min_restored = {
             prompt: restored_from_a_copy(host, self.folder, prompt).n_tokens for prompt in self.stored_prompts
         }

@@ -9,10 +9,9 @@ import tempfile
 from pathlib import Path
 
 import tiny_models
+from golden.write import BODY, hide_model_folder
 from support.command import kvseq, run
 from support.store import stats
-
-from golden.write import BODY, hide_model_folder
 
 HOT_PROMPT = BODY[:60]
 COLD_PROMPT = BODY[:30] + BODY[100:140]

@@ -110,7 +110,9 @@ TEST(raw_tier_compresses_the_coldest_entry_first_and_leaves_its_hot_prefix_raw) 
     Settings settings = lossy_settings_in(folder);
     settings.store.max_raw_bytes = 7 * kRawChunkBytes;
     const Tokens system_prompt = random_tokens(2 * codec::kChunkTokens, 1);
-    const auto chat = [&](int32_t name) { return concatenate(system_prompt, prompt_of(name, 2 * codec::kChunkTokens)); };
+    const auto chat = [&](int32_t name) {
+        return concatenate(system_prompt, prompt_of(name, 2 * codec::kChunkTokens));
+    };
     FakeHost(settings).read_and_save(chat('A'));
     FakeHost(settings).read_and_save(chat('B'));
     FakeHost(settings).read(chat('A'));

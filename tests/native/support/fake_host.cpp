@@ -64,7 +64,8 @@ std::vector<Path> record_files(const Settings &settings, store::Kind kind) {
 FakeHost::FakeHost(const Settings &given, EngineKind kind, uint64_t build, Calibrator calibrator)
     : settings(given), engine(std::make_shared<FakeEngine>(kind.family, kind.access, build)),
       session(std::make_shared<CacheResources>(settings.store, settings.cache, settings.compute.n_threads),
-              context_on(engine, settings), std::make_shared<FakeTokenizer>(), std::move(calibrator), {/*idle_after=*/0.01}) {}
+              context_on(engine, settings), std::make_shared<FakeTokenizer>(), std::move(calibrator),
+              {/*idle_after=*/0.01}) {}
 
 void FakeHost::attach_draft_model() {
     draft_engine = std::make_shared<FakeEngine>(Family::plain, Access::ranges, /*build=*/7);
