@@ -173,6 +173,19 @@ TEST(raw_tier_is_never_the_reason_for_an_eviction) {
     CHECK(store::take_inventory(settings.store.open()).n_tokens == size_t{512} * kPrompts);
 }
 
+TEST(raw_tier_makes_room_for_a_writer_that_stores_nothing_raw) {
+    const TemporaryFolder folder;
+    Settings settings = lossy_settings_in(folder);
+    settings.store.max_raw_bytes = settings.store.max_bytes;
+    FakeHost(settings).read_and_save(prompt_of('A', 4096));
+
+    settings.store.max_bytes = store::take_inventory(settings.store.open()).usage + 3 * kRawChunkBytes;
+    settings.store.max_raw_bytes = 0;
+    settings.store.is_warming = true; // so that it may evict
+    FakeHost(settings).read_and_save(prompt_of('B', 2048));
+    CHECK(store::take_inventory(settings.store.open()).n_tokens == 4096 + 2048);
+}
+
 TEST(raw_tier_can_be_compressed_under_a_host_that_reads_it) {
     const Tokens prompt = random_tokens(3 * kBatchTokens, 1);
     for (const Access access : {Access::whole_sequences, Access::ranges}) {
