@@ -25,7 +25,7 @@ class Section:
 SECTIONS = (
     Section("peers", "peers.restart:measure", 5, "a long prompt after a restart, beside the peers"),
     Section("conversations", "peers.conversations:measure", 5, "six conversations under one disk cap"),
-    Section("raw_tier", "cache.raw_tier:measure", 3, "a recent prompt, beside a slot file", has_raw_tier=True),
+    Section("raw_tier", "cache.raw_tier:measure", 2, "a recent prompt, beside a slot file", has_raw_tier=True),
     Section("recall", "peers.recall:measure", 4, "planted facts that are recalled exactly"),
     Section("growth", "cache.growth:measure", 3, "time and memory of `kvseq run` as the prompt grows"),
     Section("ablation", "codec.ablation:measure_steps", 4, "what each step of the codec buys"),
@@ -36,7 +36,7 @@ SECTIONS = (
     Section("fidelity", "codec.fidelity:measure_levels", 2, "size, fidelity and speed of each level"),
     Section("texts", "codec.fidelity:measure_other_texts", 5, "the same at other lengths and on odd texts"),
     Section("turns", "cache.turns:measure", 4, "a prompt stored in turns, or restored in part", has_raw_tier=True),
-    Section("automatic", "codec.automatic:measure", 8, "calibration on stored prompts", has_raw_tier=True),
+    Section("automatic", "codec.automatic:measure", 6, "calibration on stored prompts", has_raw_tier=True),
     Section("stages", "codec.stages:measure", 1, "speed of the decoder's steps, beside their limits"),
     Section("lossless", "codec.lossless:measure", 2, "time and memory of `lossless` as the state grows"),
     Section("waits", "cache.waits:measure", 2, "how long the cache holds up its host"),
@@ -47,7 +47,7 @@ SECTIONS = (
     Section("fidelity_360m", "codec.fidelity:measure_larger_model", 4, "the levels on SmolLM2-360M"),
     Section("fidelity_1700m", "codec.fidelity:measure_wide_model", 10, "the levels on SmolLM2-1.7B at Q4_K_M"),
     Section("paper", "paper.predictors:measure", 15, "the paper's predictors and claims, on SmolLM2-360M"),
-    Section("agent_day", "peers.agent_day:measure", 20, "an agent's day under each cap", has_raw_tier=True),
+    Section("agent_day", "peers.agent_day:measure", 13, "an agent's day under each cap", has_raw_tier=True),
     Section("calibration", "codec.calibration:measure", 55, "time and memory of default calibrations"),
     Section("calibration_8b", "codec.large_model:measure_calibration", 60, "a calibration's memory at an 8B shape"),
 )
