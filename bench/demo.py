@@ -19,7 +19,7 @@ import urllib.request
 from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import Any
+from typing import Any, NamedTuple
 
 KVSEQ = Path(sys.executable).with_name("kvseq")
 N_DOCUMENT_CHARACTERS = 9000  # about 2,000 tokens
@@ -27,6 +27,16 @@ N_ANSWER_TOKENS = 24
 POLL_SECONDS = 0.1
 
 Chat = list[dict[str, str]]
+
+
+class FirstToken(NamedTuple):
+    """The seconds that it took."""
+
+    evaluating: float
+    all_else: float
+
+    def __str__(self) -> str:
+        return f"{self.evaluating:8.2f} s {self.all_else:8.2f} s"
 
 
 @contextlib.contextmanager
@@ -47,8 +57,7 @@ def serving(program: str, model: str, cache: Path) -> Iterator[str]:
             process.terminate()
 
 
-def ask(url: str, chat: Chat) -> tuple[str, float]:
-    """Return the answer, and the seconds to the first token."""
+def ask(url: str, chat: Chat) -> tuple[str, FirstToken]:
     body = json.dumps({"messages": chat, "max_tokens": N_ANSWER_TOKENS, "temperature": 0}).encode()
     request = urllib.request.Request(f"{url}/v1/chat/completions", body, {"Content-Type": "application/json"})
     began = time.perf_counter()
@@ -58,7 +67,7 @@ def ask(url: str, chat: Chat) -> tuple[str, float]:
     evaluating = reply["timings"]["prompt_ms"] / 1e3
     print(f"  {n_evaluated:,} of {reply['usage']['prompt_tokens']:,} tokens evaluated, in {evaluating:.2f} s")
     print(f"  {seconds - evaluating:.2f} s for all else before the first token, the cache included")
-    return reply["choices"][0]["message"]["content"], seconds
+    return reply["choices"][0]["message"]["content"], FirstToken(evaluating, seconds - evaluating)
 
 
 def cache_report(action: str, cache: Path) -> Any:
@@ -66,15 +75,16 @@ def cache_report(action: str, cache: Path) -> Any:
     return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
 
 
-def ask_after_a_restart(program: str, model: str, cache: Path, chat: Chat) -> float:
+def ask_after_a_restart(program: str, model: str, cache: Path, chat: Chat) -> FirstToken:
     with serving(program, model, cache) as url:
-        answer, seconds = ask(url, chat)
+        answer, first_token = ask(url, chat)
     print(f"  {answer.strip()!r}")
-    return seconds
+    return first_token
 
 
-def demonstrate(program: str, model: str, cache: Path) -> None:
-    shutil.rmtree(cache, ignore_errors=True)
+def demonstrate(program: str, model: str, folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    cache = folder / "raw"
     document = (topics["execmodel"] + topics["types"])[:N_DOCUMENT_CHARACTERS]
     chat = [
         {"role": "system", "content": "You are a careful assistant. The meeting is in room 7391."},
@@ -87,18 +97,20 @@ def demonstrate(program: str, model: str, cache: Path) -> None:
     print("The server has exited. Starting it again, to ask for the room from the chat's first line", flush=True)
     chat += [{"role": "assistant", "content": answer}, {"role": "user", "content": "Which room is the meeting in?"}]
     chat.append({"role": "assistant", "content": "The meeting is in room"})  # A model this small needs the start.
+    # The question is stored in turn. Each try gets the cache as it is now, so that both have the same to evaluate.
+    cold_cache = shutil.copytree(cache, folder / "compressed")
     from_raw = ask_after_a_restart(program, model, cache, chat)
 
-    print("Compressing the cache now, as happens once it has gone cold, and asking again", flush=True)
-    sizes = cache_report("compact", cache)
-    from_compressed = ask_after_a_restart(program, model, cache, chat)
+    print("Asking the same of a copy of the cache that was compressed, as happens once it has gone cold", flush=True)
+    sizes = cache_report("compact", cold_cache)
+    from_compressed = ask_after_a_restart(program, model, cold_cache, chat)
 
     raw_mb, compressed_mb = sizes["bytes_before"] / 1e6, sizes["bytes"] / 1e6
     print(f"""
-             first token   on disk    fidelity
-prefilled    {prefilled:9.2f} s
-raw          {from_raw:9.2f} s   {raw_mb:5.1f} MB   exact
-compressed   {from_compressed:9.2f} s   {compressed_mb:5.1f} MB   aims at llama.cpp's q5_0 cache; `kvseq measure` checks it
+             evaluating   all else    on disk   fidelity
+prefilled    {prefilled}
+raw          {from_raw}   {raw_mb:5.1f} MB   exact
+compressed   {from_compressed}   {compressed_mb:5.1f} MB   aims at llama.cpp's q5_0 cache; `kvseq measure` checks it
 
 Once it holds about 14,000 tokens, an idle cache calibrates itself, and compresses about four times further.
 To use it:  {KVSEQ} serve --llama-server {program} -m {model}""")

@@ -29,7 +29,13 @@ def _median_seconds(n_runs: int, measure: Callable[[], float]) -> float:
 
 
 def _row(host: str, step: str, seconds: float, own_seconds: float) -> Row:
-    return {"host": host, "step": step, "with kvseq s": seconds, "slot file s": own_seconds, "ratio": seconds / own_seconds}
+    return {
+        "host": host,
+        "step": step,
+        "with kvseq s": seconds,
+        "slot file s": own_seconds,
+        "ratio": seconds / own_seconds,
+    }
 
 
 def _measure_python(bench: Bench, filled: Path, prompt: list[int], n_runs: int, *, flash_attention: bool) -> list[Row]:
