@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import mmap
+import os
 import struct
 from dataclasses import dataclass
 from pathlib import Path
@@ -69,8 +71,8 @@ class SlotFile:
         """
         words = tokens if self.media is None else np.concatenate([_PACKED_MARK, [len(tokens)], tokens, self.media])
         try:
-            path.touch(mode=0o600)
-            with path.open("wb") as file:
+            # The file must be new. ext4 sends one that was opened with truncation to the disk as soon as it is closed.
+            with open(path, "xb", opener=functools.partial(os.open, mode=0o600)) as file:
                 file.write(_HEAD.pack(_MAGIC, self.version, len(words)) + words.astype(_WORD).tobytes())
                 file.write(memory)
         except OSError:
