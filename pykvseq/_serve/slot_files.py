@@ -71,7 +71,8 @@ class SlotFile:
         """
         words = tokens if self.media is None else np.concatenate([_PACKED_MARK, [len(tokens)], tokens, self.media])
         try:
-            # The file must be new. ext4 sends one that was opened with truncation to the disk as soon as it is closed.
+            # Always a new file: ext4 sends one that was opened with truncation to the disk as soon as it is closed.
+            path.unlink(missing_ok=True)
             with open(path, "xb", opener=functools.partial(os.open, mode=0o600)) as file:
                 file.write(_HEAD.pack(_MAGIC, self.version, len(words)) + words.astype(_WORD).tobytes())
                 file.write(memory)
