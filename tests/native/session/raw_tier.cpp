@@ -125,7 +125,7 @@ TEST(raw_tier_compresses_the_coldest_entry_first_and_leaves_its_hot_prefix_raw) 
     CHECK(restores(settings, chat('B'), kLossyTolerance));
 
     compact_all(settings); // which changes the values that come before B's own
-    for (const int32_t name : {'A', 'B', 'C'}) {
+    for (const char name : {'A', 'B', 'C'}) {
         CHECK(restores(settings, chat(name), kLossyTolerance));
     }
 }
