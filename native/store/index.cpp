@@ -31,8 +31,8 @@ constexpr const char *kSchema = R"(
     CREATE TABLE numbers (name TEXT PRIMARY KEY, value REAL) WITHOUT ROWID;
 )";
 
-// This comes with the first row: the first release's index lacks it, and the least cap has no room for it. Queries
-// repeat its condition too.
+// This comes with the first entry: the first release's index lacks it, and the least cap has no room for it before.
+// Queries repeat its condition too.
 constexpr const char *kAddRawIndex = "CREATE INDEX IF NOT EXISTS raw ON records (bytes) WHERE kind = 5";
 static_assert(stored_kind(Kind::chunk, Coding::raw) == 5);
 
@@ -246,7 +246,9 @@ uint64_t Index::own_bytes() {
 }
 
 void Index::insert(const Row &row, const Digest &edge) {
-    database_.execute(kAddRawIndex);
+    if (row.parent) {
+        database_.execute(kAddRawIndex);
+    }
 
     // A rebuild inserts rows in any order, so a new row may have dependents already.
     const std::string insert_row =

@@ -43,6 +43,7 @@ def test_a_new_turn_continues_an_old_entry_with_the_new_codec(small, store):
     assert seen_by_the_release(store) == before
 
 
+@pytest.mark.usefixtures("no_raw_tier")
 def test_a_profile_of_version_1_still_codes_new_entries(small, store):
     shutil.copytree(FIRST_CACHE, store)
     n_old = restored(small("gemma3"), NEXT_TURN)
