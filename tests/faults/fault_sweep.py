@@ -54,9 +54,11 @@ FAULT_NAMES = {
 }
 NO_CALL = -1
 
+# With a profile, a prompt whose last chunk has fewer tokens than this may evaluate some stored ones again.
+N_LAST_TOKENS = 32
 # The first has two chunks and is pinned, the second forks from it, and the third stands apart.
-STORED_PROMPTS = letters(270), letters(40) + "1" + letters(23, 1), "2" + letters(40, 2)
-NEW_PROMPT = letters(30) + "3" + letters(23, 3)
+STORED_PROMPTS = letters(256 + N_LAST_TOKENS), letters(40) + "1" * N_LAST_TOKENS, "2" + letters(40, 2)
+NEW_PROMPT = letters(30) + "3" * N_LAST_TOKENS
 PROMPTS_TO_FIT_ON = [letters(1250, f"fit {number}") for number in range(6)]
 MAX_QUANTIZATION_ERROR = 0.5  # The values of other tokens would be off by more than 1.
 INDEX_GROWTH_BYTES = 12 * 4096  # what a writer keeps free for the index
@@ -240,8 +242,9 @@ class Scenario:
                 assert entry[key] == expected[key], f"a wrong value of {key} is listed"
 
     def _check_bytes(self, prompt, restored):
-        # A prompt's last token is never restored, so one more token gets exactly as many from the intact store.
-        expected = faultless_restore(self.host, self.filled, prompt[: restored.n_tokens + 1])
+        # A prompt that forks there gets exactly as many tokens from the intact store.
+        unstored = self.host.tokens("4")[-1:] * N_LAST_TOKENS
+        expected = faultless_restore(self.host, self.filled, prompt[: restored.n_tokens] + unstored)
         if self.compresses:  # Each value is then as it was, or quantized.
             assert restored.n_tokens == expected.n_tokens
             assert relative_error(restored.state, expected.state) < MAX_QUANTIZATION_ERROR, "wrong values"
@@ -255,7 +258,7 @@ class Scenario:
                 cache.flush()
             for prompt, min_tokens in self.min_restored.items():
                 restored = self.host.restore(cache, prompt)
-                assert restored.n_tokens >= min_tokens, "stored tokens were not restored"
+                assert restored.n_tokens >= min_tokens, f"only {restored.n_tokens} of {min_tokens} tokens were restored"
                 self._check_bytes(prompt, restored)
             if self.action in ("save", "evict"):
                 self.host.save(cache, self.new_prompt)

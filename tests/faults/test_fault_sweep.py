@@ -68,9 +68,10 @@ def run_sweeps(sweeps, small, folder, sample_size=None, profile=None):
     return counts
 
 
-def test_a_sample_of_faults_loses_nothing(small, tmp_path):
+def test_a_sample_of_faults_loses_nothing(small, small_calibration, tmp_path):
     n_operations = sum(len(sweep["operations"]) for sweep in SWEEPS)
-    assert run_sweeps(SWEEPS, small, tmp_path, sample_size=20).total() == 20 * n_operations
+    counts = run_sweeps(SWEEPS, small, tmp_path, sample_size=20, profile=small_calibration["profile"])
+    assert counts.total() == 20 * n_operations
 
 
 @pytest.mark.parametrize("n_cases", [6, *in_full(300)])
