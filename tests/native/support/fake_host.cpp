@@ -5,11 +5,6 @@
 namespace kvseq::test {
 namespace {
 
-Path write_fake_model(const Path &path) {
-    real_files().write(path, {View("GGUF " + path.filename().string())});
-    return path;
-}
-
 HostContext context_on(const std::shared_ptr<FakeEngine> &engine, const Settings &settings) {
     HostContext context;
     context.engine = engine;
@@ -27,8 +22,10 @@ Settings settings_in(const TemporaryFolder &folder) {
     settings.store.directory = folder.path / "cache";
     settings.store.max_bytes = 100'000'000;
     settings.cache.level = Level::lossless;
-    settings.model.path = write_fake_model(folder.path / "target.gguf");
-    settings.draft_model = write_fake_model(folder.path / "draft.gguf");
+    // A store records a file's digest only once the file is two seconds old. With files that the test had just written,
+    // that record would appear at a point that depends on the machine's speed. The tests run from the project's root.
+    settings.model.path = "tests/native/support/target-model.txt";
+    settings.draft_model = "tests/native/support/draft-model.txt";
     settings.compute.n_threads = 2;
     return settings;
 }

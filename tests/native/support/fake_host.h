@@ -19,7 +19,7 @@ constexpr EngineKind kEngineKinds[] = {{Family::plain, Access::whole_sequences},
                                        {Family::hybrid, Access::ranges},
                                        {Family::recurrent, Access::whole_sequences}};
 
-// Lossless settings for a store in `folder`, and for a model file there that is no more than the letters GGUF.
+// Lossless settings for a store in `folder`, and for a model file that does no more than start with GGUF.
 Settings settings_in(const TemporaryFolder &folder);
 
 // Lower-case letters, which end no message.
