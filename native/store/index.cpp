@@ -246,7 +246,7 @@ uint64_t Index::own_bytes() {
 }
 
 void Index::insert(const Row &row, const Digest &edge) {
-    if (row.parent) {
+    if (row.is_in_trie()) {
         database_.execute(kAddRawIndex);
     }
 
