@@ -65,9 +65,10 @@ def ask(url: str, chat: Chat) -> tuple[str, FirstToken]:
     seconds = time.perf_counter() - began - reply["timings"]["predicted_ms"] / 1e3
     n_evaluated = reply["timings"]["prompt_n"]
     evaluating = reply["timings"]["prompt_ms"] / 1e3
+    all_else = seconds - evaluating
     print(f"  {n_evaluated:,} of {reply['usage']['prompt_tokens']:,} tokens evaluated, in {evaluating:.2f} s")
-    print(f"  {seconds - evaluating:.2f} s for all else before the first token, the cache included")
-    return reply["choices"][0]["message"]["content"], FirstToken(evaluating, seconds - evaluating)
+    print(f"  {all_else:.2f} s for all else before the first token, the cache included")
+    return reply["choices"][0]["message"]["content"], FirstToken(evaluating, all_else)
 
 
 def cache_report(action: str, cache: Path) -> Any:
