@@ -167,10 +167,7 @@ TEST(raw_tier_is_never_the_reason_for_an_eviction) {
 
     const TemporaryFolder folder;
     Settings settings = lossy_settings_in(folder);
-    // The ids of raw chunks are random, so the two indexes may split different pages.
-    constexpr uint64_t kIndexSlackBytes = 4 * store::kBlockBytes;
-    const uint64_t compressed_bytes = store::take_inventory(compressed_at_once.store.open()).usage;
-    settings.store.max_bytes = compressed_bytes + store::kMaxOverheadBytes + kIndexSlackBytes;
+    settings.store.max_bytes = store::take_inventory(compressed_at_once.store.open()).usage + store::kMaxOverheadBytes;
     settings.store.max_raw_bytes = settings.store.max_bytes;
     save_all(settings);
     CHECK(store::take_inventory(settings.store.open()).n_tokens == size_t{512} * kPrompts);
