@@ -13,6 +13,7 @@ const std::vector<PythonCommand> &python_commands() {
     static const std::vector<PythonCommand> commands = {
         {"serve", "Run the llama-server that you have, with the cache in front of it."},
         {"doctor", "Say what kvseq finds on this machine, and what it will cache."},
+        {"dashboard", "Serve a page that shows the hit rate, the store and recent requests."},
     };
     return commands;
 }

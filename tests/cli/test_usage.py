@@ -34,7 +34,7 @@ def test_usage_errors(words, cause):
 
 def test_every_command_has_help():
     commands = re.findall(r"^  (\w+) ", kvseq("--help").stdout, re.MULTILINE)
-    assert len(commands) == 11
+    assert len(commands) == 12
     for command in commands:
         assert kvseq(command, "--help").stdout.startswith(f"usage: kvseq {command}")
     assert kvseq("--version").stdout == f"kvseq {pykvseq.__version__}\n"
