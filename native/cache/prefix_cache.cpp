@@ -1,5 +1,6 @@
 #include "cache/prefix_cache.h"
 
+#include "base/media.h"
 #include "model/geometry.h"
 
 namespace kvseq {
@@ -69,6 +70,7 @@ CacheHit PrefixCache::lookup(const Tokens &tokens) const {
         // A cache at `replay` writes no KV, but it restores what others have written, at any level.
         const Level worst = format_.attention ? std::min(chunk_level(), Level::compact) : Level::replay;
         hit.match = match(*root_id, tokens, worst);
+        hit.match.cut(outside_media(tokens, hit.length()));
         hit.n_in_trie = hit.length();
         if (chunk_level() == Level::replay) {
             store::Match tokens_only = match(*root_id, tokens, Level::replay);

@@ -1,5 +1,6 @@
 #include "cache/save_checkpoints.h"
 
+#include "base/media.h"
 #include "cache/record_check.h"
 #include "codec/checkpoint.h"
 #include "model/ggml_types.h"
@@ -37,7 +38,11 @@ Bytes encode_checkpoint(const RecordWriter &writer, View state, const std::optio
         overlapping = cache.read_checkpoint(previous->id, record_check(cache.resources().profiles));
     }
     const View earlier = overlapping ? View(overlapping->payload) : View();
-    return codec::encode_checkpoint(state, window, writer.save().tokens, cache.encode_params(), earlier, pool);
+    const Tokens &tokens = writer.save().tokens;
+    const codec::EncodeParams params = cache.encode_params();
+    const bool follows_medium = first_medium(tokens) < window.kv->end();
+    return codec::encode_checkpoint(state, window, tokens, follows_medium ? params.without_profile() : params, earlier,
+                                    pool);
 }
 
 void defer(const RecordWriter &writer, const Digest &root, const store::Match &path, store::Record record) {

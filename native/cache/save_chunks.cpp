@@ -1,10 +1,13 @@
 #include "cache/save_chunks.h"
 
+#include "base/media.h"
 #include "cache/decode.h"
+#include "cache/shorten.h"
 #include "codec/common/alignment.h"
 #include "model/ggml_types.h"
 #include "store/branches.h"
 #include "store/inventory.h"
+#include "store/removal.h"
 
 namespace kvseq {
 namespace {
@@ -79,7 +82,9 @@ class ChunkSaver {
             return {};
         }
         first_new_position_ = std::min(first_new_position_, stored->path.length());
-        return stored->is_continued_raw ? raw_batch(root, stored->path) : compressed_batch(root, *stored);
+        Records records = stored->is_continued_raw ? raw_batch(root, stored->path) : compressed_batch(root, *stored);
+        last_offered_ = records.back().header.id;
+        return records;
     }
 
   private:
@@ -132,12 +137,28 @@ class ChunkSaver {
         return writer_.may_store_raw() && store::RawTier::of(writer_.store()).could_hold(bytes);
     }
 
+    // If a path ends within a medium's name, its last rows may be those of another medium whose name starts alike.
+    // Nothing may go on from them, and no lookup could get past them, so this removes them. Returns whether it did.
+    bool remove_partial_name(store::Match path) const {
+        const size_t first = outside_media(save_.tokens, path.length());
+        const size_t n_matched = path.length() - first;
+        if (n_matched == 0 || n_matched >= kNameTokens || path.path.back().id == last_offered_) {
+            return false;
+        }
+        path.cut(first + 1);
+        store::remove(writer_.store(), path.path.back().id, path.length(), shorten_chunk);
+        return true;
+    }
+
     // Returns nothing if there is nothing to add to it.
     std::optional<StoredPrefix> load_stored_prefix(const Digest &root) const {
         // Reading removes a damaged record, so the next try finds a shorter path.
         for (int n_retries = 0; n_retries <= RecordWriter::kMaxRetries; ++n_retries) {
             StoredPrefix stored;
             stored.path = writer_.stored_path(root, save_.tokens);
+            if (remove_partial_name(stored.path)) {
+                continue;
+            }
             const size_t n_stored = stored.path.length();
             if (n_stored == save_.tokens.size() || !kv_) {
                 return std::nullopt;
@@ -174,7 +195,8 @@ class ChunkSaver {
     // This changes `params` to match what it chooses.
     Bases choose_bases(const Digest &root, const store::Match &stored, Range batch, codec::EncodeParams &params) const {
         Bases bases;
-        if (cache_.chunk_level() == Level::lossless || !writer_.may_use_bases()) {
+        if (cache_.chunk_level() == Level::lossless || !writer_.may_use_bases() ||
+            first_medium(save_.tokens) < batch.last) {
             return bases;
         }
         if (cache_.resources().options.makes_deltas && params.is_lossy(*kv_)) {
@@ -284,6 +306,7 @@ class ChunkSaver {
     Pool &pool_;
     const std::optional<state::Kv> kv_;
     uint32_t first_new_position_ = UINT32_MAX;
+    Digest last_offered_; // the last record of the last batch
 };
 
 } // namespace

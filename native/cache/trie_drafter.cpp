@@ -1,5 +1,6 @@
 #include "cache/trie_drafter.h"
 
+#include "base/media.h"
 #include "store/branches.h"
 
 #include <utility>
@@ -139,7 +140,7 @@ Tokens TrieDrafter::propose(const std::shared_ptr<const PrefixCache> &cache, con
         // During a pause, only a stored prompt that the sequence still follows may start a draft.
         const bool uses_ngrams = !draft_tokens.empty() || !length.is_paused();
         const Vote *vote = find_vote(recent, prefix_hash, uses_ngrams);
-        if (!vote) {
+        if (!vote || is_media(vote->token)) {
             break;
         }
         draft_tokens.push_back(vote->token);

@@ -2,6 +2,7 @@
 // each one that a new Method must be added to.
 #include "codec/codec.h"
 
+#include "base/media.h"
 #include "codec/lossless/method.h"
 #include "codec/lossy/decode.h"
 #include "codec/lossy/encoder/encode.h"
@@ -29,6 +30,21 @@ std::vector<EncodedChunk> with_lossless_fallback(LossyResult lossy, const Encode
     return std::move(lossy.chunks);
 }
 
+std::vector<EncodedChunk> encode_job(const EncodeJob &job) {
+    std::vector<EncodedChunk> chunks;
+    switch (choose_method(job)) {
+    case Method::lossless:
+        chunks = lossless::encode(job);
+        break;
+    case Method::uncalibrated:
+    case Method::calibrated_v1:
+    case Method::calibrated:
+        chunks = with_lossless_fallback(lossy::encode(job), job);
+        break;
+    }
+    return chunks;
+}
+
 // Checks the chunk's range too.
 Payload read_payload(const ChunkView &chunk) { return Chain({chunk}).payloads[0]; }
 
@@ -41,17 +57,20 @@ std::vector<EncodedChunk> encode(const state::Kv &kv, const Tokens &tokens, cons
     if (begin >= end) {
         return {};
     }
-    const EncodeJob job{kv, tokens, earlier, begin, end, encode_params, pool, stop};
-    std::vector<EncodedChunk> chunks;
-    switch (choose_method(job)) {
-    case Method::lossless:
-        chunks = lossless::encode(job);
-        break;
-    case Method::uncalibrated:
-    case Method::calibrated_v1:
-    case Method::calibrated:
-        chunks = with_lossless_fallback(lossy::encode(job), job);
-        break;
+    const size_t medium = first_medium(tokens);
+    if (!encode_params.profile || medium >= std::min<size_t>(end, tokens.size())) {
+        return encode_job({kv, tokens, earlier, begin, end, encode_params, pool, stop});
+    }
+
+    // The chunk of the first medium, and all later ones, do without the profile.
+    const auto split = std::max<uint32_t>(begin, medium / kChunkTokens * kChunkTokens);
+    const EncodeParams uncalibrated = encode_params.without_profile();
+    if (split == begin) {
+        return encode_job({kv, tokens, earlier, begin, end, uncalibrated, pool, stop});
+    }
+    std::vector<EncodedChunk> chunks = encode_job({kv, tokens, earlier, begin, split, encode_params, pool, stop});
+    for (EncodedChunk &chunk : encode_job({kv, tokens, /*earlier=*/{}, split, end, uncalibrated, pool, stop})) {
+        chunks.push_back(std::move(chunk));
     }
     return chunks;
 }

@@ -117,8 +117,18 @@ StateFormat CallbackEngine::probe(SeqId /*sequence*/) {
     return format;
 }
 
+size_t CallbackEngine::truncate(SeqId sequence, size_t n_tokens) {
+    const Positions &numbers = positions(sequence);
+    const size_t n_kept = numbers.has_media() ? std::min(n_tokens, length(sequence)) : n_tokens;
+    return numbers.count_before(host_.truncate(numbers.next_position(n_kept), user_));
+}
+
+Buffer<uint8_t> CallbackEngine::read(SeqId sequence, Range /*range*/) const {
+    return numbered_as_text(sequence, read_state());
+}
+
 Buffer<uint8_t> CallbackEngine::read_checkpoint(SeqId sequence) const {
-    Buffer<uint8_t> whole = read_state();
+    Buffer<uint8_t> whole = read(sequence, {});
     if (format_.checkpoint_kind == CheckpointKind::whole) {
         return whole;
     }
@@ -133,10 +143,11 @@ Buffer<uint8_t> CallbackEngine::read_checkpoint(SeqId sequence) const {
     return window_for_store(parts.window);
 }
 
-WriteResult CallbackEngine::write(SeqId /*sequence*/, const StatePart &part, const Tokens &tokens, size_t /*n_held*/) {
-    const View state = part.has_attention() ? part.attention.bytes.view() : part.checkpoint.view();
+WriteResult CallbackEngine::write(SeqId sequence, const StatePart &part, const Tokens &tokens, size_t /*n_held*/) {
+    const View state = whole_state_for_host(sequence, part);
     const size_t n_tokens = part.has_attention() ? part.attention.kv.n_tokens : tokens.size();
-    if (host_.write(state.data, state.size, n_tokens, user_) != n_tokens) {
+    const size_t n_positions = positions(sequence).end_position(n_tokens);
+    if (host_.write(state.data, state.size, n_positions, user_) != n_positions) {
         return {WriteResult::Status::refused, 0};
     }
     return {WriteResult::Status::done, n_tokens};

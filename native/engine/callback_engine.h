@@ -17,11 +17,11 @@ class CallbackEngine final : public Engine {
     StateFormat probe(SeqId sequence) override;
     bool has_ranged_access() const override { return false; }
 
-    size_t length(SeqId /*sequence*/) const override { return host_.length(user_); }
+    size_t length(SeqId sequence) const override { return positions(sequence).count_before(host_.length(user_)); }
     bool starts_at_zero(SeqId /*sequence*/) const override { return true; }
-    size_t truncate(SeqId /*sequence*/, size_t n_tokens) override { return host_.truncate(n_tokens, user_); }
+    size_t truncate(SeqId sequence, size_t n_tokens) override;
 
-    Buffer<uint8_t> read(SeqId /*sequence*/, Range /*range*/) const override { return read_state(); }
+    Buffer<uint8_t> read(SeqId sequence, Range range) const override;
     size_t read_size(SeqId /*sequence*/, Range /*range*/) const override { return host_.read(nullptr, 0, user_); }
     Buffer<uint8_t> read_checkpoint(SeqId sequence) const override;
 

@@ -24,4 +24,25 @@ WritePlan WritePlan::by_segment(Range missing) {
     return plan;
 }
 
+const Positions &Engine::positions(SeqId sequence) const {
+    static const Positions kOfText;
+    const auto found = positions_.find(sequence);
+    return found == positions_.end() ? kOfText : found->second;
+}
+
+Buffer<uint8_t> Engine::numbered_as_text(SeqId sequence, Buffer<uint8_t> state) const {
+    if (format().attention) {
+        positions(sequence).number_as_text(state, *format().attention);
+    }
+    return state;
+}
+
+View Engine::whole_state_for_host(SeqId sequence, const StatePart &part) const {
+    if (!part.has_attention()) {
+        return part.checkpoint.view();
+    }
+    positions(sequence).number_for_host(part.attention.bytes, *format().attention, /*first=*/0);
+    return part.attention.bytes.view();
+}
+
 } // namespace kvseq

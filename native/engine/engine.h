@@ -3,7 +3,10 @@
 // The native tests have a fake.
 #pragma once
 
+#include "engine/positions.h"
 #include "engine/state_format.h"
+
+#include <map>
 
 namespace kvseq {
 
@@ -59,7 +62,7 @@ struct WriteResult {
     size_t n_held; // how many tokens the sequence now holds
 };
 
-// One thread at a time may use an engine: the host's.
+// One thread at a time may use an engine: the host's. It counts in tokens, whatever positions llama.cpp gives them.
 class Engine {
   public:
     virtual ~Engine() = default;
@@ -71,11 +74,16 @@ class Engine {
     // Whether it can read and append ranges of positions. Otherwise it only copies and replaces whole sequences.
     virtual bool has_ranged_access() const = 0;
 
-    // One past the last position that the sequence holds.
+    // These are the positions of the sequence's prompt. The sequence need not hold all of that yet.
+    const Positions &positions(SeqId sequence) const;
+    void set_positions(SeqId sequence, Positions positions) { positions_[sequence] = std::move(positions); }
+
+    // How many tokens the sequence holds.
     virtual size_t length(SeqId sequence) const = 0;
     // False if the host has dropped the sequence's first positions, as in a context shift.
     virtual bool starts_at_zero(SeqId sequence) const = 0;
     // Keeps at most the first `n_tokens`, and returns how many are left: 0 if the model cannot go back that far.
+    // It keeps no part of a medium.
     virtual size_t truncate(SeqId sequence, size_t n_tokens) = 0;
 
     // A llama.cpp sequence state that holds at least those positions. The reads throw KVSEQ_ERR_LLAMA.
@@ -91,6 +99,15 @@ class Engine {
     virtual WriteResult write(SeqId sequence, const StatePart &part, const Tokens &tokens, size_t n_held) = 0;
     // ": " and the host's reason for the last failure, or "" if it gave none.
     virtual std::string take_error() = 0;
+
+  protected:
+    // Turns a state that llama.cpp saved into what read() returns.
+    Buffer<uint8_t> numbered_as_text(SeqId sequence, Buffer<uint8_t> state) const;
+    // The bytes with which llama.cpp replaces a sequence, from the one part of WritePlan::whole_sequence().
+    View whole_state_for_host(SeqId sequence, const StatePart &part) const;
+
+  private:
+    std::map<SeqId, Positions> positions_;
 };
 
 // Runs the model. The cache needs this only to bring a draft model up to the tokens that it restored to the target.

@@ -1,5 +1,7 @@
 #include "engine/tokenizer.h"
 
+#include "base/media.h"
+
 namespace kvseq {
 namespace {
 
@@ -31,7 +33,8 @@ void require_room(size_t n_tokens, size_t limit, const char *advice) {
 std::string Tokenizer::text(const Tokens &tokens, size_t first, size_t last) const {
     std::string joined;
     for (size_t i = first; i < std::min(last, tokens.size()); ++i) {
-        joined += piece(tokens[i]);
+        const bool opens_medium = is_media(tokens[i]) && (i == first || starts_medium(tokens[i]));
+        joined += opens_medium ? "[media]" : piece(tokens[i]);
     }
     return joined;
 }

@@ -21,7 +21,7 @@ class Tokenizer {
     // The tokens that end a message of a chat.
     virtual std::set<int32_t> message_end_tokens() const = 0;
 
-    // The text of tokens[first, last), or of as many of those as there are.
+    // The text of tokens[first, last), or of as many of those as there are. A medium reads "[media]".
     std::string text(const Tokens &tokens, size_t first, size_t last) const;
     // Tokenizes the whole text or, if that has many more than `n_tokens`, a start of it that still has more. So it
     // takes time and memory for `n_tokens`, however long the text is.

@@ -12,7 +12,9 @@ class WholeSequenceEngine final : public ContextEngine {
 
     bool has_ranged_access() const override { return false; }
 
-    Buffer<uint8_t> read(SeqId sequence, Range /*range*/) const override { return copy_state(context(), sequence); }
+    Buffer<uint8_t> read(SeqId sequence, Range /*range*/) const override {
+        return numbered_as_text(sequence, copy_state(context(), sequence));
+    }
 
     size_t read_size(SeqId sequence, Range /*range*/) const override {
         return libllama().llama_state_seq_get_size_ext(context(), sequence, 0);
@@ -21,8 +23,7 @@ class WholeSequenceEngine final : public ContextEngine {
     WritePlan plan_writes(Range missing) const override { return WritePlan::whole_sequence(format(), missing.last); }
 
     WriteResult write(SeqId sequence, const StatePart &part, const Tokens &tokens, size_t /*n_held*/) override {
-        const View state = part.has_attention() ? part.attention.bytes.view() : part.checkpoint.view();
-        const bool is_taken = set_state(context(), sequence, state);
+        const bool is_taken = set_state(context(), sequence, whole_state_for_host(sequence, part));
         if (format().checkpoint_kind == CheckpointKind::whole) {
             forbid_rewind(sequence); // kvseq cannot tell what a state of unknown layout has kept of earlier positions
         }
@@ -40,7 +41,9 @@ class RangedEngine final : public ContextEngine {
     bool has_ranged_access() const override { return true; }
 
     Buffer<uint8_t> read(SeqId sequence, Range range) const override {
-        return copy_range(context(), sequence, range.first, range.last);
+        const Positions &numbers = positions(sequence);
+        return numbered_as_text(sequence, copy_range(context(), sequence, numbers.next_position(range.first),
+                                                     numbers.end_position(range.last)));
     }
 
     size_t read_size(SeqId /*sequence*/, Range range) const override {
@@ -66,6 +69,7 @@ class RangedEngine final : public ContextEngine {
         const auto reuse = [&](size_t size) { return size == spare.size() ? std::move(spare) : Buffer<uint8_t>(size); };
         state::Built chunk = state::build(format().attention->for_range(sequence, tokens, n_held, last), reuse);
         chunk.kv.copy_from(kv, n_held, last);
+        positions(sequence).number_for_host(chunk.bytes, *format().attention, n_held);
         const View state = chunk.bytes.view();
         if (libllama().llama_state_seq_append_range(context(), state.data, state.size, sequence) == state.size) {
             if (last == kv.end()) {
@@ -76,7 +80,8 @@ class RangedEngine final : public ContextEngine {
         }
         // Only a full context leaves the sequence as it was. With checkpoints, length() cannot show that: it is not the
         // attention's own.
-        const bool is_intact = !format().needs_checkpoints() && length(sequence) == n_held;
+        const bool is_intact =
+            !format().needs_checkpoints() && end_position(sequence) == positions(sequence).end_position(n_held);
         return {is_intact ? WriteResult::Status::full : WriteResult::Status::refused, n_held};
     }
 
@@ -103,7 +108,9 @@ ContextEngine::ContextEngine(llama_context *context, ModelFacts facts, StateForm
 
 StateFormat ContextEngine::probe(SeqId sequence) { return probe_context(context_, facts_, sequence).format; }
 
-size_t ContextEngine::length(SeqId sequence) const {
+size_t ContextEngine::length(SeqId sequence) const { return positions(sequence).count_before(end_position(sequence)); }
+
+size_t ContextEngine::end_position(SeqId sequence) const {
     return libllama().llama_memory_seq_pos_max(libllama().llama_get_memory(context_), sequence) + 1;
 }
 
@@ -126,17 +133,18 @@ bool ContextEngine::can_rewind_to(SeqId sequence, size_t n_tokens) const {
         return false;
     }
     // The sequence must still hold all that the next token's window covers.
+    const llama_pos next = positions(sequence).next_position(n_tokens);
     const int32_t window = llama.llama_model_n_swa(model);
-    const llama_pos first_needed = window == 0 ? 0 : std::max(static_cast<llama_pos>(n_tokens) - window + 1, 0);
+    const llama_pos first_needed = window == 0 ? 0 : std::max(next - window + 1, 0);
     return llama.llama_memory_seq_pos_min(llama.llama_get_memory(context_), sequence) <= first_needed;
 }
 
 size_t ContextEngine::truncate(SeqId sequence, size_t n_tokens) {
     const size_t n_held = length(sequence);
-    const size_t n_kept = std::min(n_tokens, n_held);
+    const size_t n_kept = positions(sequence).whole(std::min(n_tokens, n_held));
     const bool can_keep = n_kept > 0 && (n_kept == n_held || can_rewind_to(sequence, n_kept));
     llama_memory_t memory = libllama().llama_get_memory(context_);
-    if (can_keep && libllama().llama_memory_seq_rm(memory, sequence, static_cast<llama_pos>(n_kept), -1)) {
+    if (can_keep && libllama().llama_memory_seq_rm(memory, sequence, positions(sequence).next_position(n_kept), -1)) {
         return n_kept;
     }
     clear_sequence(context_, sequence);

@@ -31,6 +31,8 @@ class ContextEngine : public Engine, public Evaluator {
 
   protected:
     llama_context *context() const { return context_; }
+    // One past the highest position that the sequence holds.
+    size_t end_position(SeqId sequence) const;
     // Keeps truncate() from going back before the sequence's present end, until the sequence is emptied.
     void forbid_rewind(SeqId sequence) { min_lengths_[sequence] = length(sequence); }
 

@@ -16,6 +16,7 @@ class ArchitectureKeys {
   public:
     ArchitectureKeys(const GgufFile &file, std::string architecture) : file_(file), prefix_(std::move(architecture)) {}
 
+    bool has(const char *key) const { return file_.has(prefix_ + key); }
     std::string text(const char *key) const { return file_.text(prefix_ + key); }
     float real(const char *key, double otherwise) const {
         return static_cast<float>(file_.number(prefix_ + key, otherwise));
@@ -93,6 +94,7 @@ ModelFacts ModelFacts::read(const Path &path, const RopeOptions &rope_options) {
     facts.window_head_k = keys.count(".attention.key_length_swa", facts.head_k);
     facts.has_values = keys.count(".attention.key_length_mla") == 0;
     facts.has_window = keys.count(".attention.sliding_window") != 0;
+    facts.reads_cell_tokens = keys.count(".ple.ngram_size") != 0 || keys.has(".engram.token_map");
     facts.is_plain_transformer = default_head != 0 && has_one_uniform_cache(keys, facts.architecture);
 
     facts.rope = read_rope_defaults(keys, facts.architecture);

@@ -26,8 +26,9 @@ struct ModelFacts {
     uint32_t head_v = 0;
     // A transformer that is known to keep one KV cache of the shape above, so that any other state is an error.
     bool is_plain_transformer = false;
-    bool has_values = true;  // false for MLA, which keeps keys alone
-    bool has_window = false; // whether the file names a sliding window, which llama.cpp may still ignore
+    bool has_values = true;         // false for MLA, which keeps keys alone
+    bool has_window = false;        // whether the file names a sliding window, which llama.cpp may still ignore
+    bool reads_cell_tokens = false; // whether it hashes n-grams of the tokens that its cache's cells name
 
     // Radians per position, for each pair of K's channels that RoPE turns. They only steer the codec's prediction, so
     // wrong ones cost bytes and never fidelity.

@@ -30,13 +30,6 @@ class Cursor {
     uint8_t *next_;
 };
 
-size_t bytes_per_cell(const Layout &layout) {
-    if (layout.extras == Extras::none) {
-        return kCellBytes;
-    }
-    return kCellBytes + kFieldBytes * (layout.has_cell_tokens() ? 3 : 2); // x and y, and the token
-}
-
 // The number of streams, each one's number of cells, whether V is transposed, the number of layers, and the two
 // Hadamard block sizes.
 size_t count_header_fields(const Layout &layout) {
@@ -118,6 +111,13 @@ std::vector<uint8_t *> write_tensors(Cursor &out, const Layout &layout) {
 }
 
 } // namespace
+
+size_t bytes_per_cell(const Layout &layout) {
+    if (layout.extras == Extras::none) {
+        return kCellBytes;
+    }
+    return kCellBytes + kFieldBytes * (layout.has_cell_tokens() ? 3 : 2); // x and y, and the token
+}
 
 Built build(const Layout &layout, const Allocator &allocate) {
     const size_t size = state_bytes(layout);

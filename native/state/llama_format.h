@@ -15,6 +15,9 @@ constexpr uint32_t kMaxSequences = 256;
 // The format's limit on a state's tokens.
 constexpr uint32_t kMaxTokens = 1 << 24;
 
+// The bytes of a cell with one owner, with its extras.
+size_t bytes_per_cell(const Layout &layout);
+
 // Whether V, if it is transposed, has elements of a size that suits its rows and its type.
 bool has_valid_v_elements(const Layout &layout);
 

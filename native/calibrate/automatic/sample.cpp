@@ -1,5 +1,6 @@
 #include "calibrate/automatic/sample.h"
 
+#include "base/media.h"
 #include "calibrate/common/trial.h"
 #include "store/inventory.h"
 
@@ -87,10 +88,11 @@ class TakenText {
 // Returns the passages of new text in a path, none longer than a document.
 std::vector<Passage> take_passages(const store::Store &store, const Passage &path, uint32_t max_size, TakenText &text) {
     std::vector<Passage> passages;
-    const Tokens tokens = store::tokens_of(store, store.path_to(path.chunk, path.last).path);
+    Tokens tokens = store::tokens_of(store, store.path_to(path.chunk, path.last).path);
+    tokens.resize(first_medium(tokens)); // The KV of what follows is not that of its text alone.
     uint32_t first = std::max<uint32_t>(path.first, codec::kSinkTokens);
     while (first + kMinPassageTokens <= tokens.size() && passages.size() < kMaxPassagesPerPrompt) {
-        const Passage passage{path.chunk, first, std::min(first + max_size, path.last)};
+        const Passage passage{path.chunk, first, std::min<uint32_t>(first + max_size, tokens.size())};
         if (text.take_if_new(tokens, passage)) {
             passages.push_back(passage);
         }

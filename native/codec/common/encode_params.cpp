@@ -13,4 +13,15 @@ bool EncodeParams::is_lossy(const state::Kv &kv) const {
     return kv.shape.is_unquantized() && geometry.fits(kv);
 }
 
+EncodeParams EncodeParams::without_profile() const {
+    EncodeParams params = *this;
+    if (profile && step == 0) { // Calibration found that only lossless coding meets the level.
+        params.level = Level::lossless;
+    }
+    params.profile = nullptr;
+    params.base = nullptr;
+    params.side_information = nullptr;
+    return params;
+}
+
 } // namespace kvseq::codec

@@ -60,6 +60,9 @@ struct EncodeParams {
 
     // Whether `kv` would be quantized. A lossy level falls back on lossless coding where it cannot read the state.
     bool is_lossy(const state::Kv &kv) const;
+    // The settings for what follows an image or audio. A profile is fitted on text alone, and under M-RoPE it would be
+    // applied to keys that were turned back by the wrong position.
+    EncodeParams without_profile() const;
 };
 
 } // namespace kvseq::codec

@@ -1,6 +1,7 @@
 #include "codec/lossy/encoder/rate_control.h"
 
 #include "base/cpu.h"
+#include "base/media.h"
 #include "codec/lossy/encoder/ends.h"
 #include "codec/lossy/encoder/importance.h"
 #include "codec/lossy/encoder/ordered_sum.h"
@@ -156,6 +157,16 @@ void keep_exactly(RatePlan &plan, const EncodeJob &job, size_t begin, size_t end
     }
 }
 
+// The steps were chosen on text, and say nothing of how much error an image or a sound can bear.
+void keep_media(RatePlan &plan, const EncodeJob &job) {
+    for (size_t position = job.begin; position < std::min<size_t>(job.end, job.tokens.size()); ++position) {
+        if (is_media(job.tokens[position])) {
+            plan.is_exact[position - job.begin] = true;
+            plan.has_many_exact_rows = true;
+        }
+    }
+}
+
 void keep_detected_sinks(RatePlan &plan, const EncodeJob &job, const Geometry &geometry) {
     // A short range is judged together with the positions before it, as far as the cache holds them.
     const uint32_t n_wanted = std::min(job.end - job.kv.begin, kMinTokensToCompare);
@@ -247,9 +258,10 @@ RatePlan plan_rate(const EncodeJob &job, const Geometry &geometry) {
         const bool is_one_token = chunk.count >= kMinRepeatedTokens && collisions > kRepeatedCollisionProbability;
         if (has_profile && rules.exact_repeated_token && is_one_token) {
             keep_exactly(plan, job, chunk.begin, chunk.used_end());
-            plan.has_exact_chunk = true;
+            plan.has_many_exact_rows = true;
         }
     }
+    keep_media(plan, job);
     if (rules.exact_first_tokens) {
         keep_exactly(plan, job, 0, has_profile ? params.profile->n_sinks : kSinkTokens);
     }
@@ -385,7 +397,7 @@ bool should_try_lossless(const EncodeJob &job, const RatePlan &plan, uint64_t lo
     if (!job.params.rate_rules.lossless_fallback) {
         return false;
     }
-    if (job.kv.shape.is_unquantized() && !plan.has_exact_chunk) {
+    if (job.kv.shape.is_unquantized() && !plan.has_many_exact_rows) {
         return false;
     }
     const uint64_t cache_bytes = (job.end - job.begin) * job.kv.shape.token_bytes();

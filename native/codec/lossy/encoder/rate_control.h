@@ -28,7 +28,7 @@ struct RatePlan {
     std::vector<ChunkRange> chunks; // with their steps and step scales
     std::vector<bool> is_exact;     // for each position, whether it is kept exactly at every stage
     std::vector<RowNeeds> needs;    // for each position, with Method::calibrated
-    bool has_exact_chunk = false;
+    bool has_many_exact_rows = false;
 };
 
 // Plans the job's positions. `geometry` must fit its KV cache.
