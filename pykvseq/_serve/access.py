@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ipaddress
+from collections.abc import Mapping
 
 from aiohttp import web
 
@@ -23,11 +24,11 @@ class Gate:
 
     def __init__(self, upstream: Upstream) -> None:
         self._upstream = upstream
-        self._accepted: set[tuple[str | None, ...]] = set()
+        self._accepted: dict[tuple[str | None, ...], Mapping[str, str]] = {}
 
     async def refusal(self, request: web.Request) -> web.Response | None:
         """Return the server's refusal of a client with these headers, or None if it accepts them."""
-        credentials = tuple(request.headers.get(name) for name in _CREDENTIALS)
+        credentials = _credentials_of(request)
         if credentials in self._accepted:
             return None
         url = self._upstream.url(f"{self._upstream.api_prefix}/detokenize")
@@ -38,8 +39,16 @@ class Gate:
             return relay.whole_response(reply, body)
         if len(self._accepted) >= _MAX_REMEMBERED:
             self._accepted.clear()
-        self._accepted.add(credentials)
+        self._accepted[credentials] = reply.headers
         return None
+
+    def reply_headers(self, request: web.Request) -> Mapping[str, str]:
+        """Return the headers, such as those for CORS, that the server gives a client that it has just accepted."""
+        return self._accepted[_credentials_of(request)]
+
+
+def _credentials_of(request: web.Request) -> tuple[str | None, ...]:
+    return tuple(request.headers.get(name) for name in _CREDENTIALS)
 
 
 def allowed_hosts(server: ServerFlags, server_help: str) -> set[str] | None:

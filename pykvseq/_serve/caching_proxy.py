@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 
+import aiohttp
 from aiohttp import web
 
 from pykvseq._serve import relay
 from pykvseq._serve.access import Gate
 from pykvseq._serve.completion import Completion, Route, route_of
+from pykvseq._serve.correction import Correction
+from pykvseq._serve.early_stream import EarlyStream
 from pykvseq._serve.flags import Flags
 from pykvseq._serve.folder import PrivateFolder
-from pykvseq._serve.lease import Lease
 from pykvseq._serve.probe import ServerFacts, current_loras
 from pykvseq._serve.scheduler import Scheduler
 from pykvseq._serve.slot_cache import SlotCache
 from pykvseq._serve.slot_routes import SlotRoutes
 from pykvseq._serve.support import uninterrupted
-from pykvseq._serve.upstream import Upstream
+from pykvseq._serve.upstream import Refusal, Upstream
 
 _OTHER_LORAS = "the LoRAs' scales are no longer those that the server started with"
 
@@ -35,6 +36,9 @@ class CachingProxy:
         self._slot_routes = SlotRoutes(upstream, self.scheduler, cache, folder, flags.slot_save_path)
         self._shows_slots = flags.server.switch("--slots", "LLAMA_ARG_ENDPOINT_SLOTS", default=True)
         self._caches_by_default = flags.server.switch("--cache-prompt", "LLAMA_ARG_CACHE_PROMPT", default=True)
+        self._ping_seconds = int(
+            flags.server.number("--sse-ping-interval", variable="LLAMA_ARG_SSE_PING_INTERVAL", default=30)
+        )
 
     async def handle(self, request: web.Request, path: str, body: bytes) -> web.StreamResponse:
         """`path` is the request's, without the API's prefix."""
@@ -58,22 +62,23 @@ class CachingProxy:
                 return await uninterrupted(self._set_loras(request, body))
 
         completion = Completion(route, body, caches_by_default=self._caches_by_default)
-        async with self.scheduler.lease(completion) as lease:
-            sending = asyncio.create_task(relay.send(self._upstream, request, lease.body(), reads_reply=True))
-            try:
-                reply = await asyncio.shield(sending)
-            except asyncio.CancelledError:
-                await uninterrupted(self._hang_up(lease, sending))
-                raise
-            return await relay.relay_reply(request, reply, lease.reply)
-
-    async def _hang_up(self, lease: Lease, sending: asyncio.Task[relay.Reply]) -> None:
+        early = EarlyStream(request, path, completion, self._gate.reply_headers(request))
         try:
-            await self.scheduler.wait_until_started(lease, sending)
-        finally:
-            sending.cancel()
-            with contextlib.suppress(asyncio.CancelledError):
-                (await sending).close()
+            return await self._complete(request, completion, early)
+        except (aiohttp.ClientError, Refusal):
+            if early.response is None:
+                raise
+            return await relay.end_with_error(early.response)
+
+    async def _complete(self, request: web.Request, completion: Completion, early: EarlyStream) -> web.StreamResponse:
+        async with contextlib.AsyncExitStack() as stack:
+            async with early.kept_alive(self._ping_seconds):
+                lease = await stack.enter_async_context(self.scheduler.lease(completion))
+                await self.scheduler.prefiller.run(lease, early.report_progress)
+            sending = relay.send(self._upstream, request, lease.body(), reads_reply=True)
+            reply = await self.scheduler.send(lease, sending)
+            correction = Correction(lease.prefilled) if lease.prefilled.n_tokens else None
+            return await relay.relay_reply(request, reply, lease.reply, correction, early.response)
 
     async def _websocket(self, request: web.Request) -> web.StreamResponse:
         refusal = await self._gate.refusal(request)

@@ -96,6 +96,9 @@ class Completion:
         value = self._body.get(name)
         return value if isinstance(value, int) else default
 
+    def is_on(self, name: str) -> bool:
+        return self._body.get(name) is True
+
     @property
     def chosen_slot(self) -> int | None:
         slot_id = self.integer("id_slot", -1)

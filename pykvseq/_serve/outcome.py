@@ -37,9 +37,10 @@ class OutcomeRecorder:
                 if slot.scope is not None:
                     slot.min_rewind = ALL  # Slots that run together overwrite the cells that their windows have passed.
 
+        self._check_prefill_was_used(lease)
         timings = lease.reply.timings
         if "prompt_n" in timings and "prompt_ms" in timings:
-            self._cache.store.note_prefill(int(timings["prompt_n"]), timings["prompt_ms"] / 1000)
+            self._cache.note_prefill(int(timings["prompt_n"]), timings["prompt_ms"] / 1000)
         if self._facts.is_unified and sum(slot.size for slot in self._slots) > self._facts.n_ctx:
             for slot in self._slots:
                 if not slot.is_leased:  # The server has dropped some of these to make room. A save shows which.
@@ -66,6 +67,16 @@ class OutcomeRecorder:
         self._n_ignored_restores = self._n_ignored_restores + 1 if n_reused == 0 else 0
         if self._n_ignored_restores >= _MAX_IGNORED_RESTORES:
             self._cache.turn_off("this llama-server prefills again what was restored. Update it, or try --swa-full")
+
+    def _check_prefill_was_used(self, lease: Lease) -> None:
+        """The proxy's tokens are only a guess for some routes, and a chat template may even print the time."""
+        if not lease.prefilled.n_tokens or not lease.reply.is_complete or lease.reply.status != 200:
+            return
+        counts = lease.reply.prompt_counts
+        n_wasted = lease.n_prefilled - counts.n_reused if counts else 0
+        if 2 * n_wasted > lease.prefilled.n_tokens or not (counts or lease.request.has_exact_tokens):
+            say_once("prompts on some route are not prefilled in steps, as this llama-server may render them otherwise")
+            self._cache.misread_routes.add(lease.request.route)
 
     def _is_unshifted(self, lease: Lease, state: dict[str, Any]) -> bool:
         """Return whether the slot's context is certain not to have been shifted. Its tokens cannot show that."""

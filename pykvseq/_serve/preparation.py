@@ -76,7 +76,7 @@ class Preparer:
             return
         # While a request runs that may leave uncacheable KV in any slot, none is safe to save.
         if not any(other.leaves_uncacheable_kv(self._facts) for other in others):
-            await self._prepare_unpinned(lease)
+            await self._prepare_unpinned(lease, has_own_slot=all(other.is_pinned for other in others))
         lease.states_before = await self._upstream.slot_states()
 
     async def _prepare_pinned(self, lease: Lease) -> None:
@@ -86,13 +86,13 @@ class Preparer:
         if request.is_tokenized:
             if self._cache.is_in_the_way(slot, request):
                 await self._cache.evict(slot)
-            lease.n_restored = await self._fill(slot, request, other_idle)
+            await self._fill_own_slot(lease, other_idle, is_sure_of_it=True)
         if request.reuses_shifted_chunks and slot.scope is not None:
             say_once("what follows a chunk that n_cache_reuse has shifted is not stored")
             slot.n_cacheable = min(slot.n_cacheable, slot.n_common(request))
         slot.note_request(request)
 
-    async def _prepare_unpinned(self, lease: Lease) -> None:
+    async def _prepare_unpinned(self, lease: Lease, *, has_own_slot: bool) -> None:
         request, expected = lease.request, lease.slot
         states = await self._upstream.slot_states()
         idle = [
@@ -114,10 +114,15 @@ class Preparer:
         unfilled = list(idle)
         for part in request.single_prompts()[: len(idle)]:
             await part.tokenize(self._upstream, self._facts.n_ctx)
-            if len(part.tokens) > 0 and not self._facts.rewinds_unchecked:
-                slot = expected if part is request and expected in idle else await self.best_slot(part, unfilled)
+            if len(part.tokens) == 0 or self._facts.rewinds_unchecked:
+                continue
+            if part is request and expected in idle:
+                unfilled.remove(expected)
+                await self._fill_own_slot(lease, unfilled, is_sure_of_it=has_own_slot)
+            else:
+                slot = await self.best_slot(part, unfilled)
                 unfilled.remove(slot)
-                await self._fill(slot, part, unfilled)
+                await self._fill(slot, part, unfilled, forks=set())
         if not self._is_similar(expected, request):  # Then the server may choose any slot.
             for slot in idle:
                 await self._cache.save(slot)
@@ -130,14 +135,26 @@ class Preparer:
             elif self._facts.clears_idle_slots:
                 await self._cache.set_aside(slot)
 
-    async def _fill(self, slot: Slot, request: Completion, other_idle: list[Slot]) -> int:
+    async def _fill_own_slot(self, lease: Lease, other_idle: list[Slot], *, is_sure_of_it: bool) -> None:
+        request, slot = lease.request, lease.slot
+        lease.n_restored = await self._fill(slot, request, other_idle, lease.forks)
+        lease.n_held = slot.n_likely_held(request)
+        lease.may_prefill = is_sure_of_it and self._may_prefill(request) and lease.n_held <= slot.n_cacheable
+
+    def _may_prefill(self, request: Completion) -> bool:
+        """Return whether the proxy may evaluate a part of the prompt, and count on the server to go on from there."""
+        is_cached = request.cache_prompt and self._cache.covers(request.scope)
+        is_predictable = request.route not in self._cache.misread_routes and not request.reuses_shifted_chunks
+        return is_cached and is_predictable and not self._facts.rewinds_unchecked
+
+    async def _fill(self, slot: Slot, request: Completion, other_idle: list[Slot], forks: set[int]) -> int:
         """Return how many of the prompt's tokens were restored."""
         await self._make_room(slot, request, other_idle)
         if slot.would_lose_work(request) or self._is_likely_to_shift(request):
             await self._cache.save(slot)
         if self._facts.rewinds_unchecked and not request.has_exact_tokens:
             return 0
-        return await self._cache.restore(slot, request)
+        return await self._cache.restore(slot, request, forks)
 
     def _is_likely_to_shift(self, request: Completion) -> bool:
         n_answer = request.integer("n_predict", request.integer("max_tokens", -1))

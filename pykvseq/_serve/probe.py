@@ -31,6 +31,7 @@ class ServerFacts:
     is_unified: bool  # Whether all slots share those cells.
     clears_idle_slots: bool  # Whether it would move idle slots to its RAM cache, if that were on.
     token_bytes: int
+    fixed_bytes: int  # of a slot file, whatever its tokens
     slot_file_version: int
     can_rewind: bool  # False for a model that needs checkpoints.
     has_window: bool
@@ -151,6 +152,7 @@ class Prober:
             raise
 
         is_unified = _count_streams(longer) == 1
+        token_bytes = (longer.size - shorter.size) // (len(longer.tokens) - len(shorter.tokens))
         sleep_seconds = server.number("--sleep-idle-seconds", variable="LLAMA_ARG_SLEEP_IDLE_SECONDS", default=-1)
         # Builds that have only the flag to turn it off shift by default.
         shifts_by_default = "--context-shift" not in self._server_help
@@ -159,7 +161,8 @@ class Prober:
             n_ctx=n_ctx,
             is_unified=is_unified,
             clears_idle_slots=is_unified and self._would_cache_idle_slots(),
-            token_bytes=(longer.size - shorter.size) // (len(longer.tokens) - len(shorter.tokens)),
+            token_bytes=token_bytes,
+            fixed_bytes=longer.size - len(longer.tokens) * token_bytes,
             slot_file_version=longer.version,
             can_rewind=store.can_rewind,
             has_window=store.has_window,

@@ -1,8 +1,9 @@
-"""Carries one request to llama-server and its reply back, unchanged and as it arrives."""
+"""Carries one request to llama-server and its reply back, as it arrives."""
 
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import json
 from collections.abc import Mapping
 
@@ -10,6 +11,7 @@ import aiohttp
 from aiohttp import web
 from multidict import CIMultiDict
 
+from pykvseq._serve.correction import Correction
 from pykvseq._serve.flags import MAX_BODY_BYTES
 from pykvseq._serve.reply import ReplyWatcher
 from pykvseq._serve.upstream import Upstream
@@ -20,6 +22,7 @@ _HOP_BY_HOP = {"connection", "keep-alive", "te", "trailer", "transfer-encoding",
 # The body has been read and decoded by the time it is sent on.
 _OF_THE_BODY = {"content-length", "content-encoding", "expect"}
 
+_EVENT_STREAM = "text/event-stream"
 _ERROR_TYPES = {
     400: "invalid_request_error",
     403: "permission_error",
@@ -59,20 +62,50 @@ def whole_response(reply: Reply, body: bytes) -> web.Response:
     return web.Response(status=reply.status, headers=_without(reply.headers, _HOP_BY_HOP | _OF_THE_BODY), body=body)
 
 
-async def relay_reply(request: web.Request, reply: Reply, watcher: ReplyWatcher | None = None) -> web.StreamResponse:
-    """Stream the reply to the client, and hang up on the server however that ends."""
-    response = web.StreamResponse(status=reply.status, headers=_without(reply.headers, _HOP_BY_HOP))
+def event_stream(headers: Mapping[str, str]) -> web.StreamResponse:
+    """Return a stream with the headers of another of the server's replies."""
+    response = web.StreamResponse(headers=_without(headers, _HOP_BY_HOP | _OF_THE_BODY | {"content-type"}))
+    response.content_type = _EVENT_STREAM
+    return response
+
+
+async def end_with_error(stream: web.StreamResponse, error_json: bytes = b"") -> web.StreamResponse:
+    """Send a stream's last event. By default it says that the server is gone."""
+    with contextlib.suppress(ConnectionError):
+        await stream.write(b"\n\nevent: error\ndata: %s\n\n" % (error_json or _error_json(502, SERVER_GONE).encode()))
+    return stream
+
+
+async def relay_reply(
+    request: web.Request,
+    reply: Reply,
+    watcher: ReplyWatcher | None = None,
+    correction: Correction | None = None,
+    opened: web.StreamResponse | None = None,
+) -> web.StreamResponse:
+    """Stream the reply to the client, and hang up on the server however that ends.
+
+    `opened` is the client's stream, if that has begun already.
+    """
+    headers = _without(reply.headers, _HOP_BY_HOP | (_OF_THE_BODY if correction else set()))
+    response = web.StreamResponse(status=reply.status, headers=headers) if opened is None else opened
+    if watcher:
+        watcher.status = reply.status
     try:
+        if opened is not None and reply.status != 200:
+            return await end_with_error(opened, await reply.read())
         await response.prepare(request)
         async for chunk in reply.content.iter_any():
             if watcher:
                 watcher.see(chunk, is_last=reply.content.at_eof())
-            await response.write(chunk)
+            await response.write(correction.apply(chunk) if correction else chunk)
         if watcher:
             watcher.see(b"", is_last=True)
+        if correction:
+            await response.write(correction.apply(b""))
     except aiohttp.ClientPayloadError:
-        if reply.content_type == "text/event-stream":
-            await response.write(f"\n\nevent: error\ndata: {_error_json(502, SERVER_GONE)}\n\n".encode())
+        if response.content_type == _EVENT_STREAM:
+            await end_with_error(response)
         elif request.transport:
             request.transport.close()  # The status has been sent, so this is the only sign that can be given.
     except ConnectionError:

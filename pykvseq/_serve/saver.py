@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import time
 
+from pykvseq._serve.costs import SAVE_SECONDS_PER_BYTE
 from pykvseq._serve.probe import ServerFacts
 from pykvseq._serve.scheduler import Scheduler
 from pykvseq._serve.slot import Slot
@@ -12,9 +14,9 @@ from pykvseq._serve.slot_cache import SlotCache
 from pykvseq._serve.support import uninterrupted
 from pykvseq._serve.upstream import Upstream
 
-# A save stalls the server for about a second for each GB. It starts after a pause of a second plus five times that.
+# A save starts after a pause of a second, plus five times as long as it will stall the server.
 _MIN_PAUSE_SECONDS = 1
-_PAUSE_SECONDS_PER_BYTE = 5e-9
+_PAUSE_SECONDS_PER_BYTE = 5 * SAVE_SECONDS_PER_BYTE
 
 
 class Saver:
@@ -41,11 +43,13 @@ class Saver:
         """Work until cancelled, one slot or file at a time, so that one state at most is in memory."""
         spool = self._cache.spool
         while True:
-            await self._scheduler.until(lambda: spool.is_crowded or self._is_idle_with_work())
-            if spool.is_crowded:
+            await self._scheduler.until(lambda: spool.is_urgent or self._is_idle_with_work())
+            if spool.is_urgent:
                 await spool.store_one()
             elif self._seconds_until_due() > 0:
-                await asyncio.sleep(min(self._seconds_until_due(), _MIN_PAUSE_SECONDS))
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(min(self._seconds_until_due(), _MIN_PAUSE_SECONDS)):
+                        await self._scheduler.until(lambda: spool.is_urgent)
             elif self._unsaved_slots():
                 await self._save(self._unsaved_slots()[0])
             else:

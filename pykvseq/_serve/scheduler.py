@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any
 
 from pykvseq._serve.completion import Completion
 from pykvseq._serve.lease import Lease
 from pykvseq._serve.outcome import OutcomeRecorder
+from pykvseq._serve.prefill import Prefiller
 from pykvseq._serve.preparation import Preparer
 from pykvseq._serve.probe import ServerFacts
+from pykvseq._serve.relay import Reply
 from pykvseq._serve.slot import Slot
 from pykvseq._serve.slot_cache import SlotCache
 from pykvseq._serve.support import uninterrupted
@@ -39,8 +42,9 @@ class Scheduler:
         self.last_activity = 0.0
         self._leases: set[Lease] = set()
         self._preparer = Preparer(upstream, cache, facts, self.slots)
+        self.prefiller = Prefiller(upstream, cache, facts, self.send, self._notify)
         self._recorder = OutcomeRecorder(cache, facts, self.slots)
-        # Whoever saves, erases or restores a slot holds this. It is fair, so it also keeps the requests in order.
+        # Whoever touches a slot that is not its own holds this. It is fair, so it also keeps the requests in order.
         self._turn = asyncio.Lock()
         self._changed = asyncio.Event()
         cache.store.set_idle(True)
@@ -66,16 +70,22 @@ class Scheduler:
 
     @contextlib.asynccontextmanager
     async def lease(self, request: Completion) -> AsyncIterator[Lease]:
-        """Wait for a slot, and fill it. The block must have hung up on the server by the time it ends."""
+        """Wait for a slot, and restore what there is. The block must have hung up on the server by the time it ends."""
         self.n_requests += 1
         self._cache.store.set_idle(False)
         lease = None
         try:
             if chosen := self._chosen_slot(request):
                 await self.until(lambda: not chosen.is_leased)  # Others need not queue behind this.
-            async with self._turn:
-                lease = await self._admit(request)
-                await uninterrupted(self._preparer.prepare(lease, self._leases - {lease}))
+            while lease is None:
+                async with self._turn:
+                    slot = await self._wait_for_slot(request)
+                    if not self._is_being_prefilled(request, slot):
+                        lease = self._admit(request, slot)
+                        await uninterrupted(self._preparer.prepare(lease, self._leases - {lease}))
+                        self.prefiller.plan(lease)
+                if lease is None:  # Others need not queue behind this either.
+                    await self.until(functools.partial(self._is_past_prefix, request, slot))
             self._notify()
             try:
                 yield lease
@@ -92,7 +102,13 @@ class Scheduler:
     def _chosen_slot(self, request: Completion) -> Slot | None:
         return None if request.chosen_slot is None else self.slots[request.chosen_slot % len(self.slots)]
 
-    async def _admit(self, request: Completion) -> Lease:
+    def _is_being_prefilled(self, request: Completion, slot: Slot) -> bool:
+        return any(self.prefiller.will_supply(leader, request, slot) for leader in self._leases)
+
+    def _is_past_prefix(self, request: Completion, slot: Slot) -> bool:
+        return not self._is_being_prefilled(request, slot)
+
+    async def _wait_for_slot(self, request: Completion) -> Slot:
         if not self._leases:
             await self._preparer.notice_sleep()
         chosen = self._chosen_slot(request)
@@ -101,12 +117,18 @@ class Scheduler:
             available = [slot for slot in ([chosen] if chosen else self.slots) if not slot.is_leased or slot.is_ending]
             if available:
                 slot = await self._preparer.best_slot(request, available)
-                is_pinned = self._can_pin(request)
-                if not slot.is_leased and (is_pinned or self._may_run_unpinned(request)):
-                    break
+                if self._is_being_prefilled(request, slot):
+                    return slot
+                if not self._can_pin(request):
+                    for lease in self._leases:  # Between two steps, the server could give it their slots.
+                        lease.may_prefill = False
+                if not slot.is_leased and (self._can_pin(request) or self._may_run_unpinned(request)):
+                    return slot
             await changed.wait()
+
+    def _admit(self, request: Completion, slot: Slot) -> Lease:
         slot.is_leased = True
-        lease = Lease(request, slot, is_pinned)
+        lease = Lease(request, slot, self._can_pin(request))
         self._leases.add(lease)
         return lease
 
@@ -119,11 +141,30 @@ class Scheduler:
 
     def _may_run_unpinned(self, request: Completion) -> bool:
         return all(
-            lease.request.scope == request.scope and not self._cache.needs_exact_prompts(lease.slot)
+            lease.request.scope == request.scope
+            and not self._cache.needs_exact_prompts(lease.slot)
+            and lease.stop is None
             for lease in self._leases
         )
 
-    async def wait_until_started(self, lease: Lease, sending: asyncio.Task[Any]) -> None:
+    async def send(self, lease: Lease, request: Coroutine[Any, Any, Reply]) -> Reply:
+        """Send a request under that lease, and return once its reply begins."""
+        sending = asyncio.create_task(request)
+        try:
+            return await asyncio.shield(sending)
+        except asyncio.CancelledError:
+            await uninterrupted(self._hang_up(lease, sending))
+            raise
+
+    async def _hang_up(self, lease: Lease, sending: asyncio.Task[Reply]) -> None:
+        try:
+            await self._wait_until_started(lease, sending)
+        finally:
+            sending.cancel()
+            with contextlib.suppress(asyncio.CancelledError):
+                (await sending).close()
+
+    async def _wait_until_started(self, lease: Lease, sending: asyncio.Task[Any]) -> None:
         """Wait until it is safe to hang up. Before, the request could still start once its slot has been given away."""
         while not sending.done() and not self._is_running(lease, await self._upstream.slot_states()):
             await asyncio.wait([sending], timeout=_POLL_SECONDS)

@@ -6,7 +6,8 @@ import contextlib
 from pathlib import Path
 
 from pykvseq._errors import KvseqError
-from pykvseq._serve.completion import Completion, Scope
+from pykvseq._serve.completion import Completion, Route, Scope
+from pykvseq._serve.costs import Costs
 from pykvseq._serve.folder import PrivateFolder
 from pykvseq._serve.probe import ServerFacts, save_slot
 from pykvseq._serve.slot import ALL, Slot
@@ -24,6 +25,7 @@ class SlotCache:
 
     Attributes:
         off_because: The reasons why nothing is saved or restored for now, if there are any.
+        misread_routes: Those on which the server has made other tokens of a prompt than the proxy did.
     """
 
     def __init__(self, upstream: Upstream, folder: PrivateFolder, store: SlotStore, facts: ServerFacts) -> None:
@@ -32,7 +34,9 @@ class SlotCache:
         self._facts = facts
         self.store = store
         self.spool = Spool(store, facts.n_slots, files_can_rewind=facts.files_can_rewind)
+        self.costs = Costs(facts)
         self.off_because: set[str] = set()
+        self.misread_routes: set[Route] = set()
         self.n_hits = 0
         self.n_tokens_restored = 0
 
@@ -40,7 +44,11 @@ class SlotCache:
         say_once(f"not caching: {reason}")
         self.off_because.add(reason)
 
-    def _covers(self, scope: Scope) -> bool:
+    def note_prefill(self, n_tokens: int, seconds: float) -> None:
+        self.costs.note_prefill(n_tokens, seconds)
+        self.store.note_prefill(n_tokens, seconds)
+
+    def covers(self, scope: Scope) -> bool:
         if scope.loras:
             say_once("requests that choose their own LoRAs are not cached")
         return not scope.loras and not self.off_because
@@ -50,7 +58,7 @@ class SlotCache:
         was_saved = slot.is_saved
         slot.is_saved = True
         is_of_use = slot.n_cacheable == ALL or (slot.n_cacheable > 0 and self._facts.can_rewind)
-        if was_saved or not is_of_use or slot.scope is None or not self._covers(slot.scope):
+        if was_saved or not is_of_use or slot.scope is None or not self.covers(slot.scope):
             return None
         try:
             file = await save_slot(self._upstream, slot.id, self._folder.new_slot_file())
@@ -122,9 +130,12 @@ class SlotCache:
         """Return whether only the proxy can keep the server from rewinding this slot to a wrong state."""
         return self._facts.rewinds_unchecked and slot.min_rewind > 0
 
-    async def restore(self, slot: Slot, request: Completion) -> int:
-        """Replace the slot's state if the spool or the store has more of the prompt. Return how much they had, or 0."""
-        if len(request.tokens) < 2 or not request.cache_prompt or not self._covers(request.scope):
+    async def restore(self, slot: Slot, request: Completion, forks: set[int]) -> int:
+        """Replace the slot's state if the spool or the store has more of the prompt. Return how much they had, or 0.
+
+        Add to `forks` the positions at which a checkpoint would serve other prompts.
+        """
+        if len(request.tokens) < 2 or not request.cache_prompt or not self.covers(request.scope):
             return 0
         n_held = min(slot.n_likely_held(request), slot.n_cacheable)
         spooled = self._folder.new_slot_file()
@@ -136,7 +147,9 @@ class SlotCache:
             else:
                 n_spooled, saved = 0, None
 
-            n_decoded = await self.store.load(request.tokens, max(n_held, n_spooled), request.scope.salt, decoded)
+            loaded = await self.store.load(request.tokens, max(n_held, n_spooled), request.scope.salt, decoded)
+            n_decoded = loaded.n_tokens
+            forks.update(loaded.checkpoints)
             if (
                 self._facts.keeps_stale_windows
                 and len(request.tokens) - (n_decoded or n_spooled) > self._facts.n_ubatch

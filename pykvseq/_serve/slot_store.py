@@ -7,7 +7,7 @@ import json
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from pykvseq import _native
 from pykvseq._engine import STATE_HEAD, EngineSession
@@ -16,6 +16,11 @@ from pykvseq._tokens import NO_TOKENS, Tokens
 
 _Result = TypeVar("_Result")
 _POLL_SECONDS = 0.02
+
+
+class Loaded(NamedTuple):
+    n_tokens: int  # in the file, or 0 if none was written
+    checkpoints: list[int]  # where the cache would like them, in the rest of the prompt
 
 
 class _FileEngine:
@@ -109,19 +114,20 @@ class SlotStore:
         request = _native.options(namespace=namespace, lora_scaled=self._options["lora_scaled"])
         self._session.begin(prompt, n_held, request)
 
-    async def load(self, prompt: Tokens, n_held: int, salt: str, target: Path) -> int:
-        """Write a slot file of the prompt's longest stored prefix, if that is worth more than `n_held` tokens.
+    async def load(self, prompt: Tokens, n_held: int, salt: str, target: Path) -> Loaded:
+        """Write a slot file of the prompt's longest stored prefix, if that is worth more than `n_held` tokens."""
 
-        Return how many tokens the file has, or 0 if none was written.
-        """
-
-        def load() -> int:
+        def load() -> Loaded:
             self._engine.stand_for(n_held)
             self._engine.prompt = prompt
             self._engine.target = target
             self._begin(prompt, n_held, salt)
-            n_ready = self._session.advance(n_held).n_ready
-            return n_ready if n_ready > n_held else 0
+            step = self._session.advance(n_held)
+            loaded = Loaded(step.n_ready if step.n_ready > n_held else 0, [])
+            while not self.can_rewind and step.stop < len(prompt):
+                loaded.checkpoints.append(step.stop)
+                step = self._session.advance(step.stop)
+            return loaded
 
         return await self._in_thread(load)
 

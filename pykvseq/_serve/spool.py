@@ -25,6 +25,7 @@ class SavedSlot:
     n_prompt: int  # The tokens after these are the answer.
     n_cacheable: int
     was_set_aside: bool = False
+    is_urgent: bool = False  # Whether it is to be stored even while the server is busy.
 
     @property
     def tokens(self) -> Tokens:
@@ -52,8 +53,9 @@ class Spool:
         return len(self._waiting)
 
     @property
-    def is_crowded(self) -> bool:
-        return len(self) > _CROWDED_FILES or _total_size(self._waiting) > _CROWDED_BYTES
+    def is_urgent(self) -> bool:
+        is_crowded = len(self) > _CROWDED_FILES or _total_size(self._waiting) > _CROWDED_BYTES
+        return is_crowded or any(saved.is_urgent for saved in self._waiting)
 
     def add(self, saved: SavedSlot) -> None:
         """Take over the file. A checkpoint is of use only at its own position, so only then do its prefixes stay."""
@@ -84,8 +86,10 @@ class Spool:
         return best
 
     async def store_one(self, *, newest: bool = False) -> None:
-        """Compress the oldest file that waits, or the newest."""
-        saved = self._in_progress = self._waiting.pop(-1 if newest else 0)
+        """Compress the oldest file that waits, or the newest. Urgent ones go first."""
+        candidates = [saved for saved in self._waiting if saved.is_urgent] or self._waiting
+        saved = self._in_progress = candidates[-1 if newest else 0]
+        self._waiting.remove(saved)
         try:
             await self._store.save(saved.file, len(saved.tokens), saved.n_prompt, saved.salt)
         except (KvseqError, OSError, MemoryError) as error:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -73,3 +73,18 @@ class Upstream:
         # Some builds fail a request whose answer is not whole UTF-8.
         reply = await self.call("/completion", body | {"grammar": 'root ::= "a"'})
         return int(reply["timings"]["prompt_n"])
+
+    async def start_prefill(self, slot_id: int, tokens: Tokens) -> aiohttp.ClientResponse:
+        """Have a slot go on to exactly these tokens. Read the reply with `events`."""
+        body = {"prompt": tokens.tolist(), "id_slot": slot_id, "cache_prompt": True, "n_predict": 1}
+        body |= {"stream": True, "return_progress": True, "response_fields": ["timings"]}
+        body |= {"logit_bias": [["a", 100]]}  # It does what a grammar would, and far sooner.
+        return await self.http.post(self.url(f"{self.api_prefix}/completion"), json=body, headers=self._own_headers)
+
+    @staticmethod
+    async def events(reply: aiohttp.ClientResponse) -> AsyncIterator[dict[str, Any]]:
+        if reply.status != 200:
+            raise Refusal(f"status {reply.status} from {reply.url.path}")
+        async for line in reply.content:
+            if line.startswith(b"data: {"):
+                yield json.loads(line.removeprefix(b"data: "))

@@ -77,3 +77,8 @@ def child_of(server):
 def is_running(pid):
     state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True, check=False).stdout
     return bool(state.strip()) and not state.strip().startswith("Z")
+
+
+def rows(first, last):
+    """Return lines of about 15 tokens each."""
+    return "\n".join(f"Shelf {i} holds {i * 7 % 90} jars of plum jam." for i in range(first, last))
