@@ -46,7 +46,7 @@ class Backend:
 
         Raises NotCacheable or ChildExited.
         """
-        require_cacheable_flags(self._flags.server)
+        require_cacheable_flags(self._flags, self._server_help)
         words = ["--slots", "--slot-save-path", f"{self._folder.slots}/"]
         if "--cache-ram" in self._server_help:
             words += ["--cache-ram", "0"]  # The RAM cache moves state between slots unseen, and knows no salts.
@@ -76,6 +76,8 @@ class Backend:
             words += ["--slot-save-path", f"{self._flags.slot_save_path}/"]
         if self._flags.cache_ram:
             words += ["--cache-ram", self._flags.cache_ram]
+        if self._flags.cache_reuse:
+            words += ["--cache-reuse", str(self._flags.cache_reuse)]
         await self._start(words, variables={})
 
     async def _start(self, last_words: list[str], variables: dict[str, str]) -> None:

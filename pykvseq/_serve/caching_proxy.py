@@ -9,7 +9,7 @@ from aiohttp import web
 
 from pykvseq._serve import relay
 from pykvseq._serve.access import Gate
-from pykvseq._serve.completion import Completion, Route, route_of
+from pykvseq._serve.completion import Completion, Defaults, Route, route_of
 from pykvseq._serve.correction import Correction
 from pykvseq._serve.early_stream import EarlyStream
 from pykvseq._serve.flags import Flags
@@ -35,7 +35,8 @@ class CachingProxy:
         self.scheduler = Scheduler(upstream, cache, facts)
         self._slot_routes = SlotRoutes(upstream, self.scheduler, cache, folder, flags.slot_save_path)
         self._shows_slots = flags.server.switch("--slots", "LLAMA_ARG_ENDPOINT_SLOTS", default=True)
-        self._caches_by_default = flags.server.switch("--cache-prompt", "LLAMA_ARG_CACHE_PROMPT", default=True)
+        caches = flags.server.switch("--cache-prompt", "LLAMA_ARG_CACHE_PROMPT", default=True)
+        self._defaults = Defaults(caches, flags.cache_reuse, flags.reuse_edits)
         self._ping_seconds = int(
             flags.server.number("--sse-ping-interval", variable="LLAMA_ARG_SSE_PING_INTERVAL", default=30)
         )
@@ -61,7 +62,7 @@ class CachingProxy:
             async with self.scheduler.all_slots():
                 return await uninterrupted(self._set_loras(request, body))
 
-        completion = Completion(route, body, caches_by_default=self._caches_by_default)
+        completion = Completion(route, body, self._defaults)
         early = EarlyStream(request, path, completion, self._gate.reply_headers(request))
         try:
             return await self._complete(request, completion, early)

@@ -66,18 +66,32 @@ class Scope(NamedTuple):
     loras: str = ""  # the request's own choice of adapters, as JSON
 
 
+class Defaults(NamedTuple):
+    """What the flags give a request that does not have these fields."""
+
+    cache_prompt: bool = True
+    n_cache_reuse: int = 0
+    reuse_edits: bool = False
+
+
+_NO_FLAGS = Defaults()
+
+
 class Completion:
     """A body that is no JSON object counts as an empty one, and goes to the server as it came.
 
     Attributes:
         text: All that makes up the prompt, as bytes. Requests whose prompts start alike have texts that start alike.
+        n_cache_reuse: The shortest chunk that the server may shift to another place for this request, or 0 for none.
+        accepts_shifted_kv: Whether the client asked for that, though the proxy may have found nothing to shift.
+        reuse_edits: Whether it accepts the cache's approximate KV.
         tokens: The prompt's tokens, once `tokenize` has found them. Until then, and if it cannot, there are none.
 
     Raises:
         ArgumentError: `cache_salt` is not valid.
     """
 
-    def __init__(self, route: Route, raw: bytes, *, caches_by_default: bool = True) -> None:
+    def __init__(self, route: Route, raw: bytes, defaults: Defaults = _NO_FLAGS) -> None:
         self._raw = raw
         self._body = _parse_object(raw)
         self.route = route if self._body else Route.OTHER
@@ -86,8 +100,11 @@ class Completion:
 
         loras = self._body.get("lora")
         self.scope = Scope(_checked_salt(self._body.get("cache_salt")), json.dumps(loras) if loras else "")
-        cache_prompt = self._body.get("cache_prompt")
-        self.cache_prompt = cache_prompt if isinstance(cache_prompt, bool) else caches_by_default
+        self.cache_prompt = self.is_on("cache_prompt", default=defaults.cache_prompt)
+        # The Messages route drops the field.
+        self.n_cache_reuse = 0 if route is Route.MESSAGES else self.integer("n_cache_reuse", defaults.n_cache_reuse)
+        self.accepts_shifted_kv = self.reuses_shifted_chunks
+        self.reuse_edits = self.is_on("reuse_edits", default=defaults.reuse_edits) and self._has_one_answer
         self.text = np.frombuffer(json.dumps([self._body.get(name) for name in _PROMPT_FIELDS]).encode(), np.uint8)
         self.tokens = NO_TOKENS
         self.is_tokenized = False
@@ -96,8 +113,9 @@ class Completion:
         value = self._body.get(name)
         return value if isinstance(value, int) else default
 
-    def is_on(self, name: str) -> bool:
-        return self._body.get(name) is True
+    def is_on(self, name: str, *, default: bool = False) -> bool:
+        value = self._body.get(name)
+        return value if isinstance(value, bool) else default
 
     @property
     def chosen_slot(self) -> int | None:
@@ -107,10 +125,12 @@ class Completion:
     @property
     def takes_one_given_slot(self) -> bool:
         """Whether `id_slot` keeps the request to that slot, on every build, without slowing it."""
-        if self.route not in (Route.TEXT, Route.CHAT, Route.RESPONSES):
-            return False
-        has_one_answer = all(self._body.get(name) in (None, 1) for name in ("n", "n_cmpl"))
-        return has_one_answer and not (self.route is Route.TEXT and _is_many_prompts(self._body.get("prompt")))
+        return self.route in (Route.TEXT, Route.CHAT, Route.RESPONSES) and self._has_one_answer
+
+    @property
+    def _has_one_answer(self) -> bool:
+        has_one_choice = all(self._body.get(name) in (None, 1) for name in ("n", "n_cmpl"))
+        return has_one_choice and not (self.route is Route.TEXT and _is_many_prompts(self._body.get("prompt")))
 
     @property
     def has_exact_tokens(self) -> bool:
@@ -118,7 +138,7 @@ class Completion:
 
     @property
     def reuses_shifted_chunks(self) -> bool:
-        return bool(self._body.get("n_cache_reuse"))
+        return self.n_cache_reuse > 0
 
     def single_prompts(self) -> list[Completion]:
         """Return a request for each of this one's prompts."""
@@ -130,6 +150,8 @@ class Completion:
 
     def encode(self, **fields: object) -> bytes:
         """Return the body for the server, with those fields replaced."""
+        if self.reuses_shifted_chunks or self._body.get("n_cache_reuse"):
+            fields["n_cache_reuse"] = self.n_cache_reuse
         return json.dumps(self._body | fields).encode() if self._body and fields else self._raw
 
     async def tokenize(self, upstream: Upstream, n_ctx: int) -> None:

@@ -28,6 +28,7 @@ _TAKEN_OVER = {
     "--ssl-cert-file": "LLAMA_ARG_SSL_CERT_FILE",
     "--slot-save-path": "LLAMA_ARG_SLOT_SAVE_PATH",
     "--cache-ram": "LLAMA_ARG_CACHE_RAM",
+    "--cache-reuse": "LLAMA_ARG_CACHE_REUSE",
 }
 
 # The flags that are options of kvseq.h too, with their variables.
@@ -118,6 +119,8 @@ class Flags:
     ssl_files: tuple[str, str] | None  # the certificate and its key
     slot_save_path: Path | None
     cache_ram: str | None
+    cache_reuse: int
+    reuse_edits: bool
     store: dict[str, Any]  # options of kvseq.h
     namespace: str
     server: ServerFlags
@@ -161,10 +164,12 @@ def _make_parser() -> argparse.ArgumentParser:
     add("--level", help="how much to compress: lossless, high (default), compact or replay")
     add("--namespace", metavar="NAME", default="", help="keep these entries apart from those of other namespaces")
     add("--deltas", action="store_true", help="store a near-duplicate prompt as its difference from another")
+    add("--reuse-edits", action="store_true", help="accept approximate KV, unless a request's reuse_edits says not to")
     add("--shared", metavar="URL", help="also restore from this shared store: a folder or a URL")
     add("--shared-timeout", metavar="SECONDS", help="how long to wait for the shared store (default: 10)")
     for name in ("--ssl-key-file", "--ssl-cert-file", "--slot-save-path", "--cache-ram"):
         add(name, help=argparse.SUPPRESS)
+    add("--cache-reuse", type=int, help=argparse.SUPPRESS)
 
     from_variables = {flag[2:].replace("-", "_"): os.environ.get(name) for flag, name in _TAKEN_OVER.items()}
     parser.set_defaults(**from_variables)
@@ -207,6 +212,8 @@ def parse(words: list[str]) -> Flags:
         ssl_files=(own.ssl_cert_file, own.ssl_key_file) if own.ssl_cert_file else None,
         slot_save_path=Path(own.slot_save_path).absolute() if own.slot_save_path else None,
         cache_ram=own.cache_ram,
+        cache_reuse=max(own.cache_reuse or 0, 0),
+        reuse_edits=own.reuse_edits,
         store=store,
         namespace=own.namespace,
         server=server,

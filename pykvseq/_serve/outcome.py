@@ -49,6 +49,8 @@ class OutcomeRecorder:
 
     def _record_pinned(self, lease: Lease, *, had_slot_to_itself: bool) -> None:
         slot, reply = lease.slot, lease.reply
+        if reply.status not in (None, 200):  # Then it may hold the earlier prompt still.
+            slot.forget_tokens()
         n_reused, n_evaluated = reply.count("cache_n"), reply.count("prompt_n")
         if n_reused is not None and n_evaluated is not None:
             slot.size = n_reused + n_evaluated

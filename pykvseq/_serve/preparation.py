@@ -84,11 +84,13 @@ class Preparer:
         other_idle = [other for other in self._slots if not other.is_leased]
         await self._clear_idle_slots(other_idle)
         if request.is_tokenized:
+            if len(request.tokens) > 0 and not slot.n_shiftable(request):
+                request.n_cache_reuse = 0  # Then all that the request leaves is sure to be exact.
             if self._cache.is_in_the_way(slot, request):
                 await self._cache.evict(slot)
             await self._fill_own_slot(lease, other_idle, is_sure_of_it=True)
         if request.reuses_shifted_chunks and slot.scope is not None:
-            say_once("what follows a chunk that n_cache_reuse has shifted is not stored")
+            say_once("what follows a chunk that --cache-reuse or n_cache_reuse has shifted is not stored")
             slot.n_cacheable = min(slot.n_cacheable, slot.n_common(request))
         slot.note_request(request)
 
@@ -138,6 +140,8 @@ class Preparer:
     async def _fill_own_slot(self, lease: Lease, other_idle: list[Slot], *, is_sure_of_it: bool) -> None:
         request, slot = lease.request, lease.slot
         lease.n_restored = await self._fill(slot, request, other_idle, lease.forks)
+        if lease.n_restored and lease.is_pinned:
+            request.n_cache_reuse = 0
         lease.n_held = slot.n_likely_held(request)
         lease.may_prefill = is_sure_of_it and self._may_prefill(request) and lease.n_held <= slot.n_cacheable
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from pykvseq._errors import FormatError, KvseqError
-from pykvseq._serve.flags import Flags, ServerFlags
+from pykvseq._serve.flags import Flags
 from pykvseq._serve.folder import PrivateFolder
 from pykvseq._serve.slot_files import SlotFile
 from pykvseq._serve.slot_store import SlotStore
@@ -76,17 +76,17 @@ class ServerFacts:
         return f"slot files of version {self.slot_file_version}, and prompts resume {resumes}"
 
 
-def require_cacheable_flags(server: ServerFlags) -> None:
+def require_cacheable_flags(flags: Flags, server_help: str) -> None:
     """Raise NotCacheable if the flags alone rule the cache out."""
-    if server.number("--cache-reuse", variable="LLAMA_ARG_CACHE_REUSE", default=0) > 0:
-        raise NotCacheable("--cache-reuse shifts KV without a trace, so no state is safe to store. Leave it out")
+    if flags.cache_reuse and "--cache-idle-slots" not in server_help:  # A request's n_cache_reuse came before that.
+        raise NotCacheable("in this build, --cache-reuse shifts KV without a trace. Update it, or leave the flag out")
     switches = {
         "--embedding": "",
         "--embeddings": "LLAMA_ARG_EMBEDDINGS",
         "--rerank": "",
         "--reranking": "LLAMA_ARG_RERANKING",
     }
-    if any(server.switch(name, variable) for name, variable in switches.items()):
+    if any(flags.server.switch(name, variable) for name, variable in switches.items()):
         raise NotCacheable("an embedding or reranking server has no prompts to resume")
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import sys
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from pykvseq._serve.completion import Completion, Scope
 from pykvseq._tokens import NO_TOKENS, Tokens, common_prefix_length
 
@@ -84,6 +86,21 @@ class Slot:
         if n_common > 0 and n_common == len(self.tokens):
             return min(self.size, len(request.tokens) - 1)
         return n_common
+
+    def n_shiftable(self, request: Completion) -> int:
+        """Return how many tokens after n_common() the server would shift into place, by the rule of --cache-reuse."""
+        if not request.reuses_shifted_chunks or self.scope != request.scope or not request.cache_prompt:
+            return 0
+        in_slot = in_prompt = n_common = self.n_common(request)
+        while len(chunk := request.tokens[in_prompt : in_prompt + request.n_cache_reuse]) == request.n_cache_reuse:
+            starts = in_slot + np.flatnonzero(self.tokens[in_slot:] == chunk[0])
+            found = next((at for at in starts if np.array_equal(self.tokens[at : at + len(chunk)], chunk)), None)
+            if found is None:
+                break
+            n_equal = common_prefix_length(self.tokens[found:], request.tokens[in_prompt:])
+            in_slot = int(found) + n_equal
+            in_prompt += n_equal
+        return min(in_prompt, max(len(request.tokens) - 1, 0)) - n_common
 
     def would_lose_work(self, request: Completion) -> bool:
         """Return whether the request would drop a part of the last prompt that is worth saving, and is not saved."""

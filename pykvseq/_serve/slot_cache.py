@@ -18,6 +18,7 @@ from pykvseq._serve.upstream import Refusal, Upstream
 
 # Loading this many tokens from a slot file takes about as long as prefilling one.
 _RAW_RESTORE_SPEEDUP = 100
+_FEW_SHIFTED_TOKENS = 16
 
 
 class SlotCache:
@@ -123,7 +124,8 @@ class SlotCache:
         if self.needs_exact_prompts(slot) and (n_common < slot.min_rewind or not request.has_exact_tokens):
             return True
         # A few tokens of uncacheable KV would keep all that follows them from being stored.
-        builds_on_it = 2 * (n_common - slot.n_cacheable) > len(request.tokens)
+        n_few = _FEW_SHIFTED_TOKENS if request.accepts_shifted_kv else len(request.tokens) / 2
+        builds_on_it = n_common + slot.n_shiftable(request) - slot.n_cacheable > n_few
         return not builds_on_it and (n_common > slot.n_cacheable or slot.n_cacheable == 0)
 
     def needs_exact_prompts(self, slot: Slot) -> bool:
@@ -137,7 +139,9 @@ class SlotCache:
         """
         if len(request.tokens) < 2 or not request.cache_prompt or not self.covers(request.scope):
             return 0
-        n_held = min(slot.n_likely_held(request), slot.n_cacheable)
+        n_held = slot.n_likely_held(request) + slot.n_shiftable(request)
+        if not request.accepts_shifted_kv:
+            n_held = min(n_held, slot.n_cacheable)
         spooled = self._folder.new_slot_file()
         decoded = self._folder.new_slot_file()
         try:

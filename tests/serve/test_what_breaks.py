@@ -146,11 +146,16 @@ def test_a_context_shift(program, tiny, n_keep):
 
 
 def test_cache_reuse_as_a_flag(program, tiny, text):
+    """Older builds are passed through. With newer ones, all but the shifted KV is stored."""
+    edited = text(50) + text(100, 2000)
     with proxying(program, tiny(), "--cache-reuse", 16, "-np", 1) as server:
-        server.complete(text(50) + text(100, 1000) + text(100, 2000))
-        assert server.complete(text(50) + text(100, 2000))["prompt_n"] < 10  # It still works.
+        first = server.complete(text(50) + text(100, 1000) + text(100, 2000))
+        assert server.complete(edited)["prompt_n"] < 10  # It still works.
+        assert server.complete(edited + text(40, 3000))["prompt_n"] < 50
         assert count_said(server, "--cache-reuse") == 1
-    assert stored_tokens() == 0
+        is_passed_through = count_said(server, "passing every request through")
+    assert is_passed_through == ("--cache-idle-slots" not in help_of(program))
+    assert stored_tokens() == (0 if is_passed_through else first["prompt_n"])
 
 
 def test_cache_reuse_as_a_field(program, tiny, text):
