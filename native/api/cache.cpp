@@ -36,6 +36,10 @@ HostContext open_host_context(const Settings &settings, llama_context *context, 
     return host;
 }
 
+std::optional<RequestOptions> options_of(const kvseq_options *request) {
+    return request ? std::optional(RequestOptions(request->model, request->cache)) : std::nullopt;
+}
+
 } // namespace
 
 kvseq_status kvseq_attach(const kvseq_options *options, llama_context *context, const llama_context_params *params,
@@ -98,21 +102,42 @@ int kvseq_can_rewind(const kvseq_cache *cache) { return cache && cache->can_rewi
 
 int kvseq_has_window(const kvseq_cache *cache) { return cache && cache->has_window() ? 1 : 0; }
 
+kvseq_status kvseq_retokenize(kvseq_cache *cache, int32_t sequence, const kvseq_options *request, const int32_t *tokens,
+                              size_t n_tokens, kvseq_buffer **result) {
+    return return_bytes(result, [&] {
+        return View(required(cache)->retokenize(sequence, copy_tokens(tokens, n_tokens), options_of(request))).copy();
+    });
+}
+
+kvseq_status kvseq_note_exact(kvseq_cache *cache, int32_t sequence, size_t n_exact) {
+    return guarded([&] { required(cache)->note_exact(sequence, n_exact); });
+}
+
 kvseq_status kvseq_begin(kvseq_cache *cache, int32_t sequence, const kvseq_options *request, const int32_t *tokens,
                          size_t n_tokens, size_t n_held) {
-    return guarded([&] {
-        std::optional<RequestOptions> options;
-        if (request) {
-            options.emplace(request->model, request->cache);
-        }
-        required(cache)->begin(sequence, Prompt{copy_tokens(tokens, n_tokens)}, n_held, options);
-    });
+    return guarded(
+        [&] { required(cache)->begin(sequence, Prompt{copy_tokens(tokens, n_tokens)}, n_held, options_of(request)); });
 }
 
 kvseq_status kvseq_advance(kvseq_cache *cache, int32_t sequence, size_t n_held, double seconds, kvseq_step *step) {
     return guarded([&] {
         required(step);
         *step = required(cache)->advance(sequence, n_held, seconds);
+    });
+}
+
+kvseq_status kvseq_save_progress(kvseq_cache *cache, int32_t sequence, size_t n_held) {
+    return guarded([&] { required(cache)->save_progress(sequence, n_held); });
+}
+
+kvseq_status kvseq_end(kvseq_cache *cache, int32_t sequence, kvseq_buffer **record) {
+    return return_report(record, [&] { return required(cache)->end(sequence); });
+}
+
+kvseq_status kvseq_log_request(kvseq_cache *cache, const char *record, size_t size, kvseq_buffer **report) {
+    return return_report(report, [&] {
+        const std::string text = borrow_bytes(record, size).text();
+        return required(cache)->log_request(Json::parse(text, /*cb=*/nullptr, /*allow_exceptions=*/false));
     });
 }
 

@@ -4,9 +4,13 @@
 
 namespace kvseq::counters {
 
+constexpr const char *kRequests = "requests";
 constexpr const char *kHits = "hits";
 constexpr const char *kMisses = "misses";
+constexpr const char *kPromptTokens = "prompt_tokens";
+constexpr const char *kTokensFromMemory = "tokens_from_memory";
 constexpr const char *kTokensRestored = "tokens_restored";
-constexpr const char *kSecondsSaved = "seconds_saved";
+constexpr const char *kTokensEvaluated = "tokens_evaluated";
+constexpr const char *kSecondsSaved = "seconds_saved"; // which reports call "prefill_seconds_saved"
 
 } // namespace kvseq::counters

@@ -15,7 +15,7 @@ size_t Save::bytes() const {
 
 uint32_t Save::first_message_end() const {
     const std::vector<size_t> ends = message_ends.positions_in(tokens);
-    return ends.empty() ? tokens.size() + 1 : ends.front();
+    return ends.empty() ? std::max(tokens.size(), n_prompt) + 1 : ends.front();
 }
 
 void write_save(const PrefixCache &cache, const Save &save, const std::atomic<bool> &stop) {

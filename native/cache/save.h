@@ -17,7 +17,8 @@ struct Save {
     std::vector<Checkpoint> checkpoints;
 
     // These say where later prompts are likely to leave the tokens.
-    size_t n_prompt = 0; // the tokens after these are the answer
+    size_t n_prompt = 0; // the tokens after these are the answer; more than there are, if the prefill is under way
+    size_t first_new = SIZE_MAX; // where the request's new tokens start, if an earlier save of it had some of them
     MessageEnds message_ends;
     size_t last_user_end = 0; // 0 if the user wrote no message, or the model needs no checkpoints
 
@@ -26,7 +27,7 @@ struct Save {
 
     // The memory that its copies of state take.
     size_t bytes() const;
-    // The position after the first message, which is usually the system prompt. Past the tokens if no message ends.
+    // The position after the first message, which is usually the system prompt. Past the prompt if no message ends.
     uint32_t first_message_end() const;
 };
 

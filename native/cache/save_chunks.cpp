@@ -114,7 +114,7 @@ class ChunkSaver {
         batch.last = std::min(save_.tokens.size(), round_up(batch.first + 1, kBatchTokens));
 
         codec::EncodeParams params = cache_.encode_params();
-        params.ends = likely_ends(first_new_position_);
+        params.ends = likely_ends(std::min<size_t>(first_new_position_, save_.first_new));
         const Bases bases = choose_bases(root, stored.path, batch, params);
         state::Built draft_kv;
         codec::SideInformation side_information;
@@ -181,7 +181,7 @@ class ChunkSaver {
     // A new chat goes on from the system prompt, a repeat from the prompt, and the next turn from the answer.
     std::vector<uint32_t> likely_ends(uint32_t first) const {
         constexpr uint32_t kMinTokensBeforeLastEnd = 8;
-        const auto n_tokens = static_cast<uint32_t>(save_.tokens.size());
+        const auto n_tokens = static_cast<uint32_t>(std::max(save_.tokens.size(), save_.n_prompt));
         std::vector<uint32_t> ends{first};
         for (const uint32_t end : {save_.first_message_end(), static_cast<uint32_t>(save_.n_prompt)}) {
             if (end > ends.back() && end + kMinTokensBeforeLastEnd <= n_tokens) {

@@ -51,6 +51,14 @@ bool SaveQueue::wait_until_pending_below(const PrefixCache *cache, const Tokens 
                                     [&] { return state_->pending_prefix(cache, tokens) < n_tokens; });
 }
 
+bool SaveQueue::wait_until_written(const PrefixCache *cache, double seconds) {
+    const auto is_pending = [&](const Entry &entry) { return entry.job.cache == cache && !entry.stop; };
+    std::unique_lock lock(state_->mutex);
+    return state_->changed.wait_for(lock, as_duration(seconds), [&] {
+        return std::none_of(state_->entries.begin(), state_->entries.end(), is_pending);
+    });
+}
+
 bool SaveQueue::is_busy() const {
     const std::scoped_lock lock(state_->mutex);
     return !state_->is_done();

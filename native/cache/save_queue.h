@@ -44,6 +44,8 @@ class SaveQueue {
     size_t pending_prefix(const PrefixCache *cache, const Tokens &tokens);
     // Waits up to `seconds` for pending_prefix() to fall below `n_tokens`, and returns whether it has.
     bool wait_until_pending_below(const PrefixCache *cache, const Tokens &tokens, size_t n_tokens, double seconds);
+    // Waits up to `seconds` until no save for that cache is left, and returns whether none is.
+    bool wait_until_written(const PrefixCache *cache, double seconds);
     bool is_busy() const;
     // Waits for all jobs, and stops those that are left at the deadline.
     void flush(const Deadline &deadline);

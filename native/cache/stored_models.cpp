@@ -80,7 +80,8 @@ std::vector<StoredModel> stored_models(const store::Store &store, AutoCalibrate 
         const std::vector<store::Row> &chunks = raw_chunks[row.id];
         model->raw_chunks.insert(model->raw_chunks.end(), chunks.begin(), chunks.end());
         const bool has_namespace = root.at("identity").contains("namespace");
-        if (allowed == AutoCalibrate::all || (allowed == AutoCalibrate::on && !has_namespace)) {
+        const bool is_allowed = allowed == AutoCalibrate::all || (allowed == AutoCalibrate::on && !has_namespace);
+        if (is_allowed && !root.at("identity").contains("approximate")) {
             model->raw_chunks_to_fit_on.insert(model->raw_chunks_to_fit_on.end(), chunks.begin(), chunks.end());
         }
     }

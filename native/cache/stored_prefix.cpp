@@ -8,19 +8,6 @@
 namespace kvseq {
 namespace {
 
-// Any context may have stored a checkpoint. This lays out its sliding window as the host's context does.
-Buffer<uint8_t> lay_out_window(View checkpoint, const state::Layout &window, SeqId sequence, const Tokens &tokens) {
-    const state::Parsed stored = state::parse(checkpoint, window.shape.has_values());
-    if (!stored.kv || stored.kv->shape != window.shape || stored.kv->end() != tokens.size()) {
-        fail(KVSEQ_ERR_FORMAT, "a checkpoint's window is not where it should be");
-    }
-    state::Layout layout = window.for_range(sequence, tokens, stored.kv->begin, stored.kv->end());
-    layout.trailer = stored.layout.trailer;
-    state::Built built = state::build(layout);
-    built.kv.copy_from(*stored.kv, layout.begin, tokens.size());
-    return std::move(built.bytes);
-}
-
 // Runs on the decoding thread. If a record cannot be read, it sends what of use comes before that record, and ends.
 struct PrefixDecoder {
     std::shared_ptr<const PrefixCache> cache;
@@ -94,6 +81,18 @@ struct PrefixDecoder {
 };
 
 } // namespace
+
+Buffer<uint8_t> lay_out_window(View checkpoint, const state::Layout &window, SeqId sequence, const Tokens &tokens) {
+    const state::Parsed stored = state::parse(checkpoint, window.shape.has_values());
+    if (!stored.kv || stored.kv->shape != window.shape || stored.kv->end() != tokens.size()) {
+        fail(KVSEQ_ERR_FORMAT, "a checkpoint's window is not where it should be");
+    }
+    state::Layout layout = window.for_range(sequence, tokens, stored.kv->begin, stored.kv->end());
+    layout.trailer = stored.layout.trailer;
+    state::Built built = state::build(layout);
+    built.kv.copy_from(*stored.kv, layout.begin, tokens.size());
+    return std::move(built.bytes);
+}
 
 RestoreSource stored_prefix(std::shared_ptr<const PrefixCache> cache, const CacheHit &hit, const Prompt &prompt,
                             const Engine &engine, SeqId sequence, size_t n_held) {

@@ -10,6 +10,9 @@ namespace {
 // The second probe is one token, repeated this many times.
 constexpr size_t kRepeatedTokens = 32;
 
+// The callbacks name no sequence, so the host may have as many as it can tell apart.
+constexpr size_t kMaxSequences = 1024;
+
 // llama-server's defaults. They only steer where checkpoints are taken.
 constexpr size_t kDefaultBatch = 2048;
 constexpr size_t kDefaultUbatch = 512;
@@ -79,7 +82,7 @@ Buffer<uint8_t> window_for_store(const state::Parsed &window) {
 CallbackEngine::CallbackEngine(const kvseq_engine &host, void *user, ModelFacts facts, size_t vocabulary_size,
                                size_t n_ctx)
     : host_(host), user_(user), facts_(std::move(facts)), probe_tokens_(probe_tokens(vocabulary_size)),
-      sizes_{/*n_sequences=*/1, n_ctx, kDefaultBatch, kDefaultUbatch}, format_(CallbackEngine::probe(0)) {}
+      sizes_{kMaxSequences, n_ctx, kDefaultBatch, kDefaultUbatch}, format_(CallbackEngine::probe(0)) {}
 
 Buffer<uint8_t> CallbackEngine::read_state() const {
     Buffer<uint8_t> state(host_.read(nullptr, 0, user_));

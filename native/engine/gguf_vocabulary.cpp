@@ -20,6 +20,7 @@ bool is_end_of_message_markup(const std::string &piece) {
 GgufVocabulary::GgufVocabulary(const Path &model) {
     const GgufFile file(model, KVSEQ_ERR_MODEL);
     pieces_ = file.texts("tokenizer.ggml.tokens");
+    types_ = file.integers("tokenizer.ggml.token_type");
     if (pieces_.empty()) {
         fail(KVSEQ_ERR_MODEL, model.string(), " has no vocabulary");
     }
@@ -42,6 +43,11 @@ Tokens GgufVocabulary::tokenize(const std::string & /*text*/) const {
 
 std::string GgufVocabulary::piece(int32_t token) const {
     return token >= 0 && static_cast<size_t>(token) < size() ? pieces_[token] : "";
+}
+
+std::string GgufVocabulary::visible_piece(int32_t token) const {
+    constexpr int32_t kNormal = 1;
+    return token >= 0 && static_cast<size_t>(token) < types_.size() && types_[token] == kNormal ? piece(token) : "";
 }
 
 } // namespace kvseq

@@ -18,6 +18,10 @@ class Tokenizer {
     virtual Tokens tokenize(const std::string &text) const = 0;
     // A token's text, with control tokens spelled out. Empty for a token that the vocabulary lacks.
     virtual std::string piece(int32_t token) const = 0;
+    // As piece(), but empty for a control token: what the user of a chat sees.
+    virtual std::string visible_piece(int32_t token) const = 0;
+    // The number of tokens.
+    virtual size_t size() const = 0;
     // The tokens that end a message of a chat.
     virtual std::set<int32_t> message_end_tokens() const = 0;
 

@@ -114,8 +114,12 @@ KVSEQ_API void kvseq_buffer_free(kvseq_buffer *buffer);
  *   predictor              "linear" (the default), "draft" or "topk". A cache takes only the first two.
  *   model-draft            The path of a draft model, for those predictors and for calibration.
  *   top-k                  How many candidates for each token the "topk" predictor evaluates. Default: 4.
- *   reuse-edits            "on" reuses the stored KV that follows a short edit, which is approximate.
- *                          Default: "off".
+ *   reuse-edits            "on" reuses the stored KV of text that has moved, or that follows an edit. That is
+ *                          approximate. Default: "off".
+ *   share-prefills         "on" has a prompt wait for another sequence that is prefilling the same prefix, and copy
+ *                          its KV. The host must advance all of its prompts in turn, with a time limit, and must
+ *                          call kvseq_save() or kvseq_begin() before it removes or moves any of a prompt's KV, and
+ *                          when it gives a prompt up. Default: "off".
  *   deltas                 "on" codes near-duplicate prompts against each other, which can exceed a level's KL.
  *                          Such caches share entries only with each other. Default: "off".
  *
@@ -183,6 +187,8 @@ KVSEQ_API kvseq_status kvseq_inspect(const void *packed, size_t size, kvseq_buff
  *         n_held = step.stop;
  *     }
  *     generate the answer;
+ *     kvseq_end(cache, sequence, &record);
+ *     kvseq_log_request(cache, the record's bytes, their count, &report);
  *     kvseq_save(cache, sequence, the prompt's and the answer's tokens, their count);
  */
 
@@ -218,8 +224,9 @@ typedef struct kvseq_engine {
     size_t (*write)(const void *state, size_t size, size_t n_tokens, void *user);
 } kvseq_engine;
 
-/* Opens a cache as kvseq_attach() does, but with no libllama. The cache's one sequence is 0, and its codec runs on
- * the CPU. `*engine` is copied, and `user` may be NULL.
+/* Opens a cache as kvseq_attach() does, but with no libllama. Its codec runs on the CPU. The engine's
+ * functions act on the sequence that the current call names, which may be from 0 to 1023.
+ * `*engine` is copied, and `user` may be NULL.
  *
  * The options must also give the sequence's ctx-size, and any RoPE settings. The call evaluates two short probes,
  * and fails with KVSEQ_ERR_LLAMA if their states have a layout that kvseq does not know. */
@@ -243,6 +250,20 @@ KVSEQ_API int kvseq_can_rewind(const kvseq_cache *cache);
 /* Returns whether the model's checkpoints hold a sliding window. */
 KVSEQ_API int kvseq_has_window(const kvseq_cache *cache);
 
+/* Sets `*result` to an array of int32_t: tokens that have the same text as `tokens`, and that match more of what is
+ * stored, or else `tokens` themselves. A model may generate text in other tokens than the tokenizer gives it when it
+ * comes back. Control tokens match only themselves.
+ *
+ * Call this for a prompt that came as text, and use the result as the prompt. It waits for the store for at most half
+ * a second. `sequence` and `request` are as they will be in kvseq_begin(). */
+KVSEQ_API kvseq_status kvseq_retokenize(kvseq_cache *cache, int32_t sequence, const kvseq_options *request,
+                                        const int32_t *tokens, size_t n_tokens, kvseq_buffer **result);
+
+/* Tells the next kvseq_begin() that the sequence's KV is exact for its first `n_exact` tokens, and approximate after
+ * them. Only a host that shifts KV, or moves it between sequences, needs this: the cache remembers what it did itself.
+ */
+KVSEQ_API kvseq_status kvseq_note_exact(kvseq_cache *cache, int32_t sequence, size_t n_exact);
+
 /* Starts a prompt on a sequence, and ends that sequence's previous prompt. The sequence must hold the prompt's
  * first `n_held` tokens already, and the call removes everything after them. With no tokens, the call only ends
  * the previous prompt and empties the sequence.
@@ -259,7 +280,7 @@ typedef struct kvseq_step {
      * the host needs its logits. This is less than `n_held` if the model could not be rewound to `n_held`, or if
      * KV that was restored earlier is too coarse to be among this prompt's last tokens. */
     size_t n_ready;
-    /* The KV after this many tokens is approximate. It equals `n_ready` unless KV was reused after an edit. */
+    /* The KV after this many tokens is approximate. It equals `n_ready` unless the prompt has "reuse-edits". */
     size_t n_exact;
     /* The host must evaluate no further than this position before it calls kvseq_advance() again. */
     size_t stop;
@@ -278,6 +299,24 @@ typedef struct kvseq_step {
 KVSEQ_API kvseq_status kvseq_advance(kvseq_cache *cache, int32_t sequence, size_t n_held, double seconds,
                                      kvseq_step *step);
 
+/* Stores what the sequence holds of the prompt so far, if enough of that is new, so that a crash does not lose a long
+ * prefill. It never waits for earlier saves, and is cheap enough to call before every batch, those of the answer too.
+ * It does nothing once the request has ended. */
+KVSEQ_API kvseq_status kvseq_save_progress(kvseq_cache *cache, int32_t sequence, size_t n_held);
+
+/* Ends the sequence's request, and sets `*record` to a report of what the cache did for it. That is an empty object if
+ * it had ended already. docs/cli.md lists the fields, under `cache log`.
+ *
+ * The record is not counted or logged until the host passes it to kvseq_log_request(). If the host does not call this
+ * function, then kvseq_save(), kvseq_flush() or the next kvseq_begin() ends the request and logs it. */
+KVSEQ_API kvseq_status kvseq_end(kvseq_cache *cache, int32_t sequence, kvseq_buffer **record);
+
+/* Adds a request's record, `size` bytes of JSON, to the store's statistics and log. The host may have corrected the
+ * record, or made it by itself: a count that is absent is 0, and a reason that is absent is "not_cached".
+ *
+ * The report has a "line" that describes the request to a person, and "counters": what it added to each statistic. */
+KVSEQ_API kvseq_status kvseq_log_request(kvseq_cache *cache, const char *record, size_t size, kvseq_buffer **report);
+
 /* Stores those of the sequence's first `n_tokens` tokens that are not stored yet.
  *
  * The call copies the state and returns. Other threads write it, and their failures are warnings.
@@ -285,7 +324,8 @@ KVSEQ_API kvseq_status kvseq_advance(kvseq_cache *cache, int32_t sequence, size_
  * and if they still do, it stores nothing.
  *
  * The KV must depend on the tokens alone: it was never shifted, holds no image, and was built only on what this
- * cache restored. Fails with KVSEQ_ERR_ARGUMENT if the sequence holds fewer than `n_tokens` tokens. */
+ * cache restored or kvseq_note_exact() described.
+ * Fails with KVSEQ_ERR_ARGUMENT if the sequence holds fewer than `n_tokens` tokens. */
 KVSEQ_API kvseq_status kvseq_save(kvseq_cache *cache, int32_t sequence, const int32_t *tokens, size_t n_tokens);
 
 /* Proposes draft tokens that follow `tokens`, from the stored sequences of the prompt's namespace. Writes up to

@@ -20,8 +20,8 @@ class LlamaTokenizer final : public Tokenizer {
     Tokens tokenize_literally(const std::string &text) const;
 
     std::string piece(int32_t token) const override;
-    // As piece(), but empty for a control token: what the user of a chat sees.
-    std::string visible_piece(int32_t token) const;
+    std::string visible_piece(int32_t token) const override;
+    size_t size() const override { return libllama().llama_vocab_n_tokens(vocabulary_); }
 
     std::set<int32_t> message_end_tokens() const override;
 

@@ -195,11 +195,21 @@ void Identity::depend_on(const Identity &target) {
     }
 }
 
+Identity Identity::approximate() const {
+    Identity marked = *this;
+    marked.parts["approximate"] = true;
+    for (Json &alias : marked.aliases) {
+        alias["approximate"] = true;
+    }
+    return marked;
+}
+
 Digest Identity::name_of(const Json &parts) { return secure_digest(dump(parts)); }
 
 Digest Identity::profile_key_of(Json parts, const Digest &draft_weights) {
     parts.erase("namespace");
     parts.erase("deltas");
+    parts.erase("approximate");
     parts.erase("long_rope_by");
     if (draft_weights) {
         parts["draft"] = draft_weights.hex();

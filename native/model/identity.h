@@ -30,6 +30,9 @@ struct Identity {
     // For a drafter that reads the hidden states of `target`, so that its KV depends on the target too.
     void depend_on(const Identity &target);
 
+    // The identity of KV that was computed on approximate KV of this one.
+    Identity approximate() const;
+
     static Digest name_of(const Json &parts);
     // Names the profile that was checked for this identity. All namespaces share one. With the digest of a draft
     // model's weights, it names the profile that also predicts from that model.

@@ -49,6 +49,8 @@ bool CacheOptions::set(const std::string &name, const std::string &value) {
         reuse_edits = parse_switch(name, value).value_or(false);
     } else if (name == "deltas") {
         makes_deltas = parse_switch(name, value).value_or(false);
+    } else if (name == "share-prefills") {
+        shares_prefills = parse_switch(name, value).value_or(false);
     } else if (name == "namespace") {
         name_space = value;
     } else {

@@ -25,6 +25,7 @@ struct CacheOptions {
     uint32_t top_k = 4;
     bool reuse_edits = false;
     bool makes_deltas = false;
+    bool shares_prefills = false;
     std::string name_space;
 
     bool set(const std::string &name, const std::string &value);

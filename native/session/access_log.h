@@ -1,5 +1,5 @@
-// Which records the requests have used, for eviction, and the counters that `kvseq cache stats` shows. They are kept in
-// memory and written with the next save, so that they cost a first token nothing.
+// Which records the requests have used, for eviction, and the requests' own records and counters. They are kept in
+// memory until a request ends, so that they cost a first token nothing.
 #pragma once
 
 #include "cache/prefix_cache.h"
@@ -7,22 +7,13 @@
 
 namespace kvseq {
 
-// What the cache did for one prompt.
-struct Outcome {
-    size_t n_prompt = 0;
-    size_t n_held = 0;     // tokens that the sequence had already
-    size_t n_restored = 0; // tokens that came from the store
-    double seconds_saved = 0;
-};
-
 class AccessLog {
   public:
-    // Counts a hit or a miss, and a visit to the records that the lookup found.
-    void add_request(const Outcome &outcome, const CacheHit &hit);
-    // Counts tokens that were reused after an edit, and a visit to the prompt that they came from.
-    void add_edit(const store::Match &original, size_t n_reused);
-    // Counts a visit alone: for a draft model's records.
+    // Takes a complete record: see cache/request_log.h.
+    void add_request(const Json &record);
+    // These count a visit to the records that a lookup found, or to those along a path.
     void add_visit(const CacheHit &hit);
+    void add_visit(const store::Match &path);
 
     // Has the raw tier step aside: see store::note_slow_disk().
     void add_slow_disk(const store::Config &config) { visits_.push_back(store::note_slow_disk(config)); }

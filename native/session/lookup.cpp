@@ -12,16 +12,17 @@ size_t count_missing(const Lookup::Query &query) {
 }
 
 // Runs on another thread.
-CacheHit look_up(const Lookup::Query &query) {
+Lookup::Result look_up(const Lookup::Query &query) {
     size_t n_usable = query.tokens.size();
     if (query.dependent_draft_cache) {
         n_usable = query.dependent_draft_cache->lookup(query.tokens).length();
     }
-    CacheHit hit = query.cache->lookup(prefix_of(query.tokens, n_usable));
+    const Tokens usable = prefix_of(query.tokens, n_usable);
+    CacheHit hit = query.cache->lookup(usable);
     if (query.n_prompt) {
         hit.limit = restore_limit(query.cache->store(), hit.match, *query.n_prompt);
     }
-    return hit;
+    return {hit, Fork::of(*query.cache, usable, hit), hit.match.met_unreadable};
 }
 
 } // namespace
@@ -38,7 +39,7 @@ Lookup::Lookup(SessionServices &services, Query query, Prompt prompt)
 
 std::optional<Lookup::Result> Lookup::step(const Deadline &deadline) {
     if (phase_ == Phase::first_read && read_->wait(deadline)) {
-        first_hit_ = take_read();
+        first_ = take_read();
         start_fetch();
         phase_ = Phase::fetching;
     }
@@ -48,13 +49,13 @@ std::optional<Lookup::Result> Lookup::step(const Deadline &deadline) {
     if (phase_ == Phase::waiting_for_save && wait_for_save(deadline)) {
         const bool may_have_grown = fetch_ || save_timeout_;
         if (!may_have_grown) {
-            return Result{first_hit_, n_pending_};
+            return first_;
         }
         start_read();
         phase_ = Phase::last_read;
     }
     if (phase_ == Phase::last_read && read_->wait(deadline)) {
-        return Result{take_read(), n_pending_};
+        return take_read();
     }
     return std::nullopt;
 }
@@ -64,13 +65,16 @@ void Lookup::start_read() {
     read_.emplace(services_.reads, timeout, [query = query_] { return look_up(query); });
 }
 
-CacheHit Lookup::take_read() {
+Lookup::Result Lookup::take_read() {
+    Result result;
     try {
-        return read_->get();
+        result = read_->get();
     } catch (const std::exception &error) {
         store().warn_once(join("not restored: ", error.what()));
-        return {};
+        result.has_failed = true;
     }
+    result.n_pending = n_pending_;
+    return result;
 }
 
 void Lookup::start_fetch() {

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "base/clock.h"
+#include "session/outcome.h"
 #include "session/services.h"
 
 namespace kvseq {
@@ -23,7 +24,9 @@ class Lookup {
 
     struct Result {
         CacheHit hit;
-        size_t n_pending = 0; // how many of the tokens were in saves still to be written, when the lookup began
+        Fork fork;
+        bool has_failed = false; // whether the store could not be read, in whole or in part
+        size_t n_pending = 0;    // how many of the tokens were in saves still to be written, when the lookup began
     };
 
     // Only looks at what is stored now.
@@ -38,14 +41,14 @@ class Lookup {
     enum class Phase : uint8_t { first_read, fetching, waiting_for_save, last_read };
 
     void start_read();
-    CacheHit take_read();
+    Result take_read();
     void start_fetch();
     // These two return false if the deadline came first.
     bool wait_for_fetch(const Deadline &deadline);
     bool wait_for_save(const Deadline &deadline);
 
     const store::Store &store() const { return query_.cache->store(); }
-    size_t n_available() const { return std::max(query_.n_held, first_hit_.length()); }
+    size_t n_available() const { return std::max(query_.n_held, first_.hit.length()); }
 
     SessionServices &services_;
     const Query query_;
@@ -54,8 +57,8 @@ class Lookup {
     const Deadline timeout_;
     Phase phase_;
 
-    std::optional<TimedRead<CacheHit>> read_;
-    CacheHit first_hit_;
+    std::optional<TimedRead<Result>> read_;
+    Result first_;
     std::optional<PendingFetches::Fetch> fetch_;
     std::optional<Deadline> fetch_timeout_;
     std::optional<Deadline> save_timeout_;

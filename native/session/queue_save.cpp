@@ -1,6 +1,7 @@
 #include "session/queue_save.h"
 
 #include "base/clock.h"
+#include "cache/save_pieces.h"
 
 namespace kvseq {
 namespace {
@@ -66,6 +67,28 @@ void queue_save(Save save, const CachedSequence &sequence, SessionServices &serv
     job.is_replaceable = is_replaceable;
     job.work = [owner = sequence.cache, copied = std::make_shared<const Save>(std::move(save))](
                    const std::atomic<bool> &stop) { write_save(*owner, *copied, stop); };
+    services.saves.push(std::move(job));
+}
+
+void queue_pieces(const Tokens &tokens, size_t first_new, const CachedSequence &sequence,
+                  const std::shared_ptr<const PrefixCache> &approximate_cache, SessionServices &services) {
+    if (tokens.size() <= first_new) {
+        return;
+    }
+    const Range range{first_new - std::min(first_new, kMarginTokens), tokens.size()};
+    if (!services.saves.wait_for_memory(sequence.engine.read_size(sequence.id, range), /*seconds=*/0)) {
+        sequence.cache->store().warn_once("not stored: earlier saves are still being written");
+        return;
+    }
+    auto save = std::make_shared<Save>();
+    save->tokens = tokens;
+    save->attention = sequence.engine.read(sequence.id, range);
+
+    SaveQueue::Job job;
+    job.cache = approximate_cache.get();
+    job.bytes = save->bytes();
+    job.work = [sources = SpanSources{sequence.cache, approximate_cache}, save,
+                first_new](const std::atomic<bool> &stop) { write_pieces(sources, *save, first_new, stop); };
     services.saves.push(std::move(job));
 }
 

@@ -12,4 +12,8 @@ namespace kvseq {
 void queue_save(Save save, const CachedSequence &sequence, SessionServices &services,
                 const std::function<double(size_t)> &save_wait_seconds, const Deadline &deadline);
 
+// Does the same for a sequence that holds approximate KV, whose tokens from `first_new` on may not be stored yet.
+void queue_pieces(const Tokens &tokens, size_t first_new, const CachedSequence &sequence,
+                  const std::shared_ptr<const PrefixCache> &approximate_cache, SessionServices &services);
+
 } // namespace kvseq

@@ -1,6 +1,7 @@
 #include "session/request.h"
 
 #include "base/clock.h"
+#include "cache/moved_span.h"
 #include "cache/stored_prefix.h"
 #include "session/checkpoint_plan.h"
 #include "session/queue_save.h"
@@ -12,15 +13,18 @@ namespace {
 
 constexpr int kMaxRestores = 3; // each but the first goes around a bad record
 constexpr size_t kCatchUpBatchTokens = 128;
+constexpr size_t kMinProgressTokens = 512;
 
 } // namespace
 
 Request::Request(SessionServices &services, CachedSequence target, std::optional<CachedSequence> draft_model,
                  Start start)
     : services_(services), target_(std::move(target)), draft_(std::move(draft_model)), prompt_(std::move(start.prompt)),
-      reuse_edits_(start.reuse_edits), n_before_edit_(start.n_before_edit), n_from_store_(start.n_from_store) {
+      approximate_cache_(std::move(start.approximate_cache)), n_exact_(start.n_exact),
+      n_from_store_(start.n_from_store) {
+    outcome_.n_prompt = prompt_.size();
     // Approximate KV is kept only for a request that asks for it.
-    keep_at_most(reuse_edits_ ? start.n_held : std::min(start.n_held, start.n_before_edit));
+    keep_at_most(approximate_cache_ ? start.n_held : std::min(start.n_held, start.n_exact));
 }
 
 // Removes the rest of what the sequences held when the request began.
@@ -28,9 +32,13 @@ void Request::keep_at_most(size_t n_tokens) {
     n_held_ = target_.truncate(n_tokens);
     n_at_start_ = n_held_;
     n_from_store_ = std::min(n_from_store_, n_held_);
-    if (n_held_ <= n_before_edit_) {
-        n_before_edit_ = kAll;
+    if (n_held_ <= n_exact_) {
+        n_exact_ = kAll;
     }
+    n_in_pieces_ = n_held_ - std::min(n_held_, kMinSpanTokens); // The last turn may have been too short to store.
+    outcome_.n_from_memory = n_held_;
+    outcome_.n_restored = 0;
+    outcome_.n_approximate = n_held_ - std::min(n_held_, n_exact_);
     if (draft_) {
         draft_->truncate(n_held_);
     }
@@ -44,8 +52,11 @@ kvseq_step Request::advance(size_t n_held, double seconds) {
         }
         n_held_ = n_held;
     }
+    if (own_prefill_) {
+        own_prefill_->serve();
+    }
 
-    while (phase_ != Phase::prefill || stops_.count(n_held_) != 0) {
+    while (phase_ != Phase::prefill || next_stop() == n_held_) {
         const Phase before = phase_;
         try {
             phase_ = run_phase(deadline);
@@ -61,10 +72,9 @@ kvseq_step Request::advance(size_t n_held, double seconds) {
 
     kvseq_step step{};
     step.n_ready = n_held_;
-    step.n_exact = std::min(n_held_, n_before_edit_);
+    step.n_exact = std::min(n_held_, n_exact_);
     if (phase_ == Phase::prefill) {
-        const auto next_stop = stops_.upper_bound(n_held_);
-        step.stop = next_stop == stops_.end() ? prompt_.size() : *next_stop;
+        step.stop = std::min(next_stop(), prompt_.size());
     } else {
         step.stop = n_held_;
         step.is_restoring = 1;
@@ -79,14 +89,18 @@ Request::Phase Request::run_phase(const Deadline &deadline) {
         return look_up_target(deadline);
     case Phase::restore_target:
         return restore_target(deadline);
+    case Phase::await_copy:
+        return await_copy(deadline);
+    case Phase::restore_copy:
+        return restore_copy(deadline);
     case Phase::look_up_draft:
         return look_up_draft(deadline);
     case Phase::restore_draft:
         return restore_draft(deadline);
-    case Phase::look_up_edit:
-        return look_up_edit(deadline);
-    case Phase::splice_edit:
-        return splice_edit(deadline);
+    case Phase::plan_spans:
+        return plan_spans(deadline);
+    case Phase::splice_span:
+        return splice_span(deadline);
     case Phase::catch_up_draft:
         return catch_up_draft(deadline);
     case Phase::prefill:
@@ -105,8 +119,13 @@ void Request::recover_from_failure() {
             draft_->truncate(0);
         }
     }
+    if (n_held_ == 0) {
+        keep_at_most(0);
+    }
     restore_.reset();
-    edit_.reset();
+    spans_.clear();
+    checkpoint_stops_.erase(n_held_);
+    outcome_.reason = reasons::kUnreadable;
     phase_ = Phase::prefill;
 }
 
@@ -128,18 +147,22 @@ Request::Phase Request::look_up_target(const Deadline &deadline) {
         keep_at_most(found_.hit.limit);
     }
     if (has_failed_before || !decide_to_restore()) {
-        return finish_target();
+        return ask_for_copy(deadline);
     }
     start_target_restore(deadline);
     return Phase::restore_target;
 }
 
-void Request::start_target_lookup() {
-    // The last token that fits the context is left to the host, which needs its logits.
+// The last token that fits the context is left to the host, which needs its logits.
+Tokens Request::restorable_tokens() const {
     const size_t n_fitting = std::min(prompt_.size(), target_.engine.sizes().n_ctx);
+    return prompt_.prefix(n_fitting == 0 ? 0 : n_fitting - 1);
+}
+
+void Request::start_target_lookup() {
     Lookup::Query query;
     query.cache = target_.cache;
-    query.tokens = prompt_.prefix(n_fitting == 0 ? 0 : n_fitting - 1);
+    query.tokens = restorable_tokens();
     query.n_held = n_held_;
     if (!needs_checkpoints()) { // Otherwise a limit would cost all the tokens back to an earlier checkpoint.
         query.n_prompt = prompt_.size();
@@ -156,7 +179,7 @@ void Request::start_target_lookup() {
 
 bool Request::decide_to_restore() {
     const Range missing{n_held_, found_.hit.length()};
-    if (missing.last <= missing.first || n_before_edit_ != kAll) {
+    if (missing.last <= missing.first || n_exact_ != kAll) {
         return false;
     }
     if (services_.costs.is_worth_restoring(missing.size(), decoding_work(target_.engine, found_.hit.match, missing))) {
@@ -198,14 +221,26 @@ Request::Phase Request::restore_target(const Deadline &deadline) {
         return Phase::restore_target;
     }
     learn_from_restore();
-    n_held_ = restore_->n_held();
+    count_restore();
     n_from_store_ = n_held_;
     const bool tries_again = restore_->met_bad_record() && n_restores_ < kMaxRestores;
     restore_.reset();
     if (tries_again) {
         return Phase::look_up_target;
     }
-    return finish_target();
+    return ask_for_copy(deadline);
+}
+
+// Takes the sequence's length from a restore that is done. One that failed may have cost tokens that were held.
+void Request::count_restore() {
+    const size_t n_before = std::exchange(n_held_, restore_->n_held());
+    if (n_held_ < n_before) {
+        keep_at_most(n_held_);
+        return;
+    }
+    const double prefill_seconds = static_cast<double>(n_held_ - n_before) * services_.costs.measured().prefill;
+    outcome_.n_restored += n_held_ - n_before;
+    outcome_.seconds_saved += std::max(0.0, prefill_seconds - restore_->decode_seconds());
 }
 
 void Request::learn_from_restore() {
@@ -217,7 +252,6 @@ void Request::learn_from_restore() {
     const double seconds = restore_->decode_seconds();
     if (restore_->is_complete()) {
         services_.costs.note_restore(wanted.size(), work, seconds);
-        restore_seconds_ += seconds;
     }
     if (const std::optional<state::Layout> &layout = target_.engine.format().attention) {
         const int n_threads = target_.cache->resources().n_threads;
@@ -229,24 +263,95 @@ void Request::learn_from_restore() {
     }
 }
 
-// The target has all that it will get from the store.
+// ---- A prefix that another request is prefilling ----
+
+Request::Phase Request::ask_for_copy(const Deadline &deadline) {
+    // A host that blocks could not evaluate the other prompt meanwhile.
+    if (deadline.is_unlimited() || n_exact_ != kAll || draft_reads_target()) {
+        return finish_target();
+    }
+    const SharedPrefills::Offer offer = services_.prefills.best_offer(*target_.cache, restorable_tokens(), n_held_);
+    if (offer.n_tokens == 0) {
+        return finish_target();
+    }
+    awaited_prefill_ = offer.prefill;
+    awaited_copy_ = offer.prefill.lock()->ask({n_held_, offer.n_tokens});
+    return Phase::await_copy;
+}
+
+Request::Phase Request::await_copy(const Deadline &deadline) {
+    const std::shared_ptr<SharedPrefill> prefill = awaited_prefill_.lock();
+    if (prefill) {
+        prefill->serve();
+    }
+    if (awaited_copy_->n_tokens > 0) {
+        start_restore(target_,
+                      copied_prefix(std::move(awaited_copy_), prompt_.tokens, target_.engine, target_.id, n_held_));
+        return Phase::restore_copy;
+    }
+    if (prefill && prefill->has_promised(awaited_copy_) && !deadline.is_unlimited()) {
+        return Phase::await_copy;
+    }
+    awaited_copy_.reset();
+    return Phase::look_up_target; // The other request may have saved what it got to.
+}
+
+Request::Phase Request::restore_copy(const Deadline &deadline) {
+    if (!step_restore(deadline)) {
+        return Phase::restore_copy;
+    }
+    const bool is_complete = restore_->is_complete();
+    const size_t n_before = std::exchange(n_held_, restore_->n_held());
+    restore_.reset();
+    if (n_held_ < n_before) {
+        keep_at_most(n_held_);
+    } else {
+        outcome_.n_from_memory += n_held_ - n_before;
+        n_from_store_ = n_held_;
+    }
+    return is_complete ? ask_for_copy(deadline) : finish_target();
+}
+
+// ---- The end of exact reuse ----
+
 Request::Phase Request::finish_target() {
-    n_after_restore_ = n_held_;
-
-    Outcome outcome;
-    outcome.n_prompt = prompt_.size();
-    outcome.n_held = n_at_start_;
-    if (n_held_ > n_at_start_) {
-        outcome.n_restored = n_held_ - n_at_start_;
-        const double prefill_seconds = static_cast<double>(outcome.n_restored) * services_.costs.measured().prefill;
-        outcome.seconds_saved = std::max(0.0, prefill_seconds - restore_seconds_);
+    n_known_ = n_held_;
+    n_saved_ = n_held_;
+    outcome_.fork = found_.fork;
+    outcome_.reason = reason_for_prefill();
+    if (!prompt_.empty()) {
+        services_.access_log.add_visit(found_.hit);
     }
-    services_.access_log.add_request(outcome, found_.hit);
-
     if (needs_checkpoints() && !prompt_.empty()) {
-        stops_ = plan_checkpoints(prompt_, n_held_, found_, target_.engine.sizes(), services_);
+        checkpoint_stops_ = plan_checkpoints(prompt_, n_held_, found_, target_.engine.sizes(), services_);
     }
-    return draft_ ? Phase::look_up_draft : Phase::look_up_edit;
+    if (options().shares_prefills) {
+        own_prefill_ = services_.prefills.add(target_, prompt_);
+        own_prefill_->limit(n_exact_);
+    }
+    return draft_ ? Phase::look_up_draft : Phase::plan_spans;
+}
+
+const char *Request::reason_for_prefill() const {
+    // A restore may leave this many stored tokens to be evaluated, for fidelity or to end at a checkpoint.
+    constexpr size_t kNegligibleTokens = 32;
+    const Fork &fork = found_.fork;
+    if (n_held_ + 1 >= prompt_.size()) {
+        return reasons::kHit;
+    }
+    if (found_.has_failed || (n_restores_ > 0 && n_held_ < found_.hit.length())) {
+        return reasons::kUnreadable;
+    }
+    if (n_held_ + kNegligibleTokens < found_.hit.length()) {
+        return reasons::kPrefillSooner;
+    }
+    if (n_held_ + kNegligibleTokens < fork.position && needs_checkpoints()) {
+        return reasons::kNoCheckpoint;
+    }
+    if (fork.has_other_branch && n_held_ <= fork.position) {
+        return reasons::kDiffers;
+    }
+    return n_held_ == 0 && fork.position == 0 ? reasons::kEmpty : reasons::kHit;
 }
 
 // ---- The draft model ----
@@ -268,7 +373,7 @@ Request::Phase Request::look_up_draft(const Deadline &deadline) {
     services_.access_log.add_visit(found->hit);
     const bool restored_target = n_held_ > n_at_start_;
     if (!restored_target || found->hit.length() <= n_in_draft) {
-        return Phase::look_up_edit;
+        return Phase::plan_spans;
     }
     start_restore(*draft_, stored_prefix(draft_->cache, found->hit, prompt_, draft_->engine, draft_->id, n_in_draft));
     return Phase::restore_draft;
@@ -279,7 +384,7 @@ Request::Phase Request::restore_draft(const Deadline &deadline) {
         return Phase::restore_draft;
     }
     restore_.reset();
-    return Phase::look_up_edit;
+    return Phase::plan_spans;
 }
 
 // A draft model that lags behind the target would fail the host's next batch, and an empty one drafts blind.
@@ -290,7 +395,7 @@ Request::Phase Request::catch_up_draft(const Deadline &deadline) {
     size_t n_in_draft = draft_->truncate(n_held_);
     if (draft_->reads_target) {
         // This kind cannot run alone. EAGLE may lag by a token, but only after the host's own batch.
-        const size_t allowed_lag = n_after_restore_ == n_at_start_ ? 1 : 0;
+        const size_t allowed_lag = n_known_ == n_at_start_ ? 1 : 0;
         if (n_in_draft + allowed_lag < n_held_) {
             draft_->truncate(0);
         }
@@ -308,55 +413,82 @@ Request::Phase Request::catch_up_draft(const Deadline &deadline) {
     return n_in_draft == n_held_ ? Phase::prefill : Phase::catch_up_draft;
 }
 
-// ---- Reuse after an edit ----
+// ---- Approximate reuse ----
 
-bool Request::may_reuse_edit() const {
+bool Request::may_reuse_spans() const {
     const bool is_lossy = options().level == Level::high || options().level == Level::compact;
-    return reuse_edits_ && is_lossy && n_before_edit_ == kAll && !needs_checkpoints() && !draft_reads_target();
+    return approximate_cache_ && is_lossy && !needs_checkpoints() && !draft_reads_target() && !prompt_.has_media();
 }
 
-Request::Phase Request::look_up_edit(const Deadline &deadline) {
-    if (!may_reuse_edit()) {
+Request::Phase Request::plan_spans(const Deadline &deadline) {
+    if (!may_reuse_spans() || !SpanPlanner::has_room(prompt_, n_held_) ||
+        prompt_.size() > target_.engine.sizes().n_ctx) {
         return Phase::catch_up_draft;
     }
-    if (!edit_lookup_) {
-        const auto find = [cache = target_.cache, prompt = prompt_, n_held = n_held_] {
-            return find_edit(*cache, prompt, n_held);
-        };
-        edit_lookup_.emplace(services_.reads, services_.costs.read_timeout(prompt_.size() - n_held_), find);
+    if (!span_planner_) {
+        span_planner_.emplace(services_, SpanSources{target_.cache, approximate_cache_}, prompt_, n_held_,
+                              n_exact_ == kAll);
     }
-    if (!edit_lookup_->wait(deadline)) {
-        return Phase::look_up_edit;
+    std::optional<SpanPlan> plan = span_planner_->step(deadline);
+    if (!plan) {
+        return Phase::plan_spans;
     }
-    edit_ = edit_lookup_->get();
-    if (edit_) {
-        stops_ = {edit_->reused.first};
+    span_planner_.reset();
+    if (plan->is_due_for_refresh) {
+        outcome_.reason = reasons::kRefreshed;
+        if (n_exact_ != kAll) {
+            keep_at_most(n_exact_);
+            n_known_ = n_held_;
+            n_saved_ = n_held_;
+        }
+    }
+    spans_ = std::move(plan->spans);
+    if (own_prefill_ && !spans_.empty()) {
+        own_prefill_->limit(spans_.front().range.first);
     }
     return Phase::catch_up_draft;
 }
 
-Request::Phase Request::splice_edit(const Deadline &deadline) {
+Request::Phase Request::splice_span(const Deadline &deadline) {
     if (!step_restore(deadline)) {
-        return Phase::splice_edit;
+        return Phase::splice_span;
     }
-    n_held_ = restore_->n_held();
-    if (n_held_ > edit_->reused.first) {
-        n_before_edit_ = edit_->reused.first;
-        services_.access_log.add_edit(edit_->original, n_held_ - n_before_edit_);
-    }
+    const Span span = std::move(spans_.front());
+    spans_.pop_front();
+    count_restore();
     restore_.reset();
-    edit_.reset();
+    if (n_held_ > span.range.first) {
+        const bool follows_no_new_run = span.range.first < n_in_pieces_ + kMarginTokens + kMinSpanTokens;
+        if (n_exact_ == kAll || follows_no_new_run) {
+            n_in_pieces_ = n_held_;
+        }
+        n_exact_ = std::min(n_exact_, span.range.first);
+        outcome_.n_approximate += n_held_ - span.range.first;
+        services_.access_log.add_visit(span.path);
+    }
     return Phase::catch_up_draft;
 }
 
 // ---- Stops in the prefill ----
 
-Request::Phase Request::handle_stop(const Deadline &deadline) {
-    stops_.erase(n_held_);
-    if (edit_) {
-        start_restore(target_, reused_after_edit(target_.cache, *edit_, prompt_, target_.engine, target_.id));
-        return Phase::splice_edit;
+// The first position from here on at which the host must call advance() again; kAll if there is none.
+size_t Request::next_stop() const {
+    size_t stop = own_prefill_ ? own_prefill_->next_stop(n_held_) : kAll;
+    if (const auto checkpoint = checkpoint_stops_.lower_bound(n_held_); checkpoint != checkpoint_stops_.end()) {
+        stop = std::min(stop, *checkpoint);
     }
+    if (!spans_.empty() && spans_.front().range.first >= n_held_) {
+        stop = std::min(stop, spans_.front().range.first);
+    }
+    return stop;
+}
+
+Request::Phase Request::handle_stop(const Deadline &deadline) {
+    if (!spans_.empty()) {
+        start_restore(target_, moved_span(spans_.front(), prompt_.tokens, target_.engine, target_.id));
+        return Phase::splice_span;
+    }
+    checkpoint_stops_.erase(n_held_);
     take_checkpoint(target_, deadline);
     if (draft_) {
         take_checkpoint(*draft_, deadline);
@@ -389,31 +521,77 @@ void Request::take_checkpoint(CachedSequence &sequence, const Deadline &deadline
 
 // ---- Saving ----
 
+bool Request::save_progress(size_t n_held) {
+    if (phase_ != Phase::prefill || prompt_.empty() || prompt_.has_media() || options().level == Level::replay) {
+        return false;
+    }
+    // This leaves the chunks and the checkpoints as one save of the whole prompt would.
+    size_t n_tokens = std::min({n_held, target_.length(), prompt_.size() - 1, n_exact_});
+    if (!needs_checkpoints()) {
+        n_tokens -= n_tokens % codec::kChunkTokens;
+    }
+    // A copy of only the new tokens costs nothing extra. Any other is made at growing intervals, and one at a time.
+    size_t interval = kMinProgressTokens;
+    if (needs_checkpoints() || !target_.engine.has_ranged_access()) {
+        interval = std::max({interval, (n_saved_ - n_known_) / 2, n_saved_ / 16});
+    }
+    if (n_tokens < n_saved_ + interval ||
+        (!target_.engine.has_ranged_access() && !services_.saves.wait_until_written(target_.cache.get(), 0))) {
+        return false;
+    }
+    save_exact(prompt_.prefix(n_tokens), /*is_progress=*/true);
+    n_saved_ = n_tokens;
+    return true;
+}
+
 void Request::save(const Tokens &tokens) {
-    if (restore_) {
+    if (own_prefill_) {
+        own_prefill_->limit(common_prefix(prompt_.tokens, tokens));
+        own_prefill_->serve();
+        own_prefill_.reset();
+    }
+    if (restore_ || tokens.empty()) {
         return;
     }
-    const Tokens exact = prefix_of(tokens, n_before_edit_);
+    if (tokens.size() <= n_exact_) {
+        save_exact(tokens, /*is_progress=*/false);
+        return;
+    }
+    // A changing header and its margin would be of no use to any later prompt.
+    if (n_exact_ >= n_known_ + kMarginTokens + kMinSpanTokens) {
+        save_exact(prefix_of(tokens, n_exact_), /*is_progress=*/false);
+    }
+    if (may_reuse_spans()) {
+        queue_pieces(tokens, std::max(n_in_pieces_, n_exact_), target_, approximate_cache_, services_);
+    }
+}
+
+void Request::save_exact(const Tokens &tokens, bool is_progress) {
     const Deadline unlimited(-1);
     // The draft model goes first, since the target's KV may be predicted from it.
     if (draft_) {
-        save_sequence(*draft_, exact, unlimited);
+        save_sequence(*draft_, tokens, unlimited, is_progress);
     }
-    save_sequence(target_, exact, unlimited);
+    save_sequence(target_, tokens, unlimited, is_progress);
 }
 
-void Request::save_sequence(CachedSequence &sequence, const Tokens &tokens, const Deadline &deadline) {
+void Request::save_sequence(CachedSequence &sequence, const Tokens &tokens, const Deadline &deadline,
+                            bool is_progress) {
     Save save;
     if (sequence.engine.starts_at_zero(sequence.id)) {
         save.tokens = prefix_of(tokens, sequence.length());
     }
-    save.n_prompt = common_prefix(prompt_.tokens, save.tokens);
+    const size_t n_of_prompt = common_prefix(prompt_.tokens, save.tokens);
+    save.n_prompt = is_progress ? prompt_.size() : n_of_prompt;
+    if (n_saved_ > n_known_) {
+        save.first_new = n_known_;
+    }
     save.message_ends = services_.message_ends;
     if (needs_checkpoints()) {
         save.last_user_end = services_.last_user_end(save.tokens);
     }
     for (Checkpoint &checkpoint : std::exchange(sequence.checkpoints, {})) {
-        if (checkpoint.position <= save.n_prompt) {
+        if (checkpoint.position <= n_of_prompt) {
             save.checkpoints.push_back(std::move(checkpoint));
         }
     }
@@ -421,8 +599,8 @@ void Request::save_sequence(CachedSequence &sequence, const Tokens &tokens, cons
     if (options().predictor == Predictor::draft && draft_ && &sequence == &target_) {
         save.draft_cache = draft_->cache;
     }
-    queue_save(
-        std::move(save), sequence, services_, [this](size_t n_new) { return save_wait_seconds(n_new); }, deadline);
+    const auto wait_seconds = [&](size_t n_new) { return is_progress ? 0 : save_wait_seconds(n_new); };
+    queue_save(std::move(save), sequence, services_, wait_seconds, deadline);
 }
 
 // How long to wait for earlier saves to free their memory, for the sake of that many tokens.

@@ -4,6 +4,7 @@ namespace kvseq {
 namespace {
 
 constexpr size_t kMaxScopes = 16;
+constexpr size_t kMaxRecentSequences = 8;
 
 CacheOptions in_namespace(CacheOptions options, const std::string &name_space) {
     options.name_space = name_space;
@@ -14,6 +15,15 @@ CacheOptions in_namespace(CacheOptions options, const std::string &name_space) {
 bool computes_same_kv(const Identity &a, const Identity &b) { return a.profile_key() == b.profile_key(); }
 
 } // namespace
+
+void Scope::remember(const Tokens &sequence) {
+    recent_sequences.remove_if(
+        [&](const Tokens &earlier) { return common_prefix(earlier, sequence) == earlier.size(); });
+    recent_sequences.push_front(sequence);
+    if (recent_sequences.size() > kMaxRecentSequences) {
+        recent_sequences.pop_back();
+    }
+}
 
 Scopes::Scopes(std::shared_ptr<CacheResources> resources, const HostContext &target, FileDigests &files)
     : resources_(std::move(resources)), target_(target), files_(files),
@@ -38,8 +48,10 @@ std::shared_ptr<Scope> Scopes::find_or_add(const RequestOptions &request, SeqId 
     }
 
     auto scope = std::make_shared<Scope>();
-    scope->target_cache = std::make_shared<const PrefixCache>(resources_, identity, target_.facts, model.path,
-                                                              format_for(identity, sequence));
+    const StateFormat format = format_for(identity, sequence);
+    scope->target_cache = std::make_shared<const PrefixCache>(resources_, identity, target_.facts, model.path, format);
+    scope->approximate_cache =
+        std::make_shared<const PrefixCache>(resources_, identity.approximate(), target_.facts, model.path, format);
     if (draft_model_) {
         scope->draft_cache = make_draft_cache(request, identity);
     }

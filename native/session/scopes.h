@@ -10,8 +10,13 @@ namespace kvseq {
 
 struct Scope {
     std::shared_ptr<const PrefixCache> target_cache;
-    std::shared_ptr<const PrefixCache> draft_cache; // null if there is no draft model
+    std::shared_ptr<const PrefixCache> draft_cache;       // null if there is no draft model
+    std::shared_ptr<const PrefixCache> approximate_cache; // the target's, for what was computed on approximate KV
     TrieDrafter trie_drafter;
+    // The tokens of the last few saves, the newest first. The store may not have them yet, or only in pieces.
+    std::list<Tokens> recent_sequences;
+
+    void remember(const Tokens &sequence);
 };
 
 // Keeps the scopes that were used last. It borrows the contexts and the digests.

@@ -8,6 +8,7 @@
 #include "session/access_log.h"
 #include "session/cost_model.h"
 #include "session/pending_fetches.h"
+#include "session/shared_prefill.h"
 
 namespace kvseq {
 
@@ -19,6 +20,7 @@ struct SessionServices {
     SaveQueue saves;
     StoreReads reads;
     PendingFetches fetches;
+    SharedPrefills prefills;
 
     SessionServices(const CacheResources &resources, const Engine &target, std::shared_ptr<const Tokenizer> vocabulary);
 

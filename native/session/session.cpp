@@ -6,6 +6,8 @@
 #include "store/inventory.h"
 #include "store/removal.h"
 
+#include <utility>
+
 namespace kvseq {
 namespace {
 
@@ -82,9 +84,12 @@ void Session::open_store() {
 
 Session::~Session() {
     idle_work_.activity->close();
-    slots_.clear();
     resources_->store.lock().use_short_timeout();
     try {
+        for (auto &[sequence, slot] : slots_) {
+            log_unless_ended(slot);
+        }
+        slots_.clear();
         flush(kNoTimeout);
     } catch (const std::exception &error) {
         warn("visits not recorded: ", error.what());
@@ -134,6 +139,12 @@ Session::Slot &Session::slot_with_request(SeqId sequence) {
     return slot;
 }
 
+Tokens Session::retokenize(SeqId sequence, const Tokens &prompt, const std::optional<RequestOptions> &options) {
+    slot_of(sequence);
+    return retokenizer_.retokenize(prompt, *scopes_.find_or_add(options.value_or(attached_options()), sequence),
+                                   services_);
+}
+
 void Session::begin(SeqId sequence, Prompt prompt, size_t n_held, const std::optional<RequestOptions> &options) {
     Slot &slot = slot_of(sequence);
     if (n_held > prompt.size()) {
@@ -143,21 +154,27 @@ void Session::begin(SeqId sequence, Prompt prompt, size_t n_held, const std::opt
     Request::Start start;
     start.prompt = std::move(prompt);
     start.n_held = n_held;
-    start.reuse_edits = chosen.reuse_edits;
     if (slot.request) {
-        start.n_before_edit = slot.request->n_before_edit();
+        start.n_exact = slot.request->n_exact();
         start.n_from_store = slot.request->n_from_store();
     }
+    start.n_exact = std::exchange(slot.n_exact, std::nullopt).value_or(start.n_exact);
 
+    log_unless_ended(slot);
     slot.request.reset();
     slot.draft_length = {};
     slot.scope = scopes_.find_or_add(chosen, sequence);
+    if (chosen.reuse_edits) {
+        start.approximate_cache = slot.scope->approximate_cache;
+    }
+    const bool has_tokens = !start.prompt.empty();
     std::optional<CachedSequence> draft_sequence;
     if (draft_model_) {
         draft_sequence.emplace(sequence_in(*draft_model_, sequence, slot.scope->draft_cache));
     }
     slot.request.emplace(services_, sequence_in(target_, sequence, slot.scope->target_cache), std::move(draft_sequence),
                          std::move(start));
+    slot.has_ended = !has_tokens;
     if (services_.access_log.size() >= kMaxUnwrittenVisits) {
         queue_access_log();
     }
@@ -167,29 +184,70 @@ kvseq_step Session::advance(SeqId sequence, size_t n_held, double seconds) {
     return slot_with_request(sequence).request->advance(n_held, seconds);
 }
 
+void Session::save_progress(SeqId sequence, size_t n_held) {
+    Slot &slot = slot_with_request(sequence);
+    try {
+        if (!slot.has_ended && slot.request->save_progress(n_held)) {
+            note_save();
+        }
+    } catch (const std::exception &error) {
+        warn("not stored: ", error.what());
+    }
+}
+
+Json Session::end(SeqId sequence) {
+    Slot &slot = slot_of(sequence);
+    return std::exchange(slot.has_ended, true) ? Json::object() : slot.request->outcome().record();
+}
+
+Json Session::log_request(const Json &record) {
+    const Json complete = complete_request(record, resources_->store.config().clock(), target_.facts.name);
+    services_.access_log.add_request(complete);
+    queue_access_log();
+    return {{"line", summarize_request(complete)}, {"counters", count_request(complete)}};
+}
+
+// For a host that does not call kvseq_end().
+void Session::log_unless_ended(Slot &slot) {
+    if (!std::exchange(slot.has_ended, true) && slot.request->is_prefilling()) {
+        const Json record = slot.request->outcome().record();
+        services_.access_log.add_request(
+            complete_request(record, resources_->store.config().clock(), target_.facts.name));
+    }
+}
+
+void Session::note_save() {
+    has_saved_since_flush_ = true;
+    queue([activity = idle_work_.activity](const std::atomic<bool> &) { activity->note_change(); });
+}
+
 void Session::save(SeqId sequence, const Prompt &evaluated) {
     const Engine &engine = *target_.engine;
     if (!slot_of(sequence).request) {
         // The host has evaluated tokens without kvseq_begin(). A prompt of placeholders keeps them all in the sequence.
         const size_t n_held = engine.length(sequence);
         begin(sequence, Prompt{Tokens(n_held)}, n_held);
+        end(sequence);
     }
     Slot &slot = slot_with_request(sequence);
     if (evaluated.empty()) {
+        slot.request->save({});
         return;
     }
     if (engine.length(sequence) < evaluated.size() || !engine.starts_at_zero(sequence)) {
+        slot.request->save({});
         fail(KVSEQ_ERR_ARGUMENT, "sequence ", sequence, " does not hold the ", evaluated.size(), " tokens to be saved");
     }
     if (evaluated.has_media()) {
         fail(KVSEQ_ERR_ARGUMENT, "a prompt with media is no function of its tokens");
     }
     try {
+        log_unless_ended(slot);
         queue_access_log(); // first, so that eviction knows of the visits
-        slot.scope->trie_drafter.learn(evaluated.prefix(slot.request->n_before_edit()), slot.request->n_known());
-        has_saved_since_flush_ = true;
+        slot.scope->trie_drafter.learn(evaluated.prefix(slot.request->n_exact()), slot.request->n_known());
+        slot.scope->remember(evaluated.tokens);
         slot.request->save(evaluated.tokens);
-        queue([activity = idle_work_.activity](const std::atomic<bool> &) { activity->note_change(); });
+        note_save();
     } catch (const std::exception &error) {
         warn("not stored: ", error.what());
     }
@@ -209,6 +267,11 @@ void Session::set_idle(bool is_idle) {
 
 void Session::flush(double seconds) {
     const Deadline deadline(seconds);
+    for (auto &[sequence, slot] : slots_) {
+        if (slot.request && slot.request->is_prefilling()) {
+            log_unless_ended(slot);
+        }
+    }
     queue_access_log();
     if (has_saved_since_flush_) {
         has_saved_since_flush_ = false;

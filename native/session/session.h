@@ -3,6 +3,7 @@
 
 #include "session/idle_work.h"
 #include "session/request.h"
+#include "session/retokenizer.h"
 #include "session/scopes.h"
 #include "session/store_size.h"
 
@@ -27,8 +28,13 @@ class Session {
     bool has_window() const { return target_.engine->format().window.has_value(); }
 
     // With no `options`, the request has those that the cache was attached with.
+    Tokens retokenize(SeqId sequence, const Tokens &prompt, const std::optional<RequestOptions> &options = {});
+    void note_exact(SeqId sequence, size_t n_exact) { slot_of(sequence).n_exact = n_exact; }
     void begin(SeqId sequence, Prompt prompt, size_t n_held, const std::optional<RequestOptions> &options = {});
     kvseq_step advance(SeqId sequence, size_t n_held, double seconds);
+    void save_progress(SeqId sequence, size_t n_held);
+    Json end(SeqId sequence);
+    Json log_request(const Json &record);
     void save(SeqId sequence, const Prompt &evaluated);
     Tokens draft(SeqId sequence, const Tokens &tokens, size_t max_tokens);
 
@@ -43,6 +49,8 @@ class Session {
     struct Slot {
         std::shared_ptr<Scope> scope;
         std::optional<Request> request;
+        bool has_ended = true;         // whether the request's record has been taken
+        std::optional<size_t> n_exact; // as the host has noted it for the next request
         DraftLength draft_length;
     };
 
@@ -51,6 +59,8 @@ class Session {
     Slot &slot_of(SeqId sequence);
     Slot &slot_with_request(SeqId sequence);
     void open_store();
+    void log_unless_ended(Slot &slot);
+    void note_save();
     void queue(SaveQueue::Work work);
     void queue_digest(const store::Record &record);
     void queue_access_log();
@@ -62,6 +72,7 @@ class Session {
     SessionServices services_;
     FileDigests files_;
     Scopes scopes_;
+    Retokenizer retokenizer_;
     std::map<SeqId, Slot> slots_;
     bool has_saved_since_flush_ = false;
     const IdleWork idle_work_;

@@ -133,22 +133,55 @@ class NeighbourSearch {
 
 using RowsByParent = std::map<Digest, std::vector<Row>>;
 
-// Grows a subtree from `top`, always by the most visited chunk that hangs from it, until it holds `max_tokens`.
-RowsByParent most_visited_subtree(Index &index, const Row &top, size_t max_tokens) {
+// Grows a subtree from `top`, always by the chunk of the highest `rank` that hangs from it, until it holds
+// `max_tokens`.
+RowsByParent best_subtree(Index &index, const Row &top, size_t max_tokens, double Row::*rank) {
     RowsByParent subtree;
-    std::multimap<double, Row, std::greater<>> frontier_by_heat;
-    frontier_by_heat.emplace(top.heat, top);
+    std::multimap<double, Row, std::greater<>> frontier;
+    frontier.emplace(top.*rank, top);
     size_t n_tokens = 0;
-    while (!frontier_by_heat.empty() && n_tokens < max_tokens) {
-        const Row hottest = frontier_by_heat.begin()->second;
-        frontier_by_heat.erase(frontier_by_heat.begin());
-        subtree[hottest.parent].push_back(hottest);
-        n_tokens += hottest.end - hottest.begin;
-        for (const Row &child : chunks_under(index, hottest.id)) {
-            frontier_by_heat.emplace(child.heat, child);
+    while (!frontier.empty() && n_tokens < max_tokens) {
+        const Row best = frontier.begin()->second;
+        frontier.erase(frontier.begin());
+        subtree[best.parent].push_back(best);
+        n_tokens += best.end - best.begin;
+        for (const Row &child : chunks_under(index, best.id)) {
+            frontier.emplace(child.*rank, child);
         }
     }
     return subtree;
+}
+
+// Calls `callback` for the root and for each chunk of that subtree, with all the tokens up to the chunk's end.
+void walk_best_subtree(const Store &store, const Digest &root, size_t max_tokens, double Row::*rank,
+                       const std::function<void(const Tokens &, const Row &)> &callback) {
+    Row top;
+    top.id = root;
+    RowsByParent subtree;
+    store.query([&](Index &index) { subtree = best_subtree(index, top, max_tokens, rank); });
+
+    // The walk is depth first. Each chunk overwrites `tokens` from its own start on, so among the forks of one chunk,
+    // the latest must be taken first.
+    Tokens tokens;
+    std::vector<Row> pending{top};
+    while (!pending.empty()) {
+        const Row row = pending.back();
+        pending.pop_back();
+
+        Header header;
+        try {
+            header = read_header(store.config().record(row.id));
+        } catch (const Error &) {
+            continue; // The chunk was probably evicted after the query.
+        }
+        tokens.resize(row.begin);
+        tokens.insert(tokens.end(), header.tokens.begin(), header.tokens.end());
+        callback(tokens, row);
+
+        std::vector<Row> forks = std::move(subtree[row.id]);
+        std::sort(forks.begin(), forks.end(), [](const Row &a, const Row &b) { return a.begin < b.begin; });
+        pending.insert(pending.end(), forks.begin(), forks.end());
+    }
 }
 
 } // namespace
@@ -218,34 +251,18 @@ std::vector<Match> neighbours(const Store &store, const Digest &root, const Matc
 }
 
 void for_each_hot_chunk(const Store &store, const Digest &root, size_t max_tokens, const ChunkCallback &callback) {
-    Row top;
-    top.id = root;
-    RowsByParent subtree;
-    store.query([&](Index &index) { subtree = most_visited_subtree(index, top, max_tokens); });
+    walk_best_subtree(store, root, max_tokens, &Row::heat, [&](const Tokens &tokens, const Row &row) {
+        callback(tokens, row.begin, std::exp2(row.heat - store.config().heat()));
+    });
+}
 
-    // The walk is depth first. Each chunk overwrites `tokens` from its own start on, so among the forks of one chunk,
-    // the latest must be taken first.
-    Tokens tokens;
-    std::vector<Row> pending{top};
-    while (!pending.empty()) {
-        const Row row = pending.back();
-        pending.pop_back();
-
-        Header header;
-        try {
-            header = read_header(store.config().record(row.id));
-        } catch (const Error &) {
-            continue; // The chunk was probably evicted after the query.
+void for_each_recent_chunk(const Store &store, const Digest &root, size_t max_tokens,
+                           const std::function<void(const Tokens &tokens, const Row &chunk)> &callback) {
+    walk_best_subtree(store, root, max_tokens, &Row::last_used, [&](const Tokens &tokens, const Row &row) {
+        if (row.id != root) {
+            callback(tokens, row);
         }
-        tokens.resize(row.begin);
-        tokens.insert(tokens.end(), header.tokens.begin(), header.tokens.end());
-        const double visits = std::exp2(row.heat - store.config().heat());
-        callback(tokens, row.begin, visits);
-
-        std::vector<Row> forks = std::move(subtree[row.id]);
-        std::sort(forks.begin(), forks.end(), [](const Row &a, const Row &b) { return a.begin < b.begin; });
-        pending.insert(pending.end(), forks.begin(), forks.end());
-    }
+    });
 }
 
 } // namespace kvseq::store

@@ -57,4 +57,8 @@ using ChunkCallback = std::function<void(const Tokens &tokens, size_t begin, dou
 // guessed.
 void for_each_hot_chunk(const Store &store, const Digest &root, size_t max_tokens, const ChunkCallback &callback);
 
+// Does the same for the chunks that were used last, and gives `callback` each chunk's row, without the root's.
+void for_each_recent_chunk(const Store &store, const Digest &root, size_t max_tokens,
+                           const std::function<void(const Tokens &tokens, const Row &chunk)> &callback);
+
 } // namespace kvseq::store

@@ -36,6 +36,9 @@ constexpr const char *kSchema = R"(
 constexpr const char *kAddRawIndex = "CREATE INDEX IF NOT EXISTS raw ON records (bytes) WHERE kind = 5";
 static_assert(stored_kind(Kind::chunk, Coding::raw) == 5);
 
+// This comes with the first request, for the same reasons.
+constexpr const char *kAddRequestLog = "CREATE TABLE IF NOT EXISTS requests (number INTEGER PRIMARY KEY, line TEXT)";
+
 // This number is kept equal to the size of all the records, so that eviction need not add them up.
 constexpr const char *kRecordBytesName = "disk_bytes";
 
@@ -192,6 +195,10 @@ bool Index::is_leaf(const Digest &id) {
     return select("WHERE parent = ? AND kind != ? LIMIT 1", id, Kind::checkpoint).empty();
 }
 
+bool Index::has_chunk_at(const Digest &parent, uint32_t position) {
+    return !select("WHERE parent = ? AND kind != ? AND first = ? LIMIT 1", parent, Kind::checkpoint, position).empty();
+}
+
 std::vector<Row> Index::on_edge(const Digest &edge) { return select("WHERE edge = ? ORDER BY level", edge); }
 
 std::vector<Row> Index::children(const Digest &parent, uint32_t min_position) {
@@ -278,6 +285,35 @@ void Index::erase(const Digest &id) {
     const char *drop_dependent = "UPDATE records SET children = children - (id = ?1) - (id = ?2) WHERE id IN (?1, ?2)";
     Statement(database_, drop_dependent, row->parent, row->base).run();
     set_number(kRecordBytesName, number(kRecordBytesName) - bytes_on_disk(*row));
+}
+
+bool Index::has_request_log() {
+    return Statement(database_, "SELECT count(*) FROM sqlite_master WHERE name = 'requests'").single_value() > 0;
+}
+
+std::vector<std::string> Index::requests() {
+    std::vector<std::string> lines;
+    if (has_request_log()) {
+        Statement query(database_, "SELECT line FROM requests ORDER BY number");
+        while (query.step()) {
+            lines.push_back(query.text(0));
+        }
+    }
+    return lines;
+}
+
+void Index::add_request(const std::string &line) {
+    database_.execute(kAddRequestLog);
+    Statement(database_, "INSERT INTO requests (line) VALUES (?)", line).run();
+}
+
+void Index::trim_requests(size_t count) {
+    if (count == 0) {
+        database_.execute("DROP TABLE IF EXISTS requests");
+    } else if (has_request_log()) {
+        Statement(database_, "DELETE FROM requests WHERE number <= (SELECT max(number) FROM requests) - ?", count)
+            .run();
+    }
 }
 
 std::map<std::string, double> Index::numbers() {

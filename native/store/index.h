@@ -1,5 +1,6 @@
-// The SQLite index of a store. It has a row for each record, and a table of named numbers for statistics and the like.
-// The record files are the truth: all but the visit counts and the numbers can be rebuilt from them.
+// The SQLite index of a store. It has a row for each record, a table of named numbers for statistics and the like, and
+// a log of requests. The record files are the truth: all but the visit counts, the numbers and the log can be rebuilt
+// from them.
 #pragma once
 
 #include "base/digest.h"
@@ -76,6 +77,8 @@ class Index {
     std::optional<Row> find(const Digest &id);
     // Returns whether no chunk hangs from the record. Checkpoints may.
     bool is_leaf(const Digest &id);
+    // Returns whether a chunk hangs from `parent` at that position.
+    bool has_chunk_at(const Digest &parent, uint32_t position);
     // Returns the records whose Header::edge() is `edge`, the best level first.
     std::vector<Row> on_edge(const Digest &edge);
     // Returns the chunks and checkpoints that hang from `parent` at `min_position` or later.
@@ -108,6 +111,12 @@ class Index {
     // Erases one row, if it exists. It leaves the rows that need that one.
     void erase(const Digest &id);
 
+    // The log of recent requests, the oldest first.
+    std::vector<std::string> requests();
+    void add_request(const std::string &line);
+    // Erases all but the last `count`. With 0, the log takes no space at all.
+    void trim_requests(size_t count);
+
     std::map<std::string, double> numbers();
     // Returns 0 for a number that was never set.
     double number(const std::string &name);
@@ -122,6 +131,7 @@ class Index {
   private:
     void begin_writing(Mode mode);
     void check_version();
+    bool has_request_log();
     double pragma(const char *name);
     // Returns the rows that "SELECT ... FROM records" gives when it is followed by `clauses`.
     template <class... Values> std::vector<Row> select(const char *clauses, const Values &...values);

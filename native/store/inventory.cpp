@@ -128,8 +128,7 @@ Inventory take_inventory(const Store &store) {
     return inventory;
 }
 
-Tokens tokens_of(const Store &store, const std::vector<Link> &path) {
-    Tokens tokens;
+Tokens tokens_of(const Store &store, const std::vector<Link> &path, Tokens tokens) {
     for (const Link &link : path) {
         Header header;
         try {

@@ -47,7 +47,8 @@ struct Inventory {
 Inventory take_inventory(const Store &store);
 
 // Returns the tokens along a path. If one of its records has gone or cannot be read, they stop before that record.
-Tokens tokens_of(const Store &store, const std::vector<Link> &path);
+// For a path that does not start at the root, pass the `tokens` before it.
+Tokens tokens_of(const Store &store, const std::vector<Link> &path, Tokens tokens = {});
 
 // Returns the chunk, checkpoint or conversation whose id starts with the hexadecimal digits `prefix`. Throws
 // KVSEQ_ERR_ARGUMENT unless there is exactly one.

@@ -123,6 +123,7 @@ size_t purge(const Store &store) {
             }
         }
         change.index().clear_numbers();
+        change.index().trim_requests(0);
     };
     store.change(erase_all, Reconcile::always);
     return n_records;

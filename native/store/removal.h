@@ -30,7 +30,7 @@ size_t remove(const Store &store, const Digest &id, uint32_t from, const Shorten
 // Removes the records that were coded with a profile, and all that need them. Returns how many records that was.
 size_t remove_with_profile(const Store &store, const Digest &profile);
 
-// Removes every record, and the statistics. Other files stay. Returns how many records there were.
+// Removes every record, the statistics and the log. Other files stay. Returns how many records there were.
 size_t purge(const Store &store);
 
 } // namespace kvseq::store

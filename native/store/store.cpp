@@ -71,6 +71,24 @@ std::string summarize(const std::vector<std::string> &messages) {
     return join(messages.front(), " (and ", messages.size() - 1, " more)");
 }
 
+// The log counts against the cap, and takes at most about a hundredth of it. It gives way before any entry has to.
+void log_requests(const Config &config, Index &index, const std::vector<Visit> &visits) {
+    constexpr uint64_t kMaxRequests = 1000;
+    constexpr uint64_t kCapBytesPerRequest = 40'000;
+    for (const Visit &visit : visits) {
+        if (!visit.request.empty()) {
+            index.add_request(visit.request);
+        }
+    }
+    const uint64_t capacity = config.capacity(index);
+    uint64_t n_kept = std::min(kMaxRequests, capacity / kCapBytesPerRequest);
+    index.trim_requests(n_kept);
+    while (n_kept > 0 && config.usage(index) > capacity) {
+        n_kept /= 2;
+        index.trim_requests(n_kept);
+    }
+}
+
 } // namespace
 
 uint64_t RecordChain::bytes() const {
@@ -306,6 +324,7 @@ void Store::record(const std::vector<Visit> &visits) const {
         if (config_.max_bytes > 0) {
             change.make_room(/*bytes=*/0, ProtectedIds(), /*max_heat=*/HUGE_VAL);
         }
+        log_requests(config_, index, visits);
     });
 }
 

@@ -46,6 +46,8 @@ struct Visit {
     std::map<std::string, double> add;
     // New values for the index's numbers, by name.
     std::map<std::string, double> set;
+    // A line for the log of recent requests, unless it is empty.
+    std::string request;
 };
 
 // A chain of records to append to a trie.
@@ -123,7 +125,7 @@ class Store {
     Error refuse(const std::vector<Digest> &keys) const;
     // Stores or replaces a record that has no parent, and evicts records of any heat for it. Returns whether it fits.
     bool replace(const Record &record) const;
-    // Adds what these requests did to the visit counts and the statistics.
+    // Adds what these requests did to the visit counts, the statistics and the log.
     void record(const std::vector<Visit> &visits) const;
 
     // --- Direct access ---

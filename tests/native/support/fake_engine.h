@@ -79,6 +79,8 @@ class FakeTokenizer final : public Tokenizer {
   public:
     Tokens tokenize(const std::string &text) const override { return {text.begin(), text.end()}; }
     std::string piece(int32_t token) const override { return {static_cast<char>(token)}; }
+    std::string visible_piece(int32_t token) const override { return piece(token); }
+    size_t size() const override { return 256; }
     std::set<int32_t> message_end_tokens() const override { return {'\n'}; }
 };
 
