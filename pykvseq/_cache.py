@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import inspect
 import os
 import threading
@@ -19,10 +20,12 @@ from typing import Any, Literal
 import numpy as np
 from llama_cpp import Llama
 
+from pykvseq._chat_handlers import ChatHandlers, ChatPrompt, MediumChunk
 from pykvseq._draft import TrieDraftModel
 from pykvseq._errors import ArgumentError, LlamaError
 from pykvseq._hooks import Hook, Method
 from pykvseq._llama_session import open_session, require_supported
+from pykvseq._media import Medium, with_media, without_media
 from pykvseq._native import Level, PathLike, log
 from pykvseq._session import Session
 from pykvseq._tokens import NO_TOKENS, Tokens, common_prefix_length
@@ -118,9 +121,11 @@ class Cache:
         self._lock = threading.Lock()
 
         # The context's leading tokens whose KV is known to depend on those tokens alone, because it was restored
-        # or came through Llama.eval. Only these may be saved. Images, shifts and load_state put KV into the
-        # context by other routes.
+        # or came through Llama.eval or a chat handler. Only these may be saved. Shifts, load_state and the caller's
+        # own images put KV into the context by other routes.
         self._cacheable = NO_TOKENS
+        self._media: list[Medium] = []  # those among the cacheable tokens, which a chat handler's prefill put there
+        self._handler_has_prefilled = False  # until the handler's call to Llama.generate
         self._has_unsaved_tokens = False
         # If KV was reused after an edit, the number of tokens before the approximate part. Otherwise None.
         self._n_before_edit: int | None = None
@@ -166,6 +171,7 @@ class Cache:
             Hook(llm, "generate", self._on_generate),
             Hook(llm, "eval", self._on_eval),
             Hook(llm, "_create_completion", self._on_create_completion),
+            Hook(llm, "create_chat_completion", functools.partial(self._on_chat, ChatHandlers(session))),
             Hook(llm, "reset", self._on_context_change),
             Hook(llm, "load_state", self._on_context_change),
             Hook(llm._ctx, "kv_cache_seq_shift", self._on_context_change),
@@ -203,13 +209,16 @@ class Cache:
         tokens = list(tokens)
         self._n_generations += 1
         generation = self._n_generations
-        self.restored_tokens = 0
+        is_prefilled = self._handler_has_prefilled and np.array_equal(tokens, llm.input_ids[: llm.n_tokens])
+        self._handler_has_prefilled = False
+        if not is_prefilled:
+            self.restored_tokens = 0
         may_restore = not self._next_prompt_needs_logits
         self._next_prompt_needs_logits = False
         try:
             # With reset=False, `tokens` continue the context, and are not a prompt that could be looked up.
             starts_a_prompt = _named_arguments("generate", (tokens, *args), kwargs).get("reset", True)
-            if tokens and starts_a_prompt:
+            if tokens and starts_a_prompt and not is_prefilled:
                 self._prepare_context(llm, np.array(tokens, np.int32), may_restore=may_restore)
             yield from original(tokens, *args, **kwargs)
         finally:
@@ -242,12 +251,18 @@ class Cache:
         self._next_prompt_needs_logits = needs_all_logits
         yield from original(*args, **kwargs)
 
+    def _on_chat(self, handlers: ChatHandlers, llm: Llama, original: Method, /, *args: Any, **kwargs: Any) -> Any:
+        """Take over the prefill, if the chat handler is one that would evaluate the prompt by itself."""
+        with handlers.intercepting(llm, functools.partial(self._prefill_for_handler, llm, handlers.session)):
+            return original(*args, **kwargs)
+
     def _on_context_change(self, _target: object, original: Method, /, *args: Any, **kwargs: Any) -> Any:
         """Save before the context is cleared, shifted or replaced. Nothing that it holds afterwards is cacheable."""
         with self._lock:
             self._save()
             self._cacheable = NO_TOKENS
             self._holds_restored_tokens = False
+            self._media = []
         return original(*args, **kwargs)
 
     @contextlib.contextmanager
@@ -282,7 +297,7 @@ class Cache:
             return
 
         # The last token is always evaluated again, since sampling needs its logits.
-        n_held = min(n_held, len(self._cacheable), len(prompt) - 1)
+        n_held = min(n_held, self._n_cacheable_text(), len(prompt) - 1)
         if not may_restore:
             prompt = prompt[: n_held + 1]  # The session finds nothing to restore in a prompt that ends here.
         with self._lock:
@@ -295,26 +310,52 @@ class Cache:
             llm.eval(prompt[llm.n_tokens : stop].tolist())
             stop = self._advance(llm, session, prompt, stop)
 
+    def _prefill_for_handler(self, llm: Llama, session: Session, prompt: ChatPrompt) -> None:
+        """Bring the empty context to the end of a multimodal chat handler's prompt."""
+        self.restored_tokens = 0
+        with self._lock:
+            session.begin(prompt.tokens, 0)
+        stop = 0
+        while stop < len(prompt.tokens):
+            stop = self._advance(llm, session, prompt.tokens, stop, prompt.media)
+            for chunk in prompt.between(len(with_media(self._cacheable, self._media)), stop):
+                if isinstance(chunk, MediumChunk):
+                    self._evaluate_medium(llm, chunk)
+                else:
+                    llm.eval(chunk.tolist())
+        self._handler_has_prefilled = True
+
+    def _evaluate_medium(self, llm: Llama, chunk: MediumChunk) -> None:
+        with self._lock, self._busy():
+            chunk.evaluate()
+            self._media.append(chunk.medium)
+            self._cacheable = llm.input_ids[: llm.n_tokens].astype(np.int32)
+            self._has_unsaved_tokens = True
+
+    def _n_cacheable_text(self) -> int:
+        """Return how many cacheable tokens come before any medium, whose ids a prompt can match only by chance."""
+        return self._media[0].position if self._media else len(self._cacheable)
+
     def _builds_on_callers_kv(self, llm: Llama, prompt: Tokens, n_held: int) -> bool:
         """Return whether the prompt is meant to use KV that the caller put there, as with an image or `load_state`.
 
         A few tokens can match such KV by chance. The match counts as intended if the prompt continues the whole
         context, or if that KV covers more than half of the prompt.
         """
-        n_uncacheable = n_held - len(self._cacheable)
+        n_uncacheable = n_held - self._n_cacheable_text()
         if n_uncacheable <= 0:
             return False
         return n_held == llm.n_tokens or 2 * n_uncacheable > len(prompt)
 
-    def _advance(self, llm: Llama, session: Session, prompt: Tokens, n_held: int) -> int:
+    def _advance(self, llm: Llama, session: Session, prompt: Tokens, n_held: int, media: Sequence[Medium] = ()) -> int:
         """Let the session do what is due after `n_held` tokens, and return the position where it is next needed."""
         with self._lock, self._busy():
             self._forget_context(llm)
             step = session.advance(n_held)
 
-            self._cacheable = prompt[: step.n_ready]
-            llm.input_ids[: step.n_ready] = self._cacheable
-            llm.n_tokens = step.n_ready
+            self._cacheable, self._media = without_media(prompt[: step.n_ready], media)
+            llm.n_tokens = len(self._cacheable)
+            llm.input_ids[: llm.n_tokens] = self._cacheable
             llm._requires_eval = True
             self._n_before_edit = step.n_exact if step.n_exact < step.n_ready else None
             if step.n_ready > n_held:
@@ -333,6 +374,7 @@ class Cache:
     def _forget_context(self, llm: Llama) -> None:
         """Record the context as empty before the session changes it, which stays safe if Ctrl-C interrupts that."""
         self._cacheable = NO_TOKENS
+        self._media = []
         llm.n_tokens = 0
 
     # ---- Saving ----
@@ -344,7 +386,7 @@ class Cache:
             self._trim_cacheable(llm)
         if self._session and self._has_unsaved_tokens:
             self._has_unsaved_tokens = False
-            self._session.save(self._cacheable)
+            self._session.save(with_media(self._cacheable, self._media))
 
     def _save_unless_locked(self) -> None:
         """Save from a generator's finalizer, which may interrupt the very thread that holds the lock."""
@@ -358,6 +400,8 @@ class Cache:
     def _trim_cacheable(self, llm: Llama) -> None:
         """Keep only the cacheable tokens that the context still holds. Llama can rewind without calling a hook."""
         n_kept = common_prefix_length(self._cacheable, llm.input_ids[: llm.n_tokens])
+        while self._media and self._media[-1].end > n_kept:
+            n_kept = min(n_kept, self._media.pop().position)
         self._cacheable = self._cacheable[:n_kept]
 
 

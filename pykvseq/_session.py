@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -64,6 +65,19 @@ class Session:
     def note_exact(self, n_exact: int) -> None:
         """Tell the next `begin` that the KV after the first `n_exact` tokens is approximate."""
         _native.check(lib.kvseq_note_exact(self._handle, self.sequence_id, n_exact))
+
+    def set_projector(self, path: str, settings: str) -> None:
+        """Name the projector that encodes the media which are added from now on."""
+        _native.check(lib.kvseq_set_projector(self._handle, os.fsencode(path), settings.encode()))
+
+    def add_medium(self, name: bytes, n_tokens: int, n_positions: int, cells: Tokens | None) -> Tokens:
+        """Return the tokens that stand for a medium in the next prompt. `cells` has its rows of position, x and y."""
+        c_name = ffi.new("char[]", name)
+        c_cells = ffi.NULL if cells is None else _c_array(cells)
+        medium = ffi.new("kvseq_medium *", [c_name, n_tokens, n_positions, c_cells])
+        tokens = np.empty(n_tokens, np.int32)
+        _native.check(lib.kvseq_add_medium(self._handle, _SEQUENCE_ID, medium, _c_array(tokens)))
+        return tokens
 
     def begin(self, prompt: Tokens, n_held: int, request: Any = ffi.NULL) -> None:
         """Start a prompt, of which the context already holds the first `n_held` tokens."""

@@ -102,6 +102,18 @@ int kvseq_can_rewind(const kvseq_cache *cache) { return cache && cache->can_rewi
 
 int kvseq_has_window(const kvseq_cache *cache) { return cache && cache->has_window() ? 1 : 0; }
 
+kvseq_status kvseq_set_projector(kvseq_cache *cache, const char *path, const char *settings) {
+    return guarded([&] { required(cache)->set_projector(required(path), required(settings)); });
+}
+
+kvseq_status kvseq_add_medium(kvseq_cache *cache, int32_t sequence, const kvseq_medium *medium, int32_t *tokens) {
+    return guarded([&] {
+        required(tokens);
+        const Tokens named = required(cache)->add_medium(sequence, *required(medium));
+        std::copy(named.begin(), named.end(), tokens);
+    });
+}
+
 kvseq_status kvseq_retokenize(kvseq_cache *cache, int32_t sequence, const kvseq_options *request, const int32_t *tokens,
                               size_t n_tokens, kvseq_buffer **result) {
     return return_bytes(result, [&] {

@@ -250,6 +250,30 @@ KVSEQ_API int kvseq_can_rewind(const kvseq_cache *cache);
 /* Returns whether the model's checkpoints hold a sliding window. */
 KVSEQ_API int kvseq_has_window(const kvseq_cache *cache);
 
+/* Names the multimodal projector that encodes the media which are added from now on. `path` is its GGUF, which this
+ * reads, so call it when the host loads that file. `settings` is any text for all else that changes the projector's
+ * output, such as its limits on an image's tokens. */
+KVSEQ_API kvseq_status kvseq_set_projector(kvseq_cache *cache, const char *path, const char *settings);
+
+/* One chunk of an image or of audio, as libmtmd cuts a prompt. */
+typedef struct kvseq_medium {
+    /* A cryptographic digest of the content, as text. The chunks of one file may share it. */
+    const char *id;
+    /* How many cells it takes, and how many positions. They differ only under M-RoPE. */
+    size_t n_tokens;
+    size_t n_positions;
+    /* For each token, its position in the sequence, then x, then y. NULL if it has consecutive positions like text. */
+    const int32_t *positions;
+} kvseq_medium;
+
+/* Writes to `tokens` the `n_tokens` negative tokens that stand for a medium in the sequence's next prompt. Add each
+ * of a prompt's media before kvseq_begin(). The functions here count those tokens like any others, and neither
+ * restore a part of a medium nor stop within one. The functions of a kvseq_engine count positions.
+ *
+ * Fails with KVSEQ_ERR_MODEL if the medium cannot be cached. The host then ends the cache's prompt before it. */
+KVSEQ_API kvseq_status kvseq_add_medium(kvseq_cache *cache, int32_t sequence, const kvseq_medium *medium,
+                                        int32_t *tokens);
+
 /* Sets `*result` to an array of int32_t: tokens that have the same text as `tokens`, and that match more of what is
  * stored, or else `tokens` themselves. A model may generate text in other tokens than the tokenizer gives it when it
  * comes back. Control tokens match only themselves.
@@ -323,8 +347,8 @@ KVSEQ_API kvseq_status kvseq_log_request(kvseq_cache *cache, const char *record,
  * If earlier saves hold too much memory, the call waits for them no longer than these tokens take to prefill,
  * and if they still do, it stores nothing.
  *
- * The KV must depend on the tokens alone: it was never shifted, holds no image, and was built only on what this
- * cache restored or kvseq_note_exact() described.
+ * The KV must depend on the tokens alone: it was never shifted, holds no media but the prompt's, and was built only
+ * on what this cache restored or kvseq_note_exact() described.
  * Fails with KVSEQ_ERR_ARGUMENT if the sequence holds fewer than `n_tokens` tokens. */
 KVSEQ_API kvseq_status kvseq_save(kvseq_cache *cache, int32_t sequence, const int32_t *tokens, size_t n_tokens);
 

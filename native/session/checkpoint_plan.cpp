@@ -41,10 +41,17 @@ std::set<size_t> plan_checkpoints(const Prompt &prompt, size_t n_held, const Loo
         positions.insert(prompt.size() - offset);
     }
 
+    // For another question about the same images.
+    positions.insert(std::find_if(restorable.rbegin(), restorable.rend(), is_media).base() - restorable.begin());
+
     // What is stored, or is in a pending save, has its own checkpoints.
     const size_t first_new = std::max({n_held, found.hit.length() + 1, found.n_pending});
-    positions.erase(positions.begin(), positions.lower_bound(first_new));
-    return positions;
+    std::set<size_t> planned;
+    for (const size_t position : positions) {
+        planned.insert(outside_media(prompt.tokens, position));
+    }
+    planned.erase(planned.begin(), planned.lower_bound(first_new));
+    return planned;
 }
 
 } // namespace kvseq

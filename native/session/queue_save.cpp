@@ -29,7 +29,7 @@ void queue_save(Save save, const CachedSequence &sequence, SessionServices &serv
     const bool stores_state = cache->resources().options.level != Level::replay;
 
     // The queue comes first: a save that ends in between is then seen twice, and not missed.
-    const size_t n_pending = services.saves.pending_prefix(cache, save.tokens);
+    const size_t n_pending = outside_media(save.tokens, services.saves.pending_prefix(cache, save.tokens));
     const CacheHit stored = find_stored(sequence, save.tokens, services.reads, deadline);
     const bool needs_last_checkpoint =
         stores_state && format.needs_checkpoints() && stored.length() < n_tokens && sequence.length() == n_tokens;

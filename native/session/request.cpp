@@ -142,7 +142,7 @@ Request::Phase Request::look_up_target(const Deadline &deadline) {
     lookup_.reset();
     const bool has_failed_before = n_restores_ > 0 && found->hit.last_record() == found_.hit.last_record();
     found_ = std::move(*found);
-    found_.hit.match.cut(std::min(found_.hit.length(), found_.hit.limit));
+    found_.hit.match.cut(outside_media(prompt_.tokens, std::min(found_.hit.length(), found_.hit.limit)));
     if (n_from_store_ > found_.hit.limit) {
         keep_at_most(found_.hit.limit);
     }
@@ -156,7 +156,7 @@ Request::Phase Request::look_up_target(const Deadline &deadline) {
 // The last token that fits the context is left to the host, which needs its logits.
 Tokens Request::restorable_tokens() const {
     const size_t n_fitting = std::min(prompt_.size(), target_.engine.sizes().n_ctx);
-    return prompt_.prefix(n_fitting == 0 ? 0 : n_fitting - 1);
+    return prompt_.prefix(outside_media(prompt_.tokens, n_fitting == 0 ? 0 : n_fitting - 1));
 }
 
 void Request::start_target_lookup() {
@@ -167,7 +167,7 @@ void Request::start_target_lookup() {
     if (!needs_checkpoints()) { // Otherwise a limit would cost all the tokens back to an earlier checkpoint.
         query.n_prompt = prompt_.size();
     }
-    if (draft_reads_target()) {
+    if (!draft_can_catch_up()) {
         query.dependent_draft_cache = draft_->cache;
     }
     if (n_restores_ == 0) {
@@ -181,6 +181,9 @@ bool Request::decide_to_restore() {
     const Range missing{n_held_, found_.hit.length()};
     if (missing.last <= missing.first || n_exact_ != kAll) {
         return false;
+    }
+    if (prompt_.has_media(missing.first, missing.last)) {
+        return true; // The costs are those of text, and a projector takes far longer.
     }
     if (services_.costs.is_worth_restoring(missing.size(), decoding_work(target_.engine, found_.hit.match, missing))) {
         return true;
@@ -267,7 +270,7 @@ void Request::learn_from_restore() {
 
 Request::Phase Request::ask_for_copy(const Deadline &deadline) {
     // A host that blocks could not evaluate the other prompt meanwhile.
-    if (deadline.is_unlimited() || n_exact_ != kAll || draft_reads_target()) {
+    if (deadline.is_unlimited() || n_exact_ != kAll || !draft_can_catch_up()) {
         return finish_target();
     }
     const SharedPrefills::Offer offer = services_.prefills.best_offer(*target_.cache, restorable_tokens(), n_held_);
@@ -387,6 +390,11 @@ Request::Phase Request::restore_draft(const Deadline &deadline) {
     return Phase::plan_spans;
 }
 
+// Whether the draft model, if there is one, can evaluate by itself whatever the target gets from elsewhere.
+bool Request::draft_can_catch_up() const {
+    return !draft_ || (!draft_->reads_target && !prompt_.has_media(n_held_, prompt_.size()));
+}
+
 // A draft model that lags behind the target would fail the host's next batch, and an empty one drafts blind.
 Request::Phase Request::catch_up_draft(const Deadline &deadline) {
     if (!draft_) {
@@ -399,6 +407,10 @@ Request::Phase Request::catch_up_draft(const Deadline &deadline) {
         if (n_in_draft + allowed_lag < n_held_) {
             draft_->truncate(0);
         }
+        return Phase::prefill;
+    }
+    if (prompt_.has_media(n_in_draft, n_held_)) { // Only the host can evaluate those.
+        draft_->truncate(0);
         return Phase::prefill;
     }
     const size_t batch_tokens = std::min(kCatchUpBatchTokens, draft_->engine.sizes().n_batch);
@@ -522,7 +534,7 @@ void Request::take_checkpoint(CachedSequence &sequence, const Deadline &deadline
 // ---- Saving ----
 
 bool Request::save_progress(size_t n_held) {
-    if (phase_ != Phase::prefill || prompt_.empty() || prompt_.has_media() || options().level == Level::replay) {
+    if (phase_ != Phase::prefill || prompt_.empty() || options().level == Level::replay) {
         return false;
     }
     // This leaves the chunks and the checkpoints as one save of the whole prompt would.
@@ -530,6 +542,7 @@ bool Request::save_progress(size_t n_held) {
     if (!needs_checkpoints()) {
         n_tokens -= n_tokens % codec::kChunkTokens;
     }
+    n_tokens = outside_media(prompt_.tokens, n_tokens);
     // A copy of only the new tokens costs nothing extra. Any other is made at growing intervals, and one at a time.
     size_t interval = kMinProgressTokens;
     if (needs_checkpoints() || !target_.engine.has_ranged_access()) {
@@ -579,7 +592,8 @@ void Request::save_sequence(CachedSequence &sequence, const Tokens &tokens, cons
                             bool is_progress) {
     Save save;
     if (sequence.engine.starts_at_zero(sequence.id)) {
-        save.tokens = prefix_of(tokens, sequence.length());
+        const size_t n_named = sequence.engine.positions(sequence.id).count_named(tokens);
+        save.tokens = prefix_of(tokens, outside_media(tokens, std::min(n_named, sequence.length())));
     }
     const size_t n_of_prompt = common_prefix(prompt_.tokens, save.tokens);
     save.n_prompt = is_progress ? prompt_.size() : n_of_prompt;

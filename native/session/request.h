@@ -92,6 +92,7 @@ class Request {
     const CacheOptions &options() const { return target_.cache->resources().options; }
     bool needs_checkpoints() const;
     bool may_reuse_spans() const;
+    bool draft_can_catch_up() const;
     bool draft_reads_target() const { return draft_ && draft_->reads_target; }
     double save_wait_seconds(size_t n_tokens) const;
 

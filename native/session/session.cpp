@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "cache/compaction.h"
+#include "session/media_names.h"
 #include "store/inventory.h"
 #include "store/removal.h"
 
@@ -139,6 +140,36 @@ Session::Slot &Session::slot_with_request(SeqId sequence) {
     return slot;
 }
 
+void Session::set_projector(const Path &path, const std::string &settings) {
+    projector_ = {};
+    // Unlike the model, a projector may be loaded again from a file that has changed.
+    FileDigests files(resources_->store, [this](const store::Record &record) { queue_digest(record); });
+    projector_ = name_projector(files.of(path, "projector"), settings);
+}
+
+Tokens Session::add_medium(SeqId sequence, const kvseq_medium &description) {
+    Slot &slot = slot_of(sequence);
+    if (!projector_) {
+        fail(KVSEQ_ERR_ARGUMENT, "set the projector before adding a medium");
+    }
+    Medium medium = name_medium(projector_, description);
+    require_restorable(medium, target_);
+    if (draft_model_) {
+        require_restorable(medium, *draft_model_);
+    }
+    return slot.media.emplace_back(std::move(medium)).tokens;
+}
+
+void Session::place_media(SeqId sequence, const Prompt &prompt) {
+    std::vector<Medium> &media = slot_of(sequence).media;
+    const Positions positions(prompt.tokens, media);
+    media = positions.media();
+    target_.engine->set_positions(sequence, positions);
+    if (draft_model_) {
+        draft_model_->engine->set_positions(sequence, positions);
+    }
+}
+
 Tokens Session::retokenize(SeqId sequence, const Tokens &prompt, const std::optional<RequestOptions> &options) {
     slot_of(sequence);
     return retokenizer_.retokenize(prompt, *scopes_.find_or_add(options.value_or(attached_options()), sequence),
@@ -150,6 +181,7 @@ void Session::begin(SeqId sequence, Prompt prompt, size_t n_held, const std::opt
     if (n_held > prompt.size()) {
         fail(KVSEQ_ERR_ARGUMENT, "more tokens are held than the prompt has");
     }
+    place_media(sequence, prompt);
     const RequestOptions chosen = options ? *options : attached_options();
     Request::Start start;
     start.prompt = std::move(prompt);
@@ -238,8 +270,8 @@ void Session::save(SeqId sequence, const Prompt &evaluated) {
         slot.request->save({});
         fail(KVSEQ_ERR_ARGUMENT, "sequence ", sequence, " does not hold the ", evaluated.size(), " tokens to be saved");
     }
-    if (evaluated.has_media()) {
-        fail(KVSEQ_ERR_ARGUMENT, "a prompt with media is no function of its tokens");
+    if (engine.positions(sequence).count_named(evaluated.tokens) < evaluated.size()) {
+        fail(KVSEQ_ERR_ARGUMENT, "a medium is cut short, or was not added to the prompt");
     }
     try {
         log_unless_ended(slot);

@@ -27,6 +27,9 @@ class Session {
     bool can_rewind() const { return !target_.engine->format().needs_checkpoints(); }
     bool has_window() const { return target_.engine->format().window.has_value(); }
 
+    void set_projector(const Path &path, const std::string &settings);
+    Tokens add_medium(SeqId sequence, const kvseq_medium &description);
+
     // With no `options`, the request has those that the cache was attached with.
     Tokens retokenize(SeqId sequence, const Tokens &prompt, const std::optional<RequestOptions> &options = {});
     void note_exact(SeqId sequence, size_t n_exact) { slot_of(sequence).n_exact = n_exact; }
@@ -52,12 +55,14 @@ class Session {
         bool has_ended = true;         // whether the request's record has been taken
         std::optional<size_t> n_exact; // as the host has noted it for the next request
         DraftLength draft_length;
+        std::vector<Medium> media; // those of the last prompt, and those added since
     };
 
     RequestOptions attached_options() const { return {target_.model, target_.cache}; }
     std::shared_ptr<const PrefixCache> attached_cache();
     Slot &slot_of(SeqId sequence);
     Slot &slot_with_request(SeqId sequence);
+    void place_media(SeqId sequence, const Prompt &prompt);
     void open_store();
     void log_unless_ended(Slot &slot);
     void note_save();
@@ -73,6 +78,7 @@ class Session {
     FileDigests files_;
     Scopes scopes_;
     Retokenizer retokenizer_;
+    Digest projector_;
     std::map<SeqId, Slot> slots_;
     bool has_saved_since_flush_ = false;
     const IdleWork idle_work_;

@@ -7,7 +7,7 @@ namespace kvseq {
 
 // A model with checkpoints can give a prefix only when it is at that prefix's end, or has kept a checkpoint there.
 size_t SharedPrefill::last_usable_end(size_t n_tokens) const {
-    const size_t n_shared = std::min(n_tokens, limit_);
+    const size_t n_shared = outside_media(prompt_.tokens, std::min(n_tokens, limit_));
     if (!sequence_.engine.format().needs_checkpoints() || sequence_.length() <= n_shared) {
         return n_shared;
     }

@@ -1,6 +1,5 @@
 """The patched llama-server restores prompts across restarts, over HTTP. Each `serving` is a restart."""
 
-import base64
 import subprocess
 
 import openai
@@ -150,25 +149,6 @@ def test_a_full_context_makes_room_for_a_restore(any_model, text):
     with serving(any_model, "-c", 1024, "-np", 2, "-kvu", "--cache-ram", 0) as server:
         server.complete(text(600, 3000), id_slot=0)
         assert server.complete(text(700), id_slot=1)["prompt_n"] == 1
-
-
-def test_the_text_before_an_image_is_cached_and_nothing_after_it(tiny, text, tmp_path):
-    projector = tiny_models.projector(tmp_path / "mmproj.gguf")
-
-    def ask_after_a_restart(shade):
-        pixmap = b"P6 32 32 255\n" + bytes([shade]) * (32 * 32 * 3)
-        url = f"data:image/x-portable-pixmap;base64,{base64.b64encode(pixmap).decode()}"
-        parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": text(50)}]
-        with serving(tiny(), "--mmproj", projector, *LOSSLESS_SERVER) as server:
-            return server.chat([message("system", text(200)), message("user", parts)], 6)
-
-    first = ask_after_a_restart(shade=0)
-    same = ask_after_a_restart(shade=0)
-    other = ask_after_a_restart(shade=255)
-    assert first["cache_n"] == 0
-    assert same["text"] == first["text"]
-    assert 200 < stored_tokens() <= 220  # the system prompt and the template's markup
-    assert same["cache_n"] == other["cache_n"] == stored_tokens() - 1
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 // The rules of rate control do what they say, and each one's switch turns it off.
+#include "base/media.h"
 #include "codec/lossy/encoder/ends.h"
 #include "codec/lossy/section.h"
 #include "coding.h"
@@ -156,6 +157,23 @@ TEST(a_repeated_token_is_kept_exactly_in_the_smaller_form) {
 
     params.rate_rules.exact_repeated_token = false;
     CHECK(distance(source.kv(), round_trip(source, params).kv, 0, 256) > 0);
+}
+
+TEST(a_medium_is_kept_exactly_and_what_follows_it_has_no_profile) {
+    Synthetic source(1024, kSmallShape);
+    const Tokens image = medium_tokens(digest(std::string("cat")), 100);
+    std::copy(image.begin(), image.end(), &source.layout.head.tokens[480]);
+    for (const Method method : kLossyMethods) {
+        const EncodeParams params = params_for(source, method);
+        const Chunks chunks = encode_all(source, params);
+        const state::Built decoded = source.decode(views_of(chunks), params);
+        CHECK(distance(source.kv(), decoded.kv, 480, 580) == 0);
+        CHECK(distance(source.kv(), decoded.kv, 580, 1024) > 0);
+        CHECK(distance(source.kv(), decoded.kv, 580, 1024) < kHighError);
+        for (const codec::EncodedChunk &chunk : chunks) {
+            CHECK(static_cast<bool>(codec::profile_of(chunk.payload)) == (uses_profile(method) && chunk.begin == 0));
+        }
+    }
 }
 
 TEST(outliers_are_never_clipped_and_nan_is_kept) {
