@@ -24,9 +24,10 @@ from pykvseq._chat_handlers import ChatHandlers, ChatPrompt, MediumChunk
 from pykvseq._draft import TrieDraftModel
 from pykvseq._errors import ArgumentError, LlamaError
 from pykvseq._hooks import Hook, Method
-from pykvseq._llama_session import open_session, require_supported
+from pykvseq._llama_session import open_session, request_options, require_supported
 from pykvseq._media import Medium, with_media, without_media
-from pykvseq._native import Level, PathLike, log
+from pykvseq._native import Level, PathLike, ffi, log
+from pykvseq._requests import Requests
 from pykvseq._session import Session
 from pykvseq._tokens import NO_TOKENS, Tokens, common_prefix_length
 
@@ -64,7 +65,7 @@ def attach(
         auto_calibrate: Whether to fit a profile on that KV while `llm` is idle. "all" fits on prompts that have a
             namespace too. Default: KVSEQ_AUTO_CALIBRATE, or else True.
         namespace: A name that keeps users apart. Entries are shared within one namespace only.
-        reuse_edits: After a short edit to a stored prompt, reuse the KV that follows the edit. That KV is approximate.
+        reuse_edits: Reuse the stored KV of text that has moved, or that follows an edit. That KV is approximate.
         deltas: Code near-duplicate prompts against each other. They get smaller, and can exceed the level's KL.
         shared: A folder or an fsspec URL to restore from when the local store misses. Nothing is published to it.
         shared_timeout: The longest time that one prompt waits for the shared store, in seconds. Default: 10.
@@ -97,10 +98,10 @@ def attach(
             reuse_edits=bool(reuse_edits),
             deltas=bool(deltas),
         )
-        return Cache(llm, session)
+        return Cache(llm, session, namespace, reuse_edits)
     except LlamaError as error:
         log.warning("kvseq: running without the cache: %s", error)
-        return Cache(llm, None)
+        return Cache(llm, None, namespace, reuse_edits)
 
 
 class Cache:
@@ -111,8 +112,14 @@ class Cache:
             context, so this includes the tokens that the context held already.
     """
 
-    def __init__(self, llm: Llama, session: Session | None) -> None:
+    def __init__(
+        self, llm: Llama, session: Session | None, namespace: str | None = None, reuse_edits: bool = False
+    ) -> None:
         self.restored_tokens = 0
+        self._namespace = namespace
+        self._reuse_edits = bool(reuse_edits)
+        self._request_options: object = ffi.NULL  # those that it was attached with, until either of the two is set
+        self._requests = Requests()
         self._llm = weakref.ref(llm)
         # None once the cache is closed, or if the Llama runs without a cache.
         self._session = session
@@ -127,18 +134,69 @@ class Cache:
         self._media: list[Medium] = []  # those among the cacheable tokens, which a chat handler's prefill put there
         self._handler_has_prefilled = False  # until the handler's call to Llama.generate
         self._has_unsaved_tokens = False
-        # If KV was reused after an edit, the number of tokens before the approximate part. Otherwise None.
-        self._n_before_edit: int | None = None
+        # If some KV is approximate, the number of tokens before it. Otherwise None.
+        self._n_exact: int | None = None
 
         # Restored tokens have KV and no logits, so a completion that echoes the prompt's logprobs must prefill.
         self._holds_restored_tokens = False
         self._next_prompt_needs_logits = False
+        self._is_in_chat = False  # a chat handler passes on as tokens what came as text
         # Counts calls to Llama.generate, so that a generator can tell whether a later one has taken over the context.
         self._n_generations = 0
 
         self._hooks: list[Hook] = []
         if session is not None:
             self._install(llm, session)
+
+    @property
+    def last_request(self) -> dict[str, Any] | None:
+        """The record of the last prompt whose generation has ended, with the fields of `kvseq cache log`."""
+        return self._requests.last
+
+    @property
+    def counters(self) -> dict[str, float]:
+        """The sums of those records since `attach`, under the names that `Store.stats` gives them."""
+        return dict(self._requests.counters)
+
+    @property
+    def namespace(self) -> str | None:
+        """As in `attach`. Setting another one between prompts empties the context."""
+        return self._namespace
+
+    @namespace.setter
+    def namespace(self, name: str | None) -> None:
+        llm = self._llm()
+        if llm is None or (name or None) == (self._namespace or None):
+            return
+        self._request_options = request_options(llm, name, self._reuse_edits)
+        self._namespace = name
+        llm.reset()
+        with self._lock:
+            if self._session:
+                self._save()
+                self._session.begin(NO_TOKENS, 0, self._request_options)
+
+    @property
+    def reuse_edits(self) -> bool:
+        """As in `attach`. It may be set between prompts."""
+        return self._reuse_edits
+
+    @reuse_edits.setter
+    def reuse_edits(self, is_accepted: bool) -> None:
+        llm = self._llm()
+        if llm is None or bool(is_accepted) == self._reuse_edits:
+            return
+        self._request_options = request_options(llm, self._namespace, is_accepted)
+        self._reuse_edits = bool(is_accepted)
+        if not is_accepted:
+            with self._lock:
+                self._save()
+                self._drop_approximate_tokens()
+
+    def store_size(self) -> int:
+        """Return the store's size on disk, in bytes, or 0 once the cache is closed. Any thread may call this."""
+        session = self._session
+        return session.store_size() if session else 0
 
     def flush(self) -> None:
         """Store what the context holds, and wait until all saves are on disk."""
@@ -192,13 +250,13 @@ class Cache:
         return session
 
     def _drop_approximate_tokens(self) -> None:
-        """Keep a Llama that goes on without this cache from building on KV that was reused after an edit."""
+        """Keep a Llama that goes on without `reuse_edits` from building on approximate KV."""
         llm = self._llm()
-        if llm is None or self._n_before_edit is None:
+        if llm is None or self._n_exact is None:
             return
-        llm.n_tokens = min(llm.n_tokens, self._n_before_edit)
+        llm.n_tokens = min(llm.n_tokens, self._n_exact)
         llm._requires_eval = True
-        self._n_before_edit = None
+        self._n_exact = None
 
     # ---- Hooks: each runs in place of one of Llama's methods, which it receives as `original` ----
 
@@ -226,40 +284,54 @@ class Cache:
                 self._save_unless_locked()
 
     def _on_eval(self, llm: Llama, original: Method, /, tokens: Sequence[int]) -> None:
-        """Evaluate the tokens, note whether they can be saved, and report the time that they took."""
+        """Evaluate the tokens in the batches that Llama.eval would, so that a long prefill is saved as it goes."""
+        seconds = 0.0
         with self._lock, self._busy():
-            self._trim_cacheable(llm)
-            n_before = llm.n_tokens
-            start_time = time.perf_counter()
-            try:
-                original(tokens)
-            finally:
-                # An interrupted prefill keeps the batches that it finished, so those can still be saved.
-                continues_cacheable = len(self._cacheable) == n_before
-                if continues_cacheable and llm.n_tokens > n_before:
+            for start in range(0, max(len(tokens), 1), llm.n_batch):
+                self._trim_cacheable(llm)
+                if self._session:
+                    self._requests.save_progress(self._session, with_media(self._cacheable, self._media))
+                continues_cacheable = len(self._cacheable) == llm.n_tokens
+                start_time = time.perf_counter()
+                original(tokens[start : start + llm.n_batch])
+                seconds += time.perf_counter() - start_time
+                if continues_cacheable and llm.n_tokens > len(self._cacheable):
                     self._cacheable = llm.input_ids[: llm.n_tokens].astype(np.int32)
                     self._has_unsaved_tokens = True
             if self._session:
-                self._session.note_prefill(llm.n_tokens - n_before, time.perf_counter() - start_time)
+                self._session.note_prefill(len(tokens), seconds)
 
     def _on_create_completion(self, llm: Llama, original: Method, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
-        """Make a completion that echoes its prompt's logprobs prefill that prompt, to get every token's logits."""
+        """Note now whether the prompt came as text, since a stream starts only after its chat handler has returned."""
         arguments = _named_arguments("_create_completion", args, kwargs)
+        is_text = self._is_in_chat or isinstance(arguments["prompt"], str)
+        return self._complete(llm, original, arguments, is_text=is_text and not self._handler_has_prefilled)
+
+    def _complete(self, llm: Llama, original: Method, arguments: dict[str, Any], *, is_text: bool) -> Iterator[Any]:
+        # A completion that echoes its prompt's logprobs must prefill that prompt, to get every token's logits.
         needs_all_logits = bool(arguments.get("echo")) and arguments.get("logprobs") is not None
         if needs_all_logits and self._holds_restored_tokens:
             llm.reset()
         self._next_prompt_needs_logits = needs_all_logits
-        yield from original(*args, **kwargs)
+        if is_text and not arguments.get("echo") and arguments.get("suffix") is None:
+            arguments["prompt"] = self._as_stored(llm, arguments["prompt"])
+        yield from original(**arguments)
 
     def _on_chat(self, handlers: ChatHandlers, llm: Llama, original: Method, /, *args: Any, **kwargs: Any) -> Any:
         """Take over the prefill, if the chat handler is one that would evaluate the prompt by itself."""
-        with handlers.intercepting(llm, functools.partial(self._prefill_for_handler, llm, handlers.session)):
-            return original(*args, **kwargs)
+        prefill = functools.partial(self._prefill_for_handler, llm, handlers.session)
+        self._is_in_chat = True
+        try:
+            with handlers.intercepting(llm, prefill, self._request_options):
+                return original(*args, **kwargs)
+        finally:
+            self._is_in_chat = False
 
     def _on_context_change(self, _target: object, original: Method, /, *args: Any, **kwargs: Any) -> Any:
         """Save before the context is cleared, shifted or replaced. Nothing that it holds afterwards is cacheable."""
         with self._lock:
-            self._save()
+            if self._has_unsaved_tokens:  # Llama.generate also clears an empty context, when a request has just begun.
+                self._save()
             self._cacheable = NO_TOKENS
             self._holds_restored_tokens = False
             self._media = []
@@ -285,6 +357,16 @@ class Cache:
 
     # ---- Restoring ----
 
+    def _as_stored(self, llm: Llama, prompt: str | list[int]) -> str | list[int]:
+        """Return the prompt, or else other tokens with its text, if more of those are stored."""
+        tokens = llm.tokenize(prompt.encode(), special=True) if isinstance(prompt, str) else list(prompt)
+        with self._lock:
+            self._save()
+            if self._session is None or not tokens:
+                return prompt
+            stored: list[int] = self._session.retokenize(np.array(tokens, np.int32), self._request_options).tolist()
+        return stored if stored != tokens and len(stored) < llm.n_ctx() else prompt
+
     def _prepare_context(self, llm: Llama, prompt: Tokens, *, may_restore: bool) -> None:
         """Leave the longest available prefix of `prompt` in the context, where Llama.generate will find it."""
         with self._lock:
@@ -294,17 +376,19 @@ class Cache:
             return
         n_held = common_prefix_length(llm.input_ids[: llm.n_tokens], prompt)
         if self._builds_on_callers_kv(llm, prompt, n_held):
+            self._requests.start(prompt, n_held)
             return
 
         # The last token is always evaluated again, since sampling needs its logits.
         n_held = min(n_held, self._n_cacheable_text(), len(prompt) - 1)
+        self._requests.start(prompt, n_held)
         if not may_restore:
             prompt = prompt[: n_held + 1]  # The session finds nothing to restore in a prompt that ends here.
         with self._lock:
             self._forget_context(llm)
-            session.begin(prompt, n_held)
+            session.begin(prompt, n_held, self._request_options)
 
-        # The session stops the prefill wherever it needs to take a checkpoint, or to reuse KV after an edit.
+        # The session stops the prefill wherever it needs to take a checkpoint, or to reuse a span.
         stop = self._advance(llm, session, prompt, n_held)
         while stop < len(prompt):
             llm.eval(prompt[llm.n_tokens : stop].tolist())
@@ -314,7 +398,9 @@ class Cache:
         """Bring the empty context to the end of a multimodal chat handler's prompt."""
         self.restored_tokens = 0
         with self._lock:
-            session.begin(prompt.tokens, 0)
+            self._save()
+            self._requests.start(prompt.tokens, 0)
+            session.begin(prompt.tokens, 0, self._request_options)
         stop = 0
         while stop < len(prompt.tokens):
             stop = self._advance(llm, session, prompt.tokens, stop, prompt.media)
@@ -357,14 +443,14 @@ class Cache:
             llm.n_tokens = len(self._cacheable)
             llm.input_ids[: llm.n_tokens] = self._cacheable
             llm._requires_eval = True
-            self._n_before_edit = step.n_exact if step.n_exact < step.n_ready else None
+            self._n_exact = step.n_exact if step.n_exact < step.n_ready else None
             if step.n_ready > n_held:
                 self._note_restored(llm, start=n_held, end=step.n_ready)
             return step.stop
 
     def _note_restored(self, llm: Llama, *, start: int, end: int) -> None:
-        if self._n_before_edit:
-            self.restored_tokens += end - start  # The edit before `start` was evaluated, and not restored.
+        if self._n_exact:
+            self.restored_tokens += end - start  # The tokens just before a span were evaluated, and not restored.
         else:
             self.restored_tokens = end  # Unpatched llama.cpp replaces the whole sequence, held tokens too.
         self._holds_restored_tokens = True
@@ -380,13 +466,17 @@ class Cache:
     # ---- Saving ----
 
     def _save(self) -> None:
-        """Start to store the cacheable tokens, if any are new. The caller holds the lock."""
+        """End the request, and start to store the cacheable tokens, if any are new. The caller holds the lock."""
         llm = self._llm()
         if llm is not None:
             self._trim_cacheable(llm)
-        if self._session and self._has_unsaved_tokens:
+        if self._session is None:
+            return
+        held = with_media(self._cacheable, self._media)
+        self._requests.end(self._session, held)
+        if self._has_unsaved_tokens:
             self._has_unsaved_tokens = False
-            self._session.save(with_media(self._cacheable, self._media))
+            self._session.save(held)
 
     def _save_unless_locked(self) -> None:
         """Save from a generator's finalizer, which may interrupt the very thread that holds the lock."""

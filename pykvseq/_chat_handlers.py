@@ -64,13 +64,15 @@ class ChatHandlers:
 
     def __init__(self, session: Session) -> None:
         self.session = session
+        self._request: object = None  # the current chat's, as for Session.begin
         self._limits = (_NO_LIMIT, _NO_LIMIT)
         # The handler, and its libmtmd context, whose projector the session has been told of.
         self._known_projector: object = None
 
     @contextlib.contextmanager
-    def intercepting(self, llm: Llama, prefill: Callable[[ChatPrompt], None]) -> Iterator[None]:
+    def intercepting(self, llm: Llama, prefill: Callable[[ChatPrompt], None], request: object) -> Iterator[None]:
         """Within the block, the Llama's handler leaves its prefill to `prefill`, if it is one that uses libmtmd."""
+        self._request = request
         handler: Any = llm.chat_handler
         mtmd = getattr(handler, "_mtmd_cpp", None)
         if mtmd is None:
@@ -123,7 +125,7 @@ class ChatHandlers:
     def _as_stored(self, before: Tokens, text: list[int]) -> Tokens:
         """Return a run of text in the tokens that it is stored in. Those decide where the next medium lies."""
         own = np.array(text, np.int32)
-        start, rest = np.split(self.session.retokenize(np.concatenate([before, own])), [len(before)])
+        start, rest = np.split(self.session.retokenize(np.concatenate([before, own]), self._request), [len(before)])
         return rest if np.array_equal(start, before) else own
 
     def _add_medium(self, llm: Llama, handler: Any, mtmd: Any, chunk: object, position: int) -> Medium:

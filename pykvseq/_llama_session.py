@@ -58,6 +58,11 @@ def open_session(llm: Llama, **settings: object) -> Session:
     return Session(lib.kvseq_attach, _native.options(**_model_options(llm), **settings), context, params)
 
 
+def request_options(llm: Llama, namespace: str | None, reuse_edits: bool) -> object:
+    """Return the `request` for `Session.begin`. It replaces the Llama's LoRA too, so it must name that again."""
+    return _native.options(**_model_options(llm), namespace=namespace, reuse_edits=bool(reuse_edits))
+
+
 def _context_options(llm: Llama) -> dict[str, object]:
     """Return what kvseq reads of llama_context_params by itself only if it knows that structure's layout."""
     params = llm.context_params

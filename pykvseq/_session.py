@@ -76,7 +76,7 @@ class Session:
         c_cells = ffi.NULL if cells is None else _c_array(cells)
         medium = ffi.new("kvseq_medium *", [c_name, n_tokens, n_positions, c_cells])
         tokens = np.empty(n_tokens, np.int32)
-        _native.check(lib.kvseq_add_medium(self._handle, _SEQUENCE_ID, medium, _c_array(tokens)))
+        _native.check(lib.kvseq_add_medium(self._handle, self.sequence_id, medium, _c_array(tokens)))
         return tokens
 
     def begin(self, prompt: Tokens, n_held: int, request: Any = ffi.NULL) -> None:

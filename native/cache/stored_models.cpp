@@ -106,7 +106,7 @@ std::string describe_calibration(const StoredModel &model, const Profiles &profi
     if (n_tokens < kTokensToCalibrate) {
         const bool has_others = model.raw_chunks.size() > model.raw_chunks_to_fit_on.size();
         return join("collecting text to calibrate on: ", n_tokens, " of about ", kTokensToCalibrate, " raw tokens",
-                    has_others ? ", since salted prompts do not count" : "");
+                    has_others ? ", since salted and approximate ones do not count" : "");
     }
     return "will be calibrated by an idle host on mains power, or by `kvseq cache compact`, if its prompts are varied";
 }

@@ -455,6 +455,9 @@ Request::Phase Request::plan_spans(const Deadline &deadline) {
         }
     }
     spans_ = std::move(plan->spans);
+    if (!spans_.empty() && outcome_.reason == std::string(reasons::kHit)) {
+        outcome_.reason = reasons::kDiffers; // from a prompt that is stored in pieces, where the lookup does not see it
+    }
     if (own_prefill_ && !spans_.empty()) {
         own_prefill_->limit(spans_.front().range.first);
     }

@@ -74,14 +74,14 @@ std::string summarize(const std::vector<std::string> &messages) {
 // The log counts against the cap, and takes at most about a hundredth of it. It gives way before any entry has to.
 void log_requests(const Config &config, Index &index, const std::vector<Visit> &visits) {
     constexpr uint64_t kMaxRequests = 1000;
-    constexpr uint64_t kCapBytesPerRequest = 40'000;
+    constexpr uint64_t kRequestsPerBlock = 10;
     for (const Visit &visit : visits) {
         if (!visit.request.empty()) {
             index.add_request(visit.request);
         }
     }
     const uint64_t capacity = config.capacity(index);
-    uint64_t n_kept = std::min(kMaxRequests, capacity / kCapBytesPerRequest);
+    uint64_t n_kept = std::min(kMaxRequests, capacity / 100 / kBlockBytes * kRequestsPerBlock);
     index.trim_requests(n_kept);
     while (n_kept > 0 && config.usage(index) > capacity) {
         n_kept /= 2;
