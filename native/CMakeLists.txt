@@ -99,20 +99,10 @@ target_include_directories(kvseq PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE
 
 # ---- The command ----
 
-# llama.cpp's template engine, which its C API does not offer. It runs too seldom to be worth optimizing.
-set(jinja_sources json.cpp unicode.cpp
-  jinja/caps.cpp jinja/lexer.cpp jinja/parser.cpp jinja/runtime.cpp jinja/string.cpp jinja/value.cpp)
-list(TRANSFORM jinja_sources PREPEND ${llama}/common/)
-add_library(kvseq_jinja STATIC ${jinja_sources})
-target_compile_features(kvseq_jinja PRIVATE cxx_std_17)
-target_compile_options(kvseq_jinja PRIVATE -w -O0)
-set_property(SOURCE ${llama}/common/json.cpp PROPERTY COMPILE_DEFINITIONS ggml_abort=ggml_abort_in_template)
-target_include_directories(kvseq_jinja SYSTEM PUBLIC ${llama}/common PRIVATE ${llama}/vendor ${llama}/ggml/include)
-set_target_properties(kvseq_jinja PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
-
+include(../cmake/chat.cmake)
 kvseq_layer(cli PROGRAM USES api)
 set_target_properties(kvseq_cli PROPERTIES OUTPUT_NAME kvseq)
-target_link_libraries(kvseq_cli PRIVATE kvseq_jinja)
+target_link_libraries(kvseq_cli PRIVATE kvseq_chat)
 
 if(SKBUILD)
   install(TARGETS kvseq LIBRARY DESTINATION pykvseq COMPONENT python)

@@ -55,6 +55,9 @@ std::vector<StoredRoot> stored_roots(const store::Store &store, const Identity &
     for (const store::Row &row : rows) {
         const Json description = describe_root(store, row.id);
         const Json parts = description.value("identity", Json::object());
+        if (parts.value("approximate", false)) {
+            continue;
+        }
         const auto &aliases = identity.aliases;
         const bool is_alias = std::find(aliases.begin(), aliases.end(), parts) != aliases.end();
         StoredRoot root;

@@ -25,7 +25,7 @@ struct StoredRoot {
     bool needs_checkpoints = false;
 };
 
-// Every root in the store, compared with an identity.
+// Every root of exact KV, compared with an identity. The others hold pieces of prompts, and never serve as a prefix.
 std::vector<StoredRoot> stored_roots(const store::Store &store, const Identity &identity);
 
 // The paths that hold all of the prompt under its identity: one for each root and level that has it, the best first.

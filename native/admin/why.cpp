@@ -1,6 +1,8 @@
 #include "admin/why.h"
 
+#include "admin/change.h"
 #include "admin/list.h"
+#include "admin/nearby_prompts.h"
 #include "store/branches.h"
 
 namespace kvseq {
@@ -51,33 +53,14 @@ ClosestRoots find_closest_roots(const store::Store &store, const IdentifiedPromp
     return closest;
 }
 
-std::optional<Digest> most_visited_child(const store::Store &store, const Digest &parent, uint32_t position) {
-    std::optional<store::Row> best;
-    store.query([&](store::Index &index) {
-        for (const store::Row &child : index.children(parent, position)) {
-            if (child.kind == store::Kind::chunk && (!best || child.heat > best->heat)) {
-                best = child;
-            }
-        }
-    });
-    return best ? std::optional(best->id) : std::nullopt;
-}
-
-// The stored tokens that follow a match: at least kShownTokens, unless the stored prompt ends sooner.
-Tokens stored_continuation(const store::Store &store, const RootMatch &match) {
-    const std::vector<store::Link> &path = match.at_any_level.path;
-    std::optional<Digest> record = path.empty() ? match.root.id : path.back().id;
-    Tokens tokens;
-    while (record && tokens.size() < kShownTokens) {
-        const auto position = static_cast<uint32_t>(match.n_stored() + tokens.size());
-        const store::Header header = store::read_header(store.config().record(*record));
-        if (position < header.end()) {
-            tokens.insert(tokens.end(), header.tokens.begin() + (position - header.begin), header.tokens.end());
-        } else {
-            record = most_visited_child(store, *record, position);
+// The start of what the first of the stored prompts that fork at `position` has from there on. Empty if there is none.
+Tokens continuation_at(const std::vector<NearbyPrompt> &stored, size_t position) {
+    for (const NearbyPrompt &prompt : stored) {
+        if (prompt.fork == position) {
+            return prefix_of(prompt.rest, kShownTokens);
         }
     }
-    return tokens;
+    return {};
 }
 
 // The report's "reason", with the fields that go with it.
@@ -137,6 +120,19 @@ std::optional<std::string> line_end_cause(const std::string &stored, const std::
     return std::nullopt;
 }
 
+// The fields that say how the prompt leaves the `stored` ones at `position`.
+Json explain_fork(const IdentifiedPrompt &named, size_t position, const std::vector<NearbyPrompt> &stored,
+                  bool can_reuse_edits) {
+    const Json fork = describe_fork(named, position, continuation_at(stored, position));
+    Json fields{{"fork", fork}};
+    if (const std::optional<std::string> cause = line_end_cause(fork.at("stored"), fork.at("prompt"))) {
+        fields["cause"] = *cause;
+    } else if (const std::optional<Json> change = describe_change(named, stored, can_reuse_edits)) {
+        fields["change"] = *change;
+    }
+    return fields;
+}
+
 } // namespace
 
 Json explain_lookup(const store::Store &store, const IdentifiedPrompt &named, Level level) {
@@ -144,21 +140,21 @@ Json explain_lookup(const store::Store &store, const IdentifiedPrompt &named, Le
     const ClosestRoots closest = find_closest_roots(store, named, level);
     const std::optional<RootMatch> &own = closest.own;
     const size_t n_stored = own ? own->n_stored() : 0;
-    const Tokens continuation = own && n_stored < n_prompt ? stored_continuation(store, *own) : Tokens();
+    std::vector<NearbyPrompt> stored;
+    if (own && n_stored < n_prompt) {
+        stored = prompts_forking_near(store, own->root.id, own->at_any_level, named.prompt.tokens, n_stored);
+    }
+    const bool has_continuation = !continuation_at(stored, n_stored).empty();
 
     Json report{{"prompt_tokens", n_prompt}, {"stored_tokens", own ? own->n_restorable : 0}};
-    report.update(find_reason(closest, n_prompt, level, !continuation.empty()));
+    report.update(find_reason(closest, n_prompt, level, has_continuation));
     if (n_stored > 0) {
         const double probability = store::Probabilities(store).of(own->root.id, own->at_any_level.path);
         report["probability"] = probability;
         report["prefix_bits"] = prefix_bits(probability);
     }
-    if (n_stored < n_prompt && (n_stored > 0 || !continuation.empty())) {
-        const Json fork = describe_fork(named, n_stored, continuation);
-        report["fork"] = fork;
-        if (const std::optional<std::string> cause = line_end_cause(fork.at("stored"), fork.at("prompt"))) {
-            report["cause"] = *cause;
-        }
+    if (n_stored < n_prompt && (n_stored > 0 || has_continuation)) {
+        report.update(explain_fork(named, n_stored, stored, !own->root.needs_checkpoints));
     }
     return report;
 }

@@ -5,8 +5,14 @@
 #include "cli/downloads.h"
 #include "options/parse.h"
 
+#include <algorithm>
+#include <array>
+
 namespace kvseq::cli {
 namespace {
+
+// Each gives a whole prompt.
+constexpr std::array kPromptFlags = {"prompt", "file", "binary-file", "system-prompt", "system-prompt-file"};
 
 // A lone "-" is no flag: it names standard input or output.
 bool looks_like_flag(const std::string &word) { return word.size() > 1 && word[0] == '-'; }
@@ -54,9 +60,13 @@ Arguments::Arguments(const FlagSet &accepted, const std::vector<std::string> &wo
     }
 
     forbid_both("model", "hf-repo");
-    forbid_both("prompt", "file");
-    forbid_both("prompt", "binary-file");
-    forbid_both("file", "binary-file");
+    for (size_t first = 0; first < kPromptFlags.size(); ++first) {
+        for (size_t second = first + 1; second < kPromptFlags.size(); ++second) {
+            forbid_both(kPromptFlags[first], kPromptFlags[second]);
+        }
+    }
+    forbid_both("chat-template", "chat-template-file");
+    forbid_both("jinja", "no-jinja");
     forbid_both("level", "kl");
 
     if (has("dir")) {
@@ -156,6 +166,10 @@ void Arguments::require_positionals(size_t count, const std::string &description
     }
 }
 
+bool Arguments::has_prompt() const {
+    return std::any_of(kPromptFlags.begin(), kPromptFlags.end(), [&](const char *flag) { return has(flag); });
+}
+
 std::string Arguments::prompt() const {
     std::string text;
     if (has("prompt")) {
@@ -164,6 +178,10 @@ std::string Arguments::prompt() const {
         text = read_prompt(value("file"));
     } else if (has("binary-file")) {
         text = read_prompt_bytes(value("binary-file"));
+    } else if (has("system-prompt")) {
+        text = value("system-prompt");
+    } else if (has("system-prompt-file")) {
+        text = read_prompt(value("system-prompt-file"));
     } else {
         throw UsageError("missing the prompt: give -p TEXT or -f FILE");
     }

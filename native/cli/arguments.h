@@ -26,6 +26,7 @@ class Arguments {
     // The flags that are options of kvseq.h.
     const kvseq_options &options() const { return options_; }
     kvseq_options &options() { return options_; }
+    void set_option(const std::string &name, const std::string &value);
     // The words that are neither flags nor their values.
     const std::vector<std::string> &positionals() const { return positionals_; }
 
@@ -41,15 +42,15 @@ class Arguments {
     void require_positionals(size_t count, const std::string &description) const;
     void require_no_positionals() const { require_positionals(0, ""); }
 
-    bool has_prompt() const { return has("prompt") || has("file") || has("binary-file"); }
-    // Returns the text of -p, or reads the file of -f or -bf. Throws an Error if the text is unreadable or empty.
+    bool has_prompt() const;
+    // Returns the text of -p or -sys, or reads the file of -f, -bf or -sysf. Throws an Error if the text is unreadable
+    // or empty.
     std::string prompt() const;
 
   private:
     // Reads the flag at words[index] and its values. Returns the index of the word after them.
     size_t parse_flag(const FlagSet &accepted, const std::vector<std::string> &words, size_t index);
     void set_flag(const Flag &flag, const std::string &value);
-    void set_option(const std::string &name, const std::string &value);
     void forbid_both(const std::string &flag, const std::string &other_flag) const;
 
     kvseq_options options_;

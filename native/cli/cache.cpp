@@ -5,6 +5,7 @@
 #include "cli/c_api.h"
 #include "cli/cache_reports.h"
 #include "cli/commands.h"
+#include "cli/given_prompt.h"
 #include "cli/progress_line.h"
 #include "cli/report.h"
 
@@ -59,6 +60,23 @@ void require_shared_store_for(const Arguments &arguments, const std::string &act
     }
 }
 
+// Without this note, `why` could report a hit for a file that misses when a client sends its bytes.
+void note_crlf_line_ends(const Path &file) {
+    std::error_code ignored;
+    if (!std::filesystem::is_regular_file(file, ignored)) {
+        return; // A pipe cannot be read twice.
+    }
+    if (read_prompt_bytes(file).find("\r\n") != std::string::npos) {
+        note(file.string(), " has CRLF line ends, which -f turns into LF; -bf takes it as a client would send it");
+    }
+}
+
+void name_part_at_fork(const GivenPrompt &given, Json &miss) {
+    if (miss.contains("fork")) {
+        miss["fork"].update(given.part_at(miss["fork"].at("token")));
+    }
+}
+
 // These three check the command line for one way of saying what the action applies to, and return the report.
 
 Json manage_whole_cache(const Arguments &arguments, const std::string &action) {
@@ -85,25 +103,24 @@ Json manage_by_id(const Arguments &arguments, const std::string &action) {
     return report.parse();
 }
 
-Json manage_by_prompt(const Arguments &arguments, const std::string &action) {
+Json manage_by_prompt(Arguments arguments, const std::string &action) {
     arguments.require_positionals(1, "the action");
     arguments.require("model");
     require_shared_store_for(arguments, action);
-    const std::string text = arguments.prompt();
-    ReportBuffer report;
-    check(kvseq_manage(&arguments.options(), action.c_str(), /*id=*/nullptr, text.data(), text.size(), report.out()));
-    return report.parse();
-}
-
-// Without this note, `why` could report a hit for a file that misses when a client sends its bytes.
-void note_crlf_line_ends(const Path &file) {
-    std::error_code ignored;
-    if (!std::filesystem::is_regular_file(file, ignored)) {
-        return; // A pipe cannot be read twice.
+    const GivenPrompt given(arguments);
+    const std::string &text = given.text();
+    ReportBuffer buffer;
+    check(kvseq_manage(&arguments.options(), action.c_str(), /*id=*/nullptr, text.data(), text.size(), buffer.out()));
+    Json report = buffer.parse();
+    if (action == "why" && given.is_request()) {
+        name_part_at_fork(given, report);
+        if (report.contains("earlier_miss")) {
+            name_part_at_fork(given, report["earlier_miss"]);
+        }
+    } else if (action == "why" && arguments.has("file")) {
+        note_crlf_line_ends(arguments.value("file"));
     }
-    if (read_prompt_bytes(file).find("\r\n") != std::string::npos) {
-        note(file.string(), " has CRLF line ends, which -f turns into LF; -bf takes it as a client would send it");
-    }
+    return report;
 }
 
 } // namespace
@@ -121,10 +138,6 @@ int cache_command(const Arguments &arguments) {
         report = manage_by_prompt(arguments, name);
     }
     print_report(arguments, report, action.print);
-
-    if (name == "why" && arguments.has("file")) {
-        note_crlf_line_ends(arguments.value("file"));
-    }
     return kExitSuccess;
 }
 

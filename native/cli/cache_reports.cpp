@@ -39,6 +39,34 @@ void print_fork(const Json &fork) {
     std::cout << "  prompt: " << field_text(fork, "before") << field_text(fork, "prompt") << '\n';
 }
 
+// Names the part of a chat request that a fork lies in, if the prompt was one.
+void print_request_part(const Json &fork) {
+    if (!fork.contains("place")) {
+        return;
+    }
+    std::cout << "That is " << field_text(fork, "place");
+    if (fork.contains("tool")) {
+        std::cout << " tool " << fork["tool"].at("index") << " (" << field_text(fork["tool"], "name");
+    } else {
+        std::cout << " message " << fork["message"].at("index") << " (" << field_text(fork["message"], "role");
+    }
+    std::cout << "), counting from 0" << (fork["place"] == "in" ? "" : ", in text that the chat template adds") << ".\n";
+}
+
+// Prints where and how a prompt leaves the stored ones, as far as `miss` says.
+void print_difference(const Json &miss) {
+    if (miss.contains("fork")) {
+        print_fork(miss.at("fork"));
+        print_request_part(miss.at("fork"));
+    }
+    if (miss.contains("cause")) {
+        std::cout << "The cause is " << field_text(miss, "cause") << ". -f turns CRLF into LF, and -bf keeps it.\n";
+    }
+    if (miss.contains("change")) {
+        std::cout << field_text(miss["change"], "summary") << '\n' << field_text(miss["change"], "advice") << '\n';
+    }
+}
+
 void print_lines(const Json &lines) {
     for (const Json &line : lines) {
         std::cout << format_field(/*key=*/"", line) << '\n';
@@ -80,12 +108,7 @@ void print_why_report(const Json &report) {
         std::cout << "The shared prefix has probability " << field_text(report, "probability")
                   << " in the trie: " << field_text(report, "prefix_bits") << " bits.\n";
     }
-    if (report.contains("fork")) {
-        print_fork(report.at("fork"));
-    }
-    if (report.contains("cause")) {
-        std::cout << "The cause is " << field_text(report, "cause") << ". -f turns CRLF into LF, and -bf keeps it.\n";
-    }
+    print_difference(report);
 }
 
 void print_verify_report(const Json &report) {

@@ -7,7 +7,7 @@
 #include "cli/conversation.h"
 #include "cli/generator.h"
 #include "cli/interrupt.h"
-#include "options/parse.h"
+#include "cli/template_flags.h"
 
 #include <csignal>
 #include <iostream>
@@ -19,52 +19,6 @@ namespace {
 
 // A chat with no --name starts afresh, but is saved under this name, so that it can still be resumed.
 constexpr const char *kDefaultConversationName = "last";
-
-// ---- Flags ----
-
-Json parse_template_kwargs(const std::string &text) {
-    constexpr int kMaxDepth = 64; // Copying and rendering a value recurse, and could overflow the stack.
-    const auto limit_depth = [](int depth, Json::parse_event_t, const Json &) {
-        if (depth > kMaxDepth) {
-            throw UsageError("--chat-template-kwargs is nested too deeply");
-        }
-        return true;
-    };
-    Json kwargs = Json::parse(text, limit_depth, /*allow_exceptions=*/false);
-    if (!kwargs.is_object()) {
-        throw UsageError(R"(--chat-template-kwargs takes a JSON object, such as '{"reasoning_effort": "low"}')");
-    }
-    if (kwargs.contains("enable_thinking") && !kwargs["enable_thinking"].is_boolean()) {
-        throw UsageError("enable_thinking in --chat-template-kwargs takes true or false, without quotes");
-    }
-    return kwargs;
-}
-
-// Reads --reasoning, which also takes three further spellings of llama.cpp's. Returns nothing for "auto".
-std::optional<bool> parse_reasoning(std::string text) {
-    if (text == "enabled") {
-        text = "on";
-    } else if (text == "disabled") {
-        text = "off";
-    } else if (text == "-1") {
-        text = "auto";
-    }
-    try {
-        return parse_switch("--reasoning", text);
-    } catch (const Error &) {
-        throw UsageError(join("--reasoning takes on, off or auto, not '", text, "'"));
-    }
-}
-
-// Returns the variables for the chat template. --reasoning overrides an enable_thinking in --chat-template-kwargs.
-Json template_kwargs(const Arguments &arguments) {
-    Json kwargs = parse_template_kwargs(arguments.value("chat-template-kwargs", "{}"));
-    const std::optional<bool> reasoning = parse_reasoning(arguments.value("reasoning", "auto"));
-    if (reasoning.has_value()) {
-        kwargs["enable_thinking"] = *reasoning;
-    }
-    return kwargs;
-}
 
 // ---- Input ----
 

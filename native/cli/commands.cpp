@@ -20,9 +20,9 @@ const std::vector<Command> &all_commands() {
           {"predictor", "reuse-edits", "name", "system-prompt", "reasoning", "chat-template-kwargs"}},
          chat_command},
 
-        {"warm", "-m MODEL (-p TEXT | -f FILE) [--pin] [flags]",
-         "Prefill a prompt and store it; with --shared, publish it too.",
-         {{Group::model, Group::prompt, Group::cache, Group::context, Group::variant},
+        {"warm", "-m MODEL (-p TEXT | -f FILE | -f REQUEST.json | -sys TEXT) [--pin] [flags]",
+         "Prefill a prompt, a chat request or a system prompt, and store it; with --shared, publish it too.",
+         {{Group::model, Group::prompt, Group::request, Group::cache, Group::context, Group::variant},
           {"model-draft", "predictor", "pin", "no-deltas", "publish-profile", "json"}},
          warm_command},
 
@@ -58,10 +58,11 @@ const std::vector<Command> &all_commands() {
 
         {"cache", "stats|list|verify|purge [flags]\n"
                   "       kvseq cache compact [-m MODEL] [flags]\n"
-                  "       kvseq cache why|pull -m MODEL (-p TEXT | -f FILE) [flags]\n"
-                  "       kvseq cache pin|unpin|remove|push (ID | -m MODEL (-p TEXT | -f FILE)) [flags]",
+                  "       kvseq cache why|pull -m MODEL PROMPT [flags]\n"
+                  "       kvseq cache pin|unpin|remove|push (ID | -m MODEL PROMPT) [flags]\n"
+                  "       where PROMPT is -p TEXT, -f FILE, -f REQUEST.json or -sys TEXT",
          "List, check, compress, remove and share what is stored, or ask why a prompt missed.",
-         {{Group::model, Group::prompt, Group::cache, Group::context, Group::variant},
+         {{Group::model, Group::prompt, Group::request, Group::cache, Group::context, Group::variant},
           {"publish-profile", "json"}},
          cache_command},
     };

@@ -12,6 +12,7 @@ enum class FlagGroup : uint8_t {
     none,     // A command must name the flag itself.
     model,    // The model and the cache's folder.
     prompt,   // The ways to give a prompt.
+    request,  // How a chat request is rendered.
     cache,    // How entries are stored and shared.
     context,  // The parameters of a llama_context.
     variant,  // Adapters and overrides that change the model's KV.

@@ -1,4 +1,4 @@
-// Renders a chat template with llama.cpp's Jinja engine. No other file includes that engine.
+// Renders a chat template with llama.cpp's Jinja engine.
 #pragma once
 
 #include "base/json.h"

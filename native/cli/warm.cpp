@@ -2,6 +2,7 @@
 #include "cli/c_api.h"
 #include "cli/commands.h"
 #include "cli/generator.h"
+#include "cli/given_prompt.h"
 #include "cli/interrupt.h"
 #include "cli/report.h"
 
@@ -38,13 +39,13 @@ void print_warm_report(const Json &report) {
 int warm_command(const Arguments &arguments) {
     arguments.require("model");
     arguments.require_no_positionals();
-    const std::string text = arguments.prompt();
+    Arguments warming = with_warming_options(arguments);
+    const GivenPrompt given(warming);
     const bool pins = arguments.has("pin");
     const bool publishes = arguments.has("shared");
 
-    const Arguments warming = with_warming_options(arguments);
     Generator generator(warming);
-    const Tokens prompt = generator.tokenize(text);
+    const Tokens prompt = generator.tokenize(given.text());
     catch_interrupts();
     ReplyOptions no_reply;
     no_reply.max_tokens = 0;
@@ -55,7 +56,7 @@ int warm_command(const Arguments &arguments) {
 
     generator.confirm_stored(prompt, pins);
     if (publishes) {
-        publish_prompt(warming.options(), text);
+        publish_prompt(warming.options(), given.text());
     }
     const Json report = {{"prompt_tokens", prompt.size()},
                          {"cached_tokens", completion.n_cached},

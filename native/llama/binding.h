@@ -19,6 +19,7 @@
     F(llama_model_n_ctx_train) F(llama_model_n_embd) F(llama_model_n_embd_out) F(llama_model_n_layer) \
     F(llama_model_n_params) F(llama_model_n_swa) F(llama_model_is_recurrent) F(llama_model_is_hybrid) \
     F(llama_model_has_encoder) F(llama_model_chat_template) F(llama_chat_apply_template) F(llama_adapter_lora_init) \
+    F(llama_model_meta_arr_n) F(llama_model_meta_arr_str) \
     /* contexts */ \
     F(llama_context_default_params) F(llama_init_from_model) F(llama_free) F(llama_get_model) F(llama_get_memory) \
     F(llama_n_ctx_seq) F(llama_n_seq_max) F(llama_n_batch) F(llama_n_ubatch) F(llama_set_adapters_lora) \
@@ -34,7 +35,7 @@
     /* vocabularies */ \
     F(llama_vocab_n_tokens) F(llama_vocab_is_eog) F(llama_vocab_is_control) F(llama_vocab_type) \
     F(llama_vocab_get_attr) F(llama_vocab_bos) F(llama_vocab_eos) F(llama_vocab_get_add_bos) F(llama_tokenize) \
-    F(llama_token_to_piece) \
+    F(llama_token_to_piece) F(llama_vocab_get_add_eos) F(llama_vocab_get_text) \
     /* sampling */ \
     F(llama_sampler_chain_default_params) F(llama_sampler_chain_init) F(llama_sampler_chain_add) \
     F(llama_sampler_init_greedy) F(llama_sampler_init_dist) F(llama_sampler_init_top_k) F(llama_sampler_init_top_p) \

@@ -9,8 +9,10 @@ namespace kvseq {
 // It borrows the model's vocabulary.
 class LlamaTokenizer final : public Tokenizer {
   public:
-    explicit LlamaTokenizer(const llama_model *model) : vocabulary_(libllama().llama_model_get_vocab(model)) {}
+    explicit LlamaTokenizer(const llama_model *model)
+        : model_(model), vocabulary_(libllama().llama_model_get_vocab(model)) {}
 
+    const llama_model *model() const { return model_; }
     const llama_vocab *vocabulary() const { return vocabulary_; }
 
     Tokens tokenize(const std::string &text) const override;
@@ -26,6 +28,7 @@ class LlamaTokenizer final : public Tokenizer {
     std::set<int32_t> message_end_tokens() const override;
 
   private:
+    const llama_model *model_;
     const llama_vocab *vocabulary_;
 };
 
