@@ -82,6 +82,7 @@ void set_ending(const Json &request, bool continues_assistant, common_chat_templ
     if (inputs.continue_final_message == COMMON_CHAT_CONTINUATION_NONE && continues_assistant &&
         last.role == "assistant") {
         inputs.continue_final_message = COMMON_CHAT_CONTINUATION_AUTO;
+        inputs.add_generation_prompt = false;
     }
     if (inputs.continue_final_message != COMMON_CHAT_CONTINUATION_NONE && !last.tool_calls.empty()) {
         fail(KVSEQ_ERR_FORMAT, "the last message has tool calls, so their results must follow it");

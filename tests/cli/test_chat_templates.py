@@ -1,16 +1,13 @@
 """`kvseq chat` renders each chat template that the pinned llama.cpp ships, as the tokens that it stores show."""
 
-import contextlib
 import json
 import re
-from pathlib import Path
 
 import pytest
 import tiny_models
-from support.builds import build_setting
 from support.command import LOSSLESS, USAGE_ERROR, kvseq, refusal
-from support.marks import in_full
 from support.records import stored
+from support.templates import every_template, shipped_file
 
 DEEPSEEK = "deepseek-ai-DeepSeek-V4"
 GEMMA_2 = "google-gemma-2-2b-it"
@@ -25,20 +22,8 @@ FINAL = "<|channel|>final<|message|>"
 NEXT = "<|end|><|start|>assistant"
 
 
-def shipped_folder():
-    return Path(build_setting("llama_tree")) / "models" / "templates"
-
-
 def shipped(name):
-    return (shipped_folder() / f"{name}.jinja").read_text(encoding="utf-8")
-
-
-def every_template():
-    """Return the names of all templates but those for speech synthesis, which take no conversation."""
-    names = set()
-    with contextlib.suppress(FileNotFoundError):  # before `make sanitized`, other files' tests can still be collected
-        names = {path.stem for path in shipped_folder().glob("*.jinja") if not path.stem.endswith("-tts")}
-    return sorted(ALWAYS_TRIED) + in_full(*sorted(names - ALWAYS_TRIED))
+    return shipped_file(name).read_text(encoding="utf-8")
 
 
 def stored_prompt(store, n_tokens):
@@ -77,7 +62,7 @@ def kwargs(**variables):
 
 
 @pytest.mark.parametrize("system", ["", "Be </s> brief."], ids=["plain", "sys"])
-@pytest.mark.parametrize("name", every_template())
+@pytest.mark.parametrize("name", every_template(ALWAYS_TRIED))
 def test_three_turns(chat, name, system):
     lines = "First </s> one", "Second </s> one", "Third </s> one"
     flags = []
