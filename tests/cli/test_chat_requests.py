@@ -143,6 +143,7 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}
         ({"messages": [QUESTION, 7]}, "to be an object"),
         ({"messages": [QUESTION, tool_exchange(3, "21")[0]]}, "their results must follow"),
         ({"messages": [message("user", "x" * 2**23)]}, "up to 8 MiB"),
+        ({"messages": [QUESTION] * 4097}, "4096 messages"),
         ({"tools": [{"type": "web"}]}, "Unsupported tool type"),
         ({"system": "Be brief."}, "Anthropic"),
         ({"cache_salt": 7}, "cache_salt must be a string"),
