@@ -90,8 +90,10 @@ class RunFinder {
             const auto there = prompt_.begin() + place;
             const auto back = std::make_reverse_iterator(here);
             const size_t n_after = std::mismatch(here, stored.rest.end(), there, prompt_.end()).first - here;
-            const size_t n_before = std::mismatch(back, stored.rest.rend(), std::make_reverse_iterator(there),
-                                                  prompt_.rend() - stored.fork).first - back;
+            const size_t n_before =
+                std::mismatch(back, stored.rest.rend(), std::make_reverse_iterator(there), prompt_.rend() - stored.fork)
+                    .first -
+                back;
             if (n_before + n_after > longest.length) {
                 longest = {place - n_before, at - n_before, n_before + n_after};
             }

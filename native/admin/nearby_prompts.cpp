@@ -5,7 +5,7 @@
 namespace kvseq {
 namespace {
 
-constexpr size_t kNearTokens = 32; // on each side of the position
+constexpr size_t kNearTokens = 32;      // on each side of the position
 constexpr size_t kMaxNearbyPrompts = 8; // of those that fork at the position, and of the others
 // How much longer than the prompt a stored one is read, to find the prompt's text after a stretch that was dropped.
 constexpr size_t kMaxExtraTokens = 1 << 15;
@@ -23,15 +23,15 @@ std::vector<store::Row> child_chunks(store::Index &index, const Digest &parent, 
 class NearbySearch {
   public:
     NearbySearch(const store::Store &store, store::Index &index, const Tokens &tokens, size_t position)
-        : store_(store), index_(index), tokens_(tokens), position_(position), first_(position - std::min(position, kNearTokens)),
-          last_(position + kNearTokens) {}
+        : store_(store), index_(index), tokens_(tokens), position_(position),
+          first_(position - std::min(position, kNearTokens)), last_(position + kNearTokens) {}
 
     // `path` starts with the root.
     std::vector<NearbyPrompt> search(const std::vector<store::Link> &path) {
-        for (size_t at = path.size(); at-- > 0 && path[at].end >= first_;) {
-            if (path[at].begin <= position_) {
-                visit(path[at].id, prefix_of(tokens_, path[at].begin), /*is_root=*/at == 0);
-                skipped_ = path[at].id;
+        for (auto link = path.rbegin(); link != path.rend() && link->end >= first_; ++link) {
+            if (link->begin <= position_) {
+                visit(link->id, prefix_of(tokens_, link->begin), /*is_root=*/link->id == path.front().id);
+                skipped_ = link->id;
             }
         }
         return std::move(found_);
@@ -105,8 +105,7 @@ std::vector<NearbyPrompt> prompts_forking_near(const store::Store &store, const 
     std::vector<store::Link> path{store::Link::at_root(root)};
     path.insert(path.end(), match.path.begin(), match.path.end());
     std::vector<NearbyPrompt> prompts;
-    store.query(
-        [&](store::Index &index) { prompts = NearbySearch(store, index, tokens, position).search(path); });
+    store.query([&](store::Index &index) { prompts = NearbySearch(store, index, tokens, position).search(path); });
     std::stable_partition(prompts.begin(), prompts.end(), [&](const auto &prompt) { return prompt.fork == position; });
     return prompts;
 }

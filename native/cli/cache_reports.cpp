@@ -50,7 +50,8 @@ void print_request_part(const Json &fork) {
     } else {
         std::cout << " message " << fork["message"].at("index") << " (" << field_text(fork["message"], "role");
     }
-    std::cout << "), counting from 0" << (fork["place"] == "in" ? "" : ", in text that the chat template adds") << ".\n";
+    std::cout << "), counting from 0" << (fork["place"] == "in" ? "" : ", in text that the chat template adds")
+              << ".\n";
 }
 
 // Prints where and how a prompt leaves the stored ones, as far as `miss` says.

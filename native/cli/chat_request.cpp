@@ -82,7 +82,8 @@ std::optional<Json> parse_chat_request(const std::string &text, const std::strin
         request = Json::parse(text);
     } catch (const Json::exception &error) {
         constexpr size_t kShownBytes = 200; // The parser quotes all that it read of the last value.
-        note(origin, " is taken as text, since it is not valid JSON: ", std::string(error.what()).substr(0, kShownBytes));
+        note(origin,
+             " is taken as text, since it is not valid JSON: ", std::string(error.what()).substr(0, kShownBytes));
         return std::nullopt;
     }
     if (request.is_array()) {

@@ -10,7 +10,7 @@ namespace kvseq::cli {
 namespace {
 
 constexpr size_t kMaxRequestMebibytes = 8; // about two million tokens
-constexpr size_t kMaxMessages = 4096; // Some templates take time in proportion to the square of their number.
+constexpr size_t kMaxMessages = 4096;      // Some templates take time in proportion to the square of their number.
 
 void use_salt_as_namespace(const Json &request, Arguments &arguments) {
     const std::string salt = field_or(request, "cache_salt", "");
@@ -36,7 +36,8 @@ GivenPrompt::GivenPrompt(Arguments &arguments) : text_(arguments.prompt()) {
     }
     if (request_) {
         if (text_.size() > kMaxRequestMebibytes << 20 || request_->at("messages").size() > kMaxMessages) {
-            fail(KVSEQ_ERR_ARGUMENT, "a chat request may have up to ", kMaxRequestMebibytes, " MiB, and ", kMaxMessages, " messages");
+            fail(KVSEQ_ERR_ARGUMENT, "a chat request may have up to ", kMaxRequestMebibytes, " MiB, and ", kMaxMessages,
+                 " messages");
         }
         use_salt_as_namespace(*request_, arguments);
         renderer_.emplace(arguments);

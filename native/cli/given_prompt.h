@@ -12,7 +12,8 @@ namespace kvseq::cli {
 
 class GivenPrompt {
   public:
-    // Reads the prompt, and renders it unless it is a text. A request's cache_salt becomes the namespace in `arguments`.
+    // Reads the prompt, and renders it unless it is a text. A request's cache_salt becomes the namespace in
+    // `arguments`.
     explicit GivenPrompt(Arguments &arguments);
 
     const std::string &text() const { return text_; }

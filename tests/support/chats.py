@@ -19,7 +19,11 @@ def tool_exchange(shelf, result, **fields):
     """Return the assistant's call of the tool `count`, and the tool's answer."""
     call_id = f"call{shelf:05}"  # Mistral's templates want nine characters.
     function = {"name": "count", "arguments": json.dumps({"shelf": shelf})}
-    call = {"role": "assistant", "content": None, "tool_calls": [{"id": call_id, "type": "function", "function": function}]}
+    call = {
+        "role": "assistant",
+        "content": None,
+        "tool_calls": [{"id": call_id, "type": "function", "function": function}],
+    }
     return [call | fields, {"role": "tool", "tool_call_id": call_id, "content": result}]
 
 
