@@ -3,6 +3,8 @@
 #include "admin/change.h"
 #include "admin/list.h"
 #include "admin/nearby_prompts.h"
+#include "cache/request_log.h"
+#include "cache/retokenize.h"
 #include "store/branches.h"
 
 namespace kvseq {
@@ -133,9 +135,76 @@ Json explain_fork(const IdentifiedPrompt &named, size_t position, const std::vec
     return fields;
 }
 
+// A host matches a prompt that came as text in the tokens that are stored, such as those of a generated answer.
+IdentifiedPrompt in_stored_tokens(const store::Store &store, IdentifiedPrompt named, Level level) {
+    const std::optional<RootMatch> own = find_closest_roots(store, named, level).own;
+    if (!own) {
+        return named;
+    }
+    const TokenTexts texts(*named.tokenizer);
+    Tokens &tokens = named.prompt.tokens;
+    store::Match match = own->at_any_level;
+    while (match.length() < tokens.size()) {
+        Tokenization best{tokens, match.length()};
+        for (const NearbyPrompt &stored : prompts_forking_near(store, own->root.id, match, tokens, match.length())) {
+            Tokens known = prefix_of(tokens, stored.fork);
+            known.insert(known.end(), stored.rest.begin(), stored.rest.end());
+            Tokenization other = retokenize_as(tokens, known, texts);
+            if (other.n_unknown() < best.n_unknown()) {
+                best = std::move(other);
+            }
+        }
+        store::Match longer = store.match(own->root.id, best.tokens, {Level::replay});
+        if (best.tokens.size() - longer.length() >= tokens.size() - match.length()) {
+            break;
+        }
+        tokens = std::move(best.tokens);
+        match = std::move(longer);
+    }
+    return named;
+}
+
+// Returns the last request in the log that had this prompt, and left the stored ones. The log holds no tokens, so a
+// request is known by its length and by the edge that it added to the trie.
+std::optional<Json> find_logged_miss(const store::Store &store, const RootMatch &match, const Tokens &tokens) {
+    std::vector<store::Link> path = match.at_any_level.path;
+    path.push_back(store::Link::at_root(match.root.id));
+    const std::vector<Json> records = read_request_log(store);
+    for (auto record = records.rbegin(); record != records.rend(); ++record) {
+        const size_t position = record->value("position", tokens.size());
+        const auto is_branch_of = [&](const store::Link &link) {
+            return store::edge_key(link.id, position, tokens[position]).hex() == record->value("branch", "");
+        };
+        if (record->at("prompt_tokens") == tokens.size() && position < match.n_stored() &&
+            std::any_of(path.begin(), path.end(), is_branch_of)) {
+            return *record;
+        }
+    }
+    return std::nullopt;
+}
+
+// A request that missed is stored by the time that its user asks why.
+std::optional<Json> explain_earlier_miss(const store::Store &store, const RootMatch &match,
+                                         const IdentifiedPrompt &named) {
+    const std::optional<Json> record = find_logged_miss(store, match, named.prompt.tokens);
+    if (!record || (record->at("reason") != reasons::kDiffers && record->at("reason") != reasons::kNoCheckpoint)) {
+        return std::nullopt;
+    }
+    const size_t position = record->at("position");
+    const std::vector<NearbyPrompt> stored =
+        prompts_forking_near(store, match.root.id, match.at_any_level, named.prompt.tokens, position);
+    if (continuation_at(stored, position).empty()) {
+        return std::nullopt;
+    }
+    Json miss{{"time", record->at("time")}};
+    miss.update(explain_fork(named, position, stored, !match.root.needs_checkpoints));
+    return miss;
+}
+
 } // namespace
 
-Json explain_lookup(const store::Store &store, const IdentifiedPrompt &named, Level level) {
+Json explain_lookup(const store::Store &store, const IdentifiedPrompt &as_given, Level level) {
+    const IdentifiedPrompt named = in_stored_tokens(store, as_given, level);
     const size_t n_prompt = named.prompt.size();
     const ClosestRoots closest = find_closest_roots(store, named, level);
     const std::optional<RootMatch> &own = closest.own;
@@ -155,6 +224,8 @@ Json explain_lookup(const store::Store &store, const IdentifiedPrompt &named, Le
     }
     if (n_stored < n_prompt && (n_stored > 0 || has_continuation)) {
         report.update(explain_fork(named, n_stored, stored, !own->root.needs_checkpoints));
+    } else if (const std::optional<Json> miss = own ? explain_earlier_miss(store, *own, named) : std::nullopt) {
+        report["earlier_miss"] = *miss;
     }
     return report;
 }

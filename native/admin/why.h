@@ -6,6 +6,6 @@
 namespace kvseq {
 
 // Reports why the prompt would hit or miss in a cache at `level`, and where it leaves the nearest stored prompt.
-Json explain_lookup(const store::Store &store, const IdentifiedPrompt &named, Level level);
+Json explain_lookup(const store::Store &store, const IdentifiedPrompt &as_given, Level level);
 
 } // namespace kvseq

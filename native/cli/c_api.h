@@ -31,6 +31,11 @@ class ReportBuffer {
         return Json::parse(bytes.text());
     }
 
+    Tokens tokens() const {
+        const auto *first = static_cast<const int32_t *>(kvseq_buffer_data(buffer_));
+        return {first, first + kvseq_buffer_size(buffer_) / sizeof(int32_t)};
+    }
+
   private:
     kvseq_buffer *buffer_ = nullptr;
 };

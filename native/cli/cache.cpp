@@ -28,7 +28,8 @@ struct CacheAction {
 };
 
 constexpr CacheAction kCacheActions[] = {
-    {"stats", ActionScope::whole_cache, print_fields_and_models},
+    {"stats", ActionScope::whole_cache, print_stats_report},
+    {"log", ActionScope::whole_cache, print_log_report},
     {"compact", ActionScope::whole_cache, print_fields_and_models},
     {"list", ActionScope::whole_cache, print_list_report},
     {"verify", ActionScope::whole_cache, print_verify_report},
@@ -71,10 +72,16 @@ void note_crlf_line_ends(const Path &file) {
     }
 }
 
-void name_part_at_fork(const GivenPrompt &given, Json &miss) {
+void name_part_at_fork(const GivenPrompt &given, size_t n_prompt, Json &miss) {
     if (miss.contains("fork")) {
-        miss["fork"].update(given.part_at(miss["fork"].at("token")));
+        miss["fork"].update(given.part_before_end(n_prompt - miss["fork"].at("token").get<size_t>()));
     }
+}
+
+void keep_last_requests(const Arguments &arguments, Json &requests) {
+    constexpr int64_t kPrintedRequests = 20;
+    const size_t count = arguments.integer("count", arguments.has("json") ? INT32_MAX : kPrintedRequests, 1, INT32_MAX);
+    requests.erase(requests.begin(), requests.end() - std::min(count, requests.size()));
 }
 
 // These three check the command line for one way of saying what the action applies to, and return the report.
@@ -89,9 +96,13 @@ Json manage_whole_cache(const Arguments &arguments, const std::string &action) {
     if (action == "compact") {
         return run_with_progress(kvseq_compact, arguments.options());
     }
-    ReportBuffer report;
-    check(kvseq_manage(&arguments.options(), action.c_str(), /*id=*/nullptr, /*prompt=*/nullptr, 0, report.out()));
-    return report.parse();
+    ReportBuffer buffer;
+    check(kvseq_manage(&arguments.options(), action.c_str(), /*id=*/nullptr, /*prompt=*/nullptr, 0, buffer.out()));
+    Json report = buffer.parse();
+    if (action == "log") {
+        keep_last_requests(arguments, report.at("requests"));
+    }
+    return report;
 }
 
 Json manage_by_id(const Arguments &arguments, const std::string &action) {
@@ -113,9 +124,9 @@ Json manage_by_prompt(Arguments arguments, const std::string &action) {
     check(kvseq_manage(&arguments.options(), action.c_str(), /*id=*/nullptr, text.data(), text.size(), buffer.out()));
     Json report = buffer.parse();
     if (action == "why" && given.is_request()) {
-        name_part_at_fork(given, report);
+        name_part_at_fork(given, report.at("prompt_tokens"), report);
         if (report.contains("earlier_miss")) {
-            name_part_at_fork(given, report["earlier_miss"]);
+            name_part_at_fork(given, report.at("prompt_tokens"), report["earlier_miss"]);
         }
     } else if (action == "why" && arguments.has("file")) {
         note_crlf_line_ends(arguments.value("file"));

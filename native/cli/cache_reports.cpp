@@ -86,6 +86,32 @@ void print_fields_and_models(const Json &report) {
     }
 }
 
+void print_stats_report(const Json &report) {
+    print_fields_and_models(report);
+    std::string uncalibrated;
+    for (const Json &model : report.at("models")) {
+        if (field_text(model, "calibration").rfind("calibrated", 0) != 0) {
+            uncalibrated += (uncalibrated.empty() ? "" : ", ") + field_text(model, "model");
+        }
+    }
+    if (!uncalibrated.empty()) {
+        std::cout << "\nUncalibrated, and so stored in more space: " << uncalibrated << '\n';
+    }
+}
+
+void print_log_report(const Json &report) {
+    Json rows = Json::array();
+    for (const Json &request : report.at("requests")) {
+        rows.push_back(
+            {{"time", request.at("time")}, {"model", request.at("model")}, {"prompt", request.at("summary")}});
+    }
+    if (rows.empty()) {
+        std::cout << "no requests are logged\n";
+    } else {
+        print_table(rows);
+    }
+}
+
 void print_list_report(const Json &report) {
     const Json &entries = report.at("entries");
     if (entries.empty()) {
@@ -110,6 +136,10 @@ void print_why_report(const Json &report) {
                   << " in the trie: " << field_text(report, "prefix_bits") << " bits.\n";
     }
     print_difference(report);
+    if (report.contains("earlier_miss")) {
+        std::cout << "It missed when it was sent, at " << field_text(report["earlier_miss"], "time") << ".\n";
+        print_difference(report["earlier_miss"]);
+    }
 }
 
 void print_verify_report(const Json &report) {

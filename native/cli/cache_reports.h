@@ -6,6 +6,8 @@
 namespace kvseq::cli {
 
 void print_fields_and_models(const Json &report);
+void print_stats_report(const Json &report);
+void print_log_report(const Json &report);
 void print_list_report(const Json &report);
 void print_why_report(const Json &report);
 void print_verify_report(const Json &report);

@@ -93,8 +93,9 @@ class Chat {
         generator_.tokenize(message);
 
         messages_.push_back(make_message("user", message));
-        const Tokens prompt = template_.prompt(messages_);
-        generator_.reserve(prompt.size(), reply_); // A message that does not fit must fail before it is saved.
+        const Tokens rendered = template_.prompt(messages_);
+        generator_.reserve(rendered.size(), reply_); // A message that does not fit must fail before it is saved.
+        const Tokens prompt = generator_.in_stored_tokens(rendered);
 
         // An empty reply is saved first, so that the roles still alternate after a crash.
         messages_.push_back(make_message("assistant", ""));

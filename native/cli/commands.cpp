@@ -57,13 +57,14 @@ const std::vector<Command> &all_commands() {
          inspect_command},
 
         {"cache", "stats|list|verify|purge [flags]\n"
+                  "       kvseq cache log [-n N] [flags]\n"
                   "       kvseq cache compact [-m MODEL] [flags]\n"
                   "       kvseq cache why|pull -m MODEL PROMPT [flags]\n"
                   "       kvseq cache pin|unpin|remove|push (ID | -m MODEL PROMPT) [flags]\n"
                   "       where PROMPT is -p TEXT, -f FILE, -f REQUEST.json or -sys TEXT",
          "List, check, compress, remove and share what is stored, or ask why a prompt missed.",
          {{Group::model, Group::prompt, Group::request, Group::cache, Group::context, Group::variant},
-          {"publish-profile", "json"}},
+          {"count", "publish-profile", "json"}},
          cache_command},
     };
     // clang-format on

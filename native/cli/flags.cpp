@@ -119,7 +119,7 @@ const std::vector<Flag> &all_flags() {
          "speculative decoding: kvseq-trie (from stored text), draft-simple (default with -md) or none"},
 
         {Group::none, kLibrary, "reuse-edits", "", "",
-         "after a short edit to a stored prompt, reuse the KV that follows it; approximate"},
+         "reuse the stored KV of text that has moved, or that follows an edit; approximate"},
 
         {Group::predictor, kLibrary, "predictor", "", "NAME",
          "how the codec predicts the KV: linear (default); draft, which needs -md; "
@@ -141,6 +141,8 @@ const std::vector<Flag> &all_flags() {
          "the seed for the sample text that the model writes (default: 0)"},
         {Group::none, kCommand, "name", "", "NAME",
          "the conversation to resume or start"},
+        {Group::none, kCommand, "count", "-n", "N",
+         "how many requests `log` lists (default: 20, or with --json all that it holds)"},
         {Group::none, kCommand, "no-cache", "", "",
          "run without the cache: restore nothing and store nothing"},
         {Group::none, kCommand, "pin", "", "",

@@ -68,6 +68,16 @@ Tokens Generator::tokenize(const std::string &text) const {
     return model_.tokenizer().tokenize_prompt(text, max_context_size(), advice_for_long_prompt());
 }
 
+Tokens Generator::in_stored_tokens(const Tokens &prompt) {
+    if (!cache_) {
+        return prompt;
+    }
+    ReportBuffer buffer;
+    check(kvseq_retokenize(cache_.get(), kSequenceId, nullptr, prompt.data(), prompt.size(), buffer.out()));
+    const Tokens stored = buffer.tokens();
+    return stored.size() <= max_context_size() ? stored : prompt;
+}
+
 Completion Generator::complete(const Tokens &prompt, const ReplyOptions &reply) {
     kvseq_set_idle(cache_.get(), 0);
     if (prompt.empty()) {
@@ -83,6 +93,7 @@ Completion Generator::complete(const Tokens &prompt, const ReplyOptions &reply) 
         completion.first_token_seconds = time_to_first_token.seconds();
         generate(reply, completion);
     }
+    completion.summary = end_request(prompt.size() - std::min(held_.size(), prompt.size()));
     save();
     return completion;
 }
@@ -162,6 +173,7 @@ size_t Generator::prefill(const Tokens &prompt) {
         evaluate(prompt, batch_end, /*logits_from=*/prompt.size() - 1);
         speculation_.catch_up(prompt, batch_end);
         evaluation_seconds += batch_time.seconds();
+        save_progress();
     }
     kvseq_note_prefill(cache_.get(), n_evaluated, evaluation_seconds);
     return held_.size() - std::min(n_evaluated, held_.size());
@@ -257,6 +269,28 @@ void Generator::truncate(size_t n_tokens) {
         truncate_sequence(*context_, n_tokens);
         held_.resize(n_tokens);
     }
+}
+
+void Generator::save_progress() {
+    if (cache_ && kvseq_save_progress(cache_.get(), kSequenceId, held_.size()) != KVSEQ_OK) {
+        warn("not stored: ", kvseq_last_error());
+    }
+}
+
+std::string Generator::end_request(size_t n_not_reached) {
+    if (!cache_) {
+        return "";
+    }
+    ReportBuffer buffer;
+    check(kvseq_end(cache_.get(), kSequenceId, buffer.out()));
+    Json record = buffer.parse();
+    const size_t n_to_evaluate = record.value("tokens_evaluated", size_t{0});
+    record["tokens_evaluated"] = n_to_evaluate - std::min(n_to_evaluate, n_not_reached);
+
+    const std::string text = dump(record);
+    ReportBuffer report;
+    check(kvseq_log_request(cache_.get(), text.data(), text.size(), report.out()));
+    return report.parse().at("line");
 }
 
 void Generator::save() {

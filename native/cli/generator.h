@@ -27,6 +27,7 @@ struct Completion {
     size_t n_drafted = 0;
     size_t n_accepted = 0; // draft tokens that proved right
     double first_token_seconds = 0;
+    std::string summary; // the request's line in the log; empty if there is no cache
 };
 
 class Generator {
@@ -42,6 +43,10 @@ class Generator {
 
     // Makes sure that there is a context with room for a prompt and its reply, or throws. complete() calls this too.
     void reserve(size_t n_prompt, const ReplyOptions &reply);
+
+    // Returns the prompt's text in the tokens that are stored, which for a reply are those that the model generated.
+    // Call reserve() first.
+    Tokens in_stored_tokens(const Tokens &prompt);
 
     // Restores or prefills the prompt, generates a reply, and saves both. After an interrupt it stops early, and saves
     // what it has evaluated.
@@ -76,6 +81,9 @@ class Generator {
     // Extends the sequence to the first `n_tokens` of `tokens`, with logits from position `logits_from` on.
     void evaluate(const Tokens &tokens, size_t n_tokens, size_t logits_from);
     void truncate(size_t n_tokens);
+    void save_progress();
+    // Logs the request, and returns its line. An interrupt may have kept the prefill from reaching the last tokens.
+    std::string end_request(size_t n_not_reached);
     void save();
 
     const Arguments &arguments_;

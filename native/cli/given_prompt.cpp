@@ -45,6 +45,8 @@ GivenPrompt::GivenPrompt(Arguments &arguments) : text_(arguments.prompt()) {
     }
 }
 
-Json GivenPrompt::part_at(size_t token) const { return find_request_part(*renderer_, *request_, text_, token); }
+Json GivenPrompt::part_before_end(size_t n_tokens) const {
+    return find_request_part(*renderer_, *request_, text_, n_tokens);
+}
 
 } // namespace kvseq::cli

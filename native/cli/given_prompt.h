@@ -19,7 +19,7 @@ class GivenPrompt {
     const std::string &text() const { return text_; }
     bool is_request() const { return request_.has_value(); }
     // Returns what find_request_part() does. The prompt must be a request.
-    Json part_at(size_t token) const;
+    Json part_before_end(size_t n_tokens) const;
 
   private:
     std::string text_;

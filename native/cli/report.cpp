@@ -40,12 +40,12 @@ void start_next_column(std::vector<std::string> &lines) {
     }
 }
 
-std::string format_local_time(std::time_t time) {
+std::string format_local_time(std::time_t time, const char *format) {
     std::tm local{};
     if (!localtime_r(&time, &local)) {
         return "-";
     }
-    return join(std::put_time(&local, "%Y-%m-%d %H:%M"));
+    return join(std::put_time(&local, format));
 }
 
 int decimals_for(const std::string &key) {
@@ -105,7 +105,13 @@ std::string format_field(const std::string &key, const Json &value) {
         return format_size(value.get<double>());
     }
     if (key == "last_used") {
-        return format_local_time(value.get<std::time_t>());
+        return format_local_time(value.get<std::time_t>(), "%Y-%m-%d %H:%M");
+    }
+    if (key == "time") {
+        return format_local_time(value.get<std::time_t>(), "%Y-%m-%d %H:%M:%S");
+    }
+    if (key == "token_hit_rate") {
+        return join(std::fixed, std::setprecision(1), 100 * value.get<double>(), "%");
     }
     if (value.is_number_float()) {
         return join(std::fixed, std::setprecision(decimals_for(key)), value.get<double>());

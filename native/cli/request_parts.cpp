@@ -59,8 +59,8 @@ struct FoundPart {
 
 class PartSearch {
   public:
-    PartSearch(const RequestRenderer &renderer, const Json &request, const std::string &prompt, size_t position)
-        : renderer_(renderer), request_(request), tokens_(renderer.tokenizer().tokenize(prompt)), position_(position),
+    PartSearch(const RequestRenderer &renderer, const Json &request, const Tokens &tokens, size_t position)
+        : renderer_(renderer), request_(request), tokens_(tokens), position_(position),
           message_ends_(MessageEnds(renderer.tokenizer()).positions_in(tokens_)) {}
 
     std::optional<FoundPart> find_nearest() {
@@ -122,7 +122,7 @@ class PartSearch {
 
     const RequestRenderer &renderer_;
     const Json &request_;
-    const Tokens tokens_;
+    const Tokens &tokens_;
     const size_t position_;
     const std::vector<size_t> message_ends_;
     std::vector<FoundPart> found_;
@@ -131,8 +131,10 @@ class PartSearch {
 } // namespace
 
 Json find_request_part(const RequestRenderer &renderer, const Json &request, const std::string &prompt,
-                       size_t position) {
-    const std::optional<FoundPart> part = PartSearch(renderer, request, prompt, position).find_nearest();
+                       size_t n_to_end) {
+    const Tokens tokens = renderer.tokenizer().tokenize(prompt);
+    const size_t position = tokens.size() - std::min(n_to_end, tokens.size());
+    const std::optional<FoundPart> part = PartSearch(renderer, request, tokens, position).find_nearest();
     Json found = Json::object();
     if (!part) {
         return found;

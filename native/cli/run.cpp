@@ -1,5 +1,6 @@
 // `kvseq run`: completes one prompt.
 #include "base/json.h"
+#include "base/log.h"
 #include "cli/commands.h"
 #include "cli/generator.h"
 #include "cli/interrupt.h"
@@ -33,6 +34,9 @@ int run_command(const Arguments &arguments) {
                            {"first_token_seconds", completion.first_token_seconds}});
     }
     std::cout << '\n' << std::flush;
+    if (!prints_json && !completion.summary.empty()) {
+        note(completion.summary);
+    }
     return is_interrupted() ? kExitInterrupted : kExitSuccess;
 }
 

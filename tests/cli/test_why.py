@@ -1,7 +1,9 @@
 """`kvseq cache why` names the part of a request that differs, the kind of change, and what would help."""
 
 import pytest
+from llama_server import serving
 from support.chats import rows, tool, tool_exchange, warm, why, why_in_words
+from support.command import report, run
 from support.marks import in_full
 from support.server import message
 from support.templates import shipped_file
@@ -112,3 +114,38 @@ def test_notes_that_move_are_recognized(tiny):
         found = why(tiny(), with_notes(*notes), *REPLAY)
         assert (found["change"]["kind"], found["fork"]["message"]["index"]) == (kind, 0)
         assert found["change"]["tokens_stored_after"] > 400
+
+
+@pytest.mark.parametrize("family", ["llama", "lfm2"])
+def test_a_request_that_missed_is_explained_once_it_is_stored(tiny, family):
+    requests = [chat(f"Build {stamp}\n{rows(0, 20)}") for stamp in ("3fa9c1", "b07e22", "91c4aa")]
+    for request in requests:
+        warm(tiny(family), request)
+    assert "earlier_miss" not in why(tiny(family), requests[0])
+
+    found = why(tiny(family), requests[2])
+    assert found["reason"] == "hit"
+    assert found["earlier_miss"]["fork"]["message"] == {"index": 0, "role": "system"}
+    assert found["earlier_miss"]["change"]["kind"] == "keeps_changing"
+    assert "It missed when it was sent" in why_in_words(tiny(family), requests[2])
+
+
+def test_approximate_kv_is_no_part_of_the_answer(tiny):
+    first, second = (f"Build {stamp}\n{rows(0, 40)}" for stamp in ("3fa9c1", "b07e22"))
+    run(tiny(), first)
+    assert run(tiny(), second + rows(40, 60), "--reuse-edits")["cached_tokens"] > 400
+    found = report("cache", "why", "-m", tiny(), "-p", second + rows(40, 60))
+    assert (found["reason"], found["change"]["kind"]) == ("diverges", "replaced")
+    assert found["stored_tokens"] < 16
+
+
+def test_an_answer_in_other_tokens_is_no_difference(tiny):
+    question = message("user", "What do preserves need?")
+    answer = "Preserves need a cool dark cellar."
+    with serving(tiny(), "-t", 1) as server:
+        one_for_each_letter = " ".join(f"<[{server.tokenize(letter)[0]}]>" for letter in answer)
+        assert server.chat([question], n=100, grammar=f"root ::= {one_for_each_letter}")["text"] == answer
+    found = why(tiny(), {"messages": [question, message("assistant", answer), message("user", "Why?")]})
+    assert found["reason"] == "continues"
+    assert found["fork"]["prompt"].startswith("<|im_end|>")
+    assert found["fork"]["message"] == {"index": 1, "role": "assistant"}

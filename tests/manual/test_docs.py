@@ -6,6 +6,7 @@ running until the page ends, or starts another.
 """
 
 import contextlib
+import json
 import os
 import re
 import shutil
@@ -217,6 +218,7 @@ def assumed_files(tmp_path_factory):
     shutil.copy(model, folder / "draft.gguf")
     prompt = PROSE[:500]
     (folder / "prompt.txt").write_text(prompt)
+    (folder / "request.json").write_text(json.dumps({"messages": [{"role": "user", "content": prompt}]}))
     with llama_server.serving(model, "-np", 1, "--slot-save-path", folder, kvseq=False) as server:
         server.complete(prompt)
         server.http.post("/slots/0?action=save", json={"filename": "slot.bin"}).raise_for_status()
