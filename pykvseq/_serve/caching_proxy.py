@@ -15,6 +15,7 @@ from pykvseq._serve.early_stream import EarlyStream
 from pykvseq._serve.flags import Flags
 from pykvseq._serve.folder import PrivateFolder
 from pykvseq._serve.probe import ServerFacts, current_loras
+from pykvseq._serve.restorer import Restorer
 from pykvseq._serve.scheduler import Scheduler
 from pykvseq._serve.slot_cache import SlotCache
 from pykvseq._serve.slot_routes import SlotRoutes
@@ -32,7 +33,7 @@ class CachingProxy:
         self._upstream = upstream
         self._cache = cache
         self._gate = Gate(upstream)
-        self.scheduler = Scheduler(upstream, cache, facts)
+        self.scheduler = Scheduler(upstream, cache, Restorer(upstream, folder, cache, facts), facts)
         self._slot_routes = SlotRoutes(upstream, self.scheduler, cache, folder, flags.slot_save_path)
         self._shows_slots = flags.server.switch("--slots", "LLAMA_ARG_ENDPOINT_SLOTS", default=True)
         caches = flags.server.switch("--cache-prompt", "LLAMA_ARG_CACHE_PROMPT", default=True)
@@ -104,14 +105,5 @@ class CachingProxy:
         async with await relay.send(self._upstream, request, b"", reads_reply=True) as reply:
             text = await reply.read()
         if reply.status == 200:
-            text += _metric("hits_total", "counter", "Prompts that kvseq restored.", self._cache.n_hits)
-            text += _metric(
-                "tokens_restored_total", "counter", "Tokens that kvseq restored.", self._cache.n_tokens_restored
-            )
-            text += _metric("store_bytes", "gauge", "Size of kvseq's store on disk.", await self._cache.store.size())
+            text += await self.scheduler.metrics()
         return relay.whole_response(reply, text)
-
-
-def _metric(name: str, kind: str, description: str, value: int) -> bytes:
-    full_name = f"llamacpp:kvseq_{name}"
-    return f"# HELP {full_name} {description}\n# TYPE {full_name} {kind}\n{full_name} {value}\n".encode()

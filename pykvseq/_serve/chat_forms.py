@@ -57,6 +57,8 @@ def _messages_of_blocks(role: str, blocks: list[Json]) -> list[Json]:
             message.setdefault("tool_calls", []).append(_tool_call(block["id"], block["name"], arguments))
         elif block["type"] == "tool_result":
             results.append(_tool_result(block["tool_use_id"], _joined_text(block.get("content", ""))))
+        elif block["type"] == "image":
+            message.setdefault("content", []).append(_image(block["source"].get("data") or block["source"]["url"]))
         else:
             message.setdefault("content", []).append(block)
     return [{"role": role, "content": ""} | message, *results] if message else results
@@ -108,8 +110,15 @@ def _add_item(messages: list[Json], item: Json) -> None:
 
 
 def _parts(content: str | list[Json]) -> list[Json]:
-    texts = [content] if isinstance(content, str) else [part["text"] for part in content]
-    return [{"type": "text", "text": text} for text in texts]
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}]
+    return [
+        _image(part["image_url"]) if "image_url" in part else {"type": "text", "text": part["text"]} for part in content
+    ]
+
+
+def _image(url: str) -> Json:
+    return {"type": "image_url", "image_url": {"url": url}}
 
 
 def _joined_text(content: str | list[Json]) -> str:

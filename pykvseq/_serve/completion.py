@@ -1,4 +1,4 @@
-"""A client's request that may use a slot: what it asks of the cache, and its prompt's tokens."""
+"""A client's request that may use a slot: what it asks of the cache."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pykvseq._errors import ArgumentError
-from pykvseq._serve import chat_forms
-from pykvseq._serve.upstream import Refusal, Upstream
+from pykvseq._serve.media import Medium
+from pykvseq._serve.media_layouts import MixedPrompt
 from pykvseq._tokens import NO_TOKENS, Tokens
 
 _MAX_SALT_BYTES = 4096
@@ -85,7 +85,8 @@ class Completion:
         n_cache_reuse: The shortest chunk that the server may shift to another place for this request, or 0 for none.
         accepts_shifted_kv: Whether the client asked for that, though the proxy may have found nothing to shift.
         reuse_edits: Whether it accepts the cache's approximate KV.
-        tokens: The prompt's tokens, once `tokenize` has found them. Until then, and if it cannot, there are none.
+        tokens: The prompt's tokens, once a Tokenizer has found them. Until then, and if it cannot, there are none.
+        is_cut_short: Whether they end before a medium of which the proxy does not know the tokens.
 
     Raises:
         ArgumentError: `cache_salt` is not valid.
@@ -93,28 +94,32 @@ class Completion:
 
     def __init__(self, route: Route, raw: bytes, defaults: Defaults = _NO_FLAGS) -> None:
         self._raw = raw
-        self._body = _parse_object(raw)
-        self.route = route if self._body else Route.OTHER
-        if route is Route.RESPONSES and isinstance(self._body.get("extra_params"), dict):
-            self._body |= self._body.pop("extra_params")  # as the server would
+        self.body = _parse_object(raw)
+        self.route = route if self.body else Route.OTHER
+        if route is Route.RESPONSES and isinstance(self.body.get("extra_params"), dict):
+            self.body |= self.body.pop("extra_params")  # as the server would
 
-        loras = self._body.get("lora")
-        self.scope = Scope(_checked_salt(self._body.get("cache_salt")), json.dumps(loras) if loras else "")
+        loras = self.body.get("lora")
+        self.scope = Scope(_checked_salt(self.body.get("cache_salt")), json.dumps(loras) if loras else "")
         self.cache_prompt = self.is_on("cache_prompt", default=defaults.cache_prompt)
         # The Messages route drops the field.
         self.n_cache_reuse = 0 if route is Route.MESSAGES else self.integer("n_cache_reuse", defaults.n_cache_reuse)
         self.accepts_shifted_kv = self.reuses_shifted_chunks
-        self.reuse_edits = self.is_on("reuse_edits", default=defaults.reuse_edits) and self._has_one_answer
-        self.text = np.frombuffer(json.dumps([self._body.get(name) for name in _PROMPT_FIELDS]).encode(), np.uint8)
+        self.reuse_edits = self.is_on("reuse_edits", default=defaults.reuse_edits) and self.has_one_answer
+        self.text = np.frombuffer(json.dumps([self.body.get(name) for name in _PROMPT_FIELDS]).encode(), np.uint8)
         self.tokens = NO_TOKENS
+        self.media: list[Medium] = []
+        self.mixed_prompt: MixedPrompt | None = None
+        self.is_cut_short = False
         self.is_tokenized = False
+        self._is_retokenized = False
 
     def integer(self, name: str, default: int) -> int:
-        value = self._body.get(name)
+        value = self.body.get(name)
         return value if isinstance(value, int) else default
 
     def is_on(self, name: str, *, default: bool = False) -> bool:
-        value = self._body.get(name)
+        value = self.body.get(name)
         return value if isinstance(value, bool) else default
 
     @property
@@ -125,16 +130,25 @@ class Completion:
     @property
     def takes_one_given_slot(self) -> bool:
         """Whether `id_slot` keeps the request to that slot, on every build, without slowing it."""
-        return self.route in (Route.TEXT, Route.CHAT, Route.RESPONSES) and self._has_one_answer
+        return self.route in (Route.TEXT, Route.CHAT, Route.RESPONSES) and self.has_one_answer
 
     @property
-    def _has_one_answer(self) -> bool:
-        has_one_choice = all(self._body.get(name) in (None, 1) for name in ("n", "n_cmpl"))
-        return has_one_choice and not (self.route is Route.TEXT and _is_many_prompts(self._body.get("prompt")))
+    def has_one_answer(self) -> bool:
+        has_one_choice = all(self.body.get(name) in (None, 1) for name in ("n", "n_cmpl"))
+        return has_one_choice and not (self.route is Route.TEXT and is_many_prompts(self.body.get("prompt")))
 
     @property
     def has_exact_tokens(self) -> bool:
-        return self.route in (Route.TEXT, Route.CHAT) and len(self.tokens) > 0
+        return self.route in (Route.TEXT, Route.CHAT) and self.is_known
+
+    @property
+    def is_known(self) -> bool:
+        return len(self.tokens) > 0 and not self.is_cut_short
+
+    @property
+    def is_plain_text(self) -> bool:
+        """Whether the prompt came as text, on a route that would take tokens too."""
+        return self.route is Route.TEXT and isinstance(self.body.get("prompt"), str)
 
     @property
     def reuses_shifted_chunks(self) -> bool:
@@ -142,54 +156,25 @@ class Completion:
 
     def single_prompts(self) -> list[Completion]:
         """Return a request for each of this one's prompts."""
-        if self.route is not Route.TEXT or not _is_many_prompts(self._body.get("prompt")):
+        if self.route is not Route.TEXT or not is_many_prompts(self.body.get("prompt")):
             return [self]
-        fields = {"cache_salt": self.scope.salt, "lora": self._body.get("lora"), "cache_prompt": self.cache_prompt}
-        bodies = (fields | {"prompt": prompt} for prompt in self._body["prompt"][:_MAX_SLOTS])
+        fields = {"cache_salt": self.scope.salt, "lora": self.body.get("lora"), "cache_prompt": self.cache_prompt}
+        bodies = (fields | {"prompt": prompt} for prompt in self.body["prompt"][:_MAX_SLOTS])
         return [Completion(self.route, json.dumps(body).encode()) for body in bodies]
 
     def encode(self, **fields: object) -> bytes:
         """Return the body for the server, with those fields replaced."""
-        if self.reuses_shifted_chunks or self._body.get("n_cache_reuse"):
+        if self.reuses_shifted_chunks or self.body.get("n_cache_reuse"):
             fields["n_cache_reuse"] = self.n_cache_reuse
-        return json.dumps(self._body | fields).encode() if self._body and fields else self._raw
+        if self._is_retokenized:
+            fields["prompt"] = self.tokens.tolist()
+        return json.dumps(self.body | fields).encode() if self.body and fields else self._raw
 
-    async def tokenize(self, upstream: Upstream, n_ctx: int) -> None:
-        """Find the tokens, unless the prompt has media, is refused, or does not fit."""
-        if self.is_tokenized:
-            return
-        try:
-            prompt = await self._prompt(upstream)
-            if isinstance(prompt, list) and all(isinstance(item, int) for item in prompt):
-                tokens: Tokens = np.array(prompt, np.int32)
-            else:
-                reply = await upstream.call("/tokenize", {"content": prompt, "add_special": True})
-                tokens = np.array(reply["tokens"], np.int32)
-            if len(tokens) < n_ctx:
-                self.tokens = tokens
-        except (Refusal, LookupError, TypeError, AttributeError, OverflowError):
-            pass  # The server says what is wrong with the request, if anything is.
-        self.is_tokenized = True
-
-    async def _prompt(self, upstream: Upstream) -> str | list[Any]:
-        """Return the prompt as /tokenize takes it, or an empty list if it cannot be known."""
-        if self.route is Route.TEXT:
-            prompt = self._body["prompt"]
-            if _is_many_prompts(prompt) or not isinstance(prompt, str | list):
-                return []
-            is_wrapped = isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], list)
-            return list(prompt[0]) if is_wrapped else prompt
-        if self.route is Route.CHAT:
-            chat = self._body
-        elif self.route is Route.RESPONSES:
-            chat = chat_forms.from_responses(self._body)
-        elif self.route is Route.MESSAGES:
-            chat = chat_forms.from_messages(self._body)
-        else:
-            return []
-        if any(_has_media(message) for message in chat["messages"]):
-            return []
-        return str((await upstream.call("/apply-template", chat))["prompt"])
+    def retokenize(self, tokens: Tokens) -> None:
+        """Have the server take these tokens, in place of those that it would make of the prompt's text."""
+        if not np.array_equal(tokens, self.tokens):
+            self.tokens = tokens
+            self._is_retokenized = True
 
 
 def _parse_object(raw: bytes) -> dict[str, Any]:
@@ -216,11 +201,6 @@ def _checked_salt(salt: object) -> str:
     return salt
 
 
-def _is_many_prompts(prompt: object) -> bool:
+def is_many_prompts(prompt: object) -> bool:
     """A list with a token in it is one prompt, whose other items are text."""
     return isinstance(prompt, list) and len(prompt) > 1 and not any(isinstance(item, int) for item in prompt)
-
-
-def _has_media(message: dict[str, Any]) -> bool:
-    content = message.get("content")
-    return isinstance(content, list) and any(part["type"] != "text" for part in content)

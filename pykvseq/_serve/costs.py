@@ -23,9 +23,9 @@ class Costs:
         """Return 0 until a prefill has been timed."""
         return n_tokens * (self._seconds_per_token or 0)
 
-    def is_worth_saving(self, n_in_slot: int, n_spared: int) -> bool:
+    def is_worth_saving(self, n_in_slot: int, n_spared: int, *, max_share: float = _MAX_SAVE_SHARE) -> bool:
         """Return whether a request should wait for a save that may spare the prefill of that many tokens."""
         if self._seconds_per_token is None:
             return True
         seconds = (self._facts.fixed_bytes + n_in_slot * self._facts.token_bytes) * SAVE_SECONDS_PER_BYTE
-        return seconds <= max(self.prefill_seconds(n_spared) * _MAX_SAVE_SHARE, _NEGLIGIBLE_SECONDS)
+        return seconds <= max(self.prefill_seconds(n_spared) * max_share, _NEGLIGIBLE_SECONDS)

@@ -43,6 +43,10 @@ _ROPE_FLAGS = {
     "--yarn-beta-slow": "LLAMA_ARG_YARN_BETA_SLOW",
     "--yarn-beta-fast": "LLAMA_ARG_YARN_BETA_FAST",
 }
+_PROJECTOR_FLAGS = {
+    "--image-min-tokens": "LLAMA_ARG_IMAGE_MIN_TOKENS",
+    "--image-max-tokens": "LLAMA_ARG_IMAGE_MAX_TOKENS",
+}
 # The other flags that change the KV. Builds differ in how these are split into words, and how lists are written.
 _MODEL_FLAGS = ("--override-kv", "--control-vector", "--control-vector-scaled", "--control-vector-layer-range")
 
@@ -92,6 +96,18 @@ class ServerFlags:
                 option, values = _model_option(name, self.words[index + 1 : index + 3])
                 lists.setdefault(option, []).extend(values)
         return options | lists
+
+    def projector(self, model: Path) -> Path | None:
+        """Return the file of the projector that the server has loaded, if that can be known."""
+        if given := self.value("-mm", "--mmproj", variable="LLAMA_ARG_MMPROJ"):
+            return Path(given)
+        if self.value("-mmu", "--mmproj-url", variable="LLAMA_ARG_MMPROJ_URL"):
+            return None
+        downloaded = list(model.parent.glob("*mmproj*.gguf"))  # by -hf
+        return downloaded[0] if len(downloaded) == 1 else None
+
+    def projector_settings(self) -> list[str | None]:
+        return [self.value(name, variable=variable) for name, variable in _PROJECTOR_FLAGS.items()]
 
     def has_api_keys(self) -> bool:
         keys = [*self.values("--api-key", "--api-key-file"), os.environ.get("LLAMA_API_KEY")]

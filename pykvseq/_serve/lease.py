@@ -14,6 +14,7 @@ from pykvseq._serve.completion import Completion, Route
 from pykvseq._serve.correction import Prefilled
 from pykvseq._serve.probe import ServerFacts
 from pykvseq._serve.reply import ReplyWatcher
+from pykvseq._serve.restorer import Restored
 from pykvseq._serve.slot import Slot
 from pykvseq._serve.upstream import SlotStates
 
@@ -24,11 +25,9 @@ class Lease:
 
     Attributes:
         n_held: How many of the prompt's tokens the slot is thought to hold once it has been filled.
-        n_restored: How many it was given then, or 0 if it kept its own.
         may_prefill: Whether the proxy may have the slot evaluate the prompt in steps, ahead of the request.
         n_prefilled: Where the step that is under way began.
         stop: Where it ends, or None if there are no more steps.
-        forks: The positions at which other prompts may leave this one, for a model that cannot rewind.
     """
 
     request: Completion
@@ -36,11 +35,10 @@ class Lease:
     is_pinned: bool
     states_before: SlotStates = field(default_factory=dict)  # if it is not pinned
     n_held: int = 0
-    n_restored: int = 0
+    restored: Restored = field(default_factory=Restored)
     may_prefill: bool = False
     n_prefilled: int = 0
     stop: int | None = None
-    forks: set[int] = field(default_factory=set)
     prefilled: Prefilled = field(default_factory=Prefilled)
     reply: ReplyWatcher = field(default_factory=ReplyWatcher)
 

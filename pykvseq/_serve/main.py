@@ -122,6 +122,8 @@ class Service:
         if exited.exited.result() == 0 and not self._is_ready:  # as for --version
             return _EXIT_SUCCESS
         await self._front.end_requests("llama-server has exited", grace_seconds=_GRACE_SECONDS)
+        if self._cache:
+            await self._cache.store.catch_up()  # so that no request's line follows the report
         say(exited.describe_exit())
         return _EXIT_FAILURE
 

@@ -64,7 +64,7 @@ class OutcomeRecorder:
         slot.size = min(slot.size + slot.n_answer, self._facts.n_ctx)
 
     def _check_restore_was_used(self, lease: Lease, n_reused: int) -> None:
-        if not lease.n_restored or not lease.request.has_exact_tokens:
+        if not lease.restored.n_tokens or not lease.request.has_exact_tokens:
             return
         self._n_ignored_restores = self._n_ignored_restores + 1 if n_reused == 0 else 0
         if self._n_ignored_restores >= _MAX_IGNORED_RESTORES:

@@ -1,12 +1,14 @@
-"""Before a request runs: chooses its slot, saves what it would overwrite, and restores what there is of its prompt."""
+"""Before a request runs: saves what it would overwrite, and restores what there is of its prompt."""
 
 from __future__ import annotations
 
 from pykvseq._serve.completion import Completion
 from pykvseq._serve.lease import Lease
 from pykvseq._serve.probe import ServerFacts
+from pykvseq._serve.restorer import Restored, Restorer
 from pykvseq._serve.slot import ALL, Slot
 from pykvseq._serve.slot_cache import SlotCache
+from pykvseq._serve.slot_choice import SlotChooser
 from pykvseq._serve.support import say_once
 from pykvseq._serve.upstream import Upstream
 
@@ -14,9 +16,19 @@ _USUAL_ANSWER_SHARE = 1 / 8  # of the context, for a request that sets no limit
 
 
 class Preparer:
-    def __init__(self, upstream: Upstream, cache: SlotCache, facts: ServerFacts, slots: list[Slot]) -> None:
+    def __init__(
+        self,
+        upstream: Upstream,
+        cache: SlotCache,
+        restorer: Restorer,
+        facts: ServerFacts,
+        slots: list[Slot],
+        chooser: SlotChooser,
+    ) -> None:
         self._upstream = upstream
         self._cache = cache
+        self._restorer = restorer
+        self._chooser = chooser
         self._facts = facts
         self._slots = slots
         self._model_stamps = self._stamp_model_files()
@@ -38,36 +50,7 @@ class Preparer:
         if self._stamp_model_files() != self._model_stamps:
             self._cache.turn_off("the model's file has changed, and the server loads it again when it wakes")
 
-    # ---- Choosing a slot ----
-
-    async def best_slot(self, request: Completion, available: list[Slot]) -> Slot:
-        """Choose as the server does: the most similar slot if any is similar, and else the least recently used."""
-        if not request.is_tokenized and not request.reuses_shifted_chunks and not self._facts.may_shift:
-            for slot in available:
-                if slot.min_rewind == 0 and slot.n_cacheable == ALL and slot.is_continued_by(request):
-                    return slot
-        await request.tokenize(self._upstream, self._facts.n_ctx)
-        for slot in available:
-            await self._update_tokens(slot, request)
-
-        best = max(available, key=lambda slot: slot.n_common(request))
-        if self._is_similar(best, request) or 2 * best.n_common(request) > len(best.tokens):
-            return best
-        return min(available, key=lambda slot: (slot.is_leased, slot.scope is not None, slot.last_used))
-
-    def _is_similar(self, slot: Slot, request: Completion) -> bool:
-        return slot.n_common(request) > self._facts.min_similarity * len(request.tokens)
-
-    async def _update_tokens(self, slot: Slot, request: Completion) -> None:
-        """Tokenize the slot's last request, if that was put off and the difference may matter now."""
-        last = slot.request
-        if last is None or last.is_tokenized or slot.is_saved or 2 * slot.n_common(request) < len(slot.tokens):
-            return
-        await last.tokenize(self._upstream, self._facts.n_ctx)
-        if slot.request is last:
-            slot.tokens = last.tokens
-
-    # ---- Filling it ----
+    # ---- Filling a slot ----
 
     async def prepare(self, lease: Lease, others: set[Lease]) -> None:
         """`others` are those that are running."""
@@ -84,7 +67,7 @@ class Preparer:
         other_idle = [other for other in self._slots if not other.is_leased]
         await self._clear_idle_slots(other_idle)
         if request.is_tokenized:
-            if len(request.tokens) > 0 and not slot.n_shiftable(request):
+            if request.is_known and (request.reuse_edits or not slot.n_shiftable(request)):
                 request.n_cache_reuse = 0  # Then all that the request leaves is sure to be exact.
             if self._cache.is_in_the_way(slot, request):
                 await self._cache.evict(slot)
@@ -104,28 +87,32 @@ class Preparer:
         ]
         for slot in idle:
             would_spoil_it = slot.n_cacheable != ALL and not lease.leaves_uncacheable_kv(self._facts)
-            if slot.scope != request.scope or self._cache.needs_exact_prompts(slot) or would_spoil_it:
+            is_foreign = slot.scope != request.scope or (slot.is_approximate and slot is not expected)
+            is_unusable = slot.is_approximate and self._cache.is_in_the_way(slot, request)
+            if is_foreign or is_unusable or self._cache.needs_exact_prompts(slot) or would_spoil_it:
                 await self._cache.evict(slot)
         # With a prompt that the proxy cannot know, the server may prefer one of the others.
         if self._facts.windows_collide or len(request.tokens) > 0 or expected.is_continued_by(request):
             await self._clear_idle_slots([slot for slot in idle if slot is not expected])
-        if not request.is_tokenized or expected.is_continued_by(request):
+        if not request.is_tokenized or (expected.is_continued_by(request) and not expected.is_approximate):
             return
 
         # A prompt that is put in an idle slot draws the request there, by its similarity.
         unfilled = list(idle)
         for part in request.single_prompts()[: len(idle)]:
-            await part.tokenize(self._upstream, self._facts.n_ctx)
+            await self._cache.tokenizer.tokenize(part)
             if len(part.tokens) == 0 or self._facts.rewinds_unchecked:
                 continue
             if part is request and expected in idle:
                 unfilled.remove(expected)
                 await self._fill_own_slot(lease, unfilled, is_sure_of_it=has_own_slot)
             else:
-                slot = await self.best_slot(part, unfilled)
+                slot = await self._chooser.best_slot(part, unfilled)
                 unfilled.remove(slot)
-                await self._fill(slot, part, unfilled, forks=set())
-        if not self._is_similar(expected, request):  # Then the server may choose any slot.
+                part.reuse_edits = False
+                lease.restored.n_gained += (await self._fill(slot, part, unfilled)).n_gained
+                self._cache.store.discard_request(slot.id)
+        if not self._chooser.is_similar(expected, request):  # Then the server may choose any slot.
             for slot in idle:
                 await self._cache.save(slot)
 
@@ -139,26 +126,44 @@ class Preparer:
 
     async def _fill_own_slot(self, lease: Lease, other_idle: list[Slot], *, is_sure_of_it: bool) -> None:
         request, slot = lease.request, lease.slot
-        lease.n_restored = await self._fill(slot, request, other_idle, lease.forks)
-        if lease.n_restored and lease.is_pinned:
+        may_prefill = is_sure_of_it and request.has_one_answer and self._may_prefill(request)
+        if request.reuse_edits and may_prefill:
+            await self._store_spans(slot, request, other_idle)
+        elif not slot.is_approximate:
+            request.reuse_edits = False
+        lease.restored = await self._fill(slot, request, other_idle)
+        if lease.restored.next_span is not None:
+            await self._cache.save(slot)  # while it is exact
+        if lease.restored.n_tokens and lease.is_pinned:
             request.n_cache_reuse = 0
         lease.n_held = slot.n_likely_held(request)
-        lease.may_prefill = is_sure_of_it and self._may_prefill(request) and lease.n_held <= slot.n_cacheable
+        lease.may_prefill = may_prefill and lease.n_held <= slot.n_cacheable
+
+    async def _store_spans(self, slot: Slot, request: Completion, other_idle: list[Slot]) -> None:
+        """The cache looks for spans in the store alone. They are unlikely if the request goes on from its slot."""
+        goes_on = len(slot.tokens) > 0 and slot.holds(request.tokens[: len(slot.tokens)])
+        if not self._facts.can_rewind or (goes_on and not await self._chooser.differs_in_an_answer(request, [slot])):
+            return
+        for each in (slot, *other_idle):
+            if each.scope == request.scope:
+                await self._cache.save(each)
+        await self._cache.spool.store_all(request.scope.salt)
 
     def _may_prefill(self, request: Completion) -> bool:
         """Return whether the proxy may evaluate a part of the prompt, and count on the server to go on from there."""
         is_cached = request.cache_prompt and self._cache.covers(request.scope)
         is_predictable = request.route not in self._cache.misread_routes and not request.reuses_shifted_chunks
-        return is_cached and is_predictable and not self._facts.rewinds_unchecked
+        is_text = request.is_known and not request.media  # A prompt of tokens cannot have media.
+        is_safe = not self._facts.rewinds_unchecked and not self._facts.windows_collide
+        return is_cached and is_predictable and is_text and is_safe
 
-    async def _fill(self, slot: Slot, request: Completion, other_idle: list[Slot], forks: set[int]) -> int:
-        """Return how many of the prompt's tokens were restored."""
+    async def _fill(self, slot: Slot, request: Completion, other_idle: list[Slot]) -> Restored:
         await self._make_room(slot, request, other_idle)
-        if slot.would_lose_work(request) or self._is_likely_to_shift(request):
+        if slot.is_approximate or slot.would_lose_work(request) or self._is_likely_to_shift(request):
             await self._cache.save(slot)
         if self._facts.rewinds_unchecked and not request.has_exact_tokens:
-            return 0
-        return await self._cache.restore(slot, request, forks)
+            return Restored()
+        return await self._restorer.restore(slot, request)
 
     def _is_likely_to_shift(self, request: Completion) -> bool:
         n_answer = request.integer("n_predict", request.integer("max_tokens", -1))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+import json
 import struct
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,9 +14,11 @@ import numpy as np
 from pykvseq._errors import FormatError, KvseqError
 from pykvseq._serve.flags import Flags
 from pykvseq._serve.folder import PrivateFolder
+from pykvseq._serve.media_layouts import MediaLayouts
 from pykvseq._serve.slot_files import SlotFile
 from pykvseq._serve.slot_store import SlotStore
 from pykvseq._serve.upstream import Refusal, Upstream
+from pykvseq._store import Store
 from pykvseq._tokens import Tokens
 
 _PROBED_SLOT = 0
@@ -46,6 +50,9 @@ class ServerFacts:
     loras: list[str]  # each as PATH:SCALE
     model_files: list[Path]  # that the server loads anew when it wakes
     some_token: Tokens
+    has_projector: bool
+    media_marker: str  # in a rendered prompt
+    media_layouts: MediaLayouts | None  # None if media are not cached
 
     @property
     def rewinds_unchecked(self) -> bool:
@@ -70,9 +77,7 @@ class ServerFacts:
         return self.has_window and self.is_unified and (self.has_full_window or self.slot_file_version == 2)
 
     def describe(self) -> str:
-        resumes = (
-            "at any token" if self.can_rewind else "only where an earlier answer ended, as this model cannot rewind"
-        )
+        resumes = "at any token" if self.can_rewind else "only where a slot was saved, as this model cannot rewind"
         return f"slot files of version {self.slot_file_version}, and prompts resume {resumes}"
 
 
@@ -147,6 +152,7 @@ class Prober:
         try:
             await self._require_restore(longer)
             states = await self._upstream.slot_states()
+            layouts = await self._open_media(store, props) if _has_projector(props) else None
         except BaseException:
             await store.close(seconds=0)
             raise
@@ -178,7 +184,21 @@ class Prober:
             loras=loras,
             model_files=[Path(model), *(Path(lora.rpartition(":")[0]) for lora in loras)],
             some_token=longer.tokens[:1],
+            has_projector=_has_projector(props),
+            media_marker=props.get("media_marker", "<__media__>"),
+            media_layouts=layouts,
         )
+
+    async def _open_media(self, store: SlotStore, props: dict[str, Any]) -> MediaLayouts | None:
+        server = self._flags.server
+        projector = server.projector(Path(props["model_path"]))
+        if projector is None:
+            return None
+        # Builds differ in how they scale and cut an image, and no probe would show all of that.
+        settings = json.dumps([props.get("build_info"), *server.projector_settings()])
+        await store.set_projector(projector, settings)
+        stats = await asyncio.to_thread(Store(self._flags.store["directory"]).stats)
+        return MediaLayouts(Path(stats["directory"]) / "media", f"{projector.resolve()} {settings}")
 
     def _would_cache_idle_slots(self) -> bool:
         is_on = self._flags.server.switch("--cache-idle-slots", "LLAMA_ARG_CACHE_IDLE_SLOTS", default=True)
@@ -189,7 +209,7 @@ class Prober:
         try:
             await save_slot(self._upstream, _PROBED_SLOT, path)
         except Refusal as error:
-            if any(props.get("modalities", {}).values()):
+            if _has_projector(props):
                 raise NotCacheable(
                     "this llama-server saves no slot while a projector is loaded. Update it, or give --no-mmproj"
                 ) from None
@@ -218,6 +238,10 @@ class Prober:
             raise NotCacheable(
                 "with this model, this llama-server does not reuse a restored slot. Update it, or try --swa-full"
             )
+
+
+def _has_projector(props: dict[str, Any]) -> bool:
+    return any(props.get("modalities", {}).values())
 
 
 def _count_streams(file: SlotFile) -> int:

@@ -16,8 +16,11 @@ from pykvseq._serve.prefill import Prefiller
 from pykvseq._serve.preparation import Preparer
 from pykvseq._serve.probe import ServerFacts
 from pykvseq._serve.relay import Reply
+from pykvseq._serve.request_log import RequestLog
+from pykvseq._serve.restorer import Restorer
 from pykvseq._serve.slot import Slot
 from pykvseq._serve.slot_cache import SlotCache
+from pykvseq._serve.slot_choice import SlotChooser
 from pykvseq._serve.support import uninterrupted
 from pykvseq._serve.upstream import SlotStates, Upstream
 
@@ -34,15 +37,17 @@ class Scheduler:
         last_activity: When the last one ended, by `time.monotonic`.
     """
 
-    def __init__(self, upstream: Upstream, cache: SlotCache, facts: ServerFacts) -> None:
+    def __init__(self, upstream: Upstream, cache: SlotCache, restorer: Restorer, facts: ServerFacts) -> None:
         self._upstream = upstream
         self._cache = cache
         self.slots = [Slot(slot_id) for slot_id in range(facts.n_slots)]
         self.n_requests = 0
         self.last_activity = 0.0
         self._leases: set[Lease] = set()
-        self._preparer = Preparer(upstream, cache, facts, self.slots)
-        self.prefiller = Prefiller(upstream, cache, facts, self.send, self._notify)
+        self._chooser = SlotChooser(cache, facts, self._leases)
+        self._preparer = Preparer(upstream, cache, restorer, facts, self.slots, self._chooser)
+        self.prefiller = Prefiller(upstream, cache, restorer, facts, self.send, self._notify)
+        self._log = RequestLog(cache)
         self._recorder = OutcomeRecorder(cache, facts, self.slots)
         # Whoever touches a slot that is not its own holds this. It is fair, so it also keeps the requests in order.
         self._turn = asyncio.Lock()
@@ -53,6 +58,11 @@ class Scheduler:
         """Wait for a condition on the requests, the slots or the spool."""
         while not condition():
             await self._changed.wait()
+
+    async def metrics(self) -> bytes:
+        """Return the lines for /metrics, which count every request that has been answered."""
+        await self.until(lambda: not any(lease.reply.is_complete for lease in self._leases))
+        return await self._log.metrics()
 
     def _notify(self) -> None:
         self._changed.set()
@@ -116,7 +126,7 @@ class Scheduler:
             changed = self._changed
             available = [slot for slot in ([chosen] if chosen else self.slots) if not slot.is_leased or slot.is_ending]
             if available:
-                slot = await self._preparer.best_slot(request, available)
+                slot = await self._chooser.best_slot(request, available)
                 if self._is_being_prefilled(request, slot):
                     return slot
                 if not self._can_pin(request):
@@ -133,7 +143,7 @@ class Scheduler:
         return lease
 
     def _can_pin(self, request: Completion) -> bool:
-        has_unknown_prompt = request.is_tokenized and len(request.tokens) == 0
+        has_unknown_prompt = request.is_tokenized and not request.is_known
         if not request.takes_one_given_slot or (has_unknown_prompt and request.chosen_slot is None):
             return False
         # It could otherwise find its slot taken by an unpinned request, and wait while others are free.
@@ -144,6 +154,7 @@ class Scheduler:
             lease.request.scope == request.scope
             and not self._cache.needs_exact_prompts(lease.slot)
             and lease.stop is None
+            and (request.reuse_edits or not lease.slot.is_approximate)
             for lease in self._leases
         )
 
@@ -194,6 +205,7 @@ class Scheduler:
         self._recorder.record(lease, states, self._leases - {lease})
 
     def _release(self, lease: Lease) -> None:
+        self._log.add(lease)
         self._leases.remove(lease)
         lease.slot.is_leased = False
         lease.slot.is_ending = False

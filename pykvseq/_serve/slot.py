@@ -24,6 +24,7 @@ class Slot:
     Attributes:
         scope: Whose KV the slot may hold. It is None only if the slot is certainly empty.
         n_cacheable: From this position on, the KV may not be a function of the tokens, and is never stored.
+        n_exact: From this position on, the KV is the cache's approximate KV, or was computed on that.
         min_rewind: For a model that needs checkpoints, the position before which the server has none to go back to.
         tokens: The tokens that the slot is thought to start with.
         size: How many tokens it is thought to hold in all.
@@ -36,6 +37,7 @@ class Slot:
     id: int
     scope: Scope | None = None
     n_cacheable: int = ALL
+    n_exact: int = ALL
     min_rewind: int = 0
     tokens: Tokens = field(default_factory=NO_TOKENS.copy)
     size: int = 0
@@ -49,9 +51,17 @@ class Slot:
     def clear(self) -> None:
         self.scope = None
         self.n_cacheable = ALL
+        self.n_exact = ALL
         self.min_rewind = 0
         self.is_saved = True
         self.forget_tokens()
+
+    @property
+    def is_approximate(self) -> bool:
+        return self.n_exact != ALL
+
+    def may_serve(self, request: Completion) -> bool:
+        return self.scope == request.scope and request.cache_prompt and (request.reuse_edits or not self.is_approximate)
 
     def forget_tokens(self) -> None:
         self.hold(NO_TOKENS)
@@ -71,12 +81,15 @@ class Slot:
 
     def n_common(self, request: Completion) -> int:
         """Return how many of the prompt's tokens the slot is known to hold for it. The last is always evaluated."""
-        if self.scope != request.scope or not request.cache_prompt:
+        if not self.may_serve(request):
             return 0
         return common_prefix_length(self.tokens, request.tokens[:-1])
 
     def holds_prompt_of(self, request: Completion) -> bool:
-        return 0 < len(request.tokens) == common_prefix_length(self.tokens, request.tokens)
+        return request.is_known and self.holds(request.tokens)
+
+    def holds(self, prefix: Tokens) -> bool:
+        return len(prefix) == common_prefix_length(self.tokens, prefix)
 
     def n_likely_held(self, request: Completion) -> int:
         """Return n_common(), and take a prompt that has all of the last one to go on with its answer too."""
@@ -89,7 +102,7 @@ class Slot:
 
     def n_shiftable(self, request: Completion) -> int:
         """Return how many tokens after n_common() the server would shift into place, by the rule of --cache-reuse."""
-        if not request.reuses_shifted_chunks or self.scope != request.scope or not request.cache_prompt:
+        if not request.reuses_shifted_chunks or not self.may_serve(request):
             return 0
         in_slot = in_prompt = n_common = self.n_common(request)
         while len(chunk := request.tokens[in_prompt : in_prompt + request.n_cache_reuse]) == request.n_cache_reuse:
@@ -113,7 +126,7 @@ class Slot:
         This needs no tokens, which take the server as long to find as a short turn takes to prefill.
         """
         last = self.request
-        if last is None or (last.route, self.scope) != (request.route, request.scope) or not request.cache_prompt:
+        if last is None or last.route != request.route or not self.may_serve(request):
             return False
         n_same = common_prefix_length(last.text, request.text)
         n_dropped = len(last.text) - n_same

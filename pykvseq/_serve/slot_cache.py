@@ -1,4 +1,4 @@
-"""Moves state between llama-server's slots, the spool and the store. The scheduler says when a slot may be touched."""
+"""Saves, empties and loads llama-server's slots. The scheduler says when a slot may be touched."""
 
 from __future__ import annotations
 
@@ -11,18 +11,18 @@ from pykvseq._serve.costs import Costs
 from pykvseq._serve.folder import PrivateFolder
 from pykvseq._serve.probe import ServerFacts, save_slot
 from pykvseq._serve.slot import ALL, Slot
+from pykvseq._serve.slot_files import SlotFile
 from pykvseq._serve.slot_store import SlotStore
 from pykvseq._serve.spool import SavedSlot, Spool
-from pykvseq._serve.support import say, say_once
+from pykvseq._serve.support import say_once
+from pykvseq._serve.tokenizer import Tokenizer
 from pykvseq._serve.upstream import Refusal, Upstream
 
-# Loading this many tokens from a slot file takes about as long as prefilling one.
-_RAW_RESTORE_SPEEDUP = 100
 _FEW_SHIFTED_TOKENS = 16
 
 
 class SlotCache:
-    """A failure to save or restore is logged, and costs only a miss. A failure to erase is raised.
+    """A failure to save is logged, and costs only a miss. A failure to erase is raised.
 
     Attributes:
         off_because: The reasons why nothing is saved or restored for now, if there are any.
@@ -36,10 +36,9 @@ class SlotCache:
         self.store = store
         self.spool = Spool(store, facts.n_slots, files_can_rewind=facts.files_can_rewind)
         self.costs = Costs(facts)
+        self.tokenizer = Tokenizer(upstream, facts)
         self.off_because: set[str] = set()
         self.misread_routes: set[Route] = set()
-        self.n_hits = 0
-        self.n_tokens_restored = 0
 
     def turn_off(self, reason: str) -> None:
         say_once(f"not caching: {reason}")
@@ -55,7 +54,10 @@ class SlotCache:
         return not scope.loras and not self.off_because
 
     async def save(self, slot: Slot) -> SavedSlot | None:
-        """Put the slot's state in the spool, unless it is saved already or is not safe to store."""
+        """Put the slot's state in the spool, unless it is saved already or is not safe to store.
+
+        Approximate KV goes straight to the store, so that any request may have any of the spool's files.
+        """
         was_saved = slot.is_saved
         slot.is_saved = True
         is_of_use = slot.n_cacheable == ALL or (slot.n_cacheable > 0 and self._facts.can_rewind)
@@ -68,15 +70,36 @@ class SlotCache:
             return None
         n_prompt = max(len(file.tokens) - slot.n_answer, 0)
         slot.hold(file.tokens)
-        has_media = bool((file.tokens < 0).any())
-        if has_media:
-            say_once("prompts with images or audio are not cached")
-        if has_media or len(file.tokens) == 0:
-            file.path.unlink()
-            return None
-        saved = SavedSlot(file, slot.scope.salt, n_prompt, slot.n_cacheable)
-        self.spool.add(saved)
-        return saved
+        if slot.is_approximate:
+            await self._store_approximate(slot, file)
+        elif len(file.tokens) > 0 and await self._learn_media(slot, file):
+            saved = SavedSlot(file, slot.scope.salt, n_prompt, slot.n_cacheable)
+            self.spool.add(saved)
+            return saved
+        file.path.unlink()
+        return None
+
+    async def _store_approximate(self, slot: Slot, file: SlotFile) -> None:
+        n_text = min((medium.start for medium in file.media or []), default=ALL)
+        try:
+            await self.store.save_approximate(slot.id, file, min(slot.n_cacheable, n_text))
+        except (KvseqError, OSError, MemoryError) as error:
+            say_once(f"not stored: {error}")
+
+    async def _learn_media(self, slot: Slot, file: SlotFile) -> bool:
+        """Learn the layouts of the file's media, and return whether it can be cached."""
+        if not (file.tokens < 0).any():
+            return True
+        layouts = self._facts.media_layouts
+        if layouts is None or not file.media:
+            say_once("prompts with images or audio are not cached: give the projector's file with --mmproj")
+            return False
+        if last := slot.request:
+            await self.tokenizer.tokenize(last)
+            if last.mixed_prompt:
+                layouts.learn(last.mixed_prompt, file, last.scope.salt)
+                self.tokenizer.lay_out(last)
+        return True
 
     async def erase(self, slot: Slot) -> None:
         if slot.scope is None:
@@ -104,10 +127,12 @@ class SlotCache:
 
     async def set_aside(self, slot: Slot) -> None:
         """Move the slot's state to a file that stays, if its last request would find all of its prompt there."""
+        if slot.is_approximate:  # Its next request is spliced anew.
+            await self.evict(slot)
         last = slot.request
         if last is None or not last.cache_prompt or slot.n_cacheable != ALL or not self._facts.files_can_rewind:
             return
-        await last.tokenize(self._upstream, self._facts.n_ctx)
+        await self.tokenizer.tokenize(last)
         if slot.is_saved and not slot.holds_prompt_of(last):
             return
         slot.is_saved = False  # An earlier save's file may be gone.
@@ -121,6 +146,8 @@ class SlotCache:
         if slot.scope != request.scope:
             return True
         n_common = slot.n_common(request)
+        if slot.is_approximate and n_common <= slot.n_exact:
+            return True
         if self.needs_exact_prompts(slot) and (n_common < slot.min_rewind or not request.has_exact_tokens):
             return True
         # A few tokens of uncacheable KV would keep all that follows them from being stored.
@@ -132,63 +159,13 @@ class SlotCache:
         """Return whether only the proxy can keep the server from rewinding this slot to a wrong state."""
         return self._facts.rewinds_unchecked and slot.min_rewind > 0
 
-    async def restore(self, slot: Slot, request: Completion, forks: set[int]) -> int:
-        """Replace the slot's state if the spool or the store has more of the prompt. Return how much they had, or 0.
-
-        Add to `forks` the positions at which a checkpoint would serve other prompts.
-        """
-        if len(request.tokens) < 2 or not request.cache_prompt or not self.covers(request.scope):
-            return 0
-        n_held = slot.n_likely_held(request) + slot.n_shiftable(request)
-        if not request.accepts_shifted_kv:
-            n_held = min(n_held, slot.n_cacheable)
-        spooled = self._folder.new_slot_file()
-        decoded = self._folder.new_slot_file()
-        try:
-            n_spooled, saved = self.spool.longest_match(request.tokens[:-1], request.scope.salt)
-            if saved and (n_spooled - n_held) * _RAW_RESTORE_SPEEDUP > len(saved.file.tokens):
-                spooled.hardlink_to(saved.file.path)  # The spool may be done with its own name at any moment.
-            else:
-                n_spooled, saved = 0, None
-
-            loaded = await self.store.load(request.tokens, max(n_held, n_spooled), request.scope.salt, decoded)
-            n_decoded = loaded.n_tokens
-            forks.update(loaded.checkpoints)
-            if (
-                self._facts.keeps_stale_windows
-                and len(request.tokens) - (n_decoded or n_spooled) > self._facts.n_ubatch
-            ):
-                return 0  # Such a build can also drop a restored window, in a batch of several ubatches.
-            if n_decoded:
-                await self._load(slot, request, decoded)
-                slot.hold(request.tokens[:n_decoded])
-            elif saved:
-                await self._load(slot, request, spooled)
-                slot.hold(saved.file.tokens)
-                slot.n_cacheable = saved.n_cacheable
-            else:
-                return 0
-        except (Refusal, KvseqError, OSError, MemoryError) as error:
-            say_once(f"not restored: {error}")
-            return 0
-        finally:
-            spooled.unlink(missing_ok=True)
-            decoded.unlink(missing_ok=True)
-
-        n_restored = n_decoded or n_spooled
-        if not self._facts.can_rewind and (n_decoded or not self._facts.files_can_rewind):
-            slot.min_rewind = n_restored
-        self.n_hits += 1
-        self.n_tokens_restored += n_restored - n_held
-        say(f"slot {slot.id} restored {n_restored} of {len(request.tokens)} tokens")
-        return n_restored
-
-    async def _load(self, slot: Slot, request: Completion, path: Path) -> None:
+    async def load(self, slot: Slot, scope: Scope, path: Path) -> None:
+        """Replace the slot's state with that file's. Raises Refusal, and then leaves the slot empty."""
         if self._facts.loras:
             await self._erase_after_a_request(slot)
         else:
             await self.erase(slot)  # Otherwise some builds abort, if they have a draft model.
-        slot.scope = request.scope
+        slot.scope = scope
         try:
             await self._upstream.slot_action(slot.id, "restore", path)
         except Refusal:

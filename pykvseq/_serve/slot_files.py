@@ -6,12 +6,14 @@ import functools
 import mmap
 import os
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from pykvseq._errors import FormatError
+from pykvseq._serve.media import MEDIA_TOKEN, Medium, marked, pack, unpack
 from pykvseq._tokens import Tokens
 
 _MAGIC = b"qsgg"
@@ -28,8 +30,8 @@ _APPENDIX_MARKS = (b"SCKP\1\0\0\0", b"SDFT\1\0\0\0")
 class SlotFile:
     path: Path
     version: int
-    tokens: Tokens
-    media: Tokens | None  # the words that follow the tokens, if the token area is packed
+    tokens: Tokens  # in which each medium is marked
+    media: list[Medium] | None  # None unless the token area is packed
     memory_offset: int
     size: int
 
@@ -48,7 +50,8 @@ class SlotFile:
         if n_words < 3 or words[:2].tolist() != _PACKED_MARK:
             return cls(path, version, words, None, memory_offset, size)
         end = 3 + int(words[2])
-        return cls(path, version, words[3:end], words[end:], memory_offset, size)
+        media = unpack(words[end:], words[3:end])
+        return cls(path, version, marked(words[3:end], media), media, memory_offset, size)
 
     def memory_size(self) -> int:
         end = self.size
@@ -64,12 +67,14 @@ class SlotFile:
             file.seek(self.memory_offset)
             return file.readinto(into)
 
-    def write_alike(self, path: Path, tokens: Tokens, memory: memoryview) -> None:
-        """Write another file in this one's format, which must have no media.
+    def write_alike(self, path: Path, tokens: Tokens, memory: memoryview, media: Sequence[Medium] = ()) -> None:
+        """Write another file in this one's format.
 
         A truncated file would abort the server, so none is left behind.
         """
-        words = tokens if self.media is None else np.concatenate([_PACKED_MARK, [len(tokens)], tokens, self.media])
+        words = np.maximum(tokens, MEDIA_TOKEN)
+        if self.media is not None:
+            words = np.concatenate([_PACKED_MARK, [len(tokens)], words, pack(media)])
         try:
             # Always a new file: ext4 sends one that was opened with truncation to the disk as soon as it is closed.
             path.unlink(missing_ok=True)

@@ -46,6 +46,8 @@ class SlotRoutes:
             slot = slots[int(found[1])]
             if action == "save" and slot.scope and slot.scope.salt:
                 return relay.error_response(403, "this slot holds the state of a request with a cache_salt")
+            if action == "save" and slot.is_approximate:
+                return relay.error_response(403, "this slot holds approximate KV, from a request with reuse_edits")
             try:
                 return web.json_response(await uninterrupted(self._act(slot, action, file)))
             except (Refusal, FormatError, OSError) as error:

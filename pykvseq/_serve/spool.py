@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from dataclasses import dataclass
 
 from pykvseq._errors import KvseqError
@@ -48,6 +49,7 @@ class Spool:
         self._stored: list[SavedSlot] = []
         self._waiting: list[SavedSlot] = []  # the oldest first
         self._in_progress: SavedSlot | None = None
+        self._storing = asyncio.Lock()
 
     def __len__(self) -> int:
         return len(self._waiting)
@@ -85,11 +87,30 @@ class Spool:
                 best = n_common, saved
         return best
 
+    def unstored(self, salt: str) -> list[SavedSlot]:
+        return [saved for saved in (*self._waiting, self._in_progress) if saved and saved.salt == salt]
+
+    def fork(self, prefix: Tokens, salt: str) -> int:
+        """Return where the tokens leave the most similar file that waits, or -1 if they leave none."""
+        matches = [(common_prefix_length(saved.tokens, prefix), -len(saved.tokens)) for saved in self.unstored(salt)]
+        n_common, negated_length = max(matches, default=(-1, 0))
+        return n_common if n_common < min(len(prefix), -negated_length) else -1
+
+    async def store_all(self, salt: str) -> None:
+        """Return once the store has all the files of that salt."""
+        async with self._storing:
+            while saved := next((saved for saved in self._waiting if saved.salt == salt), None):
+                await self._store_file(saved)
+
     async def store_one(self, *, newest: bool = False) -> None:
         """Compress the oldest file that waits, or the newest. Urgent ones go first."""
-        candidates = [saved for saved in self._waiting if saved.is_urgent] or self._waiting
-        saved = self._in_progress = candidates[-1 if newest else 0]
+        async with self._storing:
+            if candidates := [saved for saved in self._waiting if saved.is_urgent] or self._waiting:
+                await self._store_file(candidates[-1 if newest else 0])
+
+    async def _store_file(self, saved: SavedSlot) -> None:
         self._waiting.remove(saved)
+        self._in_progress = saved
         try:
             await self._store.save(saved.file, len(saved.tokens), saved.n_prompt, saved.salt)
         except (KvseqError, OSError, MemoryError) as error:

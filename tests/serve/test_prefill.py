@@ -1,4 +1,4 @@
-"""`kvseq serve` has long prompts evaluated in steps: requests share them, a kill keeps them, and replies tell the truth."""
+"""`kvseq serve` prefills long prompts in steps: requests share them, a kill keeps them, and replies count them."""
 
 import json
 import os
@@ -10,7 +10,7 @@ from llama_server import proxying, serving, wait_until
 from support.command import LOSSLESS
 from support.marks import case_in_full, in_full
 from support.server import message, post
-from support.stock import ROUNDING, ask, child_of, gap, prefill, rows
+from support.stock import ROUNDING, ask, child_of, gap, prefill, require_flag, rows
 from support.store import stored_tokens
 
 FLAGS = "-c", 16384, "-t", 1, *LOSSLESS
@@ -28,7 +28,12 @@ def events_of(response):
 
 @pytest.mark.parametrize(
     ("family", "layout"),
-    [("llama", ["-np", 3, "-kvu"]), ("lfm2", ["-np", 3]), case_in_full("llama", ["-np", 3]), case_in_full("gemma3", [])],
+    [
+        ("llama", ["-np", 3, "-kvu"]),
+        ("lfm2", ["-np", 3]),
+        case_in_full("llama", ["-np", 3]),
+        case_in_full("gemma3", ["-np", 3]),
+    ],
     ids=str,
 )
 def test_requests_that_arrive_together_prefill_their_shared_prefix_once(program, tiny, family, layout):
@@ -47,6 +52,8 @@ def test_requests_that_arrive_together_prefill_their_shared_prefix_once(program,
         assert n_evaluated == pytest.approx(server.metric("prompt_tokens_total") - before, abs=6)
         return n_evaluated / (replies[0]["prompt_n"] + replies[0]["cache_n"])
 
+    if family == "gemma3":
+        require_flag(program, "--cache-idle-slots")  # Older builds may lose a window between two steps.
     with proxying(program, tiny(family), *FLAGS, *layout) as server:
         assert at_once(server, rows(0, 200), [None] * 3) <= 1.2
         assert at_once(server, rows(200, 230), "abc") > 2.9
@@ -106,7 +113,10 @@ def test_replies_count_the_steps_as_evaluated_as_the_bare_server_does(program, t
             chat = [message("user", prompt)]
             path, body = [
                 ("/completion", {"prompt": prompt, "n_predict": 1}),
-                ("/v1/chat/completions", {"messages": chat, "max_tokens": 1, "stream_options": {"include_usage": True}}),
+                (
+                    "/v1/chat/completions",
+                    {"messages": chat, "max_tokens": 1, "stream_options": {"include_usage": True}},
+                ),
                 ("/v1/responses", {"input": chat, "max_output_tokens": 1}),
                 ("/v1/messages", {"messages": chat, "max_tokens": 1}),
             ][number // 2]

@@ -22,7 +22,7 @@ def count_said(server, words):
 
 
 def test_a_projector(program, tiny, text, tmp_path):
-    """Older builds save no slot, and are passed through. With newer ones, text is cached."""
+    """Older builds save no slot, and are passed through. With newer ones, text is cached, and test_media.py has the rest."""
     flags = "--mmproj", tiny_models.projector(tmp_path / "projector.gguf"), "-fa", "off", *LOSSLESS
     pixmap = base64.b64encode(b"P6 32 32 255\n" + bytes(32 * 32 * 3)).decode()
     image = {"type": "image_url", "image_url": {"url": f"data:image/x-portable-pixmap;base64,{pixmap}"}}
@@ -36,7 +36,8 @@ def test_a_projector(program, tiny, text, tmp_path):
         is_passed_through = count_said(server, "while a projector is loaded") == 1
     assert found["prompt_n"] == (100 if is_passed_through else 1)
     assert gap(expected, found) <= ROUNDING
-    assert (second["prompt_n"], second["text"]) == (first["prompt_n"], first["text"])
+    assert second["text"] == first["text"]
+    assert second["prompt_n"] == first["prompt_n"] or not is_passed_through
 
 
 def test_a_draft_model(program, tiny, text):
