@@ -30,6 +30,7 @@ SECTIONS = (
     Section("growth", "cache.growth:measure", 3, "time and memory of `kvseq run` as the prompt grows"),
     Section("ablation", "codec.ablation:measure_steps", 4, "what each step of the codec buys"),
     Section("server", "server.latency:measure", 6, "the patched llama-server beside the unpatched one"),
+    Section("traffic", "server.traffic:measure", 7, "five clients on three servers, with restarts", has_raw_tier=True),
     Section("serve_overhead", "server.proxy:measure_overhead", 12, "`kvseq serve` beside the bare llama-server"),
     Section("serve_restore", "server.proxy:measure_restore", 14, "a long prompt restored by `kvseq serve`"),
     Section("rate_rules", "codec.ablation:measure_rate_rules", 5, "what each rule of rate control buys"),
