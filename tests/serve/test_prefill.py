@@ -120,7 +120,9 @@ def test_replies_count_the_steps_as_evaluated_as_the_bare_server_does(program, t
                 ("/v1/responses", {"input": chat, "max_output_tokens": 1}),
                 ("/v1/messages", {"messages": chat, "max_tokens": 1}),
             ][number // 2]
-            response = server.http.post(path, json=body | {"stream": stream, "temperature": 0})
+            body |= {"stream": stream, "temperature": 0}
+            # The bare server closes a connection after a stream, and does not say so.
+            response = server.http.post(path, json=body, headers={"Connection": "close"})
             found.append(counts_in(list(events_of(response)) if stream else response.json()))
         return found
 
