@@ -25,6 +25,10 @@ class Store:
         """Return the store's size, its hits and misses, and what sharing and compression have saved."""
         return self._manage("stats")
 
+    def log(self) -> Report:
+        """Return the records of recent "requests", oldest first: where their tokens came from, and why any missed."""
+        return self._manage("log")
+
     def list(self, model: PathLike | None = None) -> Report:
         """Return the stored prompts and conversations.
 
@@ -61,7 +65,7 @@ class Store:
         return self._manage("remove", entry, prompt, **flags)
 
     def purge(self) -> Report:
-        """Remove every entry and conversation. Calibration profiles are kept."""
+        """Remove every entry and conversation, and the log. Calibration profiles are kept."""
         return self._manage("purge")
 
     def push(self, shared: PathLike, entry: str | None = None, *, prompt: str | None = None, **flags: object) -> Report:
@@ -77,7 +81,7 @@ class Store:
         return self._manage("pull", None, prompt, shared=shared, model=model, **flags)
 
     def _manage(self, action: str, entry: str | None = None, prompt: str | None = None, /, **flags: object) -> Report:
-        _native.bind_pinned_llama()  # to tokenize a prompt, or to show an entry's text
+        _native.bind_pinned_llama()  # to tokenize a prompt
         options = _native.options(**self._settings, **flags)
         c_entry = ffi.NULL if entry is None else _native.c_string(entry)
         if prompt is None:

@@ -70,7 +70,7 @@ Json compact_store(const Settings &settings, const Calibrator &calibrate, Progre
     return {{"bytes_before", bytes_before},
             {"bytes", after.usage},
             {"hot_bytes", after.raw_tier_bytes},
-            {"models", report_models(settings.store)}};
+            {"models", report_models(settings.store, after)}};
 }
 
 } // namespace kvseq

@@ -1,10 +1,13 @@
 #include "admin/manage.h"
 
+#include "admin/compare.h"
 #include "admin/list.h"
 #include "admin/stats.h"
+#include "admin/trie.h"
 #include "admin/verify.h"
 #include "admin/why.h"
 #include "base/text.h"
+#include "cache/request_log.h"
 #include "cache/shorten.h"
 #include "remote/fetch.h"
 #include "remote/publish.h"
@@ -21,6 +24,12 @@ class EntryActions {
         : settings_(settings), request_(request), load_tokenizer_(load_tokenizer), store_(settings.store.open()) {}
 
     Json why() const { return explain_lookup(store_, identify(request_.prompt.value_or("")), settings_.cache.level); }
+
+    Json text() const { return report_text(store_, settings_.model.path, store::find_entry(store_, required_id())); }
+
+    Json compare() const {
+        return compare_with_stored(store_, settings_.model.path, read_request_log(store_), required_id());
+    }
 
     Json set_pinned(bool pinned) const {
         Json ids = Json::array();
@@ -59,6 +68,13 @@ class EntryActions {
   private:
     IdentifiedPrompt identify(const std::string &text) const {
         return identify_prompt(settings_, text, load_tokenizer_);
+    }
+
+    const std::string &required_id() const {
+        if (!request_.id || request_.prompt) {
+            fail(KVSEQ_ERR_ARGUMENT, "'", request_.action, "' takes an id, and no prompt");
+        }
+        return *request_.id;
     }
 
     // Returns nothing if the entry is named by its prompt.
@@ -126,6 +142,15 @@ class EntryActions {
     const store::Store store_;
 };
 
+Json report_log(const store::Store &store) {
+    Json requests = Json::array();
+    for (Json record : read_request_log(store)) {
+        record["summary"] = summarize_request(record);
+        requests.push_back(std::move(record));
+    }
+    return {{"requests", std::move(requests)}};
+}
+
 } // namespace
 
 Json manage(const Settings &settings, ManageRequest request, const ManageHooks &hooks) {
@@ -138,6 +163,12 @@ Json manage(const Settings &settings, ManageRequest request, const ManageHooks &
     const EntryActions entry(settings, request, hooks.load_tokenizer);
     if (action == "why") {
         return entry.why();
+    }
+    if (action == "text") {
+        return entry.text();
+    }
+    if (action == "compare") {
+        return entry.compare();
     }
     if (action == "pin" || action == "unpin") {
         return entry.set_pinned(action == "pin");
@@ -159,7 +190,13 @@ Json manage(const Settings &settings, ManageRequest request, const ManageHooks &
         return report_stats(settings.store);
     }
     if (action == "list") {
-        return list_entries(settings.store, settings.model, hooks.load_tokenizer);
+        return list_entries(settings.store.open(), settings.model.path);
+    }
+    if (action == "trie") {
+        return report_trie(settings.store.open(), settings.model.path);
+    }
+    if (action == "log") {
+        return report_log(settings.store.open());
     }
     if (action == "verify") {
         return verify_store(settings.store);
@@ -169,7 +206,7 @@ Json manage(const Settings &settings, ManageRequest request, const ManageHooks &
         return {{"removed", store::purge(settings.store.open())}};
     }
     fail(KVSEQ_ERR_ARGUMENT, "unknown action '", action,
-         "': use stats, list, why, verify, pin, unpin, remove, purge, push or pull");
+         "': use stats, log, list, trie, text, why, compare, verify, pin, unpin, remove, purge, push or pull");
 }
 
 } // namespace kvseq

@@ -16,7 +16,7 @@ struct ManageRequest {
 
 // What the actions need from the layers that use libllama.
 struct ManageHooks {
-    // Called only for a prompt, and for the text that "list" shows.
+    // Called only for a prompt.
     TokenizerLoader load_tokenizer;
     // An unfinished calibration's files may hold the user's text, so "purge" removes them too.
     std::function<void(const Path &profiles_folder)> discard_calibration_files;

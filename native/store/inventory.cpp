@@ -54,6 +54,28 @@ class TrieCopy {
         return entry;
     }
 
+    // Adds up the records under each root.
+    std::map<Digest, TierBytes> bytes_by_root() const {
+        std::vector<const Row *> parents_first;
+        for (const auto &[id, row] : rows_) {
+            if (row.is_in_trie()) {
+                parents_first.push_back(&row);
+            }
+        }
+        std::sort(parents_first.begin(), parents_first.end(),
+                  [](const Row *a, const Row *b) { return a->begin < b->begin; });
+
+        std::map<Digest, Digest> roots;
+        std::map<Digest, TierBytes> totals;
+        for (const Row *row : parents_first) {
+            const auto of_parent = roots.find(row->parent);
+            const Digest root = of_parent == roots.end() ? row->parent : of_parent->second;
+            roots[row->id] = root;
+            (row->is_raw ? totals[root].raw : totals[root].compressed) += round_up(row->bytes, kBlockBytes);
+        }
+        return totals;
+    }
+
   private:
     const Row *find(const Digest &id) const {
         const auto found = rows_.find(id);
@@ -116,6 +138,7 @@ Inventory take_inventory(const Store &store) {
     });
 
     const TrieCopy trie(std::move(rows));
+    inventory.bytes_by_root = trie.bytes_by_root();
     for (const auto &[id, row] : trie.rows()) {
         if (row.kind == Kind::conversation) {
             inventory.conversations.push_back(row);

@@ -25,6 +25,12 @@ struct Entry {
     uint64_t bytes = 0;
 };
 
+// What some chunks and checkpoints count against the cap.
+struct TierBytes {
+    uint64_t raw = 0;
+    uint64_t compressed = 0;
+};
+
 struct Inventory {
     std::vector<Entry> entries; // the most recently used first
     std::vector<Row> conversations;
@@ -34,6 +40,7 @@ struct Inventory {
 
     uint64_t raw_tier_bytes = 0;
     uint64_t max_raw_tier_bytes = 0;
+    std::map<Digest, TierBytes> bytes_by_root;
 
     // These are totals over the chunks and the checkpoints.
     uint64_t n_chunks = 0;
