@@ -9,6 +9,8 @@ from pykvseq._native import Report
 
 # Fewer pieces than this agree by chance.
 _SHORTEST_AGREEMENT = 4
+# By their spaces alone, any two texts have a ratio of up to a half.
+_RATIO_OF_LIKE_TEXTS = 0.7
 
 
 def mark(comparison: Report) -> Report:
@@ -20,7 +22,8 @@ def mark(comparison: Report) -> Report:
     stored, prompt = (re.findall(r"\w+|\W", text) for text in texts.values())
     stored_runs = []
     prompt_runs = []
-    steps = difflib.SequenceMatcher(None, stored, prompt, autojunk=False).get_opcodes()
+    matcher = difflib.SequenceMatcher(None, stored, prompt, autojunk=False)
+    steps = matcher.get_opcodes()
     for number, (kind, stored_begin, stored_end, prompt_begin, prompt_end) in enumerate(steps):
         n_pieces = min(stored_end - stored_begin, prompt_end - prompt_begin)
         is_first = number == 0
@@ -34,4 +37,9 @@ def mark(comparison: Report) -> Report:
         prompt_runs.append(["".join(prompt[prompt_begin:prompt_end]), differs])
 
     is_same_text = texts["stored"].startswith(texts["prompt"]) or texts["prompt"].startswith(texts["stored"])
-    return comparison | {"stored": stored_runs, "prompt": prompt_runs, "is_same_text": is_same_text}
+    return comparison | {
+        "stored": stored_runs,
+        "prompt": prompt_runs,
+        "is_same_text": is_same_text,
+        "agrees_later": matcher.ratio() > _RATIO_OF_LIKE_TEXTS,
+    }

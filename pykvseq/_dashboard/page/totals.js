@@ -35,22 +35,24 @@ const tiers = (raw, compressed) => [["compressed", compressed], ["raw", raw]];
 
 function store(stats) {
   const compressed = stats.models.reduce((sum, model) => sum + model.compressed_bytes, 0);
-  const rawCap = stats.max_hot_bytes ? ` of ${size(stats.max_hot_bytes)}` : "";
+  const rawCap = stats.max_hot_bytes ? `, of ${size(stats.max_hot_bytes)}` : "";
   return [
     ...figure("Store", size(stats.bytes), stats.max_bytes ? `of its cap of ${size(stats.max_bytes)}` : ""),
     bar(tiers(stats.hot_bytes, compressed), stats.max_bytes),
-    legend([["compressed", `${size(compressed)} compressed`], ["raw", `${size(stats.hot_bytes)}${rawCap} raw`]]),
+    legend([["compressed", `${size(compressed)} compressed`], ["raw", `${size(stats.hot_bytes)} raw${rawCap}`]]),
   ];
 }
 
 // The sentence has commands between backticks.
 const withCode = (sentence) => sentence.split("`").map((part, index) => (index % 2 ? html("code", {}, part) : part));
 
-function models(all) {
+function models([all, cap]) {
   const largest = Math.max(...all.map((model) => model.hot_bytes + model.compressed_bytes));
   return all.map((model) =>
     html("div", { class: "model" },
-      html("b", {}, model.model),
+      html("div", {},
+        html("b", {}, model.model),
+        html("div", { class: "muted" }, `${percent((model.hot_bytes + model.compressed_bytes) / cap)} of the cap`)),
       html("div", {},
         bar(tiers(model.hot_bytes, model.compressed_bytes), largest),
         legend(tiers(model.hot_bytes, model.compressed_bytes).map(([tier, bytes]) => [tier, `${size(bytes)} ${tier}`]))),
@@ -61,7 +63,7 @@ export function showTotals(stats) {
   show(byId("hit-rate"), stats, hitRate);
   show(byId("time-saved"), stats, timeSaved);
   show(byId("store"), stats, store);
-  show(byId("models").lastElementChild, stats.models, models);
+  show(byId("models").lastElementChild, [stats.models, stats.max_bytes], models);
   show(byId("directory"), stats.directory, (directory) => directory);
   byId("models").hidden = stats.models.length === 0;
 }
