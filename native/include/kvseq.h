@@ -401,9 +401,13 @@ KVSEQ_API void kvseq_detach(kvseq_cache *cache);
 /* Runs one action of `kvseq cache`, and sets `*report`. A prompt is text of `prompt_size` bytes, and an id is one
  * that "list" reported. Pass NULL for `id` or `prompt` when it is not used.
  *
- *   "stats", "list", "verify", "purge"    take neither.
+ *   "stats", "log", "list"                take neither.
+ *   "verify", "purge"                     take neither.
  *   "why", "pull"                         take a prompt, and need the options' model.
- *   "pin", "unpin", "remove", "push"      take either an id, or a prompt with the options' model. */
+ *   "pin", "unpin", "remove", "push"      take either an id, or a prompt with the options' model.
+ *
+ * Three more actions serve `kvseq dashboard`, and their reports may change with any release: "trie" takes neither,
+ * "text" takes an id, and "compare" takes as its id the "branch" of a request in the log. */
 KVSEQ_API kvseq_status kvseq_manage(const kvseq_options *options, const char *action, const char *id,
                                     const char *prompt, size_t prompt_size, kvseq_buffer **report);
 

@@ -17,18 +17,12 @@ from pykvseq._errors import KvseqError
 _DEFAULT_PORT = 8090
 
 
-def _port(text: str) -> int:
-    if not text.isdecimal() or int(text) > 65535:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 to 65535")
-    return int(text)
-
-
 def _make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "kvseq dashboard", description="Serve a page that shows what is cached, and why requests missed."
     )
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
-    parser.add_argument("--port", type=_port, default=_DEFAULT_PORT, help="0 takes a free one (default: %(default)s)")
+    parser.add_argument("--port", type=int, default=_DEFAULT_PORT, help="0 takes a free one (default: %(default)s)")
     parser.add_argument("--dir", dest="directory", metavar="DIR", help="the cache's folder (default: $KVSEQ_DIR)")
     parser.add_argument("--max-size", metavar="SIZE", help="its cap (default: $KVSEQ_MAX_SIZE)")
     parser.add_argument("--hot-size", metavar="SIZE", help="how much of that may be raw (default: $KVSEQ_HOT_SIZE)")
@@ -40,7 +34,7 @@ def _make_parser() -> argparse.ArgumentParser:
 def _listen(host: str, port: int) -> socket.socket:
     try:
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except (OSError, TypeError) as error:  # The second is for a name that cannot be encoded.
+    except (OSError, OverflowError, TypeError) as error:  # The last is for a name that cannot be encoded.
         sys.exit(f"kvseq: cannot listen on {host}, port {port}: {error}")
 
 

@@ -49,7 +49,7 @@ def test_only_other_users_need_the_key(dashboard):
 def test_bad_input_is_refused_with_its_cause(dashboard):
     server = dashboard()
     assert "cannot listen on 127.0.0.1" in refusal("dashboard", "--port", server.port)
-    assert "0 to 65535" in kvseq("dashboard", "--port", 65536, status=USAGE_ERROR).stderr
+    assert "0-65535" in refusal("dashboard", "--port", 65536)
     assert "lots" in kvseq("dashboard", "--max-size", "lots", status=USAGE_ERROR).stderr
     for path, cause in [
         ("entries/abc", "no entry has an id"),
