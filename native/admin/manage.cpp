@@ -203,6 +203,7 @@ Json manage(const Settings &settings, ManageRequest request, const ManageHooks &
     }
     if (action == "purge") {
         hooks.discard_calibration_files(Profiles(settings.store).folder());
+        std::filesystem::remove_all(settings.store.folder() / "media-layouts"); // of `kvseq serve`
         return {{"removed", store::purge(settings.store.open())}};
     }
     fail(KVSEQ_ERR_ARGUMENT, "unknown action '", action,

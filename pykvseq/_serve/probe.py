@@ -198,7 +198,7 @@ class Prober:
         settings = json.dumps([props.get("build_info"), *server.projector_settings()])
         await store.set_projector(projector, settings)
         stats = await asyncio.to_thread(Store(self._flags.store["directory"]).stats)
-        return MediaLayouts(Path(stats["directory"]) / "media", f"{projector.resolve()} {settings}")
+        return MediaLayouts(Path(stats["directory"]) / "media-layouts", f"{projector.resolve()} {settings}")
 
     def _would_cache_idle_slots(self) -> bool:
         is_on = self._flags.server.switch("--cache-idle-slots", "LLAMA_ARG_CACHE_IDLE_SLOTS", default=True)

@@ -11,6 +11,8 @@ from support.marks import case_in_full
 from support.server import message, post
 from support.stock import ROUNDING, gap, rows
 
+import pykvseq
+
 FLAGS = "-t", 1, "-fa", "off"
 
 
@@ -34,7 +36,7 @@ def write_projector(kind, path):
 @pytest.mark.parametrize(
     ("family", "kind"), [("llama", "image"), case_in_full("qwen2vl", "grid"), case_in_full("llama", "audio")]
 )
-def test_what_follows_a_medium_is_restored_with_the_same_one_only(tiny, tmp_path, family, kind):
+def test_what_follows_a_medium_is_restored_with_the_same_one_only(tiny, tmp_path, store, family, kind):
     """The patched server is upstream's, as long as its own cache is off."""
     flags = *FLAGS, "--mmproj", write_projector(kind, tmp_path / "projector.gguf")
     same, alike = media.image(0, 96, 64), media.image(0, 96, 64, flipped_bit=True)
@@ -57,6 +59,10 @@ def test_what_follows_a_medium_is_restored_with_the_same_one_only(tiny, tmp_path
     assert 70 < found[1]["cache_n"] < 90  # the text before the medium
     assert found[2]["cache_n"] > expected[0]["prompt_n"] - 10
 
+    assert any((store / "media-layouts").iterdir())
+    pykvseq.Store().purge()
+    assert not (store / "media-layouts").exists()
+
 
 @pytest.mark.full
 def test_another_projector_or_a_damaged_layout_costs_only_a_miss(tiny, tmp_path, store):
@@ -66,7 +72,7 @@ def test_another_projector_or_a_damaged_layout_costs_only_a_miss(tiny, tmp_path,
 
     projector = media.grid_projector(tmp_path / "projector.gguf")
     assert reused(projector) == 0
-    (layout,) = (store / "media").iterdir()
+    (layout,) = (store / "media-layouts").iterdir()
     layout.write_text(layout.read_text().replace("-1, ", "", 1))
     assert reused(projector) < 90
     assert reused(projector) > 300
