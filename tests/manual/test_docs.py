@@ -102,7 +102,7 @@ def free_port():
 def assert_no_warning(log, command):
     """kvseq turns most failures into warnings, so an example that exits with 0 may still have failed."""
     if command.startswith("kvseq serve "):
-        warning = r"^kvseq: (?!listening on|caching:|slot \d+ restored).*"
+        warning = r"^kvseq: (?!listening on|caching:|\d+ tokens: ).*"
     elif command.startswith("kvseq "):
         warning = r"kvseq: warning: .*"
     elif command.startswith("python"):
