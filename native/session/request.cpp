@@ -1,10 +1,8 @@
 #include "session/request.h"
 
 #include "base/clock.h"
-#include "cache/moved_span.h"
 #include "cache/stored_prefix.h"
 #include "session/checkpoint_plan.h"
-#include "session/queue_save.h"
 
 #include <utility>
 
@@ -12,8 +10,6 @@ namespace kvseq {
 namespace {
 
 constexpr int kMaxRestores = 3; // each but the first goes around a bad record
-constexpr size_t kCatchUpBatchTokens = 128;
-constexpr size_t kMinProgressTokens = 512;
 
 } // namespace
 
@@ -266,55 +262,6 @@ void Request::learn_from_restore() {
     }
 }
 
-// ---- A prefix that another request is prefilling ----
-
-Request::Phase Request::ask_for_copy(const Deadline &deadline) {
-    // A host that blocks could not evaluate the other prompt meanwhile.
-    if (deadline.is_unlimited() || n_exact_ != kAll || !draft_can_catch_up()) {
-        return finish_target();
-    }
-    const SharedPrefills::Offer offer = services_.prefills.best_offer(*target_.cache, restorable_tokens(), n_held_);
-    if (offer.n_tokens == 0) {
-        return finish_target();
-    }
-    awaited_prefill_ = offer.prefill;
-    awaited_copy_ = offer.prefill.lock()->ask({n_held_, offer.n_tokens});
-    return Phase::await_copy;
-}
-
-Request::Phase Request::await_copy(const Deadline &deadline) {
-    const std::shared_ptr<SharedPrefill> prefill = awaited_prefill_.lock();
-    if (prefill) {
-        prefill->serve();
-    }
-    if (awaited_copy_->n_tokens > 0) {
-        start_restore(target_,
-                      copied_prefix(std::move(awaited_copy_), prompt_.tokens, target_.engine, target_.id, n_held_));
-        return Phase::restore_copy;
-    }
-    if (prefill && prefill->has_promised(awaited_copy_) && !deadline.is_unlimited()) {
-        return Phase::await_copy;
-    }
-    awaited_copy_.reset();
-    return Phase::look_up_target; // The other request may have saved what it got to.
-}
-
-Request::Phase Request::restore_copy(const Deadline &deadline) {
-    if (!step_restore(deadline)) {
-        return Phase::restore_copy;
-    }
-    const bool is_complete = restore_->is_complete();
-    const size_t n_before = std::exchange(n_held_, restore_->n_held());
-    restore_.reset();
-    if (n_held_ < n_before) {
-        keep_at_most(n_held_);
-    } else {
-        outcome_.n_from_memory += n_held_ - n_before;
-        n_from_store_ = n_held_;
-    }
-    return is_complete ? ask_for_copy(deadline) : finish_target();
-}
-
 // ---- The end of exact reuse ----
 
 Request::Phase Request::finish_target() {
@@ -355,133 +302,6 @@ const char *Request::reason_for_prefill() const {
         return reasons::kDiffers;
     }
     return n_held_ == 0 && fork.position == 0 ? reasons::kEmpty : reasons::kHit;
-}
-
-// ---- The draft model ----
-
-Request::Phase Request::look_up_draft(const Deadline &deadline) {
-    const size_t n_in_draft = draft_->truncate(n_held_);
-    if (!lookup_) {
-        Lookup::Query query;
-        query.cache = draft_->cache;
-        query.tokens = prompt_.prefix(n_held_);
-        query.n_held = n_in_draft;
-        lookup_.emplace(services_, std::move(query));
-    }
-    const std::optional<Lookup::Result> found = lookup_->step(deadline);
-    if (!found) {
-        return Phase::look_up_draft;
-    }
-    lookup_.reset();
-    services_.access_log.add_visit(found->hit);
-    const bool restored_target = n_held_ > n_at_start_;
-    if (!restored_target || found->hit.length() <= n_in_draft) {
-        return Phase::plan_spans;
-    }
-    start_restore(*draft_, stored_prefix(draft_->cache, found->hit, prompt_, draft_->engine, draft_->id, n_in_draft));
-    return Phase::restore_draft;
-}
-
-Request::Phase Request::restore_draft(const Deadline &deadline) {
-    if (!step_restore(deadline)) {
-        return Phase::restore_draft;
-    }
-    restore_.reset();
-    return Phase::plan_spans;
-}
-
-// Whether the draft model, if there is one, can evaluate by itself whatever the target gets from elsewhere.
-bool Request::draft_can_catch_up() const {
-    return !draft_ || (!draft_->reads_target && !prompt_.has_media(n_held_, prompt_.size()));
-}
-
-// A draft model that lags behind the target would fail the host's next batch, and an empty one drafts blind.
-Request::Phase Request::catch_up_draft(const Deadline &deadline) {
-    if (!draft_) {
-        return Phase::prefill;
-    }
-    size_t n_in_draft = draft_->truncate(n_held_);
-    if (draft_->reads_target) {
-        // This kind cannot run alone. EAGLE may lag by a token, but only after the host's own batch.
-        const size_t allowed_lag = n_known_ == n_at_start_ ? 1 : 0;
-        if (n_in_draft + allowed_lag < n_held_) {
-            draft_->truncate(0);
-        }
-        return Phase::prefill;
-    }
-    if (prompt_.has_media(n_in_draft, n_held_)) { // Only the host can evaluate those.
-        draft_->truncate(0);
-        return Phase::prefill;
-    }
-    const size_t batch_tokens = std::min(kCatchUpBatchTokens, draft_->engine.sizes().n_batch);
-    while (n_in_draft < n_held_) {
-        const Range batch{n_in_draft, std::min(n_held_, n_in_draft + batch_tokens)};
-        draft_->evaluator->evaluate(draft_->id, prompt_.tokens, batch);
-        n_in_draft = batch.last;
-        if (!deadline.is_unlimited()) {
-            break; // a host that polls has other sequences to serve
-        }
-    }
-    return n_in_draft == n_held_ ? Phase::prefill : Phase::catch_up_draft;
-}
-
-// ---- Approximate reuse ----
-
-bool Request::may_reuse_spans() const {
-    const bool is_lossy = options().level == Level::high || options().level == Level::compact;
-    return approximate_cache_ && is_lossy && !needs_checkpoints() && !draft_reads_target() && !prompt_.has_media();
-}
-
-Request::Phase Request::plan_spans(const Deadline &deadline) {
-    if (!may_reuse_spans() || !SpanPlanner::has_room(prompt_, n_held_) ||
-        prompt_.size() > target_.engine.sizes().n_ctx) {
-        return Phase::catch_up_draft;
-    }
-    if (!span_planner_) {
-        span_planner_.emplace(services_, SpanSources{target_.cache, approximate_cache_}, prompt_, n_held_,
-                              n_exact_ == kAll);
-    }
-    std::optional<SpanPlan> plan = span_planner_->step(deadline);
-    if (!plan) {
-        return Phase::plan_spans;
-    }
-    span_planner_.reset();
-    if (plan->is_due_for_refresh) {
-        outcome_.reason = reasons::kRefreshed;
-        if (n_exact_ != kAll) {
-            keep_at_most(n_exact_);
-            n_known_ = n_held_;
-            n_saved_ = n_held_;
-        }
-    }
-    spans_ = std::move(plan->spans);
-    if (!spans_.empty() && outcome_.reason == std::string(reasons::kHit)) {
-        outcome_.reason = reasons::kDiffers; // from a prompt that is stored in pieces, where the lookup does not see it
-    }
-    if (own_prefill_ && !spans_.empty()) {
-        own_prefill_->limit(spans_.front().range.first);
-    }
-    return Phase::catch_up_draft;
-}
-
-Request::Phase Request::splice_span(const Deadline &deadline) {
-    if (!step_restore(deadline)) {
-        return Phase::splice_span;
-    }
-    const Span span = std::move(spans_.front());
-    spans_.pop_front();
-    count_restore();
-    restore_.reset();
-    if (n_held_ > span.range.first) {
-        const bool follows_no_new_run = span.range.first < n_in_pieces_ + kMarginTokens + kMinSpanTokens;
-        if (n_exact_ == kAll || follows_no_new_run) {
-            n_in_pieces_ = n_held_;
-        }
-        n_exact_ = std::min(n_exact_, span.range.first);
-        outcome_.n_approximate += n_held_ - span.range.first;
-        services_.access_log.add_visit(span.path);
-    }
-    return Phase::catch_up_draft;
 }
 
 // ---- Stops in the prefill ----
@@ -532,101 +352,6 @@ void Request::take_checkpoint(CachedSequence &sequence, const Deadline &deadline
         save_sequence(sequence, prompt_.prefix(n_held_), deadline);
         break;
     }
-}
-
-// ---- Saving ----
-
-bool Request::save_progress(size_t n_held) {
-    if (phase_ != Phase::prefill || prompt_.empty() || options().level == Level::replay) {
-        return false;
-    }
-    // This leaves the chunks and the checkpoints as one save of the whole prompt would.
-    size_t n_tokens = std::min({n_held, target_.length(), prompt_.size() - 1, n_exact_});
-    if (!needs_checkpoints()) {
-        n_tokens -= n_tokens % codec::kChunkTokens;
-    }
-    n_tokens = outside_media(prompt_.tokens, n_tokens);
-    // A copy of only the new tokens costs nothing extra. Any other is made at growing intervals, and one at a time.
-    size_t interval = kMinProgressTokens;
-    if (needs_checkpoints() || !target_.engine.has_ranged_access()) {
-        interval = std::max({interval, (n_saved_ - n_known_) / 2, n_saved_ / 16});
-    }
-    if (n_tokens < n_saved_ + interval ||
-        (!target_.engine.has_ranged_access() && !services_.saves.wait_until_written(target_.cache.get(), 0))) {
-        return false;
-    }
-    save_exact(prompt_.prefix(n_tokens), /*is_progress=*/true);
-    n_saved_ = n_tokens;
-    return true;
-}
-
-void Request::save(const Tokens &tokens) {
-    if (own_prefill_) {
-        own_prefill_->limit(common_prefix(prompt_.tokens, tokens));
-        own_prefill_->serve();
-        own_prefill_.reset();
-    }
-    if (restore_ || tokens.empty()) {
-        return;
-    }
-    if (tokens.size() <= n_exact_) {
-        save_exact(tokens, /*is_progress=*/false);
-        return;
-    }
-    // A changing header and its margin would be of no use to any later prompt.
-    if (n_exact_ >= n_known_ + kMarginTokens + kMinSpanTokens) {
-        save_exact(prefix_of(tokens, n_exact_), /*is_progress=*/false);
-    }
-    if (may_reuse_spans()) {
-        queue_pieces(tokens, std::max(n_in_pieces_, n_exact_), target_, approximate_cache_, services_);
-    }
-}
-
-void Request::save_exact(const Tokens &tokens, bool is_progress) {
-    const Deadline unlimited(-1);
-    // The draft model goes first, since the target's KV may be predicted from it.
-    if (draft_) {
-        save_sequence(*draft_, tokens, unlimited, is_progress);
-    }
-    save_sequence(target_, tokens, unlimited, is_progress);
-}
-
-void Request::save_sequence(CachedSequence &sequence, const Tokens &tokens, const Deadline &deadline,
-                            bool is_progress) {
-    Save save;
-    if (sequence.engine.starts_at_zero(sequence.id)) {
-        const size_t n_named = sequence.engine.positions(sequence.id).count_named(tokens);
-        save.tokens = prefix_of(tokens, outside_media(tokens, std::min(n_named, sequence.length())));
-    }
-    const size_t n_of_prompt = common_prefix(prompt_.tokens, save.tokens);
-    save.n_prompt = is_progress ? prompt_.size() : n_of_prompt;
-    if (n_saved_ > n_known_) {
-        save.first_new = n_known_;
-    }
-    save.message_ends = services_.message_ends;
-    if (needs_checkpoints()) {
-        save.last_user_end = services_.last_user_end(save.tokens);
-    }
-    for (Checkpoint &checkpoint : std::exchange(sequence.checkpoints, {})) {
-        if (checkpoint.position <= n_of_prompt) {
-            save.checkpoints.push_back(std::move(checkpoint));
-        }
-    }
-    save.can_calibrate = !sequence.reads_target;
-    if (options().predictor == Predictor::draft && draft_ && &sequence == &target_) {
-        save.draft_cache = draft_->cache;
-    }
-    const auto wait_seconds = [&](size_t n_new) { return is_progress ? 0 : save_wait_seconds(n_new); };
-    queue_save(std::move(save), sequence, services_, wait_seconds, deadline);
-}
-
-// How long to wait for earlier saves to free their memory, for the sake of that many tokens.
-double Request::save_wait_seconds(size_t n_tokens) const {
-    // A host with ranged access is the patched server, whose other requests would wait too, and gain nothing.
-    if (target_.engine.has_ranged_access() || target_.cache->store().lock().is_stuck()) {
-        return 0;
-    }
-    return services_.costs.prefill_seconds(n_tokens);
 }
 
 } // namespace kvseq

@@ -78,7 +78,7 @@ def test_reuse_is_only_for_who_asks(model, text):
     first, later, longer = (policy(opening, text(400)) for opening in (FIRST, LATER, LONGER))
     run(model, first)
     assert run(model, later, "--reuse-edits")["evaluated_tokens"] <= MAX_EVALUATED_AFTER_AN_EDIT
-    # What was reused is approximate, so it was not stored.
+    # What was reused is approximate, so it was not stored as that prompt.
     assert report("cache", "why", "-m", model, "-p", later)["stored_tokens"] <= MAX_EVALUATED_AFTER_AN_EDIT
     assert restored(model, later, "--reuse-edits", "--namespace", "other") == 0
 
@@ -91,7 +91,6 @@ def test_reuse_is_only_for_who_asks(model, text):
         assert server.complete(longer)["prompt_n"] > 300
 
 
-def test_a_long_edit_is_prefilled(model, text):
+def test_a_long_edit_is_evaluated_and_what_follows_it_is_reused(model, text):
     run(model, policy(FIRST, text(400)))
-    assert restored(model, policy(LATER, text(400)), "--reuse-edits") > 300
-    assert restored(model, policy(text(60, 5000), text(400)), "--reuse-edits") < 20
+    assert 60 < run(model, policy(text(60, 5000), text(400)), "--reuse-edits")["evaluated_tokens"] <= 60 + 40

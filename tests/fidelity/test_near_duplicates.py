@@ -130,3 +130,21 @@ def test_reuse_keeps_the_fidelity_of_high(profile, model, text, opening):
     # Once the cache is closed, nothing approximate is left in the context. The prompt's start is enough to show it.
     opening_of_edited = llm.tokenize(edited.encode())[:200]
     assert prefilled(llm, opening_of_edited) >= len(opening_of_edited) - MAX_EVALUATED_AFTER_AN_EDIT
+
+
+def test_a_chat_that_is_reused_from_pieces_stays_close_to_a_prefill(model, text):
+    def prompt(n_turns):
+        return policy(
+            f"Build {'7f3' * n_turns}", text(200) + "".join(text(70, 1000 * i) for i in range(1, n_turns + 1))
+        )
+
+    llm = load(model, logits_all=True)
+    tail = llm.tokenize((text(40, 3070) + text(60, 2000)).encode())  # the next tokens, and a quotation from a piece
+    reference = log_probabilities_after(llm, prompt(3), tail)
+    for n_turns in range(3):
+        with pykvseq.attach(llm, reuse_edits=True):
+            llm(prompt(n_turns), max_tokens=1)
+    with pykvseq.attach(llm, reuse_edits=True) as cache:
+        result = log_probabilities_after(llm, prompt(3), tail)
+    assert cache.last_request["tokens_approximate"] > 300
+    assert kl(reference, result) < 0.02

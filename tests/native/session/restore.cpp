@@ -195,24 +195,4 @@ TEST(session_restores_a_draft_model_or_catches_it_up) {
     }
 }
 
-TEST(session_keeps_the_hosts_own_kv_when_an_edit_matters) {
-    const TemporaryFolder folder;
-    Settings settings = settings_in(folder);
-    settings.cache.level = Level::high;
-    settings.cache.reuse_edits = true;
-    Tokens prompt = random_tokens(800, 1);
-    FakeHost(settings).read_and_save(prompt);
-
-    // The fake's KV after an edit has nothing in common with what it was before.
-    constexpr size_t kEdited = 100;
-    prompt[kEdited] = 'X';
-    FakeHost restarted(settings);
-    restarted.session.begin(0, Prompt{prompt}, 0);
-    const kvseq_step margin = restarted.session.advance(0, 0, -1);
-    CHECK(margin.n_ready == kEdited && margin.stop < prompt.size());
-    restarted.engine->evaluate(0, prompt, {margin.n_ready, margin.stop});
-    const kvseq_step after = restarted.session.advance(0, margin.stop, -1);
-    CHECK(after.n_ready == margin.stop && after.n_exact == margin.stop && after.stop == prompt.size());
-}
-
 } // namespace kvseq::test
