@@ -4,6 +4,7 @@ import pytest
 from llama_cpp import LlamaGrammar
 from llama_server import wait_until
 from support.llama import load
+from support.marks import in_full
 from support.server import message
 from support.stock import rows
 from support.store import stats, stored_tokens
@@ -64,7 +65,7 @@ def test_retrieved_notes_are_reused_in_any_order(tiny):
         assert reused(chat(llm, cache, with_notes([2, 1]))) == 0
 
 
-@pytest.mark.parametrize("is_restarted", [False, True])
+@pytest.mark.parametrize("is_restarted", [*in_full(False), True])
 def test_an_answer_that_comes_back_as_text_matches_its_generated_tokens(tiny, is_restarted):
     llm = load(tiny())
     tokens, grammar = odd_answer(lambda text: llm.tokenize(text.encode()))

@@ -14,12 +14,17 @@ from support.traffic import odd_answer, sliding, with_header, with_notes
 import pykvseq
 
 BUILDS = ["3fa9c1", "b07e22", "51d8f4", "e6c03a", "9a47bd", "0c1f68"]
-FAMILIES = ["llama", "lfm2", "gemma3", *in_full("mamba")]
+FAMILIES = ["llama", "lfm2", *in_full("gemma3", "mamba")]
 COUNTERS = ["requests", "hits", "misses", "prompt_tokens", "tokens_from_memory", "tokens_restored", "tokens_evaluated"]
 
 
 def total(reply):
     return reply["cache_n"] + reply["prompt_n"]
+
+
+def only(server, word):
+    """Return a logit bias that makes an answer that word, over and over."""
+    return [[token, 100] for token in server.tokenize(word)]
 
 
 def log_probabilities(reply):
@@ -176,10 +181,10 @@ def test_reuse_of_an_answer_ends_at_a_changed_word_or_at_a_control_token(tiny):
 # ---- Requests that arrive together ----
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("layout", [("-np", 3), ("-np", 3, "-kvu")], ids=["streams", "unified"])
+@pytest.mark.parametrize("family", ["llama", "gemma3", *in_full("lfm2", "mamba")])
+@pytest.mark.parametrize("layout", ["--no-kv-unified", "--kv-unified"])
 def test_requests_that_arrive_together_prefill_their_prefix_once(tiny, family, layout):
-    with serving(tiny(family), "-c", 12288, *layout, *LOSSLESS_SERVER) as server:
+    with serving(tiny(family), "-c", 12288, "-np", 3, layout, *LOSSLESS_SERVER) as server:
         system = message("system", rows(0, 200))
         prompts = [render(server, [system, message("user", word)]) for word in ("Why?", "Which jam?", "How many jars?")]
         replies = predict(server, prompts)
@@ -191,7 +196,7 @@ def test_requests_that_arrive_together_prefill_their_prefix_once(tiny, family, l
 def test_a_request_copies_the_prompt_of_one_that_is_generating(tiny):
     with serving(tiny(), "-c", 12288, "-np", 3, "--no-context-shift") as server:
         # Too short to be saved while it runs.
-        with server.stream(rows(0, 30) + "Why?", 3000, grammar="root ::= [a-z]+") as stream:
+        with server.stream(rows(0, 30) + "Why?", 3000, logit_bias=only(server, " jam")) as stream:
             next(iter(stream))
             assert server.complete(rows(0, 30) + "How many?")["prompt_n"] < 8
 
@@ -209,7 +214,7 @@ def test_requests_with_different_salts_share_no_prefill(tiny):
 def test_a_prompt_survives_a_kill_during_its_answer(tiny, family):
     with serving(tiny(family), "-c", 65536, "-np", 1) as server:
         n_prompt = len(server.tokenize(rows(0, 200)))
-        with server.stream(rows(0, 200), 60000, grammar="root ::= [a-z]+") as stream:
+        with server.stream(rows(0, 200), 60000, logit_bias=only(server, " jam")) as stream:
             next(iter(stream))
             wait_until(lambda: stored_tokens() > n_prompt - 256)
             assert stats()["requests"] == 0
