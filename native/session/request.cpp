@@ -320,8 +320,7 @@ size_t Request::next_stop() const {
 
 Request::Phase Request::handle_stop(const Deadline &deadline) {
     if (!spans_.empty()) {
-        start_restore(target_, moved_span(spans_.front(), prompt_.tokens, target_.engine, target_.id));
-        return Phase::splice_span;
+        return start_splice();
     }
     checkpoint_stops_.erase(n_held_);
     take_checkpoint(target_, deadline);

@@ -1,4 +1,5 @@
-// One prompt on its way into a sequence: the policy behind kvseq_advance() and kvseq_save().
+// One prompt on its way into a sequence: the policy behind kvseq_advance() and kvseq_save(). request.cpp runs the
+// phases and restores the stored prefix, and each request_*.cpp has one of the other jobs.
 #pragma once
 
 #include "base/clock.h"
@@ -81,6 +82,7 @@ class Request {
     Phase ask_for_copy(const Deadline &deadline);
     Phase finish_target();
     const char *reason_for_prefill() const;
+    Phase start_splice();
     size_t next_stop() const;
     Phase handle_stop(const Deadline &deadline);
     void take_checkpoint(CachedSequence &sequence, const Deadline &deadline);

@@ -41,6 +41,11 @@ Request::Phase Request::plan_spans(const Deadline &deadline) {
     return Phase::catch_up_draft;
 }
 
+Request::Phase Request::start_splice() {
+    start_restore(target_, moved_span(spans_.front(), prompt_.tokens, target_.engine, target_.id));
+    return Phase::splice_span;
+}
+
 Request::Phase Request::splice_span(const Deadline &deadline) {
     if (!step_restore(deadline)) {
         return Phase::splice_span;

@@ -104,7 +104,9 @@ Session::~Session() {
 }
 
 void Session::require_draft_allowed(size_t n_draft_sequences) const {
-    if (draft_model_ || !slots_.empty() || n_draft_sequences < target_.engine->sizes().n_sequences) {
+    // A host with callbacks does not say how many sequences it uses.
+    const size_t n_needed = target_.evaluator ? target_.engine->sizes().n_sequences : 1;
+    if (draft_model_ || !slots_.empty() || n_draft_sequences < n_needed) {
         fail(KVSEQ_ERR_ARGUMENT, "attach one draft, with all of the target's sequences, before any prompt");
     }
 }
@@ -126,7 +128,10 @@ std::shared_ptr<const PrefixCache> Session::attached_cache() {
 }
 
 Session::Slot &Session::slot_of(SeqId sequence) {
-    if (sequence < 0 || static_cast<size_t>(sequence) >= target_.engine->sizes().n_sequences) {
+    const auto is_in = [&](const HostContext &context) {
+        return sequence >= 0 && static_cast<size_t>(sequence) < context.engine->sizes().n_sequences;
+    };
+    if (!is_in(target_) || (draft_model_ && !is_in(*draft_model_))) {
         fail(KVSEQ_ERR_ARGUMENT, "the context has no sequence ", sequence); // llama.cpp would abort
     }
     return slots_[sequence];

@@ -17,6 +17,9 @@ constexpr size_t kMaxTurnovers = 4;
 // Runs on another thread.
 SpanPlan plan_spans(const SpanSources &sources, const Tokens &prompt, size_t n_held, bool is_exact) {
     SpanPlan plan;
+    if (!sources.exact->encode_params().profile && !sources.exact->format().attention->shape.is_unquantized()) {
+        return plan; // Its keys cannot be moved.
+    }
     size_t n_reused = 0;
     // A span starts only at a stop, where every host has its sequence's state at hand.
     for (Span &span : find_spans(sources, prompt, {n_held + 1, prompt.size() - kTailTokens}, kMarginTokens)) {
