@@ -8,6 +8,7 @@ Every flag that is not listed below goes to `python -m llama_cpp.server`.
 from __future__ import annotations
 
 import argparse
+import logging
 import signal
 import sys
 from types import FrameType
@@ -34,6 +35,7 @@ def _make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--kvseq-auto-calibrate", metavar="on|off|all", help="as kvseq run's --auto-calibrate")
     parser.add_argument("--kvseq-shared", metavar="URL", help="a shared store to restore from: a folder or a URL")
     parser.add_argument("--kvseq-deltas", action="store_true", help="as kvseq run's --deltas")
+    parser.add_argument("--kvseq-reuse-edits", action="store_true", help="the default of a request's reuse_edits")
     return parser
 
 
@@ -43,21 +45,6 @@ def _check_settings(parser: argparse.ArgumentParser, settings: dict[str, Any]) -
         _native.options(**settings)
     except pykvseq.ArgumentError as error:
         parser.error(str(error))
-
-
-def _attach_to_every_model(proxy_class: Any, settings: dict[str, Any]) -> None:
-    """Wrap the function with which the server loads a model, at its start or when a request names another."""
-    load = proxy_class.load_llama_from_model_settings
-
-    def load_with_cache(model_settings: Any) -> Any:
-        llm = load(model_settings)
-        try:
-            pykvseq.attach(llm, **settings)
-        except pykvseq.KvseqError as error:
-            _native.log.warning("kvseq: running without the cache: %s", error)
-        return llm
-
-    proxy_class.load_llama_from_model_settings = staticmethod(load_with_cache)
 
 
 def _exit_on_signal(number: int, _frame: FrameType | None) -> NoReturn:
@@ -76,18 +63,23 @@ def main() -> None:
         "auto_calibrate": flags.kvseq_auto_calibrate,
         "shared": flags.kvseq_shared,
         "deltas": flags.kvseq_deltas,
+        "reuse_edits": flags.kvseq_reuse_edits,
     }
     _check_settings(parser, settings)
     if "-h" in other_arguments or "--help" in other_arguments:
         print(parser.format_help())
 
     try:
+        from pykvseq._server_hooks import ServerHooks
+
+        ServerHooks(settings).install()
         from llama_cpp.server.__main__ import main as serve
-        from llama_cpp.server.model import LlamaProxy
     except ImportError as error:
         sys.exit(f'pykvseq.server: {error}; install the "server" extra')
 
-    _attach_to_every_model(LlamaProxy, settings)
+    _native.log.addHandler(logging.StreamHandler())
+    _native.log.setLevel(logging.DEBUG)  # Each request's line is logged at this level.
+    _native.log.propagate = False
     # uvicorn raises the signal again once it has shut down, and the default action would skip the flush at exit.
     signal.signal(signal.SIGTERM, _exit_on_signal)
     serve()
