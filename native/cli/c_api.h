@@ -33,7 +33,8 @@ class ReportBuffer {
 
     Tokens tokens() const {
         const auto *first = static_cast<const int32_t *>(kvseq_buffer_data(buffer_));
-        return {first, first + kvseq_buffer_size(buffer_) / sizeof(int32_t)};
+        const size_t n_tokens = kvseq_buffer_size(buffer_) / sizeof(int32_t);
+        return {first, first + n_tokens};
     }
 
   private:

@@ -43,7 +43,7 @@ def test_stats_do_not_call_a_calibrated_model_uncalibrated(small, small_profile)
 
 
 def test_each_turn_of_a_chat_is_a_request(tiny):
-    done = kvseq("chat", "-m", tiny(), "-n", 1, stdin=b"Hello\nAgain\n")
+    done = kvseq("chat", "-m", tiny(), "-n", 1, "-c", 512, stdin=b"Hello\nAgain\n")
     reused = [int(count) for count in re.findall(r"(\d+) of \d+ tokens reused", done.stderr)]
     assert [record["tokens_from_memory"] for record in report("cache", "log")["requests"]] == reused
     assert reused[1] > 0
@@ -60,3 +60,11 @@ def test_a_kill_does_not_lose_a_prefill(tmp_path):
             process.kill()
         assert process.wait() == -signal.SIGKILL
     assert run(model, letters(6000), *flags)["cached_tokens"] >= 3000
+
+
+def test_a_chat_reuses_a_reply_that_the_tokenizer_would_spell_otherwise(tmp_path):
+    template = "{% for message in messages %}{{ message.role }}:{{ message.content }}</s>{% endfor %}assistant:"
+    model = tiny_models.tiny(tmp_path / "model.gguf", "llama", template=template, reply="Indeed.")
+    kvseq("chat", "-m", model, "-n", 20, "-c", 512, "--temp", 0, stdin=b"Hello\nAgain\n")
+    first, second = report("cache", "log")["requests"]
+    assert second["tokens_from_memory"] == first["prompt_tokens"] + 19  # The reply's last token was never evaluated.

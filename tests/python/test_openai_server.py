@@ -1,8 +1,10 @@
 """`python -m pykvseq.server` is llama-cpp-python's OpenAI server, with a cache that outlives it."""
 
 import contextlib
+import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -13,20 +15,22 @@ import openai
 import pytest
 import tiny_models
 from llama_server import Server, free_port, wait_until
-from support.chats import rows
-from support.command import report
+from support.chats import rows, warm
+from support.command import report, restored
 from support.server import message
 from support.store import stats, stored_tokens
 from support.texts import letters
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # openai's /v1/completions
 
 QUESTION = message("user", "Where is the jam?")
 COUNTERS = "requests", "hits", "misses", "prompt_tokens", "tokens_from_memory", "tokens_restored", "tokens_evaluated"
 
 
 @contextlib.contextmanager
-def serving(model, *flags, n_ctx=1024):
+def serving(model, *flags, n_ctx=1024, port=None):
     """Yield a Server. Then end it as a service manager would."""
-    port = free_port()
+    port = port or free_port()
     command = [sys.executable, "-m", "pykvseq.server", "--model", model, "--n_ctx", n_ctx, "--n_threads", 1]
     command += ["--n_threads_batch", 1, "--logits_all", "false", "--host", "127.0.0.1", "--port", port, *flags]
     environment = {name: value for name, value in os.environ.items() if name not in ("HOST", "PORT")}
@@ -81,6 +85,7 @@ def test_usage_metrics_stats_and_the_log_agree(tiny):
     first, second = ([message("system", rows(start, start + 25)), QUESTION] for start in (0, 100))
     with serving(tiny(), "--api_key", "none") as server:
         usages = [usage_of(server, first), usage_of(server, second, stream=True)]
+        wait_until(lambda: stored_tokens() > usages[0].prompt_tokens)
         usages += [usage_of(server, first, stream=True), usage_of(server, first)]
         completion = server.client.completions.create(model="any", prompt=rows(0, 3), max_tokens=1)
         usages.append(completion.usage)
@@ -109,18 +114,22 @@ def test_usage_metrics_stats_and_the_log_agree(tiny):
 def test_salts_keep_requests_apart_in_memory_and_on_disk(tiny):
     chat = [message("system", rows(0, 25)), QUESTION]
     n_reusable = report("warm", "-m", tiny(), "-t", 1, "-sys", rows(0, 25), "--namespace", "ann")["prompt_tokens"]
-    with serving(tiny(), "--cache", "true") as server:  # That is llama-cpp-python's own cache, in memory.
+    # --cache is llama-cpp-python's own, in memory. A stream is not cut short for a request that waits.
+    with serving(tiny(), "--cache", "true", "--interrupt_requests", "false") as server:
         assert cached(usage_of(server, chat)) == 0
         assert cached(usage_of(server, chat, cache_salt="bob", stream=True)) == 0
         assert cached(usage_of(server, chat, cache_salt="ann")) == n_reusable
         assert min(evaluated_by_llama_cpp(server)[:2]) > n_reusable
 
         def ask(salt):
-            return cached(usage_of(server, chat, stream=False, cache_salt=salt))
+            return cached(usage_of(server, chat, stream=len(salt) > 2, cache_salt=salt))
 
-        salts = ["cy", "bob", "di", "ann", "é" * 2048, None]
-        with ThreadPoolExecutor(len(salts)) as pool:
-            assert [count > 0 for count in pool.map(ask, salts)] == [False, True, False, True, False, True]
+        new_salts = ["cy", "dora", "ed", "é" * 2048]
+        with ThreadPoolExecutor(len(new_salts)) as pool:
+            assert list(pool.map(ask, new_salts)) == [0, 0, 0, 0]
+        assert ask("fay") == 0
+        assert ask("fay") > n_reusable
+        assert cached(usage_of(server, chat, cache_salt=None)) > n_reusable
 
         for field, value, cause in [
             ("cache_salt", "é" * 2049, "is longer than the limit of 4096 bytes"),
@@ -136,8 +145,8 @@ def test_each_request_chooses_whether_to_reuse_edits(tiny):
     def chat(build):
         return [message("system", f"Build {build}\n{rows(0, 40)}"), QUESTION]
 
+    warm(tiny(), {"messages": chat("3fa9c1")})
     with serving(tiny(), "--kvseq-reuse-edits") as server:
-        usage_of(server, chat("3fa9c1"))
         usage = usage_of(server, chat("b07e22"))
         assert cached(usage) > 0.8 * usage.prompt_tokens
         assert cached(usage_of(server, chat("b07e22"), reuse_edits=False)) < 0.1 * usage.prompt_tokens
@@ -162,8 +171,7 @@ def test_a_kill_during_a_request_keeps_its_prefill(tmp_path):
         wait_until(lambda: stored_tokens() >= 3000)
         server.process.kill()
         assert server.process.wait() == -signal.SIGKILL
-    with serving(model, n_ctx=100_000) as server:
-        assert cached(server.client.completions.create(**request, max_tokens=1).usage) >= 3000
+    assert restored(model, letters(6000), "-t", 1, "-c", 100_000) >= 3000
 
 
 def test_a_streamed_answer_matches_when_it_comes_back_as_text(tiny):
@@ -180,3 +188,18 @@ def test_a_streamed_answer_matches_when_it_comes_back_as_text(tiny):
         usage = usage_of(server, [QUESTION, message("assistant", answer), message("user", "Why?")], stream=True)
     assert cached(usage) > len(answer) > 2 * len(pieces)
     assert usage.prompt_tokens - cached(usage) < 20
+
+
+@pytest.mark.full
+def test_metrics_outlast_a_change_of_model(tiny, tmp_path):
+    models = [
+        {"model": str(tiny(name)), "model_alias": name, "n_ctx": 512, "n_threads": 1} for name in ("llama", "lfm2")
+    ]
+    config = tmp_path / "config.json"
+    port = free_port()
+    config.write_text(json.dumps({"host": "127.0.0.1", "port": port, "models": models}))
+    with serving(tiny(), "--config_file", config, port=port) as server:
+        for name in ("llama", "lfm2", "llama"):
+            server.client.chat.completions.create(model=name, messages=[QUESTION], max_tokens=1)
+        assert server.metric("kvseq_requests_total") == 3
+    assert len(stats()["models"]) == 2
