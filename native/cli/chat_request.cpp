@@ -1,6 +1,7 @@
 #include "cli/chat_request.h"
 
 #include "base/error.h"
+#include "base/files.h"
 #include "base/log.h"
 
 namespace kvseq::cli {
@@ -8,10 +9,10 @@ namespace {
 
 constexpr size_t kMaxSaltBytes = 4096; // as in the patched server
 
-bool looks_like_request(const std::string &text) {
+bool looks_like_request(const std::string &text, const std::string &origin) {
     const size_t start = text.find_first_not_of(" \t\r\n");
     const bool starts_like_json = start != std::string::npos && (text[start] == '{' || text[start] == '[');
-    return starts_like_json && text.find("\"role\"") != std::string::npos;
+    return (starts_like_json || Path(origin).extension() == ".json") && text.find("\"role\"") != std::string::npos;
 }
 
 bool starts_with_message(const Json &messages) {
@@ -70,7 +71,7 @@ bool is_nested_too_deeply(const std::string &json) {
 }
 
 std::optional<Json> parse_chat_request(const std::string &text, const std::string &origin) {
-    if (!looks_like_request(text)) {
+    if (!looks_like_request(text, origin)) {
         return std::nullopt;
     }
     if (is_nested_too_deeply(text)) {

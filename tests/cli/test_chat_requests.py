@@ -132,6 +132,12 @@ def test_other_json_stays_a_text(small, flag, text, note):
     assert run(small(), text, "-t", 1)["evaluated_tokens"] == 1
 
 
+def test_a_json_file_that_does_not_parse_is_pointed_out(small, tmp_path):
+    path = tmp_path / "request.json"
+    path.write_text("// From the client's log\n" + json.dumps({"messages": [QUESTION]}))
+    assert "is taken as text, since it is not valid JSON" in kvseq("cache", "why", "-m", small(), "-f", path).stderr
+
+
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
 
 

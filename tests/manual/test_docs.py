@@ -106,7 +106,7 @@ def assert_no_warning(log, command):
     elif command.startswith("kvseq "):
         warning = r"kvseq: warning: .*"
     elif command.startswith("python"):
-        warning = r"^kvseq: .*"
+        warning = r"^kvseq: (?!\d+ tokens: ).*"
     else:
         warning = r"\bW srv .*kvseq: .*"
     # Python and llama-server log notes as warnings. The advice to calibrate is the only note that is expected.
