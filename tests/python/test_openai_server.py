@@ -36,7 +36,7 @@ def serving(model, *flags, n_ctx=1024, port=None):
     environment = {name: value for name, value in os.environ.items() if name not in ("HOST", "PORT")}
     with (
         tempfile.NamedTemporaryFile() as log,
-        subprocess.Popen(list(map(str, command)), env=environment, stdout=log, stderr=log) as process,
+        subprocess.Popen(list(map(str, command)), cwd=model.parent, env=environment, stdout=log, stderr=log) as process,
     ):
         server = Server(process, Path(log.name), port)
         try:
