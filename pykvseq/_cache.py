@@ -376,7 +376,7 @@ class Cache:
             return
         n_held = common_prefix_length(llm.input_ids[: llm.n_tokens], prompt)
         if self._builds_on_callers_kv(llm, prompt, n_held):
-            self._requests.start(prompt, n_held)
+            self._requests.start(prompt, min(n_held, len(prompt) - 1))
             return
 
         # The last token is always evaluated again, since sampling needs its logits.

@@ -44,6 +44,17 @@ size_t SaveQueue::pending_prefix(const PrefixCache *cache, const Tokens &tokens)
     return state_->pending_prefix(cache, tokens);
 }
 
+bool SaveQueue::has_pending_fork(const PrefixCache *cache, const Tokens &tokens, size_t n_tokens) {
+    const std::scoped_lock lock(state_->mutex);
+    return n_tokens < tokens.size() && std::any_of(
+                                           state_->entries.begin(), state_->entries.end(),
+                                           [&](const Entry &entry) {
+                                               const Tokens &saved = entry.job.tokens;
+                                               return entry.job.cache == cache && saved.size() > n_tokens &&
+                                                      common_prefix(saved, tokens) == n_tokens;
+                                           });
+}
+
 bool SaveQueue::wait_until_pending_below(const PrefixCache *cache, const Tokens &tokens, size_t n_tokens,
                                          double seconds) {
     std::unique_lock lock(state_->mutex);

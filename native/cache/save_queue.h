@@ -42,6 +42,8 @@ class SaveQueue {
 
     // The longest prefix of `tokens` that an unfinished save holds.
     size_t pending_prefix(const PrefixCache *cache, const Tokens &tokens);
+    // Whether an unfinished save has the first `n_tokens` of `tokens`, and goes on with another token.
+    bool has_pending_fork(const PrefixCache *cache, const Tokens &tokens, size_t n_tokens);
     // Waits up to `seconds` for pending_prefix() to fall below `n_tokens`, and returns whether it has.
     bool wait_until_pending_below(const PrefixCache *cache, const Tokens &tokens, size_t n_tokens, double seconds);
     // Waits up to `seconds` until no save for that cache is left, and returns whether none is.

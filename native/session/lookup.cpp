@@ -32,6 +32,7 @@ Lookup::Lookup(SessionServices &services, Query query) : Lookup(services, std::m
 Lookup::Lookup(SessionServices &services, Query query, Prompt prompt)
     : services_(services), query_(std::move(query)), prompt_(std::move(prompt)),
       n_pending_(services.saves.pending_prefix(query_.cache.get(), query_.tokens)),
+      has_pending_fork_(services.saves.has_pending_fork(query_.cache.get(), query_.tokens, n_pending_)),
       timeout_(services.costs.read_timeout(count_missing(query_))),
       phase_(prompt_.empty() ? Phase::last_read : Phase::first_read) {
     start_read();
@@ -74,6 +75,12 @@ Lookup::Result Lookup::take_read() {
         result.has_failed = true;
     }
     result.n_pending = n_pending_;
+    // The prompt may leave one whose save is still under way, and so has no records to name yet.
+    if (has_pending_fork_ && n_pending_ > result.fork.position) {
+        result.fork = {};
+        result.fork.position = n_pending_;
+    }
+    result.fork.has_other_branch |= has_pending_fork_ && n_pending_ == result.fork.position;
     return result;
 }
 

@@ -54,6 +54,7 @@ class Lookup {
     const Query query_;
     const Prompt prompt_;
     const size_t n_pending_;
+    const bool has_pending_fork_;
     const Deadline timeout_;
     Phase phase_;
 
