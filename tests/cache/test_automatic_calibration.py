@@ -142,12 +142,15 @@ def test_an_interrupted_calibration_resumes_to_the_same_profile(traffic, tmp_pat
     uninterrupted = shutil.copytree(traffic, tmp_path / "uninterrupted")
     pykvseq.Store(uninterrupted).compact()
 
+    def n_finished_files():
+        return sum(".kvseq-tmp-" not in path.name for path in traffic.glob("profiles/automatic/*/*"))
+
     with start("cache", "compact", stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-        wait_until(lambda: len(list(traffic.glob("profiles/automatic/*/*"))) > 2)
+        wait_until(lambda: n_finished_files() > 2)
         process.send_signal(signal.SIGINT)
     assert process.returncode == INTERRUPTED
     assert profiles(traffic) == []
-    assert len(list(traffic.glob("profiles/automatic/*/*"))) > 2
+    assert n_finished_files() > 2
 
     kvseq("cache", "compact")
     assert [path.name for path in profiles(traffic)] == [path.name for path in profiles(uninterrupted)]

@@ -33,7 +33,7 @@ def test_without_a_server_it_says_how_to_get_one(tmp_path):
 
 def test_it_fails_for_what_would_not_be_cached(small, tmp_path):
     server = "--llama-server", usual_program()
-    assert "Leave it out" in findings(*server, "-m", small(), "--cache-reuse", 8, status=1)["model"]
+    assert "uncached" in findings(*server, "-m", small(), "--embeddings", status=1)["model"]
     assert "does not load" in findings(*server, "-m", tmp_path / "missing.gguf", status=1)["model"]
     (tmp_path / "file").touch()
     assert "KVSEQ_DIR" in findings(*server, "--dir", tmp_path / "file" / "cache", status=1)["store"]

@@ -45,7 +45,7 @@ def assert_same_prediction(reply, expected):
 # ---- Approximate reuse ----
 
 
-@pytest.mark.parametrize("instructions", [{}, *in_full({"instructions": ""})])
+@pytest.mark.parametrize("instructions", [{}, *in_full({"instructions": ""})], ids=["instructions first", "rows first"])
 def test_a_changing_header_reuses_the_chat_as_it_grows(model, instructions):
     with serving(model, "-np", 1) as server:
         previous = server.chat(with_header(BUILDS[0], 0, **instructions), reuse_edits=True)
@@ -216,7 +216,7 @@ def test_a_prompt_survives_a_kill_during_its_answer(tiny, family):
         n_prompt = len(server.tokenize(rows(0, 200)))
         with server.stream(rows(0, 200), 60000, logit_bias=only(server, " jam")) as stream:
             next(iter(stream))
-            wait_until(lambda: stored_tokens() > n_prompt - 256)
+            wait_until(lambda: pykvseq.Store().why(tiny(family), rows(0, 200))["stored_tokens"] >= n_prompt / 2)
             assert stats()["requests"] == 0
             server.process.kill()
     with serving(tiny(family), "-c", 65536, "-np", 1) as server:
