@@ -25,8 +25,13 @@ N_WINDOW_TURNS = 8
 N_NOTES = 8
 N_RETRIEVED = 3
 N_FACTS_ASKED = 6
-COLOURS = ("red", "blue", "green", "black", "white", "yellow", "brown", "grey")
-THINGS = ("door", "safe", "gate", "locker", "van", "cabinet", "shed", "trunk")
+# Each fact of a chat is about another of these.
+SUBJECTS = """
+    ant bat bear bee bird camel cat cow crab crow deer dog dove duck eagle eel fish fly fox frog goat goose hawk hen
+    horse lamb lion monkey moth mouse owl pig rabbit rat seal shark sheep snake spider swan tiger turtle whale wolf
+    apple bean berry bread butter cake cheese cherry corn egg garlic grape honey lemon mango melon milk nut olive onion
+    peach pear pepper plum rice salt soup sugar tea wheat
+"""
 
 
 @dataclass(frozen=True)
@@ -45,7 +50,8 @@ class Chat:
         self._dice = random.Random(seed)
         self._words = prose.replace("<|", "").split()
         self._next_word = seed * len(self._words) // 4
-        self._subjects = self._dice.sample([f"{colour} {thing}" for colour in COLOURS for thing in THINGS], 64)
+        self._subjects = SUBJECTS.split()
+        self._dice.shuffle(self._subjects)
         self._system = self._passage(120)
         self._notes = [self._passage(70) for _ in range(N_NOTES)]
         self._turns = [self._passage(25) for _ in range(len(self._subjects))]
@@ -55,8 +61,8 @@ class Chat:
         return " ".join(self._words[i % len(self._words)] for i in range(first, self._next_word))
 
     def _passage(self, n_words: int) -> Passage:
-        cue = f"The code of the {self._subjects.pop()} is"
-        answer = f" {self._dice.randrange(1000, 10000)}"
+        cue = f"Locker {self._subjects.pop()}"
+        answer = f" #{self._dice.randrange(1000, 10000)}"
         return Passage(f"{self.prose(n_words // 2)}\n{cue}{answer}.\n{self.prose(n_words // 2)}\n", cue, answer)
 
     # Each pattern returns the passages of the system prompt, and those of the turns.
@@ -115,15 +121,19 @@ def _measure_pattern(bench: Bench, host: Host, exact: Host, pattern: Pattern, me
     for seed in range(bench.size(3, quick=1)):
         chat = Chat(bench.text.content, seed)
         store = pykvseq.Store(folder := bench.uncalibrated_cache())
+        n_refreshes = 0
         for turn in range(max(measured_turns) + 1):
             system, turns = pattern(chat, turn)
             prompt = host.llm.tokenize(_render(system, turns).encode(), special=True)
             with pykvseq.attach(host.llm, folder, reuse_edits=True) as cache:  # as after a restart
                 seconds = seconds_to(host.ask, prompt)
-            if turn in measured_turns and cache.last_request:
+            record = cache.last_request or {}
+            n_refreshes += record["reason"] == "refreshed"
+            if turn in measured_turns:
                 figures = {
                     "tokens": len(prompt),
-                    "evaluated %": 100 * cache.last_request["tokens_evaluated"] / len(prompt),
+                    "evaluated %": 100 * record["tokens_evaluated"] / len(prompt),
+                    "refreshes": n_refreshes,
                     "first token s": seconds,
                     "store MB": store.stats()["bytes"] / 1e6,
                 }
@@ -143,7 +153,7 @@ def measure(bench: Bench) -> Tables:
     turns_by_pattern: dict[Pattern, list[int]] = {
         Chat.changing_header: [1, 20],
         Chat.retrieval: [1, 20],
-        Chat.sliding_chat: [1, 8, 20, 40],
+        Chat.sliding_chat: [1, 8, 20, 40, 50],
     }
     rows = []
     for pattern, turns in turns_by_pattern.items():
