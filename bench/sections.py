@@ -43,7 +43,7 @@ SECTIONS = (
     Section("waits", "cache.waits:measure", 2, "how long the cache holds up its host"),
     Section("store", "cache.store:measure", 3, "lookup in a large store, and eviction beside LRU"),
     Section("edits", "cache.edits:measure", 3, "deltas and reuse after an edit"),
-    Section("reuse", "cache.reuse:measure", 6, "KL and recall of approximate reuse as a chat goes on"),
+    Section("reuse", "cache.reuse:measure", 5, "KL and recall of approximate reuse as a chat goes on"),
     Section("replay", "paper.replay:measure", 4, "the size of `replay` beside xz"),
     Section("growth_8b", "codec.large_model:measure_growth", 3, "the codec at an 8B model's shape; needs 5 GiB"),
     Section("fidelity_360m", "codec.fidelity:measure_larger_model", 4, "the levels on SmolLM2-360M"),
