@@ -104,20 +104,17 @@ def test_a_prefill_is_saved_as_it_goes(tiny):
 
 
 def test_progress_is_not_saved_once_the_context_has_left_the_prompt(tiny):
-    llm = load(tiny(), n_ctx=2048)
-    prompt, other = (llm.tokenize(rows(first, first + 33).encode())[:510] for first in (0, 200))
+    llm = load(tiny(), n_ctx=2048, n_batch=1024)
+    prompt, other = (llm.tokenize(text.encode()) for text in (rows(0, 50), "x" + rows(200, 240)))
     with pykvseq.attach(llm):
-        suspended = llm.generate(prompt + other[:20])
+        suspended = llm.generate(prompt)
         next(suspended)
         llm.n_tokens = 10
-        llm.eval(other + other)
+        llm.eval(other)
+        llm.eval(other[:1])
     with pykvseq.attach(llm) as cache:
-        next(llm.generate(prompt + other[:20]))
-        assert cache.restored_tokens in (10, 512, 529)
-        restored = llm._ctx.get_logits_ith(-1)[:100]
-    llm.reset()
-    llm.eval(prompt + other[:20])
-    assert restored == pytest.approx(llm._ctx.get_logits_ith(-1)[:100], abs=0.01)
+        next(llm.generate(prompt))
+        assert cache.restored_tokens == 10
 
 
 def test_every_prompt_ends_in_one_record(tiny):

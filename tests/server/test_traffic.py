@@ -68,6 +68,7 @@ def test_a_header_that_changes_once_is_reused_after_a_later_restart(tiny):
         server.chat(with_header(BUILDS[0], 0))
     with serving(tiny(), "-np", 1, "--reuse-edits") as server:
         replies = [server.chat(with_header(BUILDS[1], n_turns)) for n_turns in (1, 2, 3)]
+    assert replies[0]["cache_n"] > 0.7 * total(replies[0])
     with serving(tiny(), "-np", 1, "--reuse-edits") as server:
         assert server.chat(with_header(BUILDS[1], 4))["cache_n"] >= 0.9 * total(replies[-1])
 
@@ -194,11 +195,13 @@ def test_requests_that_arrive_together_prefill_their_prefix_once(tiny, family, l
 
 
 def test_a_request_copies_the_prompt_of_one_that_is_generating(tiny):
-    with serving(tiny(), "-c", 12288, "-np", 3, "--no-context-shift") as server:
-        # Too short to be saved while it runs.
-        with server.stream(rows(0, 30) + "Why?", 3000, logit_bias=only(server, " jam")) as stream:
-            next(iter(stream))
-            assert server.complete(rows(0, 30) + "How many?")["prompt_n"] < 8
+    shared = rows(0, 30)  # too short to be saved while its request runs
+    with (
+        serving(tiny(), "-c", 12288, "-np", 3) as server,
+        server.stream(shared + "Why?", 3000, logit_bias=only(server, " jam")) as stream,
+    ):
+        next(iter(stream))
+        assert server.complete(shared + "How many?")["prompt_n"] < 8
 
 
 def test_requests_with_different_salts_share_no_prefill(tiny):
@@ -225,13 +228,15 @@ def test_a_prompt_survives_a_kill_during_its_answer(tiny, family):
 
 def test_a_prefill_is_saved_as_it_goes(model):
     body = {"prompt": rows(0, 500), "n_predict": 1, "stream": True, "return_progress": True}
-    with serving(model, "-c", 8192, "-np", 1, "-b", 256) as server:
-        with server.http.stream("POST", "/completion", json=body) as response:
-            events = (json.loads(line.removeprefix("data:")) for line in response.iter_lines() if "progress" in line)
-            next(event for event in events if event["prompt_progress"]["processed"] >= 1024)
-            wait_until(lambda: stored_tokens() >= 1024)
-            assert stats()["requests"] == 0
-            server.process.kill()
+    with (
+        serving(model, "-c", 8192, "-np", 1, "-b", 256) as server,
+        server.http.stream("POST", "/completion", json=body) as response,
+    ):
+        events = (json.loads(line.removeprefix("data:")) for line in response.iter_lines() if "progress" in line)
+        next(event for event in events if event["prompt_progress"]["processed"] >= 1024)
+        wait_until(lambda: stored_tokens() >= 1024)
+        assert stats()["requests"] == 0
+        server.process.kill()
     with serving(model, "-c", 8192, "-np", 1) as server:
         assert server.complete(rows(0, 70))["cache_n"] >= 1024
 
