@@ -324,8 +324,8 @@ KVSEQ_API kvseq_status kvseq_advance(kvseq_cache *cache, int32_t sequence, size_
                                      kvseq_step *step);
 
 /* Stores what the sequence holds of the prompt so far, if enough of that is new, so that a crash does not lose a long
- * prefill. It never waits for earlier saves, and is cheap enough to call before every batch, those of the answer too.
- * It does nothing once the request has ended. */
+ * prefill. It first waits up to 0.1 seconds for what it stored last. It is cheap enough to call before every batch,
+ * those of the answer too, and does nothing once the request has ended. */
 KVSEQ_API kvseq_status kvseq_save_progress(kvseq_cache *cache, int32_t sequence, size_t n_held);
 
 /* Ends the sequence's request, and sets `*record` to a report of what the cache did for it. That is an empty object if

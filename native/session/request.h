@@ -119,6 +119,7 @@ class Request {
     std::optional<Restore> restore_;
     int n_restores_ = 0;
     bool needs_room_ = false;
+    bool may_pause_for_saves_ = true; // until a pause has not been enough
     std::set<size_t> checkpoint_stops_;
 
     std::weak_ptr<SharedPrefill> awaited_prefill_;

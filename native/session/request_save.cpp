@@ -8,6 +8,7 @@ namespace kvseq {
 namespace {
 
 constexpr size_t kMinProgressTokens = 512;
+constexpr double kMaxPauseSeconds = 0.1;
 
 } // namespace
 
@@ -26,9 +27,16 @@ bool Request::save_progress(size_t n_held) {
     if (needs_checkpoints() || !target_.engine.has_ranged_access()) {
         interval = std::max({interval, (n_saved_ - n_known_) / 2, n_saved_ / 16});
     }
-    if (n_tokens < n_saved_ + interval ||
-        (!target_.engine.has_ranged_access() && !services_.saves.wait_until_written(target_.cache.get(), 0))) {
+    if (n_tokens < n_saved_ + interval) {
         return false;
+    }
+    // A fast prefill on every core leaves the last save little of them. A short pause keeps that from falling behind.
+    const double seconds = may_pause_for_saves_ && n_saved_ > n_known_ ? kMaxPauseSeconds : 0;
+    if (!services_.saves.wait_until_written(target_.cache.get(), seconds)) {
+        may_pause_for_saves_ = may_pause_for_saves_ && seconds == 0;
+        if (!target_.engine.has_ranged_access()) {
+            return false;
+        }
     }
     save_exact(prompt_.prefix(n_tokens), /*is_progress=*/true);
     n_saved_ = n_tokens;

@@ -241,6 +241,16 @@ def test_a_prefill_is_saved_as_it_goes(model):
         assert server.complete(rows(0, 70))["cache_n"] >= 1024
 
 
+@pytest.mark.full  # It needs a disk that can keep up.
+def test_a_kill_in_a_fast_prefill_leaves_half_of_it(tiny):
+    body = {"prompt": rows(0, 600), "n_predict": 1, "stream": True, "return_progress": True}
+    with serving(tiny(), "-c", 16384) as server, server.http.stream("POST", "/completion", json=body) as response:
+        next(line for line in response.iter_lines() if '"processed":6144' in line)
+        server.process.kill()
+    with serving(tiny(), "-c", 16384) as server:
+        assert server.complete(rows(0, 600))["cache_n"] >= 6144 / 2
+
+
 # ---- The record ----
 
 
