@@ -177,12 +177,12 @@ def test_a_cache_codes_the_target_against_the_stored_draft(tiny, draft_model, te
         reference = log_probabilities(llm, tokens[:40])
         with pykvseq.attach(llm) as cache:
             next(llm.generate(tokens[:count]))
-            assert cache.restored_tokens == count - 1
+            assert count - 32 <= cache.restored_tokens < count  # Coarse KV is kept from a prompt's last tokens.
         assert 0 < kl(reference, log_probabilities(llm, tokens[:40])) < 0.005
 
-    # The draft model's entry has the same tokens, but is no near-duplicate of the target's.
+    # Such entries supply spans too.
     _first_word, others = text(700).split(" ", maxsplit=1)
-    assert restored(model, f"Another {others}", "--reuse-edits") < 5
+    assert restored(model, f"Another {others}", "--reuse-edits") > 600
 
     kvseq("cache", "remove", "-m", draft_model, "-p", text(700))
     assert report("cache", "verify")["repairs"] == []

@@ -86,6 +86,7 @@ def log_probabilities_after(llm, prompt, tail):
 
 
 @pytest.mark.full
+@pytest.mark.usefixtures("no_raw_tier")
 @pytest.mark.parametrize("calibrated", [False, True], ids=["uncalibrated", "calibrated"])
 def test_a_delta_is_small_and_nearly_as_faithful(calibration, model, text, store, calibrated):
     if calibrated:
