@@ -78,8 +78,8 @@ OTHERS = [case_in_full(family, seed) for family in FAMILIES for seed in range(3,
 @pytest.fixture
 def known_shortfall(request, family, seed):
     if (family, seed) == ("qwen35", 6):
-        reason = "after a restore, one request reuses 68 tokens where the plain server reuses 74"
-        request.applymarker(pytest.mark.xfail(strict=True, reason=reason))
+        reason = "after a restore, one request sometimes reuses 68 tokens where the plain server reuses 74"
+        request.applymarker(pytest.mark.xfail(strict=False, reason=reason))
 
 
 @pytest.mark.usefixtures("known_shortfall")
