@@ -23,8 +23,11 @@ struct CopyDecoder {
         }
         const bool joins_checkpoint = format.needs_checkpoints() && plan.joins_checkpoint;
 
+        std::optional<state::Kv> kv;
+        if (format.attention) {
+            kv = state::parse_as(copy->attention.view(), *format.attention).kv;
+        }
         for (const Range &range : plan.attention) {
-            const std::optional<state::Kv> kv = state::parse_as(copy->attention.view(), *format.attention).kv;
             if (!kv || kv->begin > range.first || kv->end() < range.last) {
                 fail(KVSEQ_ERR_LLAMA, "the sequence has gaps or repeated positions");
             }

@@ -42,19 +42,6 @@ struct Bases {
     }
 };
 
-std::optional<state::Kv> parse_attention(const Save &save, const StateFormat &format) {
-    if (save.attention.size() == 0) {
-        return std::nullopt;
-    }
-    const state::Shape &shape = format.attention->shape;
-    std::optional<state::Kv> kv = state::parse_as(save.attention.view(), *format.attention).kv;
-    if (!kv || kv->shape != shape || kv->end() < save.tokens.size()) {
-        fail(KVSEQ_ERR_LLAMA, "the sequence has gaps or repeated positions");
-    }
-    add_converter(*kv);
-    return kv;
-}
-
 class ChunkSaver {
   public:
     ChunkSaver(const RecordWriter &writer, Pool &pool)
@@ -310,6 +297,19 @@ class ChunkSaver {
 };
 
 } // namespace
+
+std::optional<state::Kv> parse_attention(const Save &save, const StateFormat &format) {
+    if (save.attention.size() == 0) {
+        return std::nullopt;
+    }
+    const state::Shape &shape = format.attention->shape;
+    std::optional<state::Kv> kv = state::parse_as(save.attention.view(), *format.attention).kv;
+    if (!kv || kv->shape != shape || kv->end() < save.tokens.size()) {
+        fail(KVSEQ_ERR_LLAMA, "the sequence has gaps or repeated positions");
+    }
+    add_converter(*kv);
+    return kv;
+}
 
 uint32_t save_chunks(RecordWriter &writer, Pool &pool) {
     ChunkSaver saver(writer, pool);

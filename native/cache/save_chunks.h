@@ -5,6 +5,10 @@
 
 namespace kvseq {
 
+// The KV of `save.attention`, with its converter, or nothing if that is empty. Throws KVSEQ_ERR_LLAMA unless it reaches
+// the end of the tokens.
+std::optional<state::Kv> parse_attention(const Save &save, const StateFormat &format);
+
 // Returns the first position that was not stored before, or UINT32_MAX if all were.
 uint32_t save_chunks(RecordWriter &writer, Pool &pool);
 

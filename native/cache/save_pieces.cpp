@@ -1,6 +1,7 @@
 #include "cache/save_pieces.h"
 
 #include "cache/moved_span.h"
+#include "cache/save_chunks.h"
 #include "model/ggml_types.h"
 
 namespace kvseq {
@@ -9,15 +10,7 @@ namespace {
 class PieceWriter {
   public:
     PieceWriter(const PrefixCache &cache, const Save &save, const std::atomic<bool> &stop)
-        : cache_(cache), save_(save), stop_(stop) {
-        const state::Layout &layout = *cache.format().attention;
-        const std::optional<state::Kv> kv = state::parse_as(save.attention.view(), layout).kv;
-        if (!kv || kv->shape != layout.shape || kv->end() < save.tokens.size()) {
-            fail(KVSEQ_ERR_LLAMA, "the sequence has gaps or repeated positions");
-        }
-        kv_ = *kv;
-        add_converter(kv_);
-    }
+        : cache_(cache), save_(save), stop_(stop), kv_(parse_attention(save, cache.format()).value()) {}
 
     // Writes a range of the sequence as what follows `stored` in the trie.
     void write(const Tokens &stored, Range range) const {
@@ -43,7 +36,7 @@ class PieceWriter {
     const PrefixCache &cache_;
     const Save &save_;
     const std::atomic<bool> &stop_;
-    state::Kv kv_;
+    const state::Kv kv_;
 };
 
 } // namespace

@@ -45,14 +45,12 @@ size_t SaveQueue::pending_prefix(const PrefixCache *cache, const Tokens &tokens)
 }
 
 bool SaveQueue::has_pending_fork(const PrefixCache *cache, const Tokens &tokens, size_t n_tokens) {
+    const auto forks_there = [&](const Entry &entry) {
+        const Tokens &saved = entry.job.tokens;
+        return entry.job.cache == cache && saved.size() > n_tokens && common_prefix(saved, tokens) == n_tokens;
+    };
     const std::scoped_lock lock(state_->mutex);
-    return n_tokens < tokens.size() && std::any_of(
-                                           state_->entries.begin(), state_->entries.end(),
-                                           [&](const Entry &entry) {
-                                               const Tokens &saved = entry.job.tokens;
-                                               return entry.job.cache == cache && saved.size() > n_tokens &&
-                                                      common_prefix(saved, tokens) == n_tokens;
-                                           });
+    return n_tokens < tokens.size() && std::any_of(state_->entries.begin(), state_->entries.end(), forks_there);
 }
 
 bool SaveQueue::wait_until_pending_below(const PrefixCache *cache, const Tokens &tokens, size_t n_tokens,

@@ -1,6 +1,6 @@
 #include "cache/spans.h"
 
-#include "engine/prompt.h"
+#include "base/media.h"
 #include "store/branches.h"
 #include "store/inventory.h"
 
@@ -102,7 +102,7 @@ std::vector<Match> find_matches(const PrefixCache &cache, const PromptIndex &ind
     }
     const auto search_chunk = [&](const Tokens &stored, const store::Row &chunk) {
         // After an image, a token's position need not be its index.
-        if (chunk.level > cache.chunk_level() || Prompt{stored}.has_media()) {
+        if (chunk.level > cache.chunk_level() || first_medium(stored) < stored.size()) {
             return;
         }
         for (Match match : index.matches_in(stored, chunk.begin)) {
