@@ -119,6 +119,7 @@ void Request::recover_from_failure() {
         keep_at_most(0);
     }
     restore_.reset();
+    order_.reset();
     spans_.clear();
     checkpoint_stops_.erase(n_held_);
     outcome_.reason = reasons::kUnreadable;
@@ -130,6 +131,7 @@ void Request::recover_from_failure() {
 Request::Phase Request::look_up_target(const Deadline &deadline) {
     if (!lookup_) {
         start_target_lookup();
+        order_copy(n_held_, deadline);
     }
     std::optional<Lookup::Result> found = lookup_->step(deadline);
     if (!found) {
@@ -142,9 +144,10 @@ Request::Phase Request::look_up_target(const Deadline &deadline) {
     if (n_from_store_ > found_.hit.limit) {
         keep_at_most(found_.hit.limit);
     }
-    if (has_failed_before || !decide_to_restore()) {
+    if (has_failed_before || has_copy_of(found_.hit.length()) || !decide_to_restore()) {
         return ask_for_copy(deadline);
     }
+    order_copy(found_.hit.length(), deadline);
     start_target_restore(deadline);
     return Phase::restore_target;
 }
@@ -276,8 +279,8 @@ Request::Phase Request::finish_target() {
         checkpoint_stops_ = plan_checkpoints(prompt_, n_held_, found_, target_.engine.sizes(), services_);
     }
     if (options().shares_prefills) {
-        own_prefill_ = services_.prefills.add(target_, prompt_);
-        own_prefill_->limit(n_exact_);
+        order_.reset();
+        own_prefill_ = services_.prefills.add(target_, prompt_, n_exact_);
     }
     return draft_ ? Phase::look_up_draft : Phase::plan_spans;
 }

@@ -79,6 +79,8 @@ class Request {
     bool step_restore(const Deadline &deadline);
     void count_restore();
     void learn_from_restore();
+    void order_copy(size_t n_held, const Deadline &deadline);
+    bool has_copy_of(size_t n_tokens) const;
     Phase ask_for_copy(const Deadline &deadline);
     Phase finish_target();
     const char *reason_for_prefill() const;
@@ -122,8 +124,7 @@ class Request {
     bool may_pause_for_saves_ = true; // until a pause has not been enough
     std::set<size_t> checkpoint_stops_;
 
-    std::weak_ptr<SharedPrefill> awaited_prefill_;
-    std::shared_ptr<const PrefixCopy> awaited_copy_;
+    std::shared_ptr<CopyOrder> order_;           // null unless it may still be given a copy
     std::shared_ptr<SharedPrefill> own_prefill_; // null unless other requests may be given copies
 
     std::optional<SpanPlanner> span_planner_;

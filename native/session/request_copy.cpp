@@ -5,35 +5,47 @@
 
 namespace kvseq {
 
-Request::Phase Request::ask_for_copy(const Deadline &deadline) {
+// Replaces the order, unless it has been filled with what follows those tokens.
+void Request::order_copy(size_t n_held, const Deadline &deadline) {
+    if (order_ && order_->is_filled() && order_->n_held == n_held) {
+        return;
+    }
+    order_.reset();
     // A host that blocks could not evaluate the other prompt meanwhile.
-    if (deadline.is_unlimited() || n_exact_ != kAll || !draft_can_catch_up()) {
-        return finish_target();
+    if (!options().shares_prefills || deadline.is_unlimited() || n_exact_ != kAll || !draft_can_catch_up()) {
+        return;
     }
-    const SharedPrefills::Offer offer = services_.prefills.best_offer(*target_.cache, restorable_tokens(), n_held_);
-    if (offer.n_tokens == 0) {
-        return finish_target();
-    }
-    awaited_prefill_ = offer.prefill;
-    awaited_copy_ = offer.prefill.lock()->ask({n_held_, offer.n_tokens});
-    return Phase::await_copy;
+    CopyOrder order;
+    order.cache = target_.cache.get();
+    order.tokens = restorable_tokens();
+    order.n_held = n_held;
+    order.is_after_lookup = !lookup_;
+    order_ = services_.prefills.place(std::move(order));
+}
+
+bool Request::has_copy_of(size_t n_tokens) const {
+    return order_ && order_->n_held == n_held_ && order_->copy.n_tokens >= n_tokens;
+}
+
+Request::Phase Request::ask_for_copy(const Deadline &deadline) {
+    order_copy(n_held_, deadline);
+    return order_ && (order_->is_filled() || order_->is_promised()) ? Phase::await_copy : finish_target();
 }
 
 Request::Phase Request::await_copy(const Deadline &deadline) {
-    const std::shared_ptr<SharedPrefill> prefill = awaited_prefill_.lock();
-    if (prefill) {
+    if (const std::shared_ptr<SharedPrefill> prefill = order_->promised_by.lock()) {
         prefill->serve();
     }
-    if (awaited_copy_->n_tokens > 0) {
-        start_restore(target_,
-                      copied_prefix(std::move(awaited_copy_), prompt_.tokens, target_.engine, target_.id, n_held_));
-        return Phase::restore_copy;
-    }
-    if (prefill && prefill->has_promised(awaited_copy_) && !deadline.is_unlimited()) {
+    if (order_->is_promised() && !deadline.is_unlimited()) {
         return Phase::await_copy;
     }
-    awaited_copy_.reset();
-    return Phase::look_up_target; // The other request may have saved what it got to.
+    const std::shared_ptr<CopyOrder> order = std::move(order_);
+    if (!order->is_filled()) {
+        return Phase::look_up_target; // The other request may have saved what it got to.
+    }
+    auto copy = std::make_shared<const PrefixCopy>(std::move(order->copy));
+    start_restore(target_, copied_prefix(std::move(copy), prompt_.tokens, target_.engine, target_.id, n_held_));
+    return Phase::restore_copy;
 }
 
 Request::Phase Request::restore_copy(const Deadline &deadline) {

@@ -10,56 +10,71 @@
 namespace kvseq {
 
 struct CachedSequence;
+class SharedPrefill;
+
+// What a request lacks of its prompt. It says so before it reads the store, since another request may pass the end of
+// their common prefix, or finish, while it reads.
+struct CopyOrder {
+    const PrefixCache *cache = nullptr;
+    Tokens tokens;
+    size_t n_held = 0;
+    // If not, it takes only a prefix that the other request evaluates. The store has any other, and perhaps more.
+    bool is_after_lookup = false;
+
+    std::weak_ptr<SharedPrefill> promised_by; // until that has filled the copy, or has found that it cannot
+    PrefixCopy copy;
+
+    bool is_filled() const { return copy.n_tokens > 0; }
+    bool is_promised() const { return !promised_by.expired(); }
+};
 
 // One request's prefill, as the others see it. It borrows the sequence and the prompt. While it lives, the sequence
 // must hold nothing but a prefix of the prompt, and what was generated after all of it.
-class SharedPrefill {
+class SharedPrefill : public std::enable_shared_from_this<SharedPrefill> {
   public:
-    SharedPrefill(const CachedSequence &sequence, const Prompt &prompt) : sequence_(sequence), prompt_(prompt) {}
+    // It shares no more than the first `limit` tokens.
+    SharedPrefill(const CachedSequence &sequence, const Prompt &prompt, size_t limit);
 
-    // Shares no more than the first `n_tokens`.
     void limit(size_t n_tokens) { limit_ = std::min(limit_, n_tokens); }
-    // How many of a prompt's tokens it has given or will give to a sequence of that cache, if that holds `n_held`. It
-    // returns 0 if it has too few more than those, or is too far from them to be worth the wait.
-    size_t offer(const PrefixCache &cache, const Tokens &tokens, size_t n_held) const;
+    // How many of the order's tokens it can give, now or later. It returns 0 if those are too few more than are held,
+    // or if it is too far from them to be worth the wait.
+    size_t offer(const CopyOrder &order) const;
 
-    // Asks for those positions. The result has no tokens until serve() has filled it.
-    std::shared_ptr<const PrefixCopy> ask(Range missing);
-    // Fills the copies that the sequence has reached. One that it cannot fill is dropped.
+    void promise(const std::shared_ptr<CopyOrder> &order, size_t n_tokens);
+    // Fills the copies that the sequence has reached, and withdraws the promises that it cannot keep.
     void serve();
-    bool has_promised(const std::shared_ptr<const PrefixCopy> &copy) const;
     // Where the prefill must stop for them, after `n_held` tokens; SIZE_MAX if nowhere.
     size_t next_stop(size_t n_held) const;
 
   private:
     struct Promise {
-        Range missing;
-        std::weak_ptr<PrefixCopy> copy;
+        std::weak_ptr<CopyOrder> order;
+        size_t n_tokens;
     };
 
     size_t last_usable_end(size_t n_tokens) const;
-    void fill(PrefixCopy &copy, Range missing) const;
+    PrefixCopy read_copy(Range missing) const;
 
     const CachedSequence &sequence_;
     const Prompt &prompt_;
-    size_t limit_ = SIZE_MAX;
+    const size_t first_evaluated_;
+    size_t limit_;
     std::list<Promise> promises_;
 };
 
-// The prefills that are under way in a session.
+// Matches the prefills that are under way in a session with the orders. Each lasts as long as its caller keeps it.
 class SharedPrefills {
   public:
-    struct Offer {
-        std::weak_ptr<SharedPrefill> prefill;
-        size_t n_tokens = 0;
-    };
-
-    std::shared_ptr<SharedPrefill> add(const CachedSequence &sequence, const Prompt &prompt);
-    // The longest of their SharedPrefill::offer().
-    Offer best_offer(const PrefixCache &cache, const Tokens &tokens, size_t n_held) const;
+    // The new prefill promises what it can to the orders that no other has.
+    std::shared_ptr<SharedPrefill> add(const CachedSequence &sequence, const Prompt &prompt, size_t limit);
+    // The prefill with the longest offer, if there is one, promises that.
+    std::shared_ptr<CopyOrder> place(CopyOrder order);
 
   private:
+    void match(const std::shared_ptr<CopyOrder> &order);
+
     std::list<std::weak_ptr<SharedPrefill>> prefills_;
+    std::list<std::weak_ptr<CopyOrder>> orders_;
 };
 
 } // namespace kvseq
