@@ -24,20 +24,9 @@ from llama_cpp.server.model import LlamaProxy
 
 import pykvseq
 from pykvseq._hooks import Hook, Method
+from pykvseq._metrics import format_metrics
 from pykvseq._native import log
-
-_MAX_SALT_BYTES = 4096
-
-_COUNTERS = (
-    "requests",
-    "hits",
-    "misses",
-    "prompt_tokens",
-    "tokens_from_memory",
-    "tokens_restored",
-    "tokens_evaluated",
-    "prefill_seconds_saved",
-)
+from pykvseq._salt import checked_salt
 
 _Handler = Callable[[Request], Awaitable[Response]]
 
@@ -67,17 +56,8 @@ _current: contextvars.ContextVar[_Completion] = contextvars.ContextVar("completi
 
 def _read_fields(body: dict[str, Any], *, reuse_edits: bool) -> _Completion:
     """Raise ValueError for a field that is not valid. As in llama-server, a null stands for the default."""
-    fields = {"cache_salt": "", "reuse_edits": reuse_edits} | {k: v for k, v in body.items() if v is not None}
-    salt = fields["cache_salt"]
-    if not isinstance(salt, str):
-        raise ValueError("Field 'cache_salt': must be a string")
-    if "\0" in salt:
-        raise ValueError("Field 'cache_salt': must not contain a zero byte")
-    try:
-        if len(salt.encode()) > _MAX_SALT_BYTES:
-            raise ValueError(f"Field 'cache_salt': is longer than the limit of {_MAX_SALT_BYTES} bytes")
-    except UnicodeEncodeError:
-        raise ValueError("Field 'cache_salt': is not valid Unicode") from None
+    fields = {"reuse_edits": reuse_edits} | {k: v for k, v in body.items() if v is not None}
+    salt = checked_salt(fields.get("cache_salt"))
     if not isinstance(fields["reuse_edits"], bool):
         raise ValueError("Field 'reuse_edits': must be true or false")
     stream_options = fields.get("stream_options")
@@ -184,17 +164,8 @@ class ServerHooks:
         return counters
 
     def _metrics(self) -> str:
-        counters = self._counters()
         store_bytes = self._model.cache.store_size() if self._model and self._model.cache else 0
-        metrics = [
-            (f"{name}_total", "counter", f"Sum of {name} over the requests", counters[name]) for name in _COUNTERS
-        ]
-        metrics.append(("store_bytes", "gauge", "Size of the kvseq store", store_bytes))
-        lines = []
-        for name, kind, meaning, value in metrics:
-            metric = f"llamacpp:kvseq_{name}"
-            lines += [f"# HELP {metric} {meaning}", f"# TYPE {metric} {kind}", f"{metric} {value}"]
-        return "\n".join(lines) + "\n"
+        return format_metrics(self._counters(), store_bytes)
 
 
 def _replace(owner: object, name: str, function: object) -> None:

@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pykvseq._errors import ArgumentError
+from pykvseq._salt import checked_salt
 from pykvseq._serve.media import Medium
 from pykvseq._serve.media_layouts import MixedPrompt
 from pykvseq._tokens import NO_TOKENS, Tokens
 
-_MAX_SALT_BYTES = 4096
 _MAX_SLOTS = 256
 # The fields that make up a prompt on any route, with those that grow from turn to turn last.
 _PROMPT_FIELDS = ("chat_template_kwargs", "tools", "system", "instructions", "messages", "input", "prompt")
@@ -100,7 +99,7 @@ class Completion:
             self.body |= self.body.pop("extra_params")  # as the server would
 
         loras = self.body.get("lora")
-        self.scope = Scope(_checked_salt(self.body.get("cache_salt")), json.dumps(loras) if loras else "")
+        self.scope = Scope(checked_salt(self.body.get("cache_salt")), json.dumps(loras) if loras else "")
         self.cache_prompt = self.is_on("cache_prompt", default=defaults.cache_prompt)
         # The Messages route drops the field.
         self.n_cache_reuse = 0 if route is Route.MESSAGES else self.integer("n_cache_reuse", defaults.n_cache_reuse)
@@ -183,22 +182,6 @@ def _parse_object(raw: bytes) -> dict[str, Any]:
     except (ValueError, RecursionError):
         return {}
     return body if isinstance(body, dict) else {}
-
-
-def _checked_salt(salt: object) -> str:
-    if salt is None:
-        return ""
-    if not isinstance(salt, str):
-        raise ArgumentError("cache_salt must be a string")
-    if "\0" in salt:
-        raise ArgumentError("cache_salt must not contain a zero byte")
-    try:
-        size = len(salt.encode())
-    except UnicodeError:
-        raise ArgumentError("cache_salt is not valid Unicode") from None
-    if size > _MAX_SALT_BYTES:
-        raise ArgumentError(f"cache_salt is longer than the limit of {_MAX_SALT_BYTES} bytes")
-    return salt
 
 
 def is_many_prompts(prompt: object) -> bool:

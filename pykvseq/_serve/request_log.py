@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 
+from pykvseq._metrics import format_metrics
 from pykvseq._native import Report
 from pykvseq._serve.completion import Route
 from pykvseq._serve.lease import Lease
@@ -11,22 +13,11 @@ from pykvseq._serve.reply import PromptCounts
 from pykvseq._serve.slot_cache import SlotCache
 from pykvseq._serve.support import say
 
-_COUNTERS = {
-    "requests": "Requests that had a prompt.",
-    "hits": "Prompts that kvseq restored.",
-    "misses": "Prompts that were neither restored nor mostly in memory.",
-    "prompt_tokens": "Tokens of all prompts.",
-    "tokens_from_memory": "Tokens that a slot held already.",
-    "tokens_restored": "Tokens that kvseq restored.",
-    "tokens_evaluated": "Tokens that were prefilled.",
-    "prefill_seconds_saved": "Seconds of prefill that restores saved.",
-}
-
 
 class RequestLog:
     def __init__(self, cache: SlotCache) -> None:
         self._cache = cache
-        self._sums: dict[str, float] = dict.fromkeys(_COUNTERS, 0)
+        self._sums: dict[str, float] = collections.defaultdict(int)
 
     def add(self, lease: Lease) -> None:
         """Call this once the request has left its slot. One that the server refused is left out."""
@@ -40,20 +31,13 @@ class RequestLog:
 
     def _count(self, report: Report) -> None:
         say(report["line"])
-        for name in _COUNTERS:
-            self._sums[name] += report["counters"][name]
+        for name, amount in report["counters"].items():
+            self._sums[name] += amount
 
     async def metrics(self) -> bytes:
         """Return the lines for /metrics."""
         await self._cache.store.catch_up()
-        lines = [_metric(f"{name}_total", "counter", text, self._sums[name]) for name, text in _COUNTERS.items()]
-        lines.append(_metric("store_bytes", "gauge", "Size of kvseq's store on disk.", await self._cache.store.size()))
-        return b"".join(lines)
-
-
-def _metric(name: str, kind: str, description: str, value: float) -> bytes:
-    full_name = f"llamacpp:kvseq_{name}"
-    return f"# HELP {full_name} {description}\n# TYPE {full_name} {kind}\n{full_name} {value}\n".encode()
+        return format_metrics(self._sums, await self._cache.store.size()).encode()
 
 
 def _counts(lease: Lease) -> PromptCounts:
