@@ -78,7 +78,7 @@ OTHERS = [case_in_full(family, seed) for family in FAMILIES for seed in range(3,
 @pytest.fixture
 def known_shortfall(request, family, seed):
     if (family, seed) == ("qwen35", 6):
-        reason = "after a restore, one request sometimes reuses 68 tokens where the plain server reuses 74"
+        reason = "a restore skips a checkpoint that the plain server takes, and with a slow disk none is stored near it"
         request.applymarker(pytest.mark.xfail(strict=False, reason=reason))
 
 
