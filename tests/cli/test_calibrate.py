@@ -144,6 +144,7 @@ def test_a_lost_profile_costs_a_prefill(any_profile, any_model, text, damage):
 
 
 @pytest.mark.full
+@pytest.mark.usefixtures("no_raw_tier")
 def test_another_form_of_the_model_adopts_it(profile, model, requantized, text, store):
     for weights, flags in [(requantized, []), (model, ["-ctk", "q8_0", "-ctv", "q8_0"])]:
         outcome = report("calibrate", "-m", weights, "-c", 512, *flags)

@@ -58,6 +58,8 @@ def test_the_flag_serves_a_client_that_cannot_ask(program, tiny):
         reply = server.http.post("/v1/messages", json={"system": system["content"], "messages": chat, "max_tokens": 1})
         if reply.status_code == 404:
             pytest.skip("this build has no Messages route")
+        if "cache_read_input_tokens" not in reply.json()["usage"]:
+            pytest.skip("this build's Messages route does not say whether it reused the proxy's steps")
         return server.metric("prompt_tokens_total") - before
 
     with proxying(program, tiny(), *FLAGS, "--reuse-edits") as server:

@@ -141,6 +141,7 @@ def quantized_calibration(model, once):
 
 
 @pytest.mark.full
+@pytest.mark.usefixtures("no_raw_tier")
 @pytest.mark.parametrize("build", ["8224", "9222"])
 def test_a_quantized_caches_profile_fits_it_whether_or_not_it_is_rotated(
     model, text, store, quantized_calibration, build

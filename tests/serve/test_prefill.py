@@ -13,6 +13,8 @@ from support.server import message, post
 from support.stock import ROUNDING, ask, child_of, gap, prefill, require_flag, rows
 from support.store import stored_tokens
 
+import pykvseq
+
 FLAGS = "-c", 16384, "-t", 1, *LOSSLESS
 JAM = {"logit_bias": [[" jam", 100]]}
 QUESTIONS = "Which shelf is fullest?", "How many jars are there?", "Is there any plum jam?"
@@ -83,7 +85,7 @@ def test_a_kill_keeps_at_least_half_of_what_was_evaluated(program, tiny, family,
                 if n_evaluated >= 4000 or event["tokens_predicted"] >= 20:
                     break
             os.kill(child, signal.SIGSTOP)  # so that the request is still running, however slow the store is
-            wait_until(lambda: stored_tokens() >= n_evaluated / 2)
+            wait_until(lambda: pykvseq.Store().why(tiny(family), prompt)["stored_tokens"] >= n_evaluated / 2)
             server.process.kill()
     with proxying(program, tiny(family), *FLAGS) as server:
         assert ask(server, prompt)["cache_n"] >= n_evaluated / 2
