@@ -4,12 +4,12 @@ A server interleaves its requests as the disk and the scheduler have it. This ho
 """
 
 import contextlib
-import ctypes
 
 import llama_cpp
 import numpy as np
 import pytest
 from llama_server import wait_until
+from support.c_api import attach_context
 from support.store import open_index
 
 from pykvseq import _native
@@ -17,7 +17,6 @@ from pykvseq._native import ffi, lib
 
 N_SHARED = 600
 N_OWN = 20
-NO_TIMEOUT = -1
 STEP_SECONDS = 0.002
 LEADER, FOLLOWER = 0, 1
 FAMILIES = ["llama", "gemma3", "lfm2", "mamba"]
@@ -34,12 +33,7 @@ class Host:
         params.n_threads = params.n_threads_batch = 1
         self.context = llama_cpp.llama_init_from_model(self.model, params)
 
-        options = _native.options(model=path, level="lossless", share_prefills=True)
-        context = ffi.cast("struct llama_context *", self.context)
-        params_pointer = ffi.cast("struct llama_context_params *", ctypes.addressof(params))
-        handle = ffi.new("kvseq_cache **")
-        _native.check(lib.kvseq_attach(options, context, params_pointer, handle))
-        self.cache = handle[0]
+        self.cache = attach_context(self.context, params, model=path, level="lossless", share_prefills=True)
         self.prompts = {}
         self.n_held = {}
 

@@ -3,7 +3,6 @@
 In tests/, `python -m support.architectures MODEL.gguf FOLDER` prints the verdict as JSON.
 """
 
-import ctypes
 import json
 import sys
 
@@ -13,6 +12,7 @@ import numpy as np
 import pykvseq
 from pykvseq import _native
 from pykvseq._native import ffi, lib
+from support.c_api import attach_context
 from support.llama import token_array
 from support.paths import BUILD
 from support.processes import call, interpreter
@@ -48,12 +48,7 @@ class Host:
             raise pykvseq.ModelError("llama.cpp makes no context for it")
         self.n_vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
 
-        options = _native.options(model=path, directory=folder, level=level)
-        context = ffi.cast("struct llama_context *", self.context)
-        params_pointer = ffi.cast("struct llama_context_params *", ctypes.addressof(params))
-        handle = ffi.new("kvseq_cache **")
-        _native.check(lib.kvseq_attach(options, context, params_pointer, handle))
-        self.cache = handle[0]
+        self.cache = attach_context(self.context, params, model=path, directory=folder, level=level)
 
     def prefill(self, prompt):
         """Return how many tokens were evaluated, and the logits after them.
